@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+PROTOS := $(wildcard proto/splitserve/v1/*.proto)
+PROTOC = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto $(PROTOS) \
+	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
+
+.PHONY: run test lint format proto install
+
+run: $(INSTALLED)
+	@exec $(BIN)/splitserve up $(ARGS)
+
+test: $(INSTALLED)
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	@fresh=$$(mktemp -d) && trap 'rm -rf $$fresh' EXIT && $(call PROTOC,$$fresh) && \
+		diff -r -x __pycache__ -x __init__.py $$fresh/splitserve/v1 splitserve/v1 || \
+		{ echo "The generated gRPC code is stale: run 'make proto'."; exit 1; }
+
+format: $(INSTALLED)
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+proto: $(INSTALLED)
+	$(call PROTOC,.)
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard splitserve/kernels/cpu/csrc/*)
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "splitserve needs Python 3.11 or newer: name one with PYTHON=..."; exit 1; }
+	@echo "Installing splitserve into $(VENV). The first time takes a few minutes."
+	@test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	@$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@touch $@

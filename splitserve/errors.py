@@ -1,0 +1,23 @@
+"""Errors that are shown to people as one message, with no traceback."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+
+class UserError(Exception):
+    """A command cannot go on. The message names the cause and, where there is one, the remedy."""
+
+
+class InvalidRequestError(Exception):
+    """A request can never be served as it stands: INVALID_ARGUMENT, or 400 over HTTP."""
+
+
+def describe_invalid(problems: Sequence[Mapping[str, Any]]) -> str:
+    """The first of pydantic's findings, as "field: what is wrong"."""
+    problem = problems[0]
+    field = ".".join(map(str, problem["loc"]))
+    message = str(problem["msg"]).removeprefix("Value error, ")
+    given = problem.get("input")
+    if isinstance(given, str | int | float) and len(repr(given)) <= 40:
+        message += f", not {given!r}"
+    return f"{field}: {message}" if field else message

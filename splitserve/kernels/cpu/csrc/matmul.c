@@ -1,0 +1,187 @@
+// Products of float32 activations and packed weights. Each sum runs over the inputs in order,
+// so a row's result is the same whatever its batch and the number of threads.
+#include "matmul.h"
+
+#include "threads.h"
+
+// A tile's sums stay in registers. It spans two panels if they fit beside the operands.
+#define TILE_ROWS 6
+#define WIDE_TILE_ROWS (REGISTERS == 32 ? 6 : 3)
+// Rows that pass over the panels together: as many as stay in the second-level cache.
+#define BLOCK_BYTES (256 * 1024)
+#define MIN_BLOCK_ROWS (8 * TILE_ROWS)
+#define STREAMING_DISTANCE 2048
+
+INLINE float *row(const Rows *rows, i64 i) {
+    return rows->base + rows->stride * (rows->index ? rows->index[i] : i);
+}
+
+// Where a tile finds its weights, and which weights it fetches from memory for a later tile.
+typedef struct {
+    const char *weights, *ahead;
+    i64 ahead_step, first_row, first_column;
+} Tile;
+
+INLINE void multiply_tile(const int rows, const int panels, const int type, const Matrix *w,
+                          const Product *block, Tile tile) {
+    const i64 step = 2 * LANES * element_bytes(type), inputs = w->inputs, panel = inputs * step;
+    const float *x[TILE_ROWS];
+    vec sums[TILE_ROWS][2][2];
+    UNROLL for (int r = 0; r < rows; r++) {
+        x[r] = row(&block->x, tile.first_row + r);
+        float *y = row(&block->y, tile.first_row + r) + tile.first_column;
+        UNROLL for (int v = 0; v < 2 * panels; v++) {
+            sums[r][v / 2][v % 2] = splat(0);
+            __builtin_prefetch(y + v * LANES, 1);
+        }
+    }
+    for (i64 k = 0; k < inputs; k++) {
+        UNROLL for (int p = 0; p < panels; p++) {
+            const char *from = tile.weights + p * panel + k * step;
+            __builtin_prefetch(tile.ahead + p * panel, 0, 2);
+            vec first = load(from), second;
+            if (type == BFLOAT16) {
+                second = (vec)((uvec)first & 0xffff0000);
+                first = (vec)((uvec)first << 16);
+            } else {
+                second = load(from + sizeof(vec));
+            }
+            UNROLL for (int r = 0; r < rows; r++) {
+                sums[r][p][0] += first * x[r][k];
+                sums[r][p][1] += second * x[r][k];
+            }
+        }
+        tile.ahead += tile.ahead_step;
+    }
+    UNROLL for (int r = 0; r < rows; r++) {
+        UNROLL for (int p = 0; p < panels; p++) {
+            i64 column = tile.first_column + p * panel_columns(w), room = w->outputs - column;
+            float *y = row(&block->y, tile.first_row + r) + column;
+            if (w->gated) {
+                store_within(y, vec_silu(sums[r][p][0]) * sums[r][p][1], room);
+            } else {
+                store_within(y, sums[r][p][0], room);
+                store_within(y + LANES, sums[r][p][1], room - LANES);
+            }
+        }
+    }
+}
+
+static void dispatch_tile(i64 rows, i64 panels, const Matrix *w, const Product *block, Tile tile) {
+#define TYPED(ROWS, PANELS)                                                      \
+    (w->type == BFLOAT16 ? multiply_tile(ROWS, PANELS, BFLOAT16, w, block, tile) \
+                         : multiply_tile(ROWS, PANELS, FLOAT32, w, block, tile))
+#define CALL(ROWS) (ROWS <= WIDE_TILE_ROWS && panels == 2 ? TYPED(ROWS, 2) : TYPED(ROWS, 1))
+    WITH_CONSTANT_ROWS(rows, CALL)
+#undef CALL
+#undef TYPED
+}
+
+// The unit of work: one block of rows against one pair of panels.
+static void multiply_pair(const Matrix *w, const Product *block, i64 pair) {
+    const i64 bytes = panel_bytes(w), rows = block->rows, tiles = CEIL_DIV(rows, TILE_ROWS);
+    const i64 end = MIN(panel_count(w), 2 * pair + 2), ahead_step = CEIL_DIV(bytes / w->inputs, tiles);
+    const i64 panels = MIN(rows, TILE_ROWS) <= WIDE_TILE_ROWS ? end - 2 * pair : 1;
+    for (i64 panel = 2 * pair; panel < end; panel += panels) {
+        const char *weights = w->data + (block->group * panel_count(w) + panel) * bytes;
+        for (i64 t = 0; t < tiles; t++) {
+            // Each tile fetches its share of the next panels, so memory and arithmetic overlap.
+            i64 ahead = tiles == 1 ? STREAMING_DISTANCE : panels * bytes + t * bytes / tiles;
+            i64 first = t * rows / tiles;
+            Tile tile = {weights, weights + ahead, ahead_step, first, panel * panel_columns(w)};
+            dispatch_tile((t + 1) * rows / tiles - first, panels, w, block, tile);
+        }
+    }
+}
+
+INLINE i64 pair_count(const Matrix *w) { return CEIL_DIV(panel_count(w), 2); }
+
+INLINE i64 block_count(const Matrix *w, const Product *product) {
+    return CEIL_DIV(product->rows, MAX(MIN_BLOCK_ROWS, BLOCK_BYTES / (4 * w->inputs)));
+}
+
+INLINE Rows rows_from(Rows rows, i64 first) {
+    if (rows.index) rows.index += first;
+    else rows.base += first * rows.stride;
+    return rows;
+}
+
+static Product block_of(const Matrix *w, const Product *product, i64 index) {
+    i64 tiles = CEIL_DIV(product->rows, TILE_ROWS), blocks = block_count(w, product);
+    i64 first = index * tiles / blocks * TILE_ROWS;
+    i64 end = MIN(product->rows, (index + 1) * tiles / blocks * TILE_ROWS);
+    return (Product){product->group, end - first, rows_from(product->x, first),
+                     rows_from(product->y, first)};
+}
+
+void multiply(const Matrix *w, const Product *product) {
+    for (i64 index = 0; index < block_count(w, product); index++) {
+        Product block = block_of(w, product, index);
+        for (i64 pair = 0; pair < pair_count(w); pair++) multiply_pair(w, &block, pair);
+    }
+}
+
+typedef struct {
+    const Matrix *w;
+    const Product *blocks;
+} Job;
+
+static void multiply_unit(const void *argument, i64 unit) {
+    const Job *job = argument;
+    multiply_pair(job->w, &job->blocks[unit / pair_count(job->w)], unit % pair_count(job->w));
+}
+
+void multiply_all(const Matrix *w, const Product *products, i64 count) {
+    i64 total = 0;
+    for (i64 p = 0; p < count; p++) total += block_count(w, &products[p]);
+    Product *blocks = scratch(SCRATCH_BLOCKS, total * sizeof(Product)), *next = blocks;
+    for (i64 p = 0; p < count; p++)
+        for (i64 index = 0; index < block_count(w, &products[p]); index++)
+            *next++ = block_of(w, &products[p], index);
+    parallel_in_runs(total * pair_count(w), multiply_unit, &(Job){w, blocks});
+}
+
+// y[row, group] = x[row, group] @ w[group].T, where y is contiguous.
+EXPORT void linear(const Matrix *w, float *x, i64 row_stride, i64 group_stride, i64 rows,
+                   float *y) {
+    Product *products = scratch(SCRATCH_PRODUCTS, w->groups * sizeof(Product));
+    for (i64 group = 0; group < w->groups; group++)
+        products[group] = (Product){group, rows, {x + group * group_stride, row_stride, NULL},
+                                    {y + group * w->outputs, w->groups * w->outputs, NULL}};
+    multiply_all(w, products, w->groups);
+}
+
+typedef struct {
+    const Matrix *w;
+    const char *plain;  // [outputs, inputs]; a gated one has its up rows after its gate rows
+    i64 group;
+} Packing;
+
+static void pack_panel(const void *argument, i64 panel) {
+    const Packing *job = argument;
+    const Matrix *w = job->w;
+    char *to = w->data + (job->group * panel_count(w) + panel) * panel_bytes(w);
+    const i64 inputs = w->inputs, stretch = 128;  // inputs whose packed form fits the first cache
+    for (i64 start = 0; start < inputs; start += stretch) {
+        for (i64 slot = 0; slot < 2 * LANES; slot++) {
+            i64 half = slot / LANES, lane = slot % LANES;
+            i64 column = panel * panel_columns(w) + (w->gated ? lane : slot);
+            i64 from = (column + (w->gated ? half * w->outputs : 0)) * inputs;
+            bool real = column < w->outputs;
+            for (i64 k = start; k < MIN(inputs, start + stretch); k++) {
+                if (w->type == BFLOAT16)
+                    ((bf16 *)to)[(k * LANES + lane) * 2 + half] =
+                        real ? ((const bf16 *)job->plain)[from + k] : 0;
+                else
+                    ((float *)to)[k * 2 * LANES + slot] =
+                        real ? ((const float *)job->plain)[from + k] : 0;
+            }
+        }
+    }
+}
+
+EXPORT void pack(const Matrix *w, i64 group, const char *plain) {
+    parallel_for(panel_count(w), pack_panel, &(Packing){w, plain, group});
+}
+
+EXPORT i64 packed_bytes(const Matrix *w) { return w->groups * panel_count(w) * panel_bytes(w); }

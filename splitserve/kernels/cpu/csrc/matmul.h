@@ -1,0 +1,34 @@
+#pragma once
+
+#include "simd.h"
+
+// `groups` matrices of outputs x inputs, cut into panels of two vectors of columns. A panel holds
+// both vectors for input 0, then for input 1, and so on, so a product reads it front to back.
+// In bf16 the two vectors share 32-bit lanes: a shift widens one and a mask widens the other.
+// A gated panel pairs a gate's columns with their up columns and yields silu(gate) * up.
+typedef struct {
+    char *data;
+    i64 type, gated, groups, outputs, inputs;
+} Matrix;
+
+// Row i starts at base + stride * (index ? index[i] : i).
+typedef struct {
+    float *base;
+    i64 stride;
+    const int32_t *index;
+} Rows;
+
+// y = x @ matrix[group].T for `rows` rows.
+typedef struct {
+    i64 group, rows;
+    Rows x, y;
+} Product;
+
+INLINE i64 panel_columns(const Matrix *w) { return w->gated ? LANES : 2 * LANES; }
+INLINE i64 panel_count(const Matrix *w) { return CEIL_DIV(w->outputs, panel_columns(w)); }
+INLINE i64 panel_bytes(const Matrix *w) { return w->inputs * 2 * LANES * element_bytes(w->type); }
+
+// On the calling thread.
+void multiply(const Matrix *w, const Product *product);
+// On all threads.
+void multiply_all(const Matrix *w, const Product *products, i64 count);

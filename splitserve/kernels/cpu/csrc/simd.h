@@ -1,0 +1,115 @@
+// Vectors of floats, written with the compiler's vector extensions so that one source serves
+// every instruction set.
+#pragma once
+
+#include <math.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__AVX512F__)
+#define LANES 16
+#define REGISTERS 32
+#elif defined(__AVX2__)
+#define LANES 8
+#define REGISTERS 16
+#elif defined(__aarch64__)
+#define LANES 4
+#define REGISTERS 32
+#else
+#define LANES 4
+#define REGISTERS 16
+#endif
+
+#define EXPORT __attribute__((visibility("default")))
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+
+// Expands CALL(n) with `rows`, at most TILE_ROWS, as a constant, so that sums stay in registers.
+#define WITH_CONSTANT_ROWS(rows, CALL)      \
+    switch (rows) {                         \
+    case 1: CALL(1); break;                 \
+    case 2: CALL(2); break;                 \
+    case 3: CALL(3); break;                 \
+    case 4: CALL(4); break;                 \
+    case 5: CALL(5); break;                 \
+    case 6: CALL(6); break;                 \
+    case 7: CALL(MIN(7, TILE_ROWS)); break; \
+    default: CALL(TILE_ROWS);               \
+    }
+
+typedef int64_t i64;
+typedef uint16_t bf16;
+typedef float vec __attribute__((vector_size(4 * LANES)));
+typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+
+enum { FLOAT32, BFLOAT16 };
+
+INLINE i64 element_bytes(i64 type) { return type == BFLOAT16 ? 2 : 4; }
+
+INLINE vec load(const void *from) {
+    vec v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
+
+INLINE void store(float *to, vec v) { memcpy(to, &v, sizeof v); }
+
+// Stores the lanes that fit in `room` floats, which may be none.
+INLINE void store_within(float *to, vec v, i64 room) {
+    if (room >= LANES) store(to, v);
+    else for (i64 i = 0; i < room; i++) to[i] = v[i];
+}
+
+INLINE vec splat(float x) { return x - (vec){0}; }
+
+INLINE vec choose(ivec mask, vec yes, vec no) {
+    return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
+}
+
+INLINE vec vec_max(vec a, vec b) { return choose(a > b, a, b); }
+
+INLINE float vec_sum(vec v) {
+    float sum = 0;
+    for (int i = 0; i < LANES; i++) sum += v[i];
+    return sum;
+}
+
+// exp(x) = 2^n exp(r) with |r| <= ln(2) / 2, where a short Taylor series is exact to rounding.
+// Below -80 it gives zero, which keeps slow subnormal numbers out of later products.
+INLINE vec vec_exp(vec x) {
+    const float rounder = 0x1.8p23f;  // adding this leaves a whole number in the low bits
+    ivec vanishes = x < -80.0f;
+    x = choose(x > 88.0f, splat(88.0f), x);
+    vec shifted = x * (float)M_LOG2E + rounder;
+    vec n = shifted - rounder;
+    vec r = (x - n * 0.693359375f) + n * 2.12194440e-4f;  // ln(2) in two parts
+    vec series = splat(1.0f / 720);
+    series = series * r + 1.0f / 120;
+    series = series * r + 1.0f / 24;
+    series = series * r + 1.0f / 6;
+    series = series * r + 0.5f;
+    series = series * r + 1.0f;
+    series = series * r + 1.0f;
+    vec power = (vec)(((uvec)shifted + 127) << 23);
+    return choose(vanishes, splat(0), series * power);
+}
+
+INLINE vec vec_silu(vec x) { return x / (1.0f + vec_exp(-x)); }
+
+INLINE float from_bf16(bf16 x) {
+    uint32_t bits = (uint32_t)x << 16;
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+INLINE bf16 to_bf16(float x) {
+    uint32_t bits;
+    memcpy(&bits, &x, sizeof bits);
+    return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // ties go to even
+}

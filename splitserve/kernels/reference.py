@@ -1,0 +1,188 @@
+"""Plain torch: the definition that other backends are tested against, and the fallback."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from splitserve.kernels.gate import Gate
+from splitserve.kernels.interface import CHECKSUM_FACTOR, Pages
+
+KEYS_PER_STRETCH = 512
+
+
+@dataclass(frozen=True)
+class PlainWeight:
+    matrices: Tensor  # [groups, outputs, inputs]
+    gated: bool
+
+    def apply(self, x: Tensor, group: int = 0) -> Tensor:
+        y = functional.linear(x, self.matrices[group])
+        if not self.gated:
+            return y
+        gate, up = y.chunk(2, dim=-1)
+        return functional.silu(gate) * up
+
+
+class ReferenceKernels:
+    name = "reference"
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.activation_dtype = dtype
+
+    def pack(self, matrices: Iterable[Tensor], groups: int = 1, gated: bool = False) -> PlainWeight:
+        return PlainWeight(torch.stack([m.to(self.activation_dtype) for m in matrices]), gated)
+
+    def linear(self, x: Tensor, weight: PlainWeight) -> Tensor:
+        return weight.apply(x)
+
+    def linear_per_head(self, x: Tensor, weight: PlainWeight) -> Tensor:
+        return torch.einsum("thi,hoi->tho", x, weight.matrices)
+
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, eps: float, addend: Tensor | None = None
+    ) -> Tensor:
+        if addend is not None:
+            x += addend
+        return functional.rms_norm(x.float(), weight.shape, weight, eps).to(x.dtype)
+
+    def rope_and_cache(
+        self,
+        q: Tensor,
+        kv: Tensor,
+        norm_weight: Tensor,
+        eps: float,
+        turns: Tensor,
+        cache: Tensor,
+        slots: Tensor,
+    ) -> None:
+        rope = 2 * turns.shape[1]
+        q[..., -rope:] = _rotate(q[..., -rope:], turns[:, None])
+        latent = self.rms_norm(kv[:, :-rope], norm_weight, eps)
+        entries = torch.cat([latent, _rotate(kv[:, -rope:], turns)], dim=-1)
+        cache[slots // cache.shape[1], slots % cache.shape[1]] = entries.to(cache.dtype)
+
+    def absorbed_attention(
+        self, q_latent: Tensor, q_rope: Tensor, cache: Tensor, pages: Pages, scale: float
+    ) -> Tensor:
+        q = torch.cat([q_latent, q_rope], dim=-1)
+        out = torch.empty_like(q_latent)
+        for rows, stretches in _contexts(cache, pages, q.dtype):
+            softmax = _RunningSoftmax(pages.positions[rows])
+            for entries in stretches:
+                shares = softmax.shares(q[rows] @ entries.T, scale)
+                softmax.add(shares @ entries[:, : out.shape[-1]])
+            out[rows] = softmax.result()
+        return out
+
+    def expanded_attention(
+        self,
+        q: Tensor,
+        key_up: PlainWeight,
+        value_up: PlainWeight,
+        cache: Tensor,
+        pages: Pages,
+        scale: float,
+    ) -> Tensor:
+        heads, value_width, latent = value_up.matrices.shape
+        out = q.new_empty(len(q), heads, value_width)
+        for rows, stretches in _contexts(cache, pages, q.dtype):
+            softmax = _RunningSoftmax(pages.positions[rows])
+            for entries in stretches:
+                nope = torch.einsum("kl,hdl->khd", entries[:, :latent], key_up.matrices)
+                values = torch.einsum("kl,hdl->khd", entries[:, :latent], value_up.matrices)
+                keys = torch.cat([nope, entries[:, None, latent:].expand(-1, heads, -1)], dim=-1)
+                shares = softmax.shares(torch.einsum("thd,khd->thk", q[rows], keys), scale)
+                softmax.add(torch.einsum("thk,khd->thd", shares, values))
+            out[rows] = softmax.result()
+        return out
+
+    def route(
+        self, x: Tensor, weight: PlainWeight, bias: Tensor, gate: Gate
+    ) -> tuple[Tensor, Tensor]:
+        logits = functional.linear(x.float(), weight.matrices[0].float())
+        scores = logits.sigmoid() if gate.sigmoid else logits.softmax(dim=-1)
+        merit = (scores + bias).unflatten(1, (gate.groups, -1))  # [T, groups, experts in each]
+        if gate.top_groups < gate.groups:
+            group_merit = merit.topk(gate.group_score_terms).values.sum(dim=-1)
+            kept = group_merit.topk(gate.top_groups).indices
+            dropped = torch.ones_like(group_merit, dtype=torch.bool).scatter(1, kept, False)
+            merit = merit.masked_fill(dropped[..., None], -torch.inf)
+        chosen = merit.flatten(1).topk(gate.top_k).indices
+        weights = scores.gather(1, chosen)
+        if gate.normalize:
+            weights /= weights.sum(dim=-1, keepdim=True) + 1e-20
+        return chosen.int(), weights * gate.scale
+
+    def add_experts(
+        self,
+        out: Tensor,
+        x: Tensor,
+        chosen: Tensor,
+        weights: Tensor,
+        gate_up: PlainWeight,
+        down: PlainWeight,
+    ) -> None:
+        for expert in set(chosen.flatten().tolist()):
+            tokens, ranks = torch.where(chosen == expert)
+            result = down.apply(gate_up.apply(x[tokens], expert), expert)
+            out.index_add_(0, tokens, (result * weights[tokens, ranks, None]).to(out.dtype))
+
+    def checksums(self, pool: Tensor, blocks: Tensor) -> Tensor:
+        words = pool.view(torch.int32)
+        factors = (2 * torch.arange(words.shape[1]) + 1) * CHECKSUM_FACTOR & 0xFFFFFFFF
+        sums = torch.empty_like(blocks)
+        for i, block in enumerate(blocks):
+            sums[i] = ((words[block].long() & 0xFFFFFFFF) * factors).sum()
+        return sums
+
+
+def _rotate(x: Tensor, turns: Tensor) -> Tensor:
+    even, odd = x[..., 0::2].float(), x[..., 1::2].float()
+    cos, sin = turns.unbind(-1)
+    return torch.stack([even * cos - odd * sin, odd * cos + even * sin], -1).flatten(-2).to(x.dtype)
+
+
+def _contexts(
+    cache: Tensor, pages: Pages, dtype: torch.dtype
+) -> Iterator[tuple[slice, Iterator[Tensor]]]:
+    """Each sequence's query rows, with its cache entries in stretches of bounded size."""
+
+    def stretches(table: Tensor, length: int) -> Iterator[Tensor]:
+        for first in range(0, length, KEYS_PER_STRETCH):
+            positions = torch.arange(first, min(length, first + KEYS_PER_STRETCH))
+            yield cache[table[positions // cache.shape[1]], positions % cache.shape[1]].to(dtype)
+
+    bounds = pairwise(pages.query_starts.tolist())
+    for table, (start, end) in zip(pages.block_tables, bounds, strict=True):
+        yield slice(start, end), stretches(table, int(pages.positions[end - 1]) + 1)
+
+
+class _RunningSoftmax:
+    """A causal softmax over keys that arrive in stretches: call `shares`, then `add`, for each."""
+
+    def __init__(self, positions: Tensor) -> None:
+        self._positions = positions[:, None, None]
+        self._keys_seen = 0
+        self._largest = torch.tensor(-torch.inf)
+        self._sum = self._total = torch.tensor(0.0)
+
+    def shares(self, products: Tensor, scale: float) -> Tensor:  # [T, H, keys]
+        keys = torch.arange(self._keys_seen, self._keys_seen + products.shape[-1])
+        self._keys_seen += len(keys)
+        scores = (products.float() * scale).masked_fill(keys > self._positions, -torch.inf)
+        largest = torch.maximum(self._largest, scores.amax(dim=-1, keepdim=True))
+        shares, keep = (scores - largest).exp(), (self._largest - largest).exp()
+        self._largest = largest
+        self._sum = self._sum * keep + shares.sum(dim=-1, keepdim=True)
+        self._total = self._total * keep
+        return shares.to(products.dtype)
+
+    def add(self, weighted_values: Tensor) -> None:
+        self._total = self._total + weighted_values
+
+    def result(self) -> Tensor:
+        return self._total / self._sum
