@@ -1,0 +1,123 @@
+"""A checkpoint folder, checked against its config from the files' headers alone."""
+
+import json
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+
+import xxhash
+from safetensors import SafetensorError, safe_open
+
+from splitserve.errors import UserError
+from splitserve.jsonfile import read_json_object
+from splitserve.model.cache_spec import DType
+from splitserve.model.config import ModelConfig, read_config
+from splitserve.model.tensors import expected_tensors
+
+INDEX_FILE = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+
+_FLOAT_TYPES = ("BF16", "F16", "F32")
+_HASH_WHOLE_BELOW = 4 << 30
+_SAMPLE_BYTES = 4096
+_READ_BYTES = 1 << 20
+_REMEDY = "Download or copy the checkpoint again."
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    file: Path
+    dtype: str
+    shape: tuple[int, ...]
+    start: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    config: ModelConfig
+    tensors: dict[str, StoredTensor]  # only those that the model reads
+
+    @property
+    def size(self) -> int:
+        return sum(tensor.size for tensor in self.tensors.values())
+
+    @property
+    def natural_dtype(self) -> DType:
+        """The narrowest type that holds the stored weights exactly."""
+        is_narrow = self.tensors["model.embed_tokens.weight"].dtype == "BF16"
+        return "bfloat16" if is_narrow else "float32"
+
+    def fingerprint(self) -> str:
+        """Tells weights apart, however they are sharded. Large checkpoints are sampled."""
+        whole = self.size < _HASH_WHOLE_BELOW
+        total = 0
+        by_place = sorted(self.tensors.items(), key=lambda item: (item[1].file, item[1].start))
+        for path, tensors in groupby(by_place, key=lambda item: item[1].file):
+            with path.open("rb", buffering=0) as file:
+                for name, tensor in tensors:
+                    digest = xxhash.xxh3_64(f"{name} {tensor.dtype}".encode())
+                    length = _READ_BYTES if whole else _SAMPLE_BYTES
+                    step = length if whole else max(length, tensor.size // 2)
+                    for offset in range(0, tensor.size, step):
+                        file.seek(tensor.start + offset)
+                        digest.update(file.read(min(length, tensor.size - offset)))
+                    total ^= digest.intdigest()
+        return f"{total:016x}"
+
+
+def open_checkpoint(folder: Path) -> Checkpoint:
+    config = read_config(folder / "config.json")
+    stored = {
+        name: tensor for path in weight_files(folder) for name, tensor in read_header(path).items()
+    }
+    expected = expected_tensors(config)
+    if missing := [name for name in expected if name not in stored]:
+        more = f" and {len(missing) - 1} more tensors" if len(missing) > 1 else ""
+        raise UserError(f"{folder} is incomplete: it lacks {missing[0]}{more}. {_REMEDY}")
+    for name, shape in expected.items():
+        tensor = stored[name]
+        if tensor.shape != shape:
+            raise UserError(
+                f"{tensor.file} holds {name} with shape {list(tensor.shape)}, but config.json "
+                f"calls for {list(shape)}. Use the config that came with these weights."
+            )
+        if tensor.dtype not in _FLOAT_TYPES:
+            raise UserError(
+                f"{tensor.file} holds {name} as {tensor.dtype}; "
+                f"the supported types are {', '.join(_FLOAT_TYPES)}."
+            )
+    return Checkpoint(folder, config, {name: stored[name] for name in expected})
+
+
+def weight_files(folder: Path) -> list[Path]:
+    index = folder / INDEX_FILE
+    if not index.exists():
+        return [folder / SINGLE_FILE]
+    weight_map = read_json_object(index).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise UserError(f"{index} is damaged: it has no weight_map. {_REMEDY}")
+    return [folder / name for name in sorted(set(map(str, weight_map.values())))]
+
+
+def read_header(path: Path) -> dict[str, StoredTensor]:
+    if not path.is_file():
+        remedy = _REMEDY
+        if any(path.parent.glob("*.bin")):
+            remedy = "Pickled .bin weights can run code and are not read: convert to safetensors."
+        raise UserError(f"{path} is missing. {remedy}")
+    try:
+        with path.open("rb") as file, safe_open(path, "numpy"):  # checks the header and the length
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(length))
+    except (SafetensorError, ValueError) as error:
+        raise UserError(f"{path} is damaged or cut short ({error}). {_REMEDY}") from None
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror or error}.") from None
+    header.pop("__metadata__", None)
+    return {
+        name: StoredTensor(path, entry["dtype"], tuple(entry["shape"]), 8 + length + a, b - a)
+        for name, entry in header.items()
+        for a, b in [entry["data_offsets"]]
+    }

@@ -1,0 +1,186 @@
+"""Reads config.json, as DeepSeek publishes it and as transformers writes it."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import AliasChoices, Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from splitserve.errors import UserError, describe_invalid
+from splitserve.jsonfile import read_json_object
+from splitserve.kernels.gate import Gate
+from splitserve.model.cache_spec import CacheGroup, CacheSpec, DType
+
+MODEL_TYPES = ("deepseek_v2", "deepseek_v3")
+LATENT_NORM_EPS = 1e-6  # DeepSeek's code does not pass `rms_norm_eps` to the two latent norms
+
+
+class RopeConfig(pydantic.BaseModel, frozen=True):
+    rope_type: Annotated[
+        Literal["default", "yarn", "longrope"],
+        Field(validation_alias=AliasChoices("rope_type", "type")),
+    ] = "default"
+    rope_theta: PositiveFloat = 10000.0
+    factor: PositiveFloat
+    original_max_position_embeddings: PositiveInt
+    attention_factor: PositiveFloat | None = None
+    mscale: float = 0.0
+    mscale_all_dim: float = 0.0
+    beta_fast: PositiveFloat = 32.0
+    beta_slow: PositiveFloat = 1.0
+    truncate: bool = True
+    short_factor: tuple[PositiveFloat, ...] = ()
+    long_factor: tuple[PositiveFloat, ...] = ()
+
+    def yarn_gain(self, mscale: float) -> float:
+        return 0.1 * mscale * math.log(self.factor) + 1 if self.factor > 1 else 1.0
+
+
+class ModelConfig(pydantic.BaseModel, frozen=True):
+    """The fields of config.json that change the result, under their published names."""
+
+    model_type: str
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    max_position_embeddings: PositiveInt
+    rms_norm_eps: PositiveFloat = 1e-6
+    tie_word_embeddings: bool = False
+    hidden_act: Literal["silu"] = "silu"
+    attention_bias: Literal[False] = False
+    mlp_bias: Literal[False] = False
+
+    q_lora_rank: PositiveInt | None = None
+    kv_lora_rank: PositiveInt
+    qk_nope_head_dim: PositiveInt
+    qk_rope_head_dim: Annotated[PositiveInt, Field(multiple_of=2)]
+    v_head_dim: PositiveInt
+    rope_parameters: RopeConfig
+    rope_interleave: bool = True
+
+    first_k_dense_replace: NonNegativeInt = 0
+    moe_layer_freq: PositiveInt = 1
+    moe_intermediate_size: NonNegativeInt = 0
+    n_routed_experts: NonNegativeInt = 0
+    n_shared_experts: NonNegativeInt = 0
+    num_experts_per_tok: NonNegativeInt = 0
+    n_group: PositiveInt = 1
+    topk_group: PositiveInt = 1
+    topk_method: Literal["greedy", "group_limited_greedy", "noaux_tc"]
+    scoring_func: Literal["softmax", "sigmoid"]
+    norm_topk_prob: bool
+    routed_scaling_factor: float = 1.0
+
+    @pydantic.model_validator(mode="after")
+    def _check_consistency(self) -> Self:
+        rope, pairs = self.rope_parameters, self.qk_rope_head_dim // 2
+        factor_counts = {len(rope.short_factor), len(rope.long_factor)}
+        if rope.rope_type == "longrope" and factor_counts != {pairs}:
+            raise ValueError(f"longrope needs {pairs} values in short_factor and in long_factor")
+        if any(map(self.has_experts, range(self.num_hidden_layers))):
+            gate = self.gate
+            group_size, rest = divmod(gate.experts, gate.groups)
+            if rest or gate.top_groups > gate.groups or group_size < gate.group_score_terms:
+                raise ValueError("n_routed_experts, n_group and topk_group do not fit together")
+            if not 0 < gate.top_k <= gate.top_groups * group_size:
+                raise ValueError(f"num_experts_per_tok must be 1 to {gate.top_groups * group_size}")
+        return self
+
+    def has_experts(self, layer: int) -> bool:
+        is_sparse = layer >= self.first_k_dense_replace and layer % self.moe_layer_freq == 0
+        return is_sparse and self.n_routed_experts > 0
+
+    @property
+    def gate(self) -> Gate:
+        grouped = self.topk_method != "greedy"
+        # DeepSeek's V2 code either normalises the weights or scales them. V3 does both.
+        scaled = not (self.model_type == "deepseek_v2" and self.norm_topk_prob)
+        return Gate(
+            experts=self.n_routed_experts,
+            top_k=self.num_experts_per_tok,
+            groups=self.n_group if grouped else 1,
+            top_groups=self.topk_group if grouped else 1,
+            group_score_terms=2 if self.topk_method == "noaux_tc" else 1,
+            sigmoid=self.scoring_func == "sigmoid",
+            normalize=self.norm_topk_prob,
+            scale=self.routed_scaling_factor if scaled else 1.0,
+        )
+
+    @property
+    def qk_head_dim(self) -> int:
+        return self.qk_nope_head_dim + self.qk_rope_head_dim
+
+    @property
+    def softmax_scale(self) -> float:
+        rope = self.rope_parameters
+        gain = 1.0 if rope.rope_type == "default" else rope.yarn_gain(rope.mscale_all_dim)
+        return gain * gain / math.sqrt(self.qk_head_dim)
+
+    def context_length(self, requested: int | None) -> int:
+        """Checks --max-model-len, or supplies its default."""
+        rope, most = self.rope_parameters, self.max_position_embeddings
+        if requested is None:
+            # Cached keys cannot change factors as a sequence grows, so long ones are opt-in.
+            switches = rope.rope_type == "longrope" and rope.short_factor != rope.long_factor
+            return min(most, rope.original_max_position_embeddings) if switches else most
+        if requested > most:
+            raise UserError(f"--max-model-len {requested} is beyond the model's {most} positions.")
+        return requested
+
+    def longrope_factors(self, context_length: int) -> tuple[float, ...]:
+        rope = self.rope_parameters
+        is_long = context_length > rope.original_max_position_embeddings
+        return rope.long_factor if is_long else rope.short_factor
+
+    def cache_spec(self, dtype: DType, block_size: int) -> CacheSpec:
+        width = self.kv_lora_rank + self.qk_rope_head_dim
+        return CacheSpec(
+            (CacheGroup("latent", range(self.num_hidden_layers), width, dtype),), block_size
+        )
+
+
+def read_config(path: Path) -> ModelConfig:
+    raw = _without_nulls(read_json_object(path))
+    model_type = raw.get("model_type")
+    if model_type not in MODEL_TYPES:
+        raise UserError(
+            f"{path} has model_type {model_type!r}, which is not supported. "
+            f"splitserve serves {' and '.join(MODEL_TYPES)} (DeepSeek-V2, V3 and R1)."
+        )
+    if quantization := raw.get("quantization_config"):
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+        raise UserError(
+            f"{path} describes weights quantised as {method!r}, which is not supported. "
+            "Use a bfloat16 copy of the checkpoint."
+        )
+    is_v3 = model_type == "deepseek_v3"
+    implied = {
+        "topk_method": "noaux_tc" if is_v3 else "greedy",
+        "scoring_func": "sigmoid" if is_v3 else "softmax",
+        "norm_topk_prob": is_v3,
+    }
+    try:
+        return ModelConfig.model_validate(implied | raw | {"rope_parameters": _rope_fields(raw)})
+    except pydantic.ValidationError as error:
+        raise UserError(f"{path} cannot be served: {describe_invalid(error.errors())}.") from None
+
+
+def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _rope_fields(raw: dict[str, Any]) -> Any:
+    given = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
+    if not isinstance(given, dict):
+        return given
+    most = raw.get("max_position_embeddings")
+    original = raw.get("original_max_position_embeddings", most)
+    fields = {"rope_theta": raw.get("rope_theta"), "original_max_position_embeddings": original}
+    fields = _without_nulls(fields) | _without_nulls(given)
+    original = fields.get("original_max_position_embeddings")
+    if isinstance(most, int) and isinstance(original, int) and original > 0:
+        fields.setdefault("factor", most / original)
+    return fields

@@ -1,0 +1,62 @@
+"""The parts of a checkpoint that deal with text. Workers read them and send them to routers."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from splitserve.errors import UserError
+from splitserve.jsonfile import read_json_object, read_text
+
+TEXT_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "generation_config.json",
+)
+
+
+@dataclass(frozen=True)
+class TextFiles:
+    tokenizer_json: str
+    chat_template: str  # empty if the model has none
+    special_tokens: dict[str, str]  # such as bos_token, which templates use
+    eos_token_ids: list[int]
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        def optional(name: str) -> dict[str, Any]:
+            return read_json_object(folder / name) if (folder / name).exists() else {}
+
+        settings = optional("special_tokens_map.json") | optional("tokenizer_config.json")
+        special = {
+            name: text
+            for name, value in settings.items()
+            if name.endswith("_token")
+            and isinstance(text := value.get("content") if isinstance(value, dict) else value, str)
+        }
+        eos = {
+            token
+            for name in ("config.json", "generation_config.json")
+            for token in _token_ids(optional(name).get("eos_token_id"), folder / name)
+        }
+        tokenizer = json.dumps(read_json_object(folder / "tokenizer.json"), separators=(",", ":"))
+        return cls(tokenizer, _chat_template(folder, settings), special, sorted(eos))
+
+
+def _token_ids(value: Any, path: Path) -> list[int]:
+    ids = [] if value is None else value if isinstance(value, list) else [value]
+    if not all(isinstance(token, int) and token >= 0 for token in ids):
+        raise UserError(f"{path}: eos_token_id should be a token id or a list of them.")
+    return ids
+
+
+def _chat_template(folder: Path, settings: dict[str, Any]) -> str:
+    if (folder / "chat_template.jinja").exists():
+        return read_text(folder / "chat_template.jinja")
+    template = settings.get("chat_template")
+    if isinstance(template, list):
+        named = {t.get("name"): t.get("template") for t in template if isinstance(t, dict)}
+        template = named.get("default")
+    return template if isinstance(template, str) else ""
