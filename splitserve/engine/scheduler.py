@@ -1,0 +1,176 @@
+"""Decides what each step computes. It handles integers, never tensors.
+
+A sequence gets blocks for all its known tokens at once, first come first served, and then grows a
+block at a time. When none is left the youngest gives its blocks up and is recomputed later, so
+the oldest always advances and the pool cannot deadlock.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+
+from splitserve.blocks import blocks_for
+from splitserve.engine.block_pool import BlockPool
+from splitserve.engine.sampling import Draw, Token
+from splitserve.engine.sequence import Chunk, Finish, Sequence, State, Step
+
+
+@dataclass(frozen=True)
+class Limits:
+    block_size: int
+    max_sequences: int
+    max_step_tokens: int
+    # Prompt tokens in a step that also serves streams, which would otherwise stall behind them.
+    max_prompt_tokens_beside_streams: int = 128
+
+
+class Scheduler:
+    def __init__(self, pool: BlockPool, limits: Limits) -> None:
+        self.pool = pool
+        self.limits = limits
+        self.waiting: deque[Sequence] = deque()
+        self.active: list[Sequence] = []  # those that hold blocks, oldest first
+        self.preemptions = 0
+        self.computed_tokens = 0
+        self._changed: set[Sequence] = set()
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Ends a sequence in any state. One in flight keeps its blocks until its step is back."""
+        if sequence.state is State.WAITING:
+            self.waiting.remove(sequence)
+        if sequence.state is not State.FINISHED:
+            self._finish(sequence, Finish.CANCELLED)
+
+    def received(self, sequence: Sequence, tokens: int) -> None:
+        """The hand-off has filled the first `tokens` entries."""
+        sequence.state = State.RUNNING
+        self._advance(sequence, tokens)
+
+    def requeue(self, sequence: Sequence) -> None:
+        """Takes a sequence's blocks and puts it first in line, to be recomputed here."""
+        self._release(sequence)
+        sequence.state, sequence.hand_off_from = State.WAITING, None
+        self.waiting.appendleft(sequence)
+
+    def take_changed(self) -> set[Sequence]:
+        changed, self._changed = self._changed, set()
+        return changed
+
+    def schedule(self) -> Step | None:
+        step = Step([], [])
+        budget = self.limits.max_step_tokens
+        for sequence in self._runnable():
+            is_stream = sequence.sampling and sequence.computed == len(sequence.tokens) - 1
+            if is_stream and budget and self._grow(sequence):
+                budget -= self._take(step, sequence, 1)
+        if step.chunks:
+            budget = min(budget, self.limits.max_prompt_tokens_beside_streams)
+        for sequence in self._runnable():
+            if budget and len(sequence.blocks) == self._blocks_needed(sequence):
+                budget -= self._take(step, sequence, budget)
+        while self.waiting and (sequence := self.waiting[0]) and self._admit(sequence, budget > 0):
+            if sequence.state is State.RUNNING:
+                budget -= self._take(step, sequence, budget)
+        return step if step.chunks else None
+
+    def update(self, step: Step, tokens: list[Token | None]) -> None:
+        """`tokens` answers the step's draws, in order."""
+        answers = iter(tokens)
+        for sequence, chunk in zip(step.sequences, step.chunks, strict=True):
+            token = next(answers) if chunk.draw else None
+            sequence.in_flight = False
+            self.computed_tokens += len(chunk.tokens)
+            if chunk.draw and token is None:
+                self._finish(sequence, Finish.NOT_A_NUMBER)
+                continue
+            self._advance(sequence, chunk.start + len(chunk.tokens))
+            if sequence.state is State.FINISHED:
+                self._release(sequence)
+            elif token:
+                self._append(sequence, token)
+
+    def _runnable(self) -> list[Sequence]:
+        return [s for s in self.active if s.state is State.RUNNING and not s.in_flight]
+
+    def _blocks_needed(self, sequence: Sequence) -> int:
+        return blocks_for(len(sequence.tokens), self.limits.block_size)
+
+    def _grow(self, sequence: Sequence) -> bool:
+        while sequence.state is State.RUNNING:
+            if len(sequence.blocks) == self._blocks_needed(sequence):
+                return True
+            if self.pool.available:
+                sequence.blocks += self.pool.allocate(1)
+            else:
+                self.preemptions += 1
+                self.requeue(self._runnable()[-1])
+        return False
+
+    def _admit(self, sequence: Sequence, can_compute: bool) -> bool:
+        if len(self.active) >= self.limits.max_sequences:
+            return False
+        size, known = self.limits.block_size, len(sequence.tokens)
+        reusable = known - 1 if sequence.sampling else known  # logits need one computed token
+        hit = self.pool.match(sequence.hashes.of(sequence.tokens)[: reusable // size])
+        cached = len(hit) * size
+        threshold = sequence.hand_off_from
+        receives = threshold is not None and cached < reusable and known - cached >= threshold
+        needed = self._blocks_needed(sequence) - len(hit)
+        # A spare block for each stream keeps a newcomer from being preempted at once.
+        spare = len(self.active) if sequence.sampling else 0
+        if not (receives or can_compute) or needed + spare > self.pool.available_beside(hit):
+            return False
+        self.active.append(self.waiting.popleft())
+        self.pool.hold(hit)
+        sequence.blocks, sequence.published = hit + self.pool.allocate(needed), len(hit)
+        sequence.state = State.RECEIVING if receives else State.RUNNING
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = cached
+        self._advance(sequence, cached)
+        return True
+
+    def _take(self, step: Step, sequence: Sequence, most: int) -> int:
+        start, sampling = sequence.computed, sequence.sampling
+        tokens = sequence.tokens[start : start + most]
+        draw = None
+        if sampling and start + len(tokens) == len(sequence.tokens):
+            history = list(sequence.tokens) if sampling.has_penalties else []
+            draw = Draw(sampling, len(sequence.tokens), sequence.prompt_length, history)
+        sequence.in_flight = True
+        step.sequences.append(sequence)
+        step.chunks.append(Chunk(tokens, start, sequence.blocks, draw))
+        return len(tokens)
+
+    def _advance(self, sequence: Sequence, computed: int) -> None:
+        sequence.computed = computed
+        hashes = sequence.hashes.of(sequence.tokens)
+        full = computed // self.limits.block_size
+        for index in range(sequence.published, full):
+            self.pool.publish(sequence.blocks[index], hashes[index])
+        sequence.published = full
+        is_done = not sequence.sampling and computed == len(sequence.tokens)
+        if is_done and sequence.state is State.RUNNING:
+            sequence.state = State.PINNED
+        self._changed.add(sequence)
+
+    def _append(self, sequence: Sequence, token: Token) -> None:
+        assert sequence.sampling
+        sequence.tokens.append(token.id)
+        sequence.unsent.append(token)
+        if token.id in sequence.sampling.stop_tokens:
+            self._finish(sequence, Finish.STOP)
+        elif len(sequence.tokens) - sequence.prompt_length >= sequence.sampling.max_tokens:
+            self._finish(sequence, Finish.LENGTH)
+
+    def _finish(self, sequence: Sequence, reason: Finish) -> None:
+        if sequence.blocks and not sequence.in_flight:
+            self._release(sequence)
+        sequence.state, sequence.finish = State.FINISHED, reason
+        self._changed.add(sequence)
+
+    def _release(self, sequence: Sequence) -> None:
+        self.active.remove(sequence)
+        self.pool.release(sequence.blocks)
+        sequence.blocks, sequence.computed = [], 0

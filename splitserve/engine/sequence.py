@@ -1,0 +1,57 @@
+"""A sequence's place in the engine, and the plan of one step."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from splitserve.blocks import BlockHashes
+from splitserve.engine.sampling import Draw, Sampling, Token
+
+
+class State(Enum):
+    WAITING = auto()  # holds no blocks
+    RECEIVING = auto()  # holds blocks that a hand-off is filling
+    RUNNING = auto()
+    PINNED = auto()  # prefill only: computed, and held for its reader
+    FINISHED = auto()
+
+
+class Finish(Enum):
+    STOP = auto()
+    LENGTH = auto()
+    CANCELLED = auto()
+    NOT_A_NUMBER = auto()
+
+
+@dataclass(eq=False)
+class Sequence:
+    tokens: list[int]
+    hashes: BlockHashes
+    sampling: Sampling | None  # None computes the cache and nothing more
+    prompt_length: int
+    # Wait for a hand-off if at least this many tokens are uncached. None computes them here.
+    hand_off_from: int | None = None
+
+    state: State = State.WAITING
+    finish: Finish | None = None
+    blocks: list[int] = field(default_factory=list)
+    computed: int = 0
+    published: int = 0  # leading blocks that have been offered to the prefix cache
+    in_flight: bool = False  # part of a step that has not come back
+    cached_tokens: int | None = None  # the prefix hit when it first got blocks
+    unsent: list[Token] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Consecutive tokens of one sequence: all that a rank needs to compute them."""
+
+    tokens: list[int]
+    start: int
+    blocks: list[int]
+    draw: Draw | None
+
+
+@dataclass(frozen=True)
+class Step:
+    sequences: list[Sequence]
+    chunks: list[Chunk]

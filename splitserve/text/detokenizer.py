@@ -1,0 +1,35 @@
+"""Turns tokens into text as they arrive, holding back half-finished characters."""
+
+from splitserve.text.tokenizer import Tokenizer
+
+_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+_PROMPT_CONTEXT = 4
+
+
+class Detokenizer:
+    """Decodes new tokens behind the ones before, since a token's spacing can depend on those."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int], skip_special_tokens: bool) -> None:
+        self._tokenizer = tokenizer
+        self._skip_special_tokens = skip_special_tokens
+        self._context = prompt[-_PROMPT_CONTEXT:]
+        if self._decode(self._context).endswith(_UNFINISHED):
+            self._context = []
+        self._context_length = len(self._decode(self._context))
+        self._held: list[int] = []
+
+    def push(self, token: int) -> str:
+        self._held.append(token)
+        text = self.rest()
+        if not text or text.endswith(_UNFINISHED):
+            return ""
+        self._context, self._held = self._held, []
+        self._context_length = len(self._decode(self._context))
+        return text
+
+    def rest(self) -> str:
+        """What is held back, for when no more tokens will come."""
+        return self._decode(self._context + self._held)[self._context_length :]
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens, self._skip_special_tokens)

@@ -1,0 +1,49 @@
+"""Renders chat templates, in a sandbox as they come with the checkpoint."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from splitserve.errors import InvalidRequestError, UserError
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        # Templates are written against these settings and helpers of transformers.
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals["raise_exception"] = _refuse
+        environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+        try:
+            self._template = environment.from_string(source) if source else None
+        except jinja2.TemplateSyntaxError as error:
+            raise UserError(
+                f"The chat template is not valid Jinja at line {error.lineno}: {error.message}"
+            ) from None
+        self._special_tokens = dict(special_tokens)
+
+    def render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
+        if self._template is None:
+            raise InvalidRequestError(
+                "This model has no chat template. Send a plain prompt, or start the server "
+                "with --chat-template."
+            )
+        context = {**self._special_tokens, "add_generation_prompt": True, **variables}
+        try:
+            return self._template.render(context | {"messages": messages})
+        except Exception as error:  # a template is a program, and may fail in any way
+            raise InvalidRequestError(f"The chat template refused the messages: {error}") from None
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

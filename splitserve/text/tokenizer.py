@@ -1,0 +1,60 @@
+"""Text to token ids and back, exactly as tokenizer.json says. No tokenizer class is guessed."""
+
+import re
+
+import tokenizers
+
+from splitserve.errors import UserError
+from splitserve.text.files import TextFiles
+
+
+def _byte_of_character() -> dict[str, int]:
+    """Byte-level vocabularies spell printable bytes as themselves and the rest from U+0100 up."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(b): b for b in printable} | {chr(0x100 + i): b for i, b in enumerate(others)}
+
+
+_BYTE_OF = _byte_of_character()
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class Tokenizer:
+    def __init__(self, files: TextFiles) -> None:
+        try:
+            self._backend = tokenizers.Tokenizer.from_str(files.tokenizer_json)
+        except Exception as error:  # the library raises nothing narrower
+            raise UserError(f"tokenizer.json is damaged: {error}.") from None
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._added = {i: t.content for i, t in self._backend.get_added_tokens_decoder().items()}
+        self._is_byte_level = isinstance(self._backend.decoder, tokenizers.decoders.ByteLevel)
+        self.longest_token: int = max(map(len, self._backend.get_vocab()), default=1)
+        self._bos = self._id_of(files.special_tokens.get("bos_token"))
+        eos = self._id_of(files.special_tokens.get("eos_token"))
+        self.eos_tokens = frozenset(files.eos_token_ids + ([] if eos is None else [eos]))
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # The batch form lets other threads run meanwhile.
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        added_bos_again = ids[:2] == [self._bos] * 2 and encoding.special_tokens_mask[0]
+        return ids[1:] if add_special_tokens and added_bos_again else ids
+
+    def decode(self, ids: list[int], skip_special_tokens: bool = True) -> str:
+        text: str = self._backend.decode(ids, skip_special_tokens=skip_special_tokens)
+        return text
+
+    def token_bytes(self, token: int) -> bytes:
+        """One token's own bytes, which may be part of a character."""
+        if token in self._added:
+            return str(self._added[token]).encode()
+        piece: str = self._backend.id_to_token(token) or ""
+        if self._is_byte_level:
+            return b"".join(bytes([_BYTE_OF[c]]) if c in _BYTE_OF else c.encode() for c in piece)
+        if byte := _FALLBACK_BYTE.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        return piece.replace("▁", " ").encode()
+
+    def _id_of(self, token: str | None) -> int | None:
+        return self._backend.token_to_id(token) if token else None
