@@ -1,0 +1,1 @@
+"""Benchmarks. Each figure is taken beside its ceiling or baseline, in the same run."""

@@ -1,0 +1,199 @@
+"""Times whole model steps on each backend, and the matrix products inside the native one's."""
+
+import random
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from splitserve.blocks import blocks_for
+from splitserve.engine.runner import Runner
+from splitserve.engine.sampling import Draw, Sampling
+from splitserve.engine.sequence import Chunk
+from splitserve.kernels.cpu import library
+from splitserve.kernels.cpu.backend import CpuKernels, PackedWeight, allocate
+from splitserve.kernels.interface import Kernels
+from splitserve.kernels.reference import ReferenceKernels
+from splitserve.model.cache import KvCache
+from splitserve.model.config import ModelConfig
+from splitserve.model.deepseek import DeepSeek
+from splitserve.model.weights import WeightReader
+
+BLOCK_SIZE = 16
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    sequences: int
+    new_tokens: int
+    context: int
+
+
+WORKLOADS = (
+    Workload("1 stream", 1, 1, 128),
+    Workload("16 streams", 16, 1, 128),
+    Workload("prefill, 512 tokens", 1, 512, 0),
+)
+
+
+@dataclass
+class Work:
+    seconds: float = 0
+    bytes: int = 0
+    operations: int = 0
+
+
+class TimedKernels(CpuKernels):
+    """Adds up what the matrix products take and what they could not avoid reading and doing."""
+
+    work: defaultdict[str, Work]
+
+    def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
+        return self._dense(super().linear, x, weight)
+
+    def linear_per_head(self, x: Tensor, weight: PackedWeight) -> Tensor:
+        return self._dense(super().linear_per_head, x, weight)
+
+    def add_experts(
+        self,
+        out: Tensor,
+        x: Tensor,
+        chosen: Tensor,
+        weights: Tensor,
+        gate_up: PackedWeight,
+        down: PackedWeight,
+    ) -> None:
+        start = time.perf_counter()
+        super().add_experts(out, x, chosen, weights, gate_up, down)
+        work = self.work["experts"]
+        work.seconds += time.perf_counter() - start
+        experts = down.matrix.groups
+        used = len(set(chosen.flatten().tolist()))
+        work.bytes += (len(gate_up.memory) + len(down.memory)) * used // experts
+        work.operations += 2 * chosen.numel() * (_elements(gate_up) + _elements(down)) // experts
+
+    def _dense(
+        self, product: Callable[[Tensor, PackedWeight], Tensor], x: Tensor, weight: PackedWeight
+    ) -> Tensor:
+        start = time.perf_counter()
+        y = product(x, weight)
+        work = self.work["dense"]
+        work.seconds += time.perf_counter() - start
+        work.bytes += weight.memory.numel()
+        work.operations += 2 * x.shape[0] * _elements(weight)
+        return y
+
+
+def _elements(weight: PackedWeight) -> int:
+    matrix = weight.matrix
+    return int(matrix.groups * matrix.outputs * matrix.inputs * (1 + matrix.gated))
+
+
+def _seconds(action: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def _rate(action: Callable[[], int]) -> float:
+    start = time.perf_counter()
+    return action() / (time.perf_counter() - start)
+
+
+def _chunks(workload: Workload, vocabulary: int, source: random.Random) -> list[Chunk]:
+    length = workload.context + workload.new_tokens
+    blocks = blocks_for(length, BLOCK_SIZE)
+    return [
+        Chunk(
+            [source.randrange(vocabulary) for _ in range(workload.new_tokens)],
+            workload.context,
+            list(range(i * blocks, (i + 1) * blocks)),
+            Draw(Sampling(max_tokens=1), length, length, []),
+        )
+        for i in range(workload.sequences)
+    ]
+
+
+def _runner(config: ModelConfig, kernels: Kernels[Any], read: WeightReader) -> Runner:
+    blocks = max(w.sequences * blocks_for(w.context + w.new_tokens, BLOCK_SIZE) for w in WORKLOADS)
+    cache = KvCache(config.cache_spec("bfloat16", BLOCK_SIZE), blocks)
+    cache.memory.view(torch.bfloat16).normal_()
+    return Runner(DeepSeek(config, kernels, read, config.context_length(None)), cache)
+
+
+def measure(
+    config: ModelConfig, read: WeightReader, instruction_set: str, threads: int, rounds: int
+) -> dict[str, Any]:
+    """Backends and ceilings take turns in every round, and each figure is the median round."""
+    timed = TimedKernels(instruction_set, torch.bfloat16, threads)
+    timed.work = defaultdict(Work)
+    backends: dict[str, Kernels[Any]] = {
+        "reference bfloat16": ReferenceKernels(torch.bfloat16),
+        "reference float32": ReferenceKernels(torch.float32),
+        "native": CpuKernels(instruction_set, torch.bfloat16, threads),
+        "timed": timed,
+    }
+    runners = {name: _runner(config, kernels, read) for name, kernels in backends.items()}
+    c = library.load(instruction_set)
+    memory = allocate(1 << 30).fill_(1)
+    source = random.Random(0)
+    bandwidths, peaks = [], []
+    steps: dict[tuple[str, str], list[float]] = defaultdict(list)
+    products: dict[tuple[str, str], list[Work]] = defaultdict(list)
+    for _ in range(rounds):
+        for name, runner in runners.items():
+            torch.set_num_threads(threads if name.startswith("reference") else 1)
+            for workload in WORKLOADS:
+                for _ in range(2):  # the first wakes the threads and is dropped
+                    timed.work.clear()
+                    chunks = _chunks(workload, config.vocab_size, source)
+                    seconds = _seconds(lambda: runner.run(chunks))  # noqa: B023
+                steps[workload.name, name].append(seconds)
+                for kind, work in timed.work.items():
+                    products[workload.name, kind].append(work)
+        bandwidths.append(_rate(lambda: c.read_memory(memory.data_ptr(), len(memory))))
+        peaks.append(_rate(lambda: c.multiply_add(1_000_000)))
+
+    bandwidth, peak = statistics.median(bandwidths), statistics.median(peaks)
+    return {
+        "instruction_set": instruction_set,
+        "threads": threads,
+        "ceilings": {"gb_per_s": bandwidth / 1e9, "gflop_per_s": peak / 1e9},
+        "steps": [_step_row(workload, steps) for workload in WORKLOADS],
+        "products": [_product_row(*key, works, bandwidth, peak) for key, works in products.items()],
+    }
+
+
+def _step_row(workload: Workload, steps: dict[tuple[str, str], list[float]]) -> dict[str, Any]:
+    rates = {
+        backend: workload.sequences * workload.new_tokens / statistics.median(times)
+        for (name, backend), times in steps.items()
+        if name == workload.name and backend != "timed"
+    }
+    best_reference = max(rate for backend, rate in rates.items() if backend != "native")
+    return {
+        "work": workload.name,
+        "tokens_per_s": rates,
+        "speedup": rates["native"] / best_reference,
+    }
+
+
+def _product_row(
+    workload: str, kind: str, works: list[Work], bandwidth: float, peak: float
+) -> dict[str, Any]:
+    read = statistics.median(work.bytes / work.seconds for work in works)
+    computed = statistics.median(work.operations / work.seconds for work in works)
+    return {
+        "work": workload,
+        "products": kind,
+        "gb_per_s": read / 1e9,
+        "gflop_per_s": computed / 1e9,
+        "bound": "bandwidth" if read / bandwidth > computed / peak else "arithmetic",
+        "of_ceiling": max(read / bandwidth, computed / peak),
+    }

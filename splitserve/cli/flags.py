@@ -1,0 +1,106 @@
+"""Flags that several commands share."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Option
+
+from splitserve.errors import UserError
+from splitserve.router.policy import PolicyName
+from splitserve.worker.settings import DTypeChoice, KernelChoice, TransportName
+
+DEFAULT_HOST = "127.0.0.1"
+DEFAULT_PORT = 8000
+DEFAULT_GRPC_PORT = 50051
+DEFAULT_ROUTER = f"{DEFAULT_HOST}:{DEFAULT_GRPC_PORT}"
+
+Model = Annotated[
+    str | None, Argument(help="A Hugging Face name or a folder. Without it, the demo model.")
+]
+Host = Annotated[str, Option(help="The address to listen on.")]
+Port = Annotated[int, Option(min=0, max=65535, help="The HTTP port; 0 picks a free one.")]
+GrpcPort = Annotated[int, Option(min=0, max=65535, help="The gRPC port; 0 picks a free one.")]
+Routers = Annotated[
+    list[str] | None,
+    Option(help="A router's HOST:PORT. Repeat it, or use commas.", show_default=DEFAULT_ROUTER),
+]
+LauncherFd = Annotated[int | None, Option(hidden=True)]
+
+
+def _engine(text: str, **settings: Any) -> Any:
+    return Option(help=text, rich_help_panel="Engine", **settings)
+
+
+@dataclass(frozen=True)
+class EngineFlags:
+    dtype: Annotated[DTypeChoice, _engine("The weights' type; auto is as stored.")] = "auto"
+    kv_cache_dtype: Annotated[DTypeChoice, _engine("The cache's type; auto is --dtype.")] = "auto"
+    kv_cache_tokens: Annotated[
+        int | None, _engine("Cache size for each cluster.", min=2, show_default="from free memory")
+    ] = None
+    block_size: Annotated[int, _engine("Tokens in a cache block.", min=1, max=1024)] = 16
+    max_model_len: Annotated[
+        int | None,
+        _engine("Most tokens in a prompt and its answer.", min=2, show_default="the model's"),
+    ] = None
+    max_num_seqs: Annotated[int, _engine("Most sequences running at once.", min=1)] = 256
+    max_num_batched_tokens: Annotated[int, _engine("Most tokens in one step.", min=1)] = 1024
+    local_prefill_tokens: Annotated[
+        int, _engine("Decode prefills by itself below this many uncached tokens.", min=0)
+    ] = 16
+    transport: Annotated[
+        TransportName, _engine("What carries cache blocks; auto is UCX if it is installed.")
+    ] = "auto"
+    kernels: Annotated[KernelChoice, _engine("reference is plain torch, and slow.")] = "auto"
+    devices: Annotated[Literal["cpu"], _engine("What computes.")] = "cpu"
+    threads: Annotated[
+        int | None,
+        _engine("CPU threads for each rank.", min=1, max=1024, show_default="a share of the cores"),
+    ] = None
+
+
+@dataclass(frozen=True)
+class RouterFlags:
+    served_model_name: Annotated[
+        str | None, Option(help="The model's name in the API.", show_default="MODEL")
+    ] = None
+    chat_template: Annotated[
+        str | None, Option(help="A Jinja file, or a template itself, to replace the model's.")
+    ] = None
+    routing_policy: Annotated[PolicyName, Option(help="How workers are chosen.")] = "cache-aware"
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows each field of a command's dataclass parameters to Typer as a flag of its own."""
+    declared = inspect.signature(command).parameters.values()
+    groups: dict[str, Any] = {p.name: p.annotation for p in declared if is_dataclass(p.annotation)}
+    flat = [p for p in declared if p.name not in groups]
+    for group in groups.values():
+        flat += inspect.signature(group).parameters.values()
+
+    @functools.wraps(command)
+    def grouped(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in fields(group)})
+        command(**values)
+
+    grouped.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    grouped.__annotations__ = {p.name: p.annotation for p in flat}
+    return grouped
+
+
+def as_arguments(flags: EngineFlags | RouterFlags) -> list[str]:
+    given = {name: value for name, value in vars(flags).items() if value is not None}
+    return [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
+
+
+def router_addresses(given: list[str] | None) -> tuple[str, ...]:
+    addresses = [part.strip() for text in given or [DEFAULT_ROUTER] for part in text.split(",")]
+    for address in addresses:
+        host, _, port = address.rpartition(":")
+        if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
+            raise UserError(f"--router {address!r} should be HOST:PORT, such as {DEFAULT_ROUTER}.")
+    return tuple(dict.fromkeys(addresses))

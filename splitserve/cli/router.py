@@ -1,0 +1,46 @@
+"""`splitserve router`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from splitserve.cli import flags
+from splitserve.cli.flags import RouterFlags, with_flag_groups
+from splitserve.jsonfile import read_text
+from splitserve.lifecycle import Listener
+
+
+@with_flag_groups
+def router(
+    routing: RouterFlags,
+    host: flags.Host = flags.DEFAULT_HOST,
+    grpc_port: flags.GrpcPort = flags.DEFAULT_GRPC_PORT,
+    wait_for_workers: Annotated[
+        int, Option(min=0, help="Report healthy only once this many workers have joined.")
+    ] = 0,
+    launcher_fd: flags.LauncherFd = None,
+) -> None:
+    """Run a router: the public gRPC service, which workers join."""
+    from splitserve.cli.service import run_service
+    from splitserve.router.registry import ModelOverrides
+    from splitserve.router.service import RouterSettings, serve_router
+
+    async def serve(listener: Listener) -> None:
+        overrides = ModelOverrides(routing.served_model_name, _template(routing.chat_template))
+        settings = RouterSettings(
+            host, grpc_port, routing.routing_policy, overrides, wait_for_workers
+        )
+        await serve_router(settings, listener)
+
+    run_service(serve, launcher_fd)
+
+
+def _template(given: str | None) -> str | None:
+    from splitserve.text.template import ChatTemplate
+
+    if given is None:
+        return None
+    source = given if "{" in given else read_text(Path(given).expanduser())
+    ChatTemplate(source, {})  # a syntax error should stop the start, not the first request
+    return source

@@ -1,0 +1,114 @@
+"""`splitserve up`."""
+
+import contextlib
+import json
+import logging
+import shlex
+import shutil
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from splitserve.cli import flags
+from splitserve.cli.flags import EngineFlags, RouterFlags, as_arguments, with_flag_groups
+from splitserve.cli.launcher import Child, Launcher
+from splitserve.errors import UserError
+from splitserve.layout import Layout
+from splitserve.network import listen
+
+log = logging.getLogger(__name__)
+
+_EXAMPLE = {
+    "messages": [
+        {
+            "role": "user",
+            "content": "I am planning my first trip to Europe, and I would like to start in "
+            "France. What is the capital of France, and what should I see there?",
+        }
+    ],
+    "max_tokens": 80,
+    "temperature": 0,
+}
+
+
+@with_flag_groups
+def up(
+    routing: RouterFlags,
+    engine: EngineFlags,
+    model: flags.Model = None,
+    host: flags.Host = flags.DEFAULT_HOST,
+    port: flags.Port = flags.DEFAULT_PORT,
+    grpc_port: flags.GrpcPort = flags.DEFAULT_GRPC_PORT,
+    prefill: Annotated[
+        list[str] | None,
+        Option(help="A prefill cluster's layout, once for each; or none.", show_default="tp=1"),
+    ] = None,
+    decode: Annotated[
+        list[str] | None,
+        Option(help="A decode cluster's layout, once for each.", show_default="tp=1"),
+    ] = None,
+) -> None:
+    """Start a gateway, a router, prefill and decode on this machine. Ctrl-C stops them all."""
+    from splitserve.model.find import find_model
+
+    workers = [("prefill", Layout.parse(text)) for text in prefill or ["tp=1"] if text != "none"]
+    workers += [("decode", Layout.parse(text)) for text in decode or ["tp=1"]]
+    with listen(host, port, "--port"), listen(host, grpc_port, "--grpc-port"):
+        pass  # a busy port should not wait for a download
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.default_int_handler)
+    find_model(model)  # once, here, for all workers
+
+    with contextlib.suppress(KeyboardInterrupt), Launcher() as launcher:
+        router = launcher.start(
+            "router",
+            [f"--host={host}", f"--grpc-port={grpc_port}", f"--wait-for-workers={len(workers)}",
+             *as_arguments(routing)],
+        )  # fmt: skip
+        launcher.wait_until_ready()
+        joining = f"--router={router.address}"
+        gateway = launcher.start("gateway", [joining, f"--host={host}", f"--port={port}"])
+        shared = [joining, f"--host-ranks={len(workers)}", *as_arguments(engine)]
+        shared += [] if model is None else ["--", model]
+        started = [
+            launcher.start(role, [f"--layout={layout}", *shared]) for role, layout in workers
+        ]
+        launcher.wait_until_ready()
+        _print_welcome(gateway, router, started)
+        _supervise(launcher)
+
+
+def _supervise(launcher: Launcher) -> None:
+    while True:
+        cause = launcher.wait_for_death().cause_of_death()
+        if not {"router", "gateway", "decode"} <= {child.command for child in launcher.children}:
+            raise UserError(cause)
+        log.warning("%s Serving goes on without it.", cause)
+
+
+def _print_welcome(gateway: Child, router: Child, workers: list[Child]) -> None:
+    chosen = "" if router.address == flags.DEFAULT_ROUTER else f" --router {router.address}"
+    lines = [
+        *(worker.summary for worker in workers),
+        "",
+        "splitserve is ready. Ctrl-C stops it.",
+        f"  HTTP  {gateway.address}",
+        f"  gRPC  {router.address}",
+        "",
+        "Paste this into another terminal:",
+        f"  curl {gateway.address}/v1/chat/completions -H 'Content-Type: application/json' "
+        f"-d '{json.dumps(_EXAMPLE)}'",
+        "",
+        f"Or chat there with: {_program()} chat{chosen}",
+    ]
+    print("\n".join(lines), flush=True)
+
+
+def _program() -> str:
+    """After `make run`, the command is in a virtual environment that is not on the PATH."""
+    if shutil.which("splitserve"):
+        return "splitserve"
+    return shlex.quote(str(Path(sys.executable).with_name("splitserve")))

@@ -1,0 +1,146 @@
+"""Generates tokens.
+
+A request waits for blocks and takes what the prefix cache has. If enough is left and the router
+offered a prefill worker, that fills the rest; otherwise, and after any failure, it is computed
+here. The last prompt token always runs here, so the first new token is no special case.
+"""
+
+import logging
+import time
+from contextlib import suppress
+
+import grpc
+
+from splitserve.blocks import BlockHashes
+from splitserve.decode.handoff import HandoffReader, Receipt
+from splitserve.engine.sampling import Sampling, Token
+from splitserve.engine.sequence import Finish, Sequence, State
+from splitserve.errors import InvalidRequestError
+from splitserve.kvtransfer.transport import TransferError
+from splitserve.limits import check_sampling
+from splitserve.rpc import CallerGoneError, Server, send
+from splitserve.v1 import common_pb2, decode_pb2
+from splitserve.v1.decode_pb2 import DecodeReply, DecodeRequest
+from splitserve.v1.decode_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
+from splitserve.worker.replica import Replica
+
+log = logging.getLogger(__name__)
+
+_FINISH_REASONS = {
+    Finish.STOP: common_pb2.FINISH_REASON_STOP,
+    Finish.LENGTH: common_pb2.FINISH_REASON_LENGTH,
+}
+
+
+def add_decode_service(replica: Replica, server: Server, local_prefill_tokens: int) -> None:
+    add_DecodeServicer_to_server(DecodeService(replica, local_prefill_tokens), server.grpc)
+
+
+class DecodeService(DecodeServicer):
+    def __init__(self, replica: Replica, local_prefill_tokens: int) -> None:
+        self._replica = replica
+        self._engine = replica.engine
+        self._local_prefill_tokens = local_prefill_tokens
+        self._handoffs = HandoffReader(replica)
+
+    async def Decode(  # type: ignore[override]
+        self, request: DecodeRequest, context: grpc.aio.ServicerContext[DecodeRequest, DecodeReply]
+    ) -> None:
+        try:
+            sequence = self._sequence(request)
+        except InvalidRequestError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        with suppress(CallerGoneError), self._engine.running(sequence):
+            reply = await self._start(sequence, request)
+            while True:
+                if sequence.finish is Finish.NOT_A_NUMBER:
+                    await context.abort(grpc.StatusCode.INTERNAL, "The model's logits were NaN.")
+                tokens, sequence.unsent, finish = sequence.unsent, [], sequence.finish
+                _add_tokens(reply, tokens)
+                if finish:
+                    reply.finish_reason = _FINISH_REASONS[finish]
+                await send(context, reply)
+                if finish:
+                    return
+                reply = DecodeReply()
+                await self._has_news(sequence)
+
+    def _sequence(self, request: DecodeRequest) -> Sequence:
+        info = self._replica.info
+        check_sampling(request.sampling, info.vocab_size)
+        self._replica.check_fits(request.prompt, request.sampling.max_tokens)
+        return Sequence(
+            list(request.prompt),
+            BlockHashes(info.block_size, request.cache_salt),
+            _sampling(request.sampling),
+            len(request.prompt),
+            self._local_prefill_tokens if request.HasField("prefill") else None,
+        )
+
+    async def _has_news(self, sequence: Sequence) -> None:
+        await self._engine.until(sequence, lambda: sequence.unsent or sequence.finish)
+
+    async def _start(self, sequence: Sequence, request: DecodeRequest) -> DecodeReply:
+        """Brings the sequence to its first token, and says how it got there."""
+        arrived_at = time.monotonic()
+        await self._engine.until(sequence, lambda: sequence.cached_tokens is not None)
+        started_at = time.monotonic()
+        reply = DecodeReply(cached_tokens=sequence.cached_tokens or 0)
+        trace, timings = reply.trace, reply.trace.timings_ms
+        trace.decode_worker = self._replica.info.worker_id
+        receipt = None
+        if sequence.state is State.RECEIVING:
+            held = sequence.computed
+            receipt = await self._receive(sequence, request)
+        received_at = time.monotonic()
+        await self._has_news(sequence)
+        if receipt:
+            started_at = receipt.accepted_at
+            # What prefill recomputed is no hit, even if this worker had it.
+            reply.cached_tokens = receipt.cached_tokens
+            trace.prefill_worker = request.prefill.worker_id
+            trace.transferred_tokens = sequence.prompt_length - 1 - held
+            trace.transport = self._replica.transport
+            timings.transfer = (received_at - receipt.computed_at) * 1000
+            timings.decode = (time.monotonic() - received_at) * 1000
+        timings.queue = (started_at - arrived_at) * 1000
+        timings.prefill = (
+            (receipt.computed_at if receipt else time.monotonic()) - started_at
+        ) * 1000
+        return reply
+
+    async def _receive(self, sequence: Sequence, request: DecodeRequest) -> Receipt | None:
+        receipt = None
+        try:
+            receipt = await self._handoffs.fill(sequence, request)
+        except TransferError as error:
+            log.warning(
+                "Request %s is computed here, as its hand-off from %s failed: %s",
+                request.request_id, request.prefill.worker_id, error,
+            )  # fmt: skip
+            self._replica.counters.failed_handoffs += 1
+            self._engine.scheduler.requeue(sequence)
+        else:
+            self._replica.counters.handoffs += 1
+            self._engine.scheduler.received(sequence, sequence.prompt_length - 1)
+        self._engine.wake()
+        return receipt
+
+
+def _sampling(message: decode_pb2.Sampling) -> Sampling:
+    fields = {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
+    fields["stop_tokens"] = frozenset(message.stop_tokens)
+    fields["logit_bias"] = dict(message.logit_bias)
+    fields["logprobs"] = message.logprobs if message.HasField("logprobs") else None
+    return Sampling(**fields)
+
+
+def _add_tokens(reply: DecodeReply, tokens: list[Token]) -> None:
+    for token in tokens:
+        reply.tokens.append(token.id)
+        if token.logprob is not None:
+            reply.scores.add(
+                logprob=token.logprob,
+                top_tokens=[other for other, _ in token.alternatives],
+                top_logprobs=[logprob for _, logprob in token.alternatives],
+            )

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible HTTP API, translated to and from the router's gRPC API."""

@@ -1,0 +1,38 @@
+"""Errors in the form that OpenAI's clients read."""
+
+from typing import Any
+
+import grpc
+from fastapi.responses import JSONResponse
+
+_HTTP_STATUS = {
+    grpc.StatusCode.INVALID_ARGUMENT: 400,
+    grpc.StatusCode.NOT_FOUND: 404,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: 429,
+    grpc.StatusCode.UNAVAILABLE: 503,
+    grpc.StatusCode.CANCELLED: 503,
+    grpc.StatusCode.DEADLINE_EXCEEDED: 504,
+}
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = "invalid_request_error" if status < 500 else "server_error"
+        # A message may quote a request's unpaired surrogate, which no encoder would take.
+        message = message.encode(errors="backslashreplace").decode()
+        self.body: dict[str, Any] = {
+            "error": {"message": message, "type": kind, "param": param, "code": code}
+        }
+
+    @classmethod
+    def from_rpc(cls, error: grpc.aio.AioRpcError) -> "ApiError":
+        status = _HTTP_STATUS.get(error.code(), 500)
+        code = "model_not_found" if status == 404 else None
+        return cls(status, error.details() or error.code().name, code=code)
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body, self.status)

@@ -1,0 +1,73 @@
+"""The response to a generation request. It watches for the client leaving at every stage."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Iterable
+from contextlib import aclosing
+from typing import Any
+
+from fastapi.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from splitserve.gateway.errors import ApiError
+from splitserve.gateway.replies import Writer
+from splitserve.gateway.requests import GenerationBody
+from splitserve.gateway.routers import Routers
+from splitserve.v1.router_pb2 import GenerateReply
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class GenerationResponse(Response):
+    def __init__(self, routers: Routers, body: GenerationBody, writer: Writer) -> None:
+        super().__init__()
+        self._routers = routers
+        self._request = body.to_grpc()
+        self._request.request_id = writer.id
+        self._streamed = body.stream
+        self._writer = writer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        answering = asyncio.create_task(self._answer(scope, receive, send))
+        leaving = asyncio.ensure_future(receive())  # the body is read, so only a disconnect is left
+        try:
+            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if answering.done():
+                answering.result()
+        finally:
+            answering.cancel()
+            leaving.cancel()
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            async with aclosing(self._routers.generate(self._request)) as replies:
+                if self._streamed:
+                    # Headers wait for the first reply, so that a refusal gets its own status.
+                    await self._stream(await anext(replies), replies, send)
+                    return
+                response = JSONResponse(self._writer.whole([reply async for reply in replies]))
+        except ApiError as error:
+            response = error.response()
+        await response(scope, receive, send)
+
+    async def _stream(
+        self, first: GenerateReply, rest: AsyncIterator[GenerateReply], send: Send
+    ) -> None:
+        async def write(events: Iterable[Any]) -> None:
+            data = "".join(
+                f"data: {json.dumps(event, separators=(',', ':'))}\n\n" for event in events
+            )
+            await send({"type": "http.response.body", "body": data.encode(), "more_body": True})
+
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await write(self._writer.chunks(first))
+        try:
+            async for reply in rest:
+                await write(self._writer.chunks(reply))
+        except ApiError as error:
+            await write([error.body])
+        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})

@@ -1,0 +1,93 @@
+"""Plain sockets, for platforms without NIXL. Bytes go from pool to pool with no copy between."""
+
+import contextlib
+import hmac
+import json
+import secrets
+import socket
+import struct
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+from torch import Tensor
+
+from splitserve.kvtransfer.transport import Peer, Spans, TransferError, uncancellable_future
+from splitserve.network import listen
+
+SILENCE_SECONDS = 10
+_READERS = 4
+_SECRET_BYTES = 16
+_HEADER = struct.Struct(f"<{_SECRET_BYTES}sI")  # then that many pairs of offset and length
+_MAX_SPANS = 1 << 20
+
+
+class TcpTransport:
+    """One connection for each read: closing it is what stops the writes, and none goes stale."""
+
+    name = "tcp"
+
+    def __init__(self, name: str, pool: Tensor, host: str, advertised_host: str) -> None:
+        self._pool = memoryview(pool.numpy()).cast("B")  # type: ignore[arg-type]
+        # The pool holds users' prompts, so a reader must show what the hand-off call gave it.
+        self._secret = secrets.token_bytes(_SECRET_BYTES)
+        self._listener = listen(host, 0, "--host")
+        endpoint = [advertised_host, self._listener.getsockname()[1], self._secret.hex()]
+        self.peer = Peer(name, json.dumps(endpoint).encode())
+        self._readers = ThreadPoolExecutor(_READERS, "tcp-read")
+        threading.Thread(target=self._accept, name="tcp-accept", daemon=True).start()
+
+    def read(self, peer: Peer, spans: Spans) -> Future[None]:
+        future = uncancellable_future()
+        self._readers.submit(self._read, peer, spans, future)
+        return future
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+        self._readers.shutdown(wait=False)
+
+    def _read(self, peer: Peer, spans: Spans, future: Future[None]) -> None:
+        try:
+            host, port, secret = json.loads(peer.endpoint)
+            with socket.create_connection((host, port), SILENCE_SECONDS) as connection:
+                header = _HEADER.pack(bytes.fromhex(secret), len(spans))
+                connection.sendall(header + spans[:, [0, 2]].astype("<i8").tobytes())
+                for _, offset, length in spans.tolist():
+                    _receive_into(connection, self._pool[offset : offset + length])
+        except Exception as error:
+            future.set_exception(TransferError(f"reading from {peer.name} failed: {error}"))
+        else:
+            future.set_result(None)
+
+    def _accept(self) -> None:
+        while self._listener.fileno() >= 0:
+            with contextlib.suppress(OSError):
+                connection, _ = self._listener.accept()
+                threading.Thread(target=self._serve, args=[connection], daemon=True).start()
+
+    def _serve(self, connection: socket.socket) -> None:
+        with connection, contextlib.suppress(OSError):
+            connection.settimeout(SILENCE_SECONDS)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            secret, count = _HEADER.unpack(_receive(connection, _HEADER.size))
+            if not hmac.compare_digest(secret, self._secret) or count > _MAX_SPANS:
+                return
+            spans = np.frombuffer(_receive(connection, 16 * count), "<i8").reshape(-1, 2).tolist()
+            if all(0 <= offset <= offset + length <= len(self._pool) for offset, length in spans):
+                for offset, length in spans:
+                    connection.sendall(self._pool[offset : offset + length])
+
+
+def _receive(connection: socket.socket, size: int) -> bytearray:
+    data = bytearray(size)
+    _receive_into(connection, memoryview(data))
+    return data
+
+
+def _receive_into(connection: socket.socket, view: memoryview) -> None:
+    while view:
+        if not (count := connection.recv_into(view)):
+            raise ConnectionError("the peer closed the connection")
+        view = view[count:]

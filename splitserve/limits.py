@@ -1,0 +1,37 @@
+"""The ranges of request fields. Routers check them for clients, and workers for themselves."""
+
+from collections.abc import Collection
+
+from splitserve.errors import InvalidRequestError
+from splitserve.v1.decode_pb2 import Sampling
+
+MAX_LOGPROBS = 20
+
+
+def check_range(name: str, value: float, least: float, most: float) -> None:
+    if not least <= value <= most:  # NaN fails too
+        raise InvalidRequestError(f"{name} must be from {least} to {most}, not {value}.")
+
+
+def check_token_ids(tokens: Collection[int], vocab_size: int, name: str) -> None:
+    if tokens:
+        for token in (min(tokens), max(tokens)):
+            check_range(f"A token id in {name}", token, 0, vocab_size - 1)
+
+
+def check_sampling(sampling: Sampling, vocab_size: int) -> None:
+    check_range("max_tokens", sampling.max_tokens, 1, 2**31)
+    check_range("min_tokens", sampling.min_tokens, 0, sampling.max_tokens)
+    check_range("temperature", sampling.temperature, 0, 100)
+    check_range("top_p", sampling.top_p, 0, 1)
+    check_range("min_p", sampling.min_p, 0, 1)
+    check_range("presence_penalty", sampling.presence_penalty, -2, 2)
+    check_range("frequency_penalty", sampling.frequency_penalty, -2, 2)
+    check_range("repetition_penalty", sampling.repetition_penalty, 0.01, 100)
+    check_range("logprobs", sampling.logprobs, 0, MAX_LOGPROBS)
+    check_token_ids(sampling.stop_tokens, vocab_size, "stop_token_ids")
+    check_token_ids(sampling.logit_bias, vocab_size, "logit_bias")
+    for bias in sampling.logit_bias.values():
+        check_range("A value in logit_bias", bias, -100, 100)
+    if sampling.min_tokens and len(set(sampling.stop_tokens)) == vocab_size:
+        raise InvalidRequestError("min_tokens cannot be met when every token is a stop token.")

@@ -1,0 +1,85 @@
+"""Computes prompts for decode workers to read.
+
+A call's tokens wait for blocks, are computed in chunks, and stay pinned until the call ends.
+Each chunk's finished blocks are announced while the next is computed. See prefill.proto.
+"""
+
+from collections.abc import AsyncIterator
+from contextlib import suppress
+
+import grpc
+
+from splitserve.blocks import BlockHashes
+from splitserve.engine.sequence import Sequence, State
+from splitserve.errors import InvalidRequestError
+from splitserve.rpc import CallerGoneError, Server, send
+from splitserve.signature import first_difference
+from splitserve.v1.prefill_pb2 import HandoffReply, HandoffRequest, Source
+from splitserve.v1.prefill_pb2_grpc import PrefillServicer, add_PrefillServicer_to_server
+from splitserve.worker.replica import Replica
+
+Context = grpc.aio.ServicerContext[HandoffRequest, HandoffReply]
+
+
+def add_prefill_service(replica: Replica, server: Server) -> None:
+    add_PrefillServicer_to_server(PrefillService(replica), server.grpc)
+
+
+class PrefillService(PrefillServicer):
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self._engine = replica.engine
+        self._block_size = replica.info.block_size
+
+    async def Handoff(  # type: ignore[override]
+        self, request_iterator: AsyncIterator[HandoffRequest], context: Context
+    ) -> None:
+        request = (await anext(request_iterator, HandoffRequest())).open
+        await self._check(request, context)
+        tokens = list(request.tokens)
+        hashes = BlockHashes(self._block_size, request.cache_salt)
+        sequence = Sequence(tokens, hashes, None, len(tokens))
+        with suppress(CallerGoneError), self._engine.running(sequence):
+            await self._engine.until(sequence, lambda: sequence.blocks)
+            peer = self._replica.rank.transport.peer
+            accepted = HandoffReply.Accepted(
+                cached_tokens=sequence.cached_tokens or 0,
+                sources=[Source(name=peer.name, endpoint=peer.endpoint)],
+            )
+            await send(context, HandoffReply(accepted=accepted))
+            await self._announce(sequence, request.first_token // self._block_size, context)
+            done = await anext(request_iterator, None)
+            if done is None:
+                return
+            self._replica.transport = done.done.transport
+            self._replica.counters.handoffs += 1
+            await send(context, HandoffReply(released=HandoffReply.Released()))
+
+    async def _check(self, request: HandoffRequest.Open, context: Context) -> None:
+        info = self._replica.info
+        difference = first_difference(info.signature, request.signature)
+        if request.worker_id != info.worker_id:
+            difference = f"worker_id ({request.worker_id} against {info.worker_id})"
+        if difference:
+            message = f"The decode and prefill workers differ in {difference}."
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, message)
+        try:
+            self._replica.check_fits(request.tokens, 0)
+        except InvalidRequestError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+
+    async def _announce(self, sequence: Sequence, announced: int, context: Context) -> None:
+        def finished() -> int:
+            is_whole = sequence.state is State.PINNED
+            return len(sequence.blocks) if is_whole else sequence.computed // self._block_size
+
+        while announced < len(sequence.blocks):
+            await self._engine.until(sequence, lambda: finished() > announced)  # noqa: B023
+            blocks = sequence.blocks[announced : finished()]
+            news = HandoffReply.Blocks(
+                first_token=announced * self._block_size,
+                block_ids=blocks,
+                checksums=await self._replica.rank.checksums(blocks),
+            )
+            await send(context, HandoffReply(blocks=news))
+            announced += len(blocks)

@@ -1,0 +1,107 @@
+"""gRPC servers and channels, set up the same way for every service."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from splitserve.errors import UserError
+from splitserve.network import join_address, listen
+
+_OPTIONS: list[tuple[str, Any]] = [
+    ("grpc.max_receive_message_length", 256 << 20),  # a tokenizer, or a snapshot of a large cache
+    # Pings find a frozen peer. Both sides must allow them, or quiet calls are cut for pinging.
+    ("grpc.keepalive_time_ms", 5000),
+    ("grpc.keepalive_timeout_ms", 10000),
+    ("grpc.http2.ping_timeout_ms", 10000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.max_ping_strikes", 0),
+]
+_CHANNEL_OPTIONS: list[tuple[str, Any]] = [
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+]
+
+
+def open_channel(address: str) -> grpc.aio.Channel:
+    return grpc.aio.insecure_channel(address, _OPTIONS + _CHANNEL_OPTIONS)
+
+
+class CallerGoneError(Exception):
+    """The other end left an instant before gRPC would have cancelled the handler."""
+
+
+async def send(context: grpc.aio.ServicerContext[Any, Any], message: Message) -> None:
+    try:
+        await context.write(message)
+    except grpc.aio.InternalError:
+        raise CallerGoneError from None
+
+
+class ChannelPool:
+    """Shares a channel among the calls to one address, and closes it once it has lain unused."""
+
+    IDLE_SECONDS = 60.0
+
+    def __init__(self) -> None:
+        self._channels: dict[str, grpc.aio.Channel] = {}
+        self._users: Counter[str] = Counter()
+        self._timers: dict[str, asyncio.Task[None]] = {}
+
+    @contextmanager
+    def use(self, address: str) -> Iterator[grpc.aio.Channel]:
+        if timer := self._timers.pop(address, None):
+            timer.cancel()
+        if address not in self._channels:
+            self._channels[address] = open_channel(address)
+        self._users[address] += 1
+        try:
+            yield self._channels[address]
+        finally:
+            self._users[address] -= 1
+            if not self._users[address]:
+                self._timers[address] = asyncio.create_task(self._close_later(address))
+
+    async def _close_later(self, address: str) -> None:
+        await asyncio.sleep(self.IDLE_SECONDS)
+        del self._timers[address], self._users[address]
+        await self._channels.pop(address).close(None)
+
+
+class Server:
+    """Offers health checking and reflection beside the named services."""
+
+    def __init__(self, host: str, port: int, services: list[str]) -> None:
+        listen(host, port, "--grpc-port").close()  # gRPC's own error does not say why
+        # Sharing a port would let a second server take half of the first one's calls.
+        self.grpc = grpc.aio.server(options=[*_OPTIONS, ("grpc.so_reuseport", 0)])
+        try:
+            self.port = self.grpc.add_insecure_port(join_address(host, port))
+        except RuntimeError:
+            raise UserError(f"Cannot listen on {join_address(host, port)}.") from None
+        self._services = [f"splitserve.v1.{name}" for name in services]
+        self._health: Any = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
+        names = [*self._services, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, self.grpc)
+
+    async def set_serving(self, serving: bool) -> None:
+        statuses = health_pb2.HealthCheckResponse
+        for service in ["", *self._services]:
+            await self._health.set(service, statuses.SERVING if serving else statuses.NOT_SERVING)
+
+
+async def is_serving(channel: grpc.aio.Channel, timeout: float = 2) -> bool:
+    stub: Any = health_pb2_grpc.HealthStub(channel)
+    try:
+        reply = await stub.Check(health_pb2.HealthCheckRequest(), timeout=timeout)
+    except grpc.aio.AioRpcError:
+        return False
+    return bool(reply.status == health_pb2.HealthCheckResponse.SERVING)

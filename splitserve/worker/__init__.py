@@ -1,0 +1,1 @@
+"""What prefill and decode workers share: settings, start-up, ranks and reporting to routers."""

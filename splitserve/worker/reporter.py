@@ -1,0 +1,76 @@
+"""Keeps a replica known to its routers, with its load and the blocks that it has cached."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+
+import grpc
+
+from splitserve.errors import UserError
+from splitserve.rpc import open_channel
+from splitserve.v1.registry_pb2 import JoinRequest, ModelText
+from splitserve.v1.registry_pb2_grpc import RegistryStub
+from splitserve.worker.replica import Replica
+
+log = logging.getLogger(__name__)
+
+_REPORT_GAP_SECONDS = 0.02
+_RETRY_SECONDS = 0.25
+
+
+class _Link:
+    """What one router has yet to be told."""
+
+    def __init__(self) -> None:
+        self.changes: dict[bytes, bool] = {}
+        self.stale = asyncio.Event()
+
+
+class Reporter:
+    def __init__(self, replica: Replica, text: ModelText) -> None:
+        self.joined = asyncio.Event()
+        self._replica = replica
+        self._text = text
+        self._pool = replica.engine.scheduler.pool
+        self._links: dict[str, _Link] = {}
+        replica.engine.on_change = self._note_change
+
+    async def stay_joined(self, router: str) -> None:
+        """Rejoins for ever. Only a refusal, which retrying cannot mend, ends it."""
+        warned = False
+        async with open_channel(router) as channel:
+            while True:
+                try:
+                    async for _ in RegistryStub(channel).Join(self._reports(router)):
+                        self.joined.set()
+                        warned = False
+                except grpc.aio.AioRpcError as error:
+                    if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
+                        raise UserError(error.details()) from None
+                    if not warned:
+                        log.warning("The router at %s does not answer; trying on.", router)
+                    warned = True
+                self._links.pop(router, None)
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    def _note_change(self) -> None:
+        changes = self._pool.take_changes()
+        for link in self._links.values():
+            link.changes |= changes
+            link.stale.set()
+
+    async def _reports(self, router: str) -> AsyncIterator[JoinRequest]:
+        link = self._links[router] = _Link()
+        replica = self._replica
+        yield JoinRequest(
+            info=replica.info, text=self._text, load=replica.load(), stored=self._pool.names()
+        )
+        while await link.stale.wait():
+            link.stale.clear()
+            changes, link.changes = link.changes, {}
+            yield JoinRequest(
+                load=replica.load(),
+                stored=[name for name, stored in changes.items() if stored],
+                evicted=[name for name, stored in changes.items() if not stored],
+            )
+            await asyncio.sleep(_REPORT_GAP_SECONDS)
