@@ -1,0 +1,153 @@
+"""Drives the scheduler with a made-up model whose cache entries record their whole prefix."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from splitserve.blocks import BlockHashes
+from splitserve.engine.block_pool import BlockPool
+from splitserve.engine.sampling import Sampling, Token
+from splitserve.engine.scheduler import Limits, Scheduler
+from splitserve.engine.sequence import Finish, Sequence, State
+
+BLOCK = 4
+
+
+def next_token(tokens):
+    return hash(tuple(tokens)) % 3
+
+
+def make_sequence(prompt, max_tokens=None, hand_off_from=None, salt="", **sampling):
+    asked = Sampling(max_tokens, **sampling) if max_tokens else None
+    return Sequence(list(prompt), BlockHashes(BLOCK, salt), asked, len(prompt), hand_off_from)
+
+
+class World:
+    def __init__(self, blocks, max_sequences=8, max_step_tokens=16):
+        self.pool = BlockPool(blocks)
+        self.scheduler = Scheduler(self.pool, Limits(BLOCK, max_sequences, max_step_tokens, 6))
+        self.memory = {}
+        self.sequences = []
+
+    def add(self, sequence):
+        self.sequences.append(sequence)
+        self.scheduler.add(sequence)
+        return sequence
+
+    def write(self, sequence, blocks, positions):
+        for p in positions:
+            self.memory[blocks[p // BLOCK], p % BLOCK] = sequence.tokens[: p + 1]
+
+    def finish(self, step):
+        answers = []
+        assert sum(len(c.tokens) for c in step.chunks) <= self.scheduler.limits.max_step_tokens
+        for sequence, chunk in zip(step.sequences, step.chunks, strict=True):
+            end = chunk.start + len(chunk.tokens)
+            assert chunk.tokens and chunk.tokens == sequence.tokens[chunk.start : end]
+            self.write(sequence, chunk.blocks, range(chunk.start, end))
+            self.check_entries(sequence, chunk.blocks, end)
+            answers += [Token(next_token(sequence.tokens))] if chunk.draw else []
+        self.scheduler.update(step, answers)
+
+    def run(self):
+        steps = []
+        while step := self.scheduler.schedule():
+            steps.append([len(chunk.tokens) for chunk in step.chunks])
+            self.finish(step)
+        return steps
+
+    def check_entries(self, sequence, blocks, count):
+        for p in range(count):
+            assert self.memory[blocks[p // BLOCK], p % BLOCK] == sequence.tokens[: p + 1]
+
+    def check_ownership(self):
+        holders = Counter(block for s in self.sequences for block in s.blocks)
+        assert self.pool.counts().in_use == len(holders)
+        assert len(self.scheduler.active) <= self.scheduler.limits.max_sequences
+        for s in self.sequences:
+            self.check_entries(s, s.blocks, s.computed)
+            assert all(holders[block] == 1 for block in s.blocks[s.computed // BLOCK :])
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_random_traffic_loses_no_block_and_no_token(seed):
+    source = random.Random(seed)
+    world = World(source.randint(6, 20), source.randint(1, 8), source.randint(1, 20))
+    scheduler, room = world.scheduler, world.pool.total * BLOCK
+    stems = [[source.randrange(3) for _ in range(room)] for _ in range(3)]
+    arrivals, in_flight, cancelled = 30, [], set()
+    for _ in range(20_000):
+        live = [s for s in world.sequences if s.state is not State.FINISHED]
+        if not (arrivals or live or in_flight):
+            break
+        if arrivals and source.random() < 0.3:
+            arrivals -= 1
+            prompt = source.choice(stems)[: source.randint(1, room - 1)]
+            wanted = source.randint(1, room - len(prompt)) if source.random() < 0.8 else None
+            world.add(
+                make_sequence(prompt, wanted, source.choice([None, 0, 6]) if wanted else None)
+            )
+        if live and source.random() < 0.02:
+            cancelled.add(victim := source.choice(live))
+            scheduler.remove(victim)
+        for s in live:
+            if s.state is State.PINNED and source.random() < 0.3:
+                scheduler.remove(s)
+            elif s.state is State.RECEIVING and source.random() < 0.1:
+                scheduler.requeue(s)
+            elif s.state is State.RECEIVING and source.random() < 0.3:
+                world.write(s, s.blocks, range(s.computed, s.prompt_length - 1))
+                scheduler.received(s, s.prompt_length - 1)
+        if len(in_flight) < 2 and (step := scheduler.schedule()):
+            in_flight.append(step)
+        if in_flight and source.random() < 0.7:
+            world.finish(in_flight.pop(0))
+        world.check_ownership()
+    else:
+        pytest.fail("the scheduler stopped making progress")
+
+    assert world.pool.available == world.pool.total
+    assert not scheduler.active and not scheduler.waiting
+    for s in world.sequences:
+        if s.sampling and s not in cancelled:
+            assert (s.finish, len(s.unsent)) == (Finish.LENGTH, s.sampling.max_tokens)
+            made = range(s.prompt_length, len(s.tokens))
+            assert [token.id for token in s.unsent] == [next_token(s.tokens[:p]) for p in made]
+
+
+def test_a_long_prompt_is_chunked_and_yields_to_streams():
+    world = World(blocks=40)
+    world.add(make_sequence(range(40), 1))
+    assert world.run() == [[16], [16], [8]]
+    world.add(make_sequence([9], 3))
+    world.finish(world.scheduler.schedule())
+    world.add(make_sequence(range(100, 130), 1))
+    assert world.run() == [[1, 6], [1, 6], [16], [2]]
+
+
+def test_a_repeat_computes_only_its_last_block_unless_its_salt_differs():
+    world = World(blocks=40)
+    computed = []
+    for salt in ("", "", "other"):
+        world.add(make_sequence(range(12), 1, salt=salt))
+        computed += world.run()
+    assert computed == [[12], [4], [12]]
+
+
+def test_the_youngest_is_preempted_and_then_finishes():
+    world = World(blocks=6)
+    old, young = world.add(make_sequence([1] * 4, 16)), world.add(make_sequence([2] * 4, 16))
+    while not world.scheduler.preemptions:
+        if step := world.scheduler.schedule():
+            world.finish(step)
+    assert (old.state, young.state) == (State.RUNNING, State.WAITING)
+    world.run()
+    assert len(old.unsent) == len(young.unsent) == 16
+
+
+def test_nan_fails_its_own_sequence_only():
+    world = World(blocks=8)
+    bad, good = world.add(make_sequence([1], 2)), world.add(make_sequence([2], 2))
+    world.scheduler.update(world.scheduler.schedule(), [None, Token(5)])
+    assert (bad.finish, bad.blocks, good.tokens) == (Finish.NOT_A_NUMBER, [], [2, 5])

@@ -1,0 +1,183 @@
+"""Every native kernel, in every instruction set that runs here, against plain torch."""
+
+import random
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from splitserve.engine.runner import make_pages
+from splitserve.engine.sequence import Chunk
+from splitserve.kernels.cpu.backend import CpuKernels
+from splitserve.kernels.cpu.library import usable_instruction_sets
+from splitserve.kernels.gate import Gate
+from splitserve.kernels.reference import ReferenceKernels
+
+reference = ReferenceKernels(torch.float32)
+both_types = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+
+
+@pytest.fixture(params=[(s, n) for s in usable_instruction_sets() for n in (1, 3)], ids=str)
+def native(request):
+    torch.manual_seed(0)
+    instruction_set, threads = request.param
+    return CpuKernels(instruction_set, torch.float32, threads)
+
+
+def agree(actual, expected):
+    assert_close(actual, expected, atol=2e-5, rtol=2e-5)
+
+
+def weights(native, groups, outputs, inputs, dtype=torch.bfloat16, gated=False):
+    matrices = (torch.randn(groups, outputs * (1 + gated), inputs) / inputs**0.5).to(dtype)
+    return [backend.pack(matrices, groups, gated) for backend in (native, reference)]
+
+
+def test_the_native_kernels_were_built():
+    assert "portable" in usable_instruction_sets()
+
+
+@both_types
+@pytest.mark.parametrize("gated", [False, True])
+def test_linear(native, dtype, gated):
+    for outputs, inputs in [(1, 1), (7, 5), (64, 64), (97, 131), (200, 1500)]:
+        ours, theirs = weights(native, 1, outputs, inputs, dtype, gated)
+        for rows in [*range(14), 50, 131]:
+            x = torch.randn(rows, inputs + 3)[:, 3:]
+            agree(native.linear(x, ours), reference.linear(x, theirs))
+
+
+def test_a_rows_product_does_not_depend_on_its_batch(native):
+    weight, _ = weights(native, 1, 100, 300)
+    x = torch.randn(70, 300)
+    assert torch.equal(native.linear(x, weight)[41:42], native.linear(x[41:42], weight))
+
+
+def test_activation_survives_extreme_inputs(native):
+    identity = torch.eye(1).repeat(2, 1)
+    x = torch.tensor([[-1e4], [-90.0], [-20.0], [0.0], [20.0], [90.0], [1e4]])
+    agree(native.linear(x, native.pack([identity], gated=True)), torch.nn.functional.silu(x) * x)
+
+
+def test_linear_per_head(native):
+    ours, theirs = weights(native, 5, 37, 21)
+    x = torch.randn(9, 5, 30)[..., :21]
+    agree(native.linear_per_head(x, ours), reference.linear_per_head(x, theirs))
+
+
+@pytest.mark.parametrize("adds", [False, True])
+def test_rms_norm(native, adds):
+    x, weight = torch.randn(70, 90)[:, :77], torch.rand(77)
+    addend, copy = torch.randn(70, 77) if adds else None, x.clone()
+    agree(native.rms_norm(x, weight, 1e-3, addend), reference.rms_norm(copy, weight, 1e-3, addend))
+    agree(x, copy)
+
+
+@both_types
+def test_rope_and_cache(native, dtype):
+    q, kv, norm, turns = (
+        torch.randn(40, 3, 16),
+        torch.randn(40, 27),
+        torch.rand(21),
+        torch.rand(40, 3, 2),
+    )
+    slots = torch.randperm(64)[:40]
+    results = []
+    for backend in (native, reference):
+        rotated, cache = q.clone(), torch.zeros(8, 2, 8, 27, dtype=dtype)
+        backend.rope_and_cache(rotated, kv, norm, 1e-6, turns, cache[:, 1], slots)
+        results.append((rotated, cache))
+    assert_close(*results)
+
+
+def paged_contexts(spans, width, dtype, block_size=16):
+    """Scattered blocks of one layer among two. Every slot that holds no entry is NaN."""
+    blocks = list(range(sum(-(-(start + count) // block_size) for start, count in spans) + 3))
+    random.Random(0).shuffle(blocks)
+    cache = torch.full((len(blocks), 2, block_size, width), torch.nan, dtype=dtype)[:, 1]
+    chunks = []
+    for start, count in spans:
+        table = [blocks.pop() for _ in range(-(-(start + count) // block_size))]
+        positions = torch.arange(start + count)
+        entries = torch.randn(start + count, width).to(dtype)
+        cache[torch.tensor(table)[positions // block_size], positions % block_size] = entries
+        chunks.append(Chunk([0] * count, start, table, None))
+    return cache, make_pages(chunks)
+
+
+@both_types
+@pytest.mark.parametrize("heads", [1, 9, 16, 40])
+@pytest.mark.parametrize(
+    "spans", [[(700, 1)], [(0, 1), (530, 1)], [(15, 1), (16, 1), (60, 9)]], ids=str
+)
+def test_absorbed_attention(native, dtype, heads, spans):
+    cache, pages = paged_contexts(spans, 43, dtype)
+    q = torch.randn(len(pages.positions), heads, 43)
+    arguments = q[..., :37].contiguous(), q[..., 37:], cache, pages, 0.3
+    agree(native.absorbed_attention(*arguments), reference.absorbed_attention(*arguments))
+
+
+@both_types
+def test_expanded_attention(native, dtype):
+    cache, pages = paged_contexts([(0, 1), (0, 33), (500, 70), (16, 300)], 43, dtype)
+    keys, values = weights(native, 3, 11, 37), weights(native, 3, 19, 37)
+    q = torch.randn(len(pages.positions), 3, 17)
+    agree(
+        native.expanded_attention(q, keys[0], values[0], cache, pages, 0.3),
+        reference.expanded_attention(q, keys[1], values[1], cache, pages, 0.3),
+    )
+
+
+GATES = {
+    "softmax": Gate(20, 3, 1, 1, 1, False, False, 1.0),
+    "group-limited": Gate(20, 3, 5, 2, 1, False, False, 16.0),
+    "bias-corrected sigmoid": Gate(20, 4, 4, 2, 2, True, True, 2.5),
+}
+
+
+@pytest.mark.parametrize("gate", GATES.values(), ids=GATES)
+def test_route(native, gate):
+    ours, theirs = weights(native, 1, 20, 50)
+    x, bias = torch.randn(100, 50), torch.randn(20) * gate.sigmoid
+    agree(native.route(x, ours, bias, gate), reference.route(x, theirs, bias, gate))
+
+
+@pytest.mark.parametrize("gate", GATES.values(), ids=GATES)
+def test_nan_is_routed_to_experts_that_exist(native, gate):
+    weight, _ = weights(native, 1, 20, 50)
+    chosen, _ = native.route(torch.full((2, 50), torch.nan), weight, torch.zeros(20), gate)
+    assert 0 <= chosen.min() <= chosen.max() < 20
+
+
+@both_types
+@pytest.mark.parametrize("tokens", [1, 5, 300])
+def test_experts(native, dtype, tokens):
+    gate_up, down = weights(native, 6, 23, 50, dtype, gated=True), weights(native, 6, 50, 23, dtype)
+    x, shares, shared = torch.randn(tokens, 50), torch.rand(tokens, 2), torch.randn(tokens, 50)
+    with_one_unused = torch.tensor([0, 1, 2, 4, 5], dtype=torch.int32)
+    chosen = with_one_unused[torch.rand(tokens, 5).topk(2).indices]
+    ours, theirs = shared.clone(), shared.clone()
+    native.add_experts(ours, x, chosen, shares, gate_up[0], down[0])
+    reference.add_experts(theirs, x, chosen, shares, gate_up[1], down[1])
+    agree(ours, theirs)
+
+
+def test_checksums_agree_and_notice_every_flipped_bit_and_a_swap(native):
+    block = torch.randint(256, (168,), dtype=torch.uint8)
+    pool = block.repeat(168 * 8 + 2, 1)
+    for bit in range(168 * 8):
+        pool[2 + bit, bit // 8] ^= 1 << bit % 8
+    pool[1, :8] = block[:8].roll(4)
+    blocks = torch.arange(len(pool))
+    sums = native.checksums(pool, blocks)
+    assert torch.equal(sums, reference.checksums(pool, blocks))
+    assert sums[0] not in sums[1:]
+
+
+def test_cache_offsets_past_32_bits(native):
+    cache = torch.empty(2**31 + 1024, dtype=torch.bfloat16).as_strided((2, 4, 8), (2**31, 8, 1))
+    q, kv, turns = torch.randn(1, 1, 8), torch.randn(1, 8), torch.rand(1, 1, 2)
+    native.rope_and_cache(q, kv, torch.ones(6), 1e-6, turns, cache, torch.tensor([4]))
+    pages = make_pages([Chunk([0], 0, [1], None)])
+    only_value = native.absorbed_attention(q[..., :6].contiguous(), q[..., 6:], cache, pages, 1.0)
+    agree(only_value[0, 0], reference.rms_norm(kv[0, :6], torch.ones(6), 1e-6).bfloat16().float())

@@ -1,0 +1,104 @@
+"""Tiny random checkpoints in the published format, and transformers as the judge of them."""
+
+import functools
+import json
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoConfig, AutoModelForCausalLM
+
+TOLERANCE = 2e-3
+VOCABULARY = 400
+BOS, EOS = 0, 1
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{{ opening | default('') }}{% endif %}"
+)
+_CORPUS = "the quick brown fox jumps over the lazy dog while prefill hands blocks to decode " * 4
+
+# Sizes that no vector width divides, and weights large enough for a wrong entry to show.
+_SHARED = {
+    "vocab_size": VOCABULARY, "bos_token_id": BOS, "eos_token_id": EOS, "hidden_size": 72,
+    "intermediate_size": 104, "moe_intermediate_size": 44, "num_hidden_layers": 4,
+    "num_attention_heads": 4, "num_key_value_heads": 4, "n_routed_experts": 8,
+    "num_experts_per_tok": 2, "first_k_dense_replace": 1, "kv_lora_rank": 88,
+    "qk_rope_head_dim": 12, "qk_nope_head_dim": 10, "v_head_dim": 14,
+    "max_position_embeddings": 81920, "initializer_range": 0.15, "tie_word_embeddings": False,
+}  # fmt: skip
+
+
+def yarn(mscale, mscale_all_dim=None):
+    return {
+        "rope_type": "yarn", "rope_theta": 10000.0, "factor": 40.0, "beta_fast": 32.0,
+        "beta_slow": 1.0, "mscale": mscale, "mscale_all_dim": mscale_all_dim or mscale,
+        "original_max_position_embeddings": 2048,
+    }  # fmt: skip
+
+
+KINDS = {
+    "v3": {
+        "model_type": "deepseek_v3", "q_lora_rank": 40, "n_shared_experts": 1, "n_group": 2,
+        "topk_group": 1, "routed_scaling_factor": 2.5, "rope_parameters": yarn(1.0),
+    },
+    "v2": {
+        "model_type": "deepseek_v2", "q_lora_rank": None, "n_shared_experts": 2,
+        "topk_method": "greedy", "rope_parameters": yarn(0.707),
+    },
+}  # fmt: skip
+
+
+def make_checkpoint(folder, kind="v3", seed=0, stored=torch.bfloat16, shard_size="1GB", **changes):
+    settings = _SHARED | KINDS[kind] | changes
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(settings.pop("model_type"), **settings)
+    )
+    for name, tensor in model.state_dict().items():
+        if name.endswith("e_score_correction_bias"):
+            tensor.normal_(0, 0.05)
+        elif name.endswith("norm.weight"):
+            tensor.uniform_(0.7, 1.3)
+    model.to(stored).save_pretrained(folder, max_shard_size=shard_size)
+    write_tokenizer(folder)
+    return folder
+
+
+def write_tokenizer(folder):
+    """Byte-level and adding BOS, as DeepSeek's is, under the class name that misleads loaders."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY,
+        special_tokens=["<bos>", "<eos>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([_CORPUS], trainer)
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="<bos> $A", special_tokens=[("<bos>", BOS)]
+    )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": "LlamaTokenizerFast",
+        "bos_token": {"__type": "AddedToken", "content": "<bos>"},
+        "eos_token": "<eos>",
+        "chat_template": TEMPLATE,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@functools.cache
+def reference_model(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def reference_logprobs(folder, tokens):
+    """Row i is transformers' distribution of the token after tokens[i]."""
+    with torch.inference_mode():
+        return reference_model(folder)(torch.tensor([tokens])).logits[0].log_softmax(-1)

@@ -1,0 +1,114 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import decoders, models
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from splitserve.errors import InvalidRequestError, UserError
+from splitserve.text.detokenizer import Detokenizer
+from splitserve.text.files import TextFiles
+from splitserve.text.stops import StopStrings
+from splitserve.text.template import ChatTemplate
+from splitserve.text.tokenizer import Tokenizer
+from tests.support.checkpoints import BOS, VOCABULARY
+
+TEMPLATES = Path(__file__).parents[3] / "shared/data/templates"
+
+
+@pytest.fixture(scope="module")
+def files(checkpoints):
+    return TextFiles.read(checkpoints["v3"])
+
+
+@pytest.fixture(scope="module")
+def tokenizer(files):
+    return Tokenizer(files)
+
+
+@given(text=st.text(st.characters(codec="utf-8", exclude_characters="\ufffd<")))
+def test_t5_no_half_character_is_ever_sent(tokenizer, text):
+    tokens = tokenizer.encode(text, add_special_tokens=False)
+    detokenizer = Detokenizer(tokenizer, [BOS], True)
+    assert "".join(map(detokenizer.push, tokens)) == text
+    assert b"".join(map(tokenizer.token_bytes, tokens)) == text.encode()
+
+
+@given(tokens=st.lists(st.integers(0, VOCABULARY - 1)), skip=st.booleans())
+def test_any_tokens_stream_to_the_text_that_they_decode_to(tokenizer, tokens, skip):
+    detokenizer = Detokenizer(tokenizer, [BOS], skip)
+    streamed = "".join(map(detokenizer.push, tokens)) + detokenizer.rest()
+    assert streamed == tokenizer.decode(tokens, skip)
+
+
+def test_a_space_that_depends_on_the_token_before_is_kept(files):
+    backend = tokenizers.Tokenizer(models.WordLevel({"▁Hello": 0, "▁world": 1}, "▁Hello"))
+    backend.decoder = decoders.Metaspace()
+    detokenizer = Detokenizer(Tokenizer(replace(files, tokenizer_json=backend.to_str())), [0], True)
+    assert [detokenizer.push(1), detokenizer.push(1)] == [" world", " world"]
+
+
+@given(
+    pieces=st.lists(st.text("abc", max_size=4)),
+    stops=st.lists(st.text("abc", min_size=1, max_size=4), max_size=3),
+)
+def test_t5_stop_strings_do_not_depend_on_where_the_text_is_split(pieces, stops):
+    text = expected = "".join(pieces)
+    for end in range(len(text) + 1):
+        if ended := [stop for stop in stops if text[:end].endswith(stop)]:
+            expected = text[: end - max(map(len, ended))]
+            break
+    finder, sent = StopStrings(stops), ""
+    for piece in pieces:
+        sent += finder.push(piece)
+        assert expected.startswith(sent)
+        assert not finder.rest() or any(stop.startswith(finder.rest()) for stop in stops)
+        if finder.matched:
+            break
+    assert sent + finder.rest() == expected
+
+
+def test_t6_one_bos_and_the_ids_of_tokenizer_json(files, tokenizer):
+    text = "the quick  brown fox, 你好"
+    plain = tokenizers.Tokenizer.from_str(files.tokenizer_json).encode(text).ids
+    assert plain[0] == BOS != plain[1]
+    assert tokenizer.encode(text, True) == tokenizer.encode(f"<bos>{text}", True) == plain
+    assert tokenizer.decode(plain) == text
+
+
+def test_a_template_cannot_reach_python():
+    template = ChatTemplate("{{ messages.__class__.__mro__[1].__subclasses__() }}", {})
+    with pytest.raises(InvalidRequestError, match="unsafe"):
+        template.render([], {})
+
+
+def test_template_errors_are_named():
+    with pytest.raises(UserError, match="line 2"):
+        ChatTemplate("fine\n{% for %}", {})
+    with pytest.raises(InvalidRequestError, match="roles must alternate"):
+        ChatTemplate("{{ raise_exception('roles must alternate') }}", {}).render([], {})
+    with pytest.raises(InvalidRequestError, match="--chat-template"):
+        ChatTemplate("", {}).render([], {})
+
+
+@pytest.mark.skipif(not TEMPLATES.exists(), reason="needs DeepSeek's templates in ../shared/data")
+def test_deepseeks_templates_render_as_in_transformers():
+    v3 = json.loads((TEMPLATES / "DeepSeek-V3.tokenizer_config.json").read_text())["chat_template"]
+    roles = ["system", "user", "assistant", "user"]
+    messages = [{"role": role, "content": f"text of {role}"} for role in roles]
+    for source in (v3, (TEMPLATES / "DeepSeek-V3.1.chat_template.jinja").read_text()):
+        (expected,), _ = render_jinja_template(
+            [messages],
+            chat_template=source,
+            add_generation_prompt=True,
+            bos_token="B",
+            thinking=True,
+        )
+        assert (
+            ChatTemplate(source, {"bos_token": "B"}).render(messages, {"thinking": True})
+            == expected
+        )
