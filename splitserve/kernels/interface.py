@@ -7,6 +7,7 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from splitserve.kernels.fp8 import Matrix
 from splitserve.kernels.gate import Gate
 
 # A matrix, or a group of equal ones, in whatever form its backend multiplies fastest.
@@ -26,13 +27,21 @@ class Pages:
 
 
 class Kernels(Protocol[Weight]):
-    """`cache` is always one layer, [blocks, block size, latent + rope], in any block stride."""
+    """`cache` is one layer, [blocks, block size, latent + rope], in any block stride.
+
+    An FP8 cache is [blocks, block size, entry bytes] uint8.
+    """
 
     name: str
     activation_dtype: torch.dtype
 
-    def pack(self, matrices: Iterable[Tensor], groups: int = 1, gated: bool = False) -> Weight:
+    def pack(self, matrices: Iterable[Matrix], groups: int = 1, gated: bool = False) -> Weight:
         """Copies `groups` [outputs, inputs] matrices. Gated ones are gate rows, then up rows."""
+
+    def stored_type(self, matrix: Matrix) -> torch.dtype:
+        """The type that `pack` would keep this matrix in."""
+
+    def weight_bytes(self, weight: Weight) -> int: ...
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
         """x [T, inputs] @ weight.T; for a gated weight, silu(gate) * up."""
@@ -73,12 +82,13 @@ class Kernels(Protocol[Weight]):
     def add_experts(
         self, out: Tensor, x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Weight, down: Weight
     ) -> None:
-        """Adds the chosen experts' weighted outputs to `out`."""
+        """Adds the chosen experts' weighted outputs to `out`. A choice of -1 adds nothing."""
 
-    def checksums(self, pool: Tensor, blocks: Tensor) -> Tensor:
+    def checksums(self, pool: Tensor, blocks: Tensor, first_word: int) -> Tensor:
         """One int64 for each of the listed rows of `pool`, [blocks, bytes] uint8.
 
         It is the wrapping sum of 32-bit word i times ((2i + 1) * CHECKSUM_FACTOR mod 2^32). The
         factors are odd and distinct, so any changed word or swapped pair of words changes it, and
-        a device can compute it in parallel. It guards against faults, not against forgery.
+        a device can compute it in parallel. Words count from `first_word`, so the sums of a
+        block's pipeline pieces add up to the block's. It guards against faults, not forgery.
         """

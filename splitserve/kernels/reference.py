@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from splitserve.kernels.fp8 import FP8, Fp8Matrix, Matrix, decode_entries, encode_entries
 from splitserve.kernels.gate import Gate
 from splitserve.kernels.interface import CHECKSUM_FACTOR, Pages
 
@@ -16,11 +17,16 @@ KEYS_PER_STRETCH = 512
 
 @dataclass(frozen=True)
 class PlainWeight:
-    matrices: Tensor  # [groups, outputs, inputs]
+    matrices: Tensor | list[Matrix]  # [groups, outputs, inputs]; FP8 is widened at each use
     gated: bool
 
+    def whole(self, dtype: torch.dtype) -> Tensor:
+        if isinstance(self.matrices, Tensor):
+            return self.matrices.to(dtype)
+        return torch.stack([matrix.to(dtype) for matrix in self.matrices])
+
     def apply(self, x: Tensor, group: int = 0) -> Tensor:
-        y = functional.linear(x, self.matrices[group])
+        y = functional.linear(x, self.matrices[group].to(x.dtype))
         if not self.gated:
             return y
         gate, up = y.chunk(2, dim=-1)
@@ -33,14 +39,23 @@ class ReferenceKernels:
     def __init__(self, dtype: torch.dtype) -> None:
         self.activation_dtype = dtype
 
-    def pack(self, matrices: Iterable[Tensor], groups: int = 1, gated: bool = False) -> PlainWeight:
-        return PlainWeight(torch.stack([m.to(self.activation_dtype) for m in matrices]), gated)
+    def pack(self, matrices: Iterable[Matrix], groups: int = 1, gated: bool = False) -> PlainWeight:
+        listed = list(matrices)
+        if any(isinstance(matrix, Fp8Matrix) for matrix in listed):
+            return PlainWeight([matrix.clone() for matrix in listed], gated)
+        return PlainWeight(torch.stack([m.to(self.activation_dtype) for m in listed]), gated)
+
+    def stored_type(self, matrix: Matrix) -> torch.dtype:
+        return FP8 if isinstance(matrix, Fp8Matrix) else self.activation_dtype
+
+    def weight_bytes(self, weight: PlainWeight) -> int:
+        return sum(matrix.nbytes for matrix in weight.matrices)
 
     def linear(self, x: Tensor, weight: PlainWeight) -> Tensor:
         return weight.apply(x)
 
     def linear_per_head(self, x: Tensor, weight: PlainWeight) -> Tensor:
-        return torch.einsum("thi,hoi->tho", x, weight.matrices)
+        return torch.einsum("thi,hoi->tho", x, weight.whole(x.dtype))
 
     def rms_norm(
         self, x: Tensor, weight: Tensor, eps: float, addend: Tensor | None = None
@@ -62,19 +77,21 @@ class ReferenceKernels:
         rope = 2 * turns.shape[1]
         q[..., -rope:] = _rotate(q[..., -rope:], turns[:, None])
         latent = self.rms_norm(kv[:, :-rope], norm_weight, eps)
-        entries = torch.cat([latent, _rotate(kv[:, -rope:], turns)], dim=-1)
+        key = _rotate(kv[:, -rope:], turns)
+        is_fp8 = cache.dtype == torch.uint8
+        entries = encode_entries(latent, key) if is_fp8 else torch.cat([latent, key], dim=-1)
         cache[slots // cache.shape[1], slots % cache.shape[1]] = entries.to(cache.dtype)
 
     def absorbed_attention(
         self, q_latent: Tensor, q_rope: Tensor, cache: Tensor, pages: Pages, scale: float
     ) -> Tensor:
         q = torch.cat([q_latent, q_rope], dim=-1)
-        out = torch.empty_like(q_latent)
-        for rows, stretches in _contexts(cache, pages, q.dtype):
+        out, latent = torch.empty_like(q_latent), q_latent.shape[-1]
+        for rows, stretches in _contexts(cache, pages, q.dtype, latent):
             softmax = _RunningSoftmax(pages.positions[rows])
             for entries in stretches:
                 shares = softmax.shares(q[rows] @ entries.T, scale)
-                softmax.add(shares @ entries[:, : out.shape[-1]])
+                softmax.add(shares @ entries[:, :latent])
             out[rows] = softmax.result()
         return out
 
@@ -87,13 +104,14 @@ class ReferenceKernels:
         pages: Pages,
         scale: float,
     ) -> Tensor:
-        heads, value_width, latent = value_up.matrices.shape
+        key_matrices, value_matrices = key_up.whole(q.dtype), value_up.whole(q.dtype)
+        heads, value_width, latent = value_matrices.shape
         out = q.new_empty(len(q), heads, value_width)
-        for rows, stretches in _contexts(cache, pages, q.dtype):
+        for rows, stretches in _contexts(cache, pages, q.dtype, latent):
             softmax = _RunningSoftmax(pages.positions[rows])
             for entries in stretches:
-                nope = torch.einsum("kl,hdl->khd", entries[:, :latent], key_up.matrices)
-                values = torch.einsum("kl,hdl->khd", entries[:, :latent], value_up.matrices)
+                nope = torch.einsum("kl,hdl->khd", entries[:, :latent], key_matrices)
+                values = torch.einsum("kl,hdl->khd", entries[:, :latent], value_matrices)
                 keys = torch.cat([nope, entries[:, None, latent:].expand(-1, heads, -1)], dim=-1)
                 shares = softmax.shares(torch.einsum("thd,khd->thk", q[rows], keys), scale)
                 softmax.add(torch.einsum("thk,khd->thd", shares, values))
@@ -103,7 +121,7 @@ class ReferenceKernels:
     def route(
         self, x: Tensor, weight: PlainWeight, bias: Tensor, gate: Gate
     ) -> tuple[Tensor, Tensor]:
-        logits = functional.linear(x.float(), weight.matrices[0].float())
+        logits = weight.apply(x.float())
         scores = logits.sigmoid() if gate.sigmoid else logits.softmax(dim=-1)
         merit = (scores + bias).unflatten(1, (gate.groups, -1))  # [T, groups, experts in each]
         if gate.top_groups < gate.groups:
@@ -126,14 +144,16 @@ class ReferenceKernels:
         gate_up: PlainWeight,
         down: PlainWeight,
     ) -> None:
-        for expert in set(chosen.flatten().tolist()):
+        for expert in set(chosen.flatten().tolist()) - {-1}:
             tokens, ranks = torch.where(chosen == expert)
             result = down.apply(gate_up.apply(x[tokens], expert), expert)
             out.index_add_(0, tokens, (result * weights[tokens, ranks, None]).to(out.dtype))
 
-    def checksums(self, pool: Tensor, blocks: Tensor) -> Tensor:
+    def checksums(self, pool: Tensor, blocks: Tensor, first_word: int) -> Tensor:
         words = pool.view(torch.int32)
-        factors = (2 * torch.arange(words.shape[1]) + 1) * CHECKSUM_FACTOR & 0xFFFFFFFF
+        factors = (
+            2 * (first_word + torch.arange(words.shape[1])) + 1
+        ) * CHECKSUM_FACTOR & 0xFFFFFFFF
         sums = torch.empty_like(blocks)
         for i, block in enumerate(blocks):
             sums[i] = ((words[block].long() & 0xFFFFFFFF) * factors).sum()
@@ -147,14 +167,16 @@ def _rotate(x: Tensor, turns: Tensor) -> Tensor:
 
 
 def _contexts(
-    cache: Tensor, pages: Pages, dtype: torch.dtype
+    cache: Tensor, pages: Pages, dtype: torch.dtype, latent: int
 ) -> Iterator[tuple[slice, Iterator[Tensor]]]:
     """Each sequence's query rows, with its cache entries in stretches of bounded size."""
 
     def stretches(table: Tensor, length: int) -> Iterator[Tensor]:
         for first in range(0, length, KEYS_PER_STRETCH):
             positions = torch.arange(first, min(length, first + KEYS_PER_STRETCH))
-            yield cache[table[positions // cache.shape[1]], positions % cache.shape[1]].to(dtype)
+            entries = cache[table[positions // cache.shape[1]], positions % cache.shape[1]]
+            is_fp8 = cache.dtype == torch.uint8
+            yield (decode_entries(entries, latent) if is_fp8 else entries).to(dtype)
 
     bounds = pairwise(pages.query_starts.tolist())
     for table, (start, end) in zip(pages.block_tables, bounds, strict=True):

@@ -10,11 +10,14 @@ from splitserve.engine.runner import make_pages
 from splitserve.engine.sequence import Chunk
 from splitserve.kernels.cpu.backend import CpuKernels
 from splitserve.kernels.cpu.library import usable_instruction_sets
+from splitserve.kernels.formats import fp8_entry_bytes
+from splitserve.kernels.fp8 import FP8, Fp8Matrix, decode_entries, encode_entries
 from splitserve.kernels.gate import Gate
 from splitserve.kernels.reference import ReferenceKernels
 
 reference = ReferenceKernels(torch.float32)
 both_types = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+all_types = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, FP8], ids=str)
 
 
 @pytest.fixture(params=[(s, n) for s in usable_instruction_sets() for n in (1, 3)], ids=str)
@@ -29,7 +32,17 @@ def agree(actual, expected):
 
 
 def weights(native, groups, outputs, inputs, dtype=torch.bfloat16, gated=False):
-    matrices = (torch.randn(groups, outputs * (1 + gated), inputs) / inputs**0.5).to(dtype)
+    rows = outputs * (1 + gated)
+    matrices = (torch.randn(groups, rows, inputs) / inputs**0.5).to(dtype)
+    if dtype == FP8:  # each group is cut from its blocks at another place
+        values, scales = (
+            torch.randn(rows + 300, inputs + 300).to(FP8),
+            torch.rand(9, 16) / inputs**0.5,
+        )
+        starts = [50 * group + 27 * gated for group in range(groups)]
+        matrices = [
+            Fp8Matrix.cut(values, scales, range(s, s + rows), range(s, s + inputs)) for s in starts
+        ]
     return [backend.pack(matrices, groups, gated) for backend in (native, reference)]
 
 
@@ -37,7 +50,7 @@ def test_the_native_kernels_were_built():
     assert "portable" in usable_instruction_sets()
 
 
-@both_types
+@all_types
 @pytest.mark.parametrize("gated", [False, True])
 def test_linear(native, dtype, gated):
     for outputs, inputs in [(1, 1), (7, 5), (64, 64), (97, 131), (200, 1500)]:
@@ -94,18 +107,23 @@ def paged_contexts(spans, width, dtype, block_size=16):
     """Scattered blocks of one layer among two. Every slot that holds no entry is NaN."""
     blocks = list(range(sum(-(-(start + count) // block_size) for start, count in spans) + 3))
     random.Random(0).shuffle(blocks)
-    cache = torch.full((len(blocks), 2, block_size, width), torch.nan, dtype=dtype)[:, 1]
+    shape = len(blocks), 2, block_size
+    if dtype == FP8:
+        cache = torch.full((*shape, fp8_entry_bytes(37, width - 37)), 255, dtype=torch.uint8)[:, 1]
+    else:
+        cache = torch.full((*shape, width), torch.nan, dtype=dtype)[:, 1]
     chunks = []
     for start, count in spans:
         table = [blocks.pop() for _ in range(-(-(start + count) // block_size))]
         positions = torch.arange(start + count)
-        entries = torch.randn(start + count, width).to(dtype)
+        plain = torch.randn(start + count, width)
+        entries = encode_entries(plain[:, :37], plain[:, 37:]) if dtype == FP8 else plain.to(dtype)
         cache[torch.tensor(table)[positions // block_size], positions % block_size] = entries
         chunks.append(Chunk([0] * count, start, table, None))
     return cache, make_pages(chunks)
 
 
-@both_types
+@all_types
 @pytest.mark.parametrize("heads", [1, 9, 16, 40])
 @pytest.mark.parametrize(
     "spans", [[(700, 1)], [(0, 1), (530, 1)], [(15, 1), (16, 1), (60, 9)]], ids=str
@@ -117,10 +135,10 @@ def test_absorbed_attention(native, dtype, heads, spans):
     agree(native.absorbed_attention(*arguments), reference.absorbed_attention(*arguments))
 
 
-@both_types
+@all_types
 def test_expanded_attention(native, dtype):
     cache, pages = paged_contexts([(0, 1), (0, 33), (500, 70), (16, 300)], 43, dtype)
-    keys, values = weights(native, 3, 11, 37), weights(native, 3, 19, 37)
+    keys, values = weights(native, 3, 11, 37, dtype), weights(native, 3, 19, 37, dtype)
     q = torch.randn(len(pages.positions), 3, 17)
     agree(
         native.expanded_attention(q, keys[0], values[0], cache, pages, 0.3),
@@ -149,13 +167,13 @@ def test_nan_is_routed_to_experts_that_exist(native, gate):
     assert 0 <= chosen.min() <= chosen.max() < 20
 
 
-@both_types
+@all_types
 @pytest.mark.parametrize("tokens", [1, 5, 300])
 def test_experts(native, dtype, tokens):
     gate_up, down = weights(native, 6, 23, 50, dtype, gated=True), weights(native, 6, 50, 23, dtype)
     x, shares, shared = torch.randn(tokens, 50), torch.rand(tokens, 2), torch.randn(tokens, 50)
-    with_one_unused = torch.tensor([0, 1, 2, 4, 5], dtype=torch.int32)
-    chosen = with_one_unused[torch.rand(tokens, 5).topk(2).indices]
+    with_gaps = torch.tensor([0, 1, -1, 4, 5], dtype=torch.int32)
+    chosen = with_gaps[torch.rand(tokens, 5).topk(2).indices]
     ours, theirs = shared.clone(), shared.clone()
     native.add_experts(ours, x, chosen, shares, gate_up[0], down[0])
     reference.add_experts(theirs, x, chosen, shares, gate_up[1], down[1])
@@ -169,9 +187,33 @@ def test_checksums_agree_and_notice_every_flipped_bit_and_a_swap(native):
         pool[2 + bit, bit // 8] ^= 1 << bit % 8
     pool[1, :8] = block[:8].roll(4)
     blocks = torch.arange(len(pool))
-    sums = native.checksums(pool, blocks)
-    assert torch.equal(sums, reference.checksums(pool, blocks))
+    sums = native.checksums(pool, blocks, 0)
+    assert torch.equal(sums, reference.checksums(pool, blocks, 0))
     assert sums[0] not in sums[1:]
+    for backend in (native, reference):
+        head, tail = pool[:, :40].contiguous(), pool[:, 40:].contiguous()
+        pieces = backend.checksums(head, blocks, 0) + backend.checksums(tail, blocks, 10)
+        assert torch.equal(pieces, sums)
+
+
+def test_every_fp8_value_is_widened_exactly(native):
+    values = torch.arange(256, dtype=torch.uint8)[torch.arange(256) % 128 != 127].view(FP8)
+    matrix = Fp8Matrix.cut(values[:, None], torch.ones(2, 1), range(254), range(1))
+    assert torch.equal(native.linear(torch.ones(1, 1), native.pack([matrix]))[0], values.float())
+
+
+def test_fp8_entries_round_as_torch_does(native):
+    latent, rope = 150, 6
+    kv = torch.randn(64, latent + rope) * torch.logspace(-6, 0, latent + rope)
+    results = []
+    for backend in (native, reference):
+        cache = torch.zeros(4, 16, fp8_entry_bytes(latent, rope), dtype=torch.uint8)
+        q, turns = torch.ones(64, 1, rope), torch.ones(64, 3, 2)
+        backend.rope_and_cache(q, kv, torch.ones(latent), 1e-6, turns, cache, torch.arange(64))
+        results.append(decode_entries(cache.flatten(0, 1), latent))
+    assert_close(*results, rtol=1e-5, atol=0)
+    exact = reference.rms_norm(kv[:, :latent], torch.ones(latent), 1e-6)
+    assert_close(results[0][:, :latent], exact, rtol=1 / 16, atol=1e-5)
 
 
 def test_cache_offsets_past_32_bits(native):

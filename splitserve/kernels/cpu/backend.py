@@ -1,9 +1,9 @@
-"""The kernel interface on the C library: float32 activations, bf16 or float32 weights."""
+"""The kernel interface on the C library: float32 activations, FP8, bf16 or float32 weights."""
 
 import contextlib
 import mmap
 from collections.abc import Iterable
-from ctypes import addressof, byref
+from ctypes import addressof, byref, c_int64
 from dataclasses import astuple
 from functools import cache as memoize
 
@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from splitserve.kernels.cpu import library
+from splitserve.kernels.formats import packed_bytes
+from splitserve.kernels.fp8 import FP8, Fp8Matrix, Matrix
 from splitserve.kernels.gate import Gate
 from splitserve.kernels.interface import Pages
 
 _HUGE_PAGE = 2 << 20
-_TYPE_CODES = {torch.float32: 0, torch.bfloat16: 1}
+_TYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, FP8: 2, torch.uint8: 2}
 
 
 def allocate(size: int) -> Tensor:
@@ -33,12 +35,16 @@ def allocate(size: int) -> Tensor:
 class PackedWeight:
     """Owns the memory that its C structure points to."""
 
-    def __init__(self, matrix: library.Matrix, size: int) -> None:
-        self.memory = allocate(size)
-        matrix.data = self.memory.data_ptr()
-        self.matrix = matrix
-        self.address = addressof(matrix)
-        self.outputs: int = matrix.outputs
+    def __init__(self, dtype: torch.dtype, gated: bool, groups: int, shape: torch.Size) -> None:
+        self.outputs, inputs = shape[0] // (1 + gated), shape[1]
+        self.dtype = dtype
+        self.memory = allocate(groups * packed_bytes(self.outputs, inputs, dtype.itemsize, gated))
+        self.phases = (c_int64 * groups)()
+        self.matrix = library.Matrix(
+            self.memory.data_ptr(), addressof(self.phases), _TYPE_CODES[dtype], gated, groups,
+            self.outputs, inputs,
+        )  # fmt: skip
+        self.address = addressof(self.matrix)
 
 
 class CpuKernels:
@@ -51,20 +57,29 @@ class CpuKernels:
         self._c.set_threads(threads)
 
     def pack(
-        self, matrices: Iterable[Tensor], groups: int = 1, gated: bool = False
+        self, matrices: Iterable[Matrix], groups: int = 1, gated: bool = False
     ) -> PackedWeight:
         weight = None
         for group, matrix in zip(range(groups), matrices, strict=True):
-            if weight is None:
-                # Widening bf16 is exact, so it stays narrow even for float32 results.
-                dtype = torch.bfloat16 if matrix.dtype == torch.bfloat16 else self._dtype
-                outputs, inputs = len(matrix) // (2 if gated else 1), matrix.shape[1]
-                header = library.Matrix(None, _TYPE_CODES[dtype], gated, groups, outputs, inputs)
-                weight = PackedWeight(header, self._c.packed_bytes(byref(header)))
-            plain = matrix.to(dtype).contiguous()
-            self._c.pack(weight.address, group, plain.data_ptr())
+            weight = weight or PackedWeight(self.stored_type(matrix), gated, groups, matrix.shape)
+            if weight.dtype == FP8:
+                assert isinstance(matrix, Fp8Matrix)
+                weight.phases[group] = matrix.phase
+                plain, scales = matrix.values.view(torch.uint8).contiguous(), _dense(matrix.scales)
+            else:
+                plain, scales = matrix.to(weight.dtype).contiguous(), None
+            self._c.pack(weight.address, group, plain.data_ptr(), scales)
         assert weight is not None
         return weight
+
+    def stored_type(self, matrix: Matrix) -> torch.dtype:
+        """Narrow types stay narrow even for float32 results, as widening them is exact."""
+        if isinstance(matrix, Fp8Matrix):
+            return FP8
+        return torch.bfloat16 if matrix.dtype == torch.bfloat16 else self._dtype
+
+    def weight_bytes(self, weight: PackedWeight) -> int:
+        return weight.memory.nbytes
 
     def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
         rows = x.shape[0]
@@ -99,8 +114,9 @@ class CpuKernels:
         cache: Tensor,
         slots: Tensor,
     ) -> None:
+        layer = _cache(cache, norm_weight.shape[0], 2 * turns.shape[1])
         self._c.rope_and_cache(
-            byref(_cache(cache)), _heads(q), q.stride(0), *q.shape, _strided(kv), kv.stride(0),
+            byref(layer), _heads(q), q.stride(0), *q.shape, _strided(kv), kv.stride(0),
             _dense(norm_weight), norm_weight.shape[0], eps, _dense(turns),
             _dense(slots, torch.int64),
         )  # fmt: skip
@@ -109,8 +125,9 @@ class CpuKernels:
         self, q_latent: Tensor, q_rope: Tensor, cache: Tensor, pages: Pages, scale: float
     ) -> Tensor:
         out = torch.empty_like(q_latent)
+        layer = _cache(cache, q_latent.shape[2], q_rope.shape[2])
         self._c.absorbed_attention(
-            byref(_cache(cache)), byref(_pages(pages)), _dense(q_latent), _strided(q_rope),
+            byref(layer), byref(_pages(pages)), _dense(q_latent), _strided(q_rope),
             q_rope.stride(0), q_rope.stride(1), *q_latent.shape, scale, out.data_ptr(),
         )  # fmt: skip
         return out
@@ -125,8 +142,9 @@ class CpuKernels:
         scale: float,
     ) -> Tensor:
         out = torch.empty(q.shape[0], q.shape[1], value_up.outputs)
+        layer = _cache(cache, key_up.matrix.inputs, q.shape[2] - key_up.outputs)
         self._c.expanded_attention(
-            byref(_cache(cache)), byref(_pages(pages)), pages.block_tables.shape[0],
+            byref(layer), byref(_pages(pages)), pages.block_tables.shape[0],
             key_up.address, value_up.address, _heads(q), q.stride(0), scale, out.data_ptr(),
         )  # fmt: skip
         return out
@@ -157,10 +175,10 @@ class CpuKernels:
             _dense(chosen, torch.int32), _dense(weights), _dense(out),
         )  # fmt: skip
 
-    def checksums(self, pool: Tensor, blocks: Tensor) -> Tensor:
+    def checksums(self, pool: Tensor, blocks: Tensor, first_word: int) -> Tensor:
         sums = torch.empty_like(blocks)
         self._c.checksums(
-            _dense(pool, torch.uint8), pool.shape[1] // 4, _dense(blocks, torch.int64),
+            _dense(pool, torch.uint8), pool.shape[1] // 4, first_word, _dense(blocks, torch.int64),
             len(blocks), sums.data_ptr(),
         )  # fmt: skip
         return sums
@@ -184,11 +202,12 @@ def _heads(q: Tensor) -> int:
     return _strided(q)
 
 
-def _cache(cache: Tensor) -> library.Cache:
-    _, block_size, width = cache.shape
+def _cache(cache: Tensor, latent: int, rope: int) -> library.Cache:
+    block_stride, entry_bytes = (cache.stride(i) * cache.itemsize for i in (0, 1))
     return library.Cache(
-        cache.data_ptr(), _TYPE_CODES[cache.dtype], cache.stride(0), block_size, width
-    )
+        cache.data_ptr(), _TYPE_CODES[cache.dtype], block_stride, cache.shape[1], entry_bytes,
+        latent, latent + rope,
+    )  # fmt: skip
 
 
 def _pages(pages: Pages) -> library.Pages:

@@ -13,8 +13,8 @@ _SIGNATURES = {
     "set_threads": "i",
     "read_memory": "pi",
     "multiply_add": "i",
-    "packed_bytes": "p",
-    "pack": "pip",
+    "scratch_bytes": "",
+    "pack": "pipp",
     "linear": "ppiiip",
     "rms_norm": "pippiidp",
     "rope_and_cache": "ppiiiipipidpp",
@@ -22,7 +22,7 @@ _SIGNATURES = {
     "expanded_attention": "ppipppidp",
     "route": "ppppipp",
     "add_experts": "pppiippp",
-    "checksums": "pipip",
+    "checksums": "piipip",
 }
 _C_TYPES = {"p": c_void_p, "i": c_int64, "d": c_double}
 
@@ -32,11 +32,13 @@ def _fields(code: str, names: str) -> list[tuple[str, type]]:
 
 
 class Matrix(ctypes.Structure):
-    _fields_ = _fields("p", "data") + _fields("i", "type gated groups outputs inputs")
+    _fields_ = _fields("p", "data phases") + _fields("i", "type gated groups outputs inputs")
 
 
 class Cache(ctypes.Structure):
-    _fields_ = _fields("p", "data") + _fields("i", "type block_stride block_size width")
+    _fields_ = _fields("p", "data") + _fields(
+        "i", "type block_stride block_size entry_bytes latent width"
+    )
 
 
 class Pages(ctypes.Structure):

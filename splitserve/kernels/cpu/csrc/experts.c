@@ -79,6 +79,7 @@ EXPORT void route(const Gate *gate, const Matrix *w, const float *bias, float *x
 
 typedef struct {
     const float *results, *weights;
+    const int32_t *chosen;
     float *out;
     i64 tokens, top_k, width;
 } Combining;
@@ -88,6 +89,7 @@ static void combine_tokens(const void *argument, i64 task) {
     for (i64 t = task * TOKENS_PER_TASK; t < MIN(job->tokens, (task + 1) * TOKENS_PER_TASK); t++) {
         float *restrict out = job->out + t * job->width;
         for (i64 pair = t * job->top_k; pair < (t + 1) * job->top_k; pair++) {
+            if (job->chosen[pair] < 0) continue;
             const float *result = job->results + pair * job->width, weight = job->weights[pair];
             for (i64 i = 0; i < job->width; i++) out[i] += weight * result[i];
         }
@@ -104,9 +106,10 @@ EXPORT void add_experts(const Matrix *gate_up, const Matrix *down, float *x, i64
     int32_t *token_at = pair_at + pairs;
     i64 start[experts + 1], next[experts];
     memset(start, 0, sizeof start);
-    for (i64 pair = 0; pair < pairs; pair++) start[chosen[pair] + 1]++;
+    for (i64 pair = 0; pair < pairs; pair++) start[chosen[pair] + 1] += chosen[pair] >= 0;
     for (i64 e = 0; e < experts; e++) start[e + 1] += next[e] = start[e];
     for (i64 pair = 0; pair < pairs; pair++) {
+        if (chosen[pair] < 0) continue;
         i64 place = next[chosen[pair]]++;
         pair_at[place] = pair;
         token_at[place] = pair / top_k;
@@ -125,6 +128,6 @@ EXPORT void add_experts(const Matrix *gate_up, const Matrix *down, float *x, i64
     }
     multiply_all(gate_up, ups, used);
     multiply_all(down, downs, used);
-    Combining job = {results, weights, out, tokens, top_k, width};
+    Combining job = {results, weights, chosen, out, tokens, top_k, width};
     parallel_for(CEIL_DIV(tokens, TOKENS_PER_TASK), combine_tokens, &job);
 }

@@ -22,9 +22,20 @@ typedef struct {
     i64 ahead_step, first_row, first_column;
 } Tile;
 
+INLINE void load_columns(const int type, const char *from, const char *scales, vec columns[2]) {
+    if (type == BFLOAT16) {
+        columns[0] = (vec)((uvec)load(from) << 16);
+        columns[1] = (vec)((uvec)load(from) & 0xffff0000);
+        return;
+    }
+    UNROLL for (int v = 0; v < 2; v++)
+        columns[v] = type == FP8 ? load_fp8(from + v * LANES) * load(scales + v * sizeof(vec))
+                                 : load(from + v * sizeof(vec));
+}
+
 INLINE void multiply_tile(const int rows, const int panels, const int type, const Matrix *w,
                           const Product *block, Tile tile) {
-    const i64 step = 2 * LANES * element_bytes(type), inputs = w->inputs, panel = inputs * step;
+    const i64 step = 2 * LANES * element_bytes(type), inputs = w->inputs, panel = panel_bytes(w);
     const float *x[TILE_ROWS];
     vec sums[TILE_ROWS][2][2];
     UNROLL for (int r = 0; r < rows; r++) {
@@ -35,23 +46,20 @@ INLINE void multiply_tile(const int rows, const int panels, const int type, cons
             __builtin_prefetch(y + v * LANES, 1);
         }
     }
-    for (i64 k = 0; k < inputs; k++) {
-        UNROLL for (int p = 0; p < panels; p++) {
-            const char *from = tile.weights + p * panel + k * step;
-            __builtin_prefetch(tile.ahead + p * panel, 0, 2);
-            vec first = load(from), second;
-            if (type == BFLOAT16) {
-                second = (vec)((uvec)first & 0xffff0000);
-                first = (vec)((uvec)first << 16);
-            } else {
-                second = load(from + sizeof(vec));
-            }
-            UNROLL for (int r = 0; r < rows; r++) {
-                sums[r][p][0] += first * x[r][k];
-                sums[r][p][1] += second * x[r][k];
+    const char *scales = tile.weights + inputs * step;
+    i64 span_end = type == FP8 ? FP8_BLOCK - w->phases[block->group] : inputs;
+    for (i64 k = 0; k < inputs; span_end += FP8_BLOCK, scales += 2 * sizeof(vec)) {
+        for (const i64 end = MIN(inputs, span_end); k < end; k++, tile.ahead += tile.ahead_step) {
+            UNROLL for (int p = 0; p < panels; p++) {
+                vec columns[2];
+                __builtin_prefetch(tile.ahead + p * panel, 0, 2);
+                load_columns(type, tile.weights + p * panel + k * step, scales + p * panel, columns);
+                UNROLL for (int r = 0; r < rows; r++) {
+                    sums[r][p][0] += columns[0] * x[r][k];
+                    sums[r][p][1] += columns[1] * x[r][k];
+                }
             }
         }
-        tile.ahead += tile.ahead_step;
     }
     UNROLL for (int r = 0; r < rows; r++) {
         UNROLL for (int p = 0; p < panels; p++) {
@@ -68,8 +76,9 @@ INLINE void multiply_tile(const int rows, const int panels, const int type, cons
 }
 
 static void dispatch_tile(i64 rows, i64 panels, const Matrix *w, const Product *block, Tile tile) {
-#define TYPED(ROWS, PANELS)                                                      \
-    (w->type == BFLOAT16 ? multiply_tile(ROWS, PANELS, BFLOAT16, w, block, tile) \
+#define TYPED(ROWS, PANELS)                                                        \
+    (w->type == BFLOAT16 ? multiply_tile(ROWS, PANELS, BFLOAT16, w, block, tile)   \
+     : w->type == FP8    ? multiply_tile(ROWS, PANELS, FP8, w, block, tile)        \
                          : multiply_tile(ROWS, PANELS, FLOAT32, w, block, tile))
 #define CALL(ROWS) (ROWS <= WIDE_TILE_ROWS && panels == 2 ? TYPED(ROWS, 2) : TYPED(ROWS, 1))
     WITH_CONSTANT_ROWS(rows, CALL)
@@ -80,7 +89,8 @@ static void dispatch_tile(i64 rows, i64 panels, const Matrix *w, const Product *
 // The unit of work: one block of rows against one pair of panels.
 static void multiply_pair(const Matrix *w, const Product *block, i64 pair) {
     const i64 bytes = panel_bytes(w), rows = block->rows, tiles = CEIL_DIV(rows, TILE_ROWS);
-    const i64 end = MIN(panel_count(w), 2 * pair + 2), ahead_step = CEIL_DIV(bytes / w->inputs, tiles);
+    const i64 end = MIN(panel_count(w), 2 * pair + 2);
+    const i64 ahead_step = CEIL_DIV(2 * LANES * element_bytes(w->type), tiles);
     const i64 panels = MIN(rows, TILE_ROWS) <= WIDE_TILE_ROWS ? end - 2 * pair : 1;
     for (i64 panel = 2 * pair; panel < end; panel += panels) {
         const char *weights = w->data + (block->group * panel_count(w) + panel) * bytes;
@@ -150,38 +160,3 @@ EXPORT void linear(const Matrix *w, float *x, i64 row_stride, i64 group_stride, 
                                     {y + group * w->outputs, w->groups * w->outputs, NULL}};
     multiply_all(w, products, w->groups);
 }
-
-typedef struct {
-    const Matrix *w;
-    const char *plain;  // [outputs, inputs]; a gated one has its up rows after its gate rows
-    i64 group;
-} Packing;
-
-static void pack_panel(const void *argument, i64 panel) {
-    const Packing *job = argument;
-    const Matrix *w = job->w;
-    char *to = w->data + (job->group * panel_count(w) + panel) * panel_bytes(w);
-    const i64 inputs = w->inputs, stretch = 128;  // inputs whose packed form fits the first cache
-    for (i64 start = 0; start < inputs; start += stretch) {
-        for (i64 slot = 0; slot < 2 * LANES; slot++) {
-            i64 half = slot / LANES, lane = slot % LANES;
-            i64 column = panel * panel_columns(w) + (w->gated ? lane : slot);
-            i64 from = (column + (w->gated ? half * w->outputs : 0)) * inputs;
-            bool real = column < w->outputs;
-            for (i64 k = start; k < MIN(inputs, start + stretch); k++) {
-                if (w->type == BFLOAT16)
-                    ((bf16 *)to)[(k * LANES + lane) * 2 + half] =
-                        real ? ((const bf16 *)job->plain)[from + k] : 0;
-                else
-                    ((float *)to)[k * 2 * LANES + slot] =
-                        real ? ((const float *)job->plain)[from + k] : 0;
-            }
-        }
-    }
-}
-
-EXPORT void pack(const Matrix *w, i64 group, const char *plain) {
-    parallel_for(panel_count(w), pack_panel, &(Packing){w, plain, group});
-}
-
-EXPORT i64 packed_bytes(const Matrix *w) { return w->groups * panel_count(w) * panel_bytes(w); }

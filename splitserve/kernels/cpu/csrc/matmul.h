@@ -6,8 +6,11 @@
 // both vectors for input 0, then for input 1, and so on, so a product reads it front to back.
 // In bf16 the two vectors share 32-bit lanes: a shift widens one and a mask widens the other.
 // A gated panel pairs a gate's columns with their up columns and yields silu(gate) * up.
+// An FP8 panel ends with two vectors of scales for each span of inputs; input i of a group is in
+// span (i + phases[group]) / FP8_BLOCK.
 typedef struct {
     char *data;
+    const i64 *phases;
     i64 type, gated, groups, outputs, inputs;
 } Matrix;
 
@@ -26,7 +29,12 @@ typedef struct {
 
 INLINE i64 panel_columns(const Matrix *w) { return w->gated ? LANES : 2 * LANES; }
 INLINE i64 panel_count(const Matrix *w) { return CEIL_DIV(w->outputs, panel_columns(w)); }
-INLINE i64 panel_bytes(const Matrix *w) { return w->inputs * 2 * LANES * element_bytes(w->type); }
+INLINE i64 scale_spans(const Matrix *w) { return CEIL_DIV(w->inputs + FP8_BLOCK - 1, FP8_BLOCK); }
+
+INLINE i64 panel_bytes(const Matrix *w) {
+    i64 scale_bytes = w->type == FP8 ? scale_spans(w) * sizeof(float) : 0;
+    return 2 * LANES * (w->inputs * element_bytes(w->type) + scale_bytes);
+}
 
 // On the calling thread.
 void multiply(const Matrix *w, const Product *product);

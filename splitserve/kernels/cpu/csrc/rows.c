@@ -82,11 +82,11 @@ EXPORT void rope_and_cache(const Cache *cache, float *q, i64 q_stride, i64 token
 }
 
 // Stays off the pool, as it runs on a transfer's thread while a model step has the pool.
-EXPORT void checksums(const uint32_t *pool, i64 words, const i64 *blocks, i64 count,
-                      uint64_t *out) {
+EXPORT void checksums(const uint32_t *pool, i64 words, i64 first_word, const i64 *blocks,
+                      i64 count, uint64_t *out) {
     for (i64 b = 0; b < count; b++) {
         const uint32_t *block = pool + blocks[b] * words, golden = 0x9e3779b1;
-        uint32_t factor = golden;
+        uint32_t factor = (2 * first_word + 1) * golden;
         uint64_t sum = 0;
         for (i64 i = 0; i < words; i++, factor += 2 * golden) sum += (uint64_t)block[i] * factor;
         out[b] = sum;

@@ -6,6 +6,9 @@
 #include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
+#ifdef __F16C__
+#include <immintrin.h>
+#endif
 
 #if defined(__AVX512F__)
 #define LANES 16
@@ -47,9 +50,11 @@ typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 
-enum { FLOAT32, BFLOAT16 };
+enum { FLOAT32, BFLOAT16, FP8 };
 
-INLINE i64 element_bytes(i64 type) { return type == BFLOAT16 ? 2 : 4; }
+#define FP8_BLOCK 128
+
+INLINE i64 element_bytes(i64 type) { return type == FP8 ? 1 : type == BFLOAT16 ? 2 : 4; }
 
 INLINE vec load(const void *from) {
     vec v;
@@ -112,4 +117,29 @@ INLINE bf16 to_bf16(float x) {
     uint32_t bits;
     memcpy(&bits, &x, sizeof bits);
     return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // ties go to even
+}
+
+// Widens e4m3 to its value / FP8_GAIN. Its bits, shifted, are a half float 2^8 times smaller, and
+// processors widen subnormal halves at full speed.
+#define FP8_GAIN 0x1p8f
+INLINE vec load_fp8(const void *from) {
+#if defined(__AVX512F__) && defined(__F16C__)
+    __m256i bits = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(from)), 7);
+    return _mm512_cvtph_ps(_mm256_and_si256(bits, _mm256_set1_epi16(~0x4000)));
+#elif defined(__AVX2__) && defined(__F16C__)
+    __m128i bits = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64(from)), 7);
+    return _mm256_cvtph_ps(_mm_and_si128(bits, _mm_set1_epi16(~0x4000)));
+#else
+    ivec bits;
+    for (int i = 0; i < LANES; i++) bits[i] = ((const int8_t *)from)[i];
+    return (vec)((uvec)bits << 20 & 0x87f00000) * (0x1p120f / FP8_GAIN);
+#endif
+}
+
+// For |x| <= 448. Scaling lines the exponents up, and then ties go to even.
+INLINE uint8_t to_fp8(float x) {
+    float small = fabsf(x) * 0x1p-120f;
+    uint32_t bits;
+    memcpy(&bits, &small, sizeof bits);
+    return (signbit(x) ? 0x80 : 0) | ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20 & 0x7f);
 }

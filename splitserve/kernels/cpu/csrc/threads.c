@@ -122,6 +122,10 @@ EXPORT void set_threads(i64 wanted) {
     pthread_mutex_unlock(&pool.caller);
 }
 
+static _Atomic i64 scratch_total;
+
+EXPORT i64 scratch_bytes(void) { return scratch_total; }
+
 void *scratch(int slot, i64 bytes) {
     static _Thread_local struct { void *memory; i64 bytes; } slots[SCRATCH_SLOTS];
     if (bytes > slots[slot].bytes) {
@@ -131,6 +135,7 @@ void *scratch(int slot, i64 bytes) {
                             "lower --max-num-batched-tokens\n", (long long)bytes);
             abort();
         }
+        scratch_total += bytes - slots[slot].bytes;
         slots[slot].bytes = bytes;
     }
     return slots[slot].memory;

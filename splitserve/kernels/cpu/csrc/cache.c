@@ -1,0 +1,58 @@
+// Cache entries, to and from float32.
+#include "cache.h"
+
+static void widen(const bf16 *from, i64 count, float *restrict to) {
+    for (i64 i = 0; i < count; i++) to[i] = from_bf16(from[i]);
+}
+
+static void narrow(const float *from, i64 count, bf16 *restrict to) {
+    for (i64 i = 0; i < count; i++) to[i] = to_bf16(from[i]);
+}
+
+INLINE i64 rope_offset(const Cache *cache) { return 4 * CEIL_DIV(cache->latent, FP8_BLOCK); }
+
+INLINE i64 latent_offset(const Cache *cache) {
+    return rope_offset(cache) + 2 * (cache->width - cache->latent);
+}
+
+static void read_fp8(const Cache *cache, const char *entry, float *to) {
+    const float *scales = (const float *)entry;
+    const char *values = entry + latent_offset(cache);
+    i64 i = 0;
+    for (; i + LANES <= cache->latent; i += LANES)
+        store(to + i, load_fp8(values + i) * (scales[i / FP8_BLOCK] * FP8_GAIN));
+    if (i < cache->latent) {
+        char tail[LANES] = {0};
+        memcpy(tail, values + i, cache->latent - i);
+        store_within(to + i, load_fp8(tail) * (scales[i / FP8_BLOCK] * FP8_GAIN), cache->latent - i);
+    }
+    widen((const bf16 *)(entry + rope_offset(cache)), cache->width - cache->latent,
+          to + cache->latent);
+}
+
+static void write_fp8(const Cache *cache, char *entry, const float *from) {
+    uint8_t *values = (uint8_t *)entry + latent_offset(cache);
+    memset(entry + cache->entry_bytes - 4, 0, 4);  // the padding, so that all ranks' copies agree
+    for (i64 start = 0; start < cache->latent; start += FP8_BLOCK) {
+        i64 end = MIN(cache->latent, start + FP8_BLOCK);
+        float largest = 1e-30f;
+        for (i64 i = start; i < end; i++)  // a NaN is kept in the scale, as the values lose it
+            if (fabsf(from[i]) > largest || from[i] != from[i]) largest = fabsf(from[i]);
+        float scale = ((float *)entry)[start / FP8_BLOCK] = largest / 448;
+        for (i64 i = start; i < end; i++) values[i] = to_fp8(from[i] / scale);
+    }
+    narrow(from + cache->latent, cache->width - cache->latent,
+           (bf16 *)(entry + rope_offset(cache)));
+}
+
+void read_entry(const Cache *cache, const char *entry, float *to) {
+    if (cache->type == FLOAT32) memcpy(to, entry, cache->width * sizeof(float));
+    else if (cache->type == BFLOAT16) widen((const bf16 *)entry, cache->width, to);
+    else read_fp8(cache, entry, to);
+}
+
+void write_entry(const Cache *cache, char *entry, const float *from) {
+    if (cache->type == FLOAT32) memcpy(entry, from, cache->width * sizeof(float));
+    else if (cache->type == BFLOAT16) narrow(from, cache->width, (bf16 *)entry);
+    else write_fp8(cache, entry, from);
+}

@@ -1,0 +1,25 @@
+"""The sizes of stored weights and cache entries. Free of torch, as the planner reads them too."""
+
+FP8_BLOCK = 128  # weights share a scale in squares of this side, and cached latents in runs
+_PANEL_COLUMNS = 32  # of the widest instruction set, so that a size is the same on all
+
+
+def ceil_div(total: int, part: int) -> int:
+    return -(-total // part)
+
+
+def scale_spans(inputs: int) -> int:
+    """The most blocks that a row of this length touches, wherever a shard cuts it."""
+    return ceil_div(inputs + FP8_BLOCK - 1, FP8_BLOCK)
+
+
+def packed_bytes(outputs: int, inputs: int, element_bytes: int, gated: bool) -> int:
+    """One matrix in the CPU kernels' panels. In FP8 each row has its own scales."""
+    rows = ceil_div(outputs * (1 + gated), _PANEL_COLUMNS) * _PANEL_COLUMNS
+    scale_bytes = 4 * scale_spans(inputs) if element_bytes == 1 else 0
+    return rows * (inputs * element_bytes + scale_bytes)
+
+
+def fp8_entry_bytes(latent: int, rope: int) -> int:
+    """Float32 scales, the RoPE key in bf16, and the latent in FP8, padded to whole words."""
+    return 4 * ceil_div(latent, FP8_BLOCK) + 2 * rope + 4 * ceil_div(latent, 4)
