@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Coroutine
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 
 class Listener(Protocol):
@@ -11,6 +11,9 @@ class Listener(Protocol):
     def progress(self, fraction: float) -> None: ...
 
     def ready(self, address: str, summary: str) -> None: ...
+
+    def abort(self, message: str) -> NoReturn:
+        """Reports why the service cannot go on, and ends the process. Any thread may call it."""
 
 
 async def run_together(*coroutines: Coroutine[Any, Any, object]) -> None:

@@ -23,15 +23,17 @@ _OPTIONS: list[tuple[str, Any]] = [
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.max_ping_strikes", 0),
 ]
-_CHANNEL_OPTIONS: list[tuple[str, Any]] = [
+CHANNEL_OPTIONS: list[tuple[str, Any]] = [
+    *_OPTIONS,
     ("grpc.enable_http_proxy", 0),
+    ("grpc.min_reconnect_backoff_ms", 3000),  # despite its name, the time allowed to connect
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
 ]
 
 
 def open_channel(address: str) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(address, _OPTIONS + _CHANNEL_OPTIONS)
+    return grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
 
 
 class CallerGoneError(Exception):

@@ -3,7 +3,7 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support.checkpoints import make_checkpoint  # noqa: E402
+from tests.support.checkpoints import make_checkpoint, make_fp8_checkpoints  # noqa: E402
 from tests.support.cluster import Cluster  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -16,6 +16,11 @@ def checkpoints(tmp_path_factory):
         "v3": make_checkpoint(tmp_path_factory.mktemp("v3"), "v3", shard_size="300KB"),
         "v2": make_checkpoint(tmp_path_factory.mktemp("v2"), "v2"),
     }
+
+
+@pytest.fixture(scope="session")
+def fp8_checkpoints(tmp_path_factory):
+    return make_fp8_checkpoints(tmp_path_factory.mktemp("fp8"))
 
 
 @pytest.fixture(scope="session")

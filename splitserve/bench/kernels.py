@@ -122,9 +122,11 @@ def _chunks(workload: Workload, vocabulary: int, source: random.Random) -> list[
 
 def _runner(config: ModelConfig, kernels: Kernels[Any], read: WeightReader) -> Runner:
     blocks = max(w.sequences * blocks_for(w.context + w.new_tokens, BLOCK_SIZE) for w in WORKLOADS)
-    cache = KvCache(config.cache_spec("bfloat16", BLOCK_SIZE), blocks)
+    cache = KvCache(
+        config.cache_spec("bfloat16", BLOCK_SIZE), range(config.num_hidden_layers), blocks
+    )
     cache.memory.view(torch.bfloat16).normal_()
-    return Runner(DeepSeek(config, kernels, read, config.context_length(None)), cache)
+    return Runner(DeepSeek.whole(config, kernels, read, config.context_length(None)), cache)
 
 
 def measure(

@@ -47,5 +47,5 @@ class RandomWeights(WeightReader):
             for name, shape in expected_tensors(config).items()
         }
 
-    def __call__(self, name: str) -> Tensor:
+    def _tensor(self, name: str) -> Tensor:
         return self._tensors[name]

@@ -1,6 +1,7 @@
 """`splitserve bench`."""
 
 import json
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -8,7 +9,9 @@ from rich.console import Console
 from rich.table import Table
 from typer import Argument, Option
 
+from splitserve.cli import flags
 from splitserve.errors import UserError
+from splitserve.jsonfile import read_text
 
 app = typer.Typer(help="Measure speed.")
 
@@ -41,7 +44,7 @@ def kernels(
             config, read = BENCH_CONFIG, RandomWeights(BENCH_CONFIG)
         else:
             checkpoint = find_checkpoint(model)
-            config, read = checkpoint.config, CheckpointReader(checkpoint, lambda _: None)
+            config, read = checkpoint.config, CheckpointReader(checkpoint)
         report = measure(
             config, read, instruction_set or usable[-1], threads or usable_cores(), rounds
         )
@@ -49,6 +52,41 @@ def kernels(
         print(json.dumps(report, indent=2))
     else:
         _print_tables(report)
+
+
+@app.command()
+def perplexity(
+    text: Annotated[Path, Option(help="A text file.")],
+    model: flags.Model = None,
+    window: Annotated[int, Option(min=2, help="Tokens of context.")] = 2048,
+) -> None:
+    """Compare a text's perplexity with float32, bfloat16 and FP8 caches."""
+    import torch
+
+    from splitserve.bench.perplexity import perplexity
+    from splitserve.kernels.select import select_kernels
+    from splitserve.model.deepseek import DeepSeek
+    from splitserve.model.find import find_model
+    from splitserve.model.weights import CheckpointReader
+    from splitserve.text.files import TextFiles
+    from splitserve.text.tokenizer import Tokenizer
+    from splitserve.worker.resources import usable_cores
+
+    content = read_text(text).replace("\r\n", "\n")
+    _, checkpoint = find_model(model, lambda config: None)
+    tokens = Tokenizer(TextFiles.read(checkpoint.folder)).encode(content, add_special_tokens=True)
+    if len(tokens) < 2:
+        raise UserError(f"{text} has fewer than two tokens.")
+    config, backend = checkpoint.config, select_kernels("auto", torch.float32, usable_cores())
+    window = min(window, config.context_length(None))
+    loaded = DeepSeek.whole(config, backend, CheckpointReader(checkpoint), window)
+    print(f"Perplexity of {len(tokens):,} tokens, in windows of {window:,}")
+    for dtype in ("float32", "bfloat16", "fp8"):
+        size, value = (
+            config.cache_spec(dtype, 1).token_bytes,
+            perplexity(loaded, dtype, tokens, window),
+        )
+        print(f"  {dtype:9} {size:7,} bytes a token  {value:.3f}", flush=True)
 
 
 def _print_tables(report: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """`splitserve chat`."""
 
 import contextlib
+import io
 import sys
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -23,6 +24,7 @@ def chat(
     """Stream an answer over gRPC."""
     import grpc
 
+    from splitserve.rpc import CHANNEL_OPTIONS
     from splitserve.v1.router_pb2 import GenerateRequest
     from splitserve.v1.router_pb2_grpc import RouterStub
 
@@ -30,19 +32,24 @@ def chat(
     request = GenerateRequest(temperature=temperature, max_tokens=max_tokens)
     if system:
         request.messages.add(role="system", content=_encodable(system))
-    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+    is_conversation = prompt is None and sys.stdin.isatty()
+    with grpc.insecure_channel(address, CHANNEL_OPTIONS) as channel:
         for question in _questions() if prompt is None else [prompt]:
             request.messages.add(role="user", content=_encodable(question))
             try:
-                answer = _print_answer(RouterStub(channel).Generate(request))
+                answer = _print_answer(RouterStub(channel).Generate(request), is_conversation)
             except grpc.RpcError as error:
                 if "failed to connect" in (error.details() or ""):
                     raise UserError(
                         f"No router answers at {address}. Start one with `splitserve up`, "
                         "or give its address with --router."
                     ) from None
-                raise UserError(error.details()) from None
-            request.messages.add(role="assistant", content=answer)
+                if not is_conversation:
+                    raise UserError(error.details()) from None
+                print(f"Error: {error.details()}", file=sys.stderr)
+                request.messages.pop()
+            else:
+                request.messages.add(role="assistant", content=answer)
 
 
 def _encodable(text: str) -> str:
@@ -55,6 +62,8 @@ def _encodable(text: str) -> str:
 
 def _questions() -> Iterator[str]:
     is_terminal = sys.stdin.isatty()
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # _encodable gives the message
     if is_terminal:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (gives input() line editing)
@@ -65,7 +74,7 @@ def _questions() -> Iterator[str]:
                 yield question
 
 
-def _print_answer(call: Any) -> str:
+def _print_answer(call: Any, is_conversation: bool) -> str:
     answer = ""
     try:
         for reply in call:
@@ -74,6 +83,8 @@ def _print_answer(call: Any) -> str:
     except KeyboardInterrupt:
         call.cancel()
         print()
+        if not is_conversation:
+            raise
         return answer
     print()
     if sys.stderr.isatty():

@@ -4,18 +4,21 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
 from splitserve.errors import UserError
+from splitserve.planner.options import CacheDTypeChoice, DTypeChoice, Options
 from splitserve.router.policy import PolicyName
-from splitserve.worker.settings import DTypeChoice, KernelChoice, TransportName
+from splitserve.worker.settings import KernelChoice, TransportName
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8000
 DEFAULT_GRPC_PORT = 50051
 DEFAULT_ROUTER = f"{DEFAULT_HOST}:{DEFAULT_GRPC_PORT}"
+DEFAULT_URL = f"http://{DEFAULT_HOST}:{DEFAULT_PORT}"
 
 Model = Annotated[
     str | None, Argument(help="A Hugging Face name or a folder. Without it, the demo model.")
@@ -27,6 +30,7 @@ Routers = Annotated[
     list[str] | None,
     Option(help="A router's HOST:PORT. Repeat it, or use commas.", show_default=DEFAULT_ROUTER),
 ]
+Url = Annotated[str, Option(help="The gateway's address.")]
 LauncherFd = Annotated[int | None, Option(hidden=True)]
 
 
@@ -34,20 +38,45 @@ def _engine(text: str, **settings: Any) -> Any:
     return Option(help=text, rich_help_panel="Engine", **settings)
 
 
+def _memory(text: str, **settings: Any) -> Any:
+    return Option(help=text, rich_help_panel="Memory", **settings)
+
+
 @dataclass(frozen=True)
-class EngineFlags:
-    dtype: Annotated[DTypeChoice, _engine("The weights' type; auto is as stored.")] = "auto"
-    kv_cache_dtype: Annotated[DTypeChoice, _engine("The cache's type; auto is --dtype.")] = "auto"
+class MemoryFlags:
+    dtype: Annotated[DTypeChoice, _memory("The weights' type; auto is as stored.")] = "auto"
+    kv_cache_dtype: Annotated[CacheDTypeChoice, _memory("The cache's type; auto is --dtype.")] = (
+        "auto"
+    )
     kv_cache_tokens: Annotated[
-        int | None, _engine("Cache size for each cluster.", min=2, show_default="from free memory")
+        int | None, _memory("Cache size for each cluster.", min=2, show_default="from free memory")
     ] = None
-    block_size: Annotated[int, _engine("Tokens in a cache block.", min=1, max=1024)] = 16
+    block_size: Annotated[int, _memory("Tokens in a cache block.", min=1, max=1024)] = 16
     max_model_len: Annotated[
         int | None,
-        _engine("Most tokens in a prompt and its answer.", min=2, show_default="the model's"),
+        _memory("Most tokens in a prompt and its answer.", min=2, show_default="the model's"),
     ] = None
-    max_num_seqs: Annotated[int, _engine("Most sequences running at once.", min=1)] = 256
-    max_num_batched_tokens: Annotated[int, _engine("Most tokens in one step.", min=1)] = 1024
+    max_num_seqs: Annotated[int, _memory("Most sequences running at once.", min=1)] = 256
+    max_num_batched_tokens: Annotated[int, _memory("Most tokens in one step.", min=1)] = 1024
+    redundant_experts: Annotated[
+        int, _memory("Extra copies of the busiest experts, in each layer.", min=0)
+    ] = 0
+    gpu_memory_utilization: Annotated[
+        float, _memory("The share of a GPU's memory to use.", min=0.01, max=1)
+    ] = 0.9
+
+    def options(self) -> Options:
+        return Options(**vars(self))
+
+
+@dataclass(frozen=True)
+class EngineFlags:
+    expert_load: Annotated[
+        Path | None, _engine("Counts from `splitserve expert-load`, to place experts by.")
+    ] = None
+    rank_timeout: Annotated[
+        float, _engine("Seconds in one layer after which a rank counts as hung.", min=1)
+    ] = 60
     local_prefill_tokens: Annotated[
         int, _engine("Decode prefills by itself below this many uncached tokens.", min=0)
     ] = 16
@@ -92,7 +121,7 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     return grouped
 
 
-def as_arguments(flags: EngineFlags | RouterFlags) -> list[str]:
+def as_arguments(flags: MemoryFlags | EngineFlags | RouterFlags) -> list[str]:
     given = {name: value for name, value in vars(flags).items() if value is not None}
     return [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
 

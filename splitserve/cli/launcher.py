@@ -9,11 +9,12 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from splitserve.cli.progress import LoadingBars
 from splitserve.errors import UserError
+from splitserve.worker.settings import RANK_VARIABLES
 
 _STOP_SECONDS = 3
 
@@ -33,17 +34,18 @@ class Child:
         code = self.process.wait()
         if self.error:
             return self.error
+        who = f"The {self.name} (pid {self.process.pid})"
         if code >= 0:
-            return f"The {self.name} process exited with status {code}."
+            return f"{who} exited with status {code}."
         hint = " It may have run out of memory." if code == -signal.SIGKILL else ""
-        return f"The {self.name} process was ended by {signal.Signals(-code).name}.{hint}"
+        return f"{who} was ended by {signal.Signals(-code).name}.{hint}"
 
 
 class Launcher:
-    def __init__(self) -> None:
+    def __init__(self, show_progress: Callable[[str, float], None]) -> None:
         self.children: list[Child] = []
         self._links = selectors.DefaultSelector()
-        self._bars = LoadingBars()
+        self._show_progress = show_progress
 
     def __enter__(self) -> Self:
         return self
@@ -51,10 +53,10 @@ class Launcher:
     def __exit__(self, *_: object) -> None:
         for stop in (signal.SIGINT, signal.SIGTERM):
             signal.signal(stop, signal.SIG_IGN)  # a second Ctrl-C must not cut the clean-up short
-        self._bars.close()
         deadline = time.monotonic() + _STOP_SECONDS
         for child in reversed(self.children):  # workers first, so that none misses its router
             child.process.terminate()
+            child.process.send_signal(signal.SIGCONT)  # a frozen one must wake to hear it
         for child in self.children:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.process.wait(max(0, deadline - time.monotonic()))
@@ -62,7 +64,15 @@ class Launcher:
                 os.killpg(child.process.pid, signal.SIGKILL)
             child.process.wait()
 
-    def start(self, command: str, arguments: list[str]) -> Child:
+    def start(
+        self,
+        command: str,
+        arguments: list[str],
+        name: str | None = None,
+        variables: Mapping[str, str] | None = None,
+        descriptors: Sequence[int] = (),
+    ) -> Child:
+        inherited = {key: value for key, value in os.environ.items() if key not in RANK_VARIABLES}
         ours, theirs = socket.socketpair()
         with theirs:
             # -P keeps a folder named splitserve in the working directory from being imported.
@@ -70,11 +80,13 @@ class Launcher:
             process = subprocess.Popen(
                 [*program, f"--launcher-fd={theirs.fileno()}", *arguments],
                 stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), *descriptors],
+                env={**inherited, **(variables or {})},
                 start_new_session=True,  # Ctrl-C reaches the launcher alone, which stops the rest
             )
         twins = sum(child.command == command for child in self.children)
-        child = Child(command, f"{command} {twins + 1}" if twins else command, process, ours)
+        name = name or (f"{command} {twins + 1}" if twins else command)
+        child = Child(command, name, process, ours)
         self.children.append(child)
         self._links.register(ours, selectors.EVENT_READ, child)
         return child
@@ -83,7 +95,6 @@ class Launcher:
         while not all(child.address for child in self.children):
             if dead := self._follow():
                 raise UserError(dead.cause_of_death())
-        self._bars.close()
 
     def wait_for_death(self) -> Child:
         while not (dead := self._follow()):
@@ -102,7 +113,7 @@ class Launcher:
             *lines, child.unread = (child.unread + data).split(b"\n")
             for report in map(json.loads, lines):
                 if "progress" in report:
-                    self._bars.show(child.name, report["progress"])
+                    self._show_progress(child.name, report["progress"])
                 elif "error" in report:
                     child.error = report["error"]
                 else:

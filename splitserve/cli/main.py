@@ -7,7 +7,7 @@ import sys
 import typer
 
 from splitserve import __version__
-from splitserve.cli import bench, chat, gateway, router, status, up, worker
+from splitserve.cli import bench, chat, expert_load, gateway, plan, router, status, up, worker
 from splitserve.errors import UserError
 
 app = typer.Typer(
@@ -20,7 +20,8 @@ app = typer.Typer(
     },
 )
 for command in (
-    up.up, chat.chat, status.status, worker.prefill, worker.decode, router.router, gateway.gateway
+    up.up, chat.chat, status.status, plan.plan, expert_load.expert_load,
+    worker.prefill, worker.decode, router.router, gateway.gateway
 ):  # fmt: skip
     app.command()(command)
 app.add_typer(bench.app, name="bench")
@@ -47,6 +48,7 @@ def _set_up_logging(name: str) -> None:
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its errors reach us as exceptions anyway
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # the watchdog says it better
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     try:
         code = app(prog_name="splitserve", standalone_mode=False)

@@ -35,9 +35,10 @@ class Terminal:
         self._bars.close()
         log.info("Ready at %s (%s)", address, summary)
 
-    def failed(self, message: str) -> None:
+    def abort(self, message: str) -> NoReturn:
         self._bars.close()
         print(f"Error: {message}", file=sys.stderr)
+        _exit(1)
 
 
 class LauncherLink:
@@ -58,8 +59,9 @@ class LauncherLink:
     def ready(self, address: str, summary: str) -> None:
         self._send(address=address, summary=summary)
 
-    def failed(self, message: str) -> None:
+    def abort(self, message: str) -> NoReturn:
         self._send(error=message)
+        _exit(1)
 
     def _send(self, **message: Any) -> None:
         with contextlib.suppress(OSError):
@@ -80,7 +82,7 @@ def run_service(
         try:
             await serve(listener)
         except UserError as error:
-            listener.failed(str(error))
+            listener.abort(str(error))
         except Exception:
             traceback.print_exc()
         _exit(1)

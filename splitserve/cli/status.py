@@ -1,9 +1,6 @@
 """`splitserve status`."""
 
-import http.client
 import json
-import urllib.error
-import urllib.request
 from typing import Annotated, Any
 
 from rich.console import Console
@@ -11,40 +8,19 @@ from rich.table import Table
 from typer import Option
 
 from splitserve.cli import flags
-from splitserve.errors import UserError
+from splitserve.cli.gateway_client import ask_gateway
 
 
 def status(
-    url: Annotated[str, Option(help="The gateway's address.")] = (
-        f"http://{flags.DEFAULT_HOST}:{flags.DEFAULT_PORT}"
-    ),
+    url: flags.Url = flags.DEFAULT_URL,
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
     """Show the cluster's workers, requests and cache hits."""
-    cluster = _fetch(url)
+    cluster = ask_gateway(url, "/status", "workers")
     if as_json:
         print(json.dumps(cluster, indent=2))
     else:
         _print_table(cluster)
-
-
-def _fetch(url: str) -> dict[str, Any]:
-    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    try:
-        with direct.open(f"{base}/status", timeout=10) as response:
-            cluster = json.load(response)
-    except urllib.error.HTTPError as error:
-        reason = "no router answers it" if error.code == 503 else f"it answers {error.code}"
-        raise UserError(f"{base} gave no status: {reason}.") from None
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        raise UserError(
-            f"No gateway answers at {base} ({getattr(error, 'reason', error)}). "
-            "Start one with `splitserve up`, or give its address with --url."
-        ) from None
-    if not isinstance(cluster, dict) or "workers" not in cluster:
-        raise UserError(f"{base} is not a splitserve gateway.")
-    return cluster
 
 
 def _print_table(cluster: dict[str, Any]) -> None:

@@ -1,20 +1,27 @@
 """`splitserve up`."""
 
-import contextlib
 import json
 import logging
 import shlex
 import shutil
 import signal
 import sys
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from splitserve.cli import flags
-from splitserve.cli.flags import EngineFlags, RouterFlags, as_arguments, with_flag_groups
+from splitserve.cli.flags import (
+    EngineFlags,
+    MemoryFlags,
+    RouterFlags,
+    as_arguments,
+    with_flag_groups,
+)
 from splitserve.cli.launcher import Child, Launcher
+from splitserve.cli.progress import LoadingBars
 from splitserve.errors import UserError
 from splitserve.layout import Layout
 from splitserve.network import listen
@@ -37,6 +44,7 @@ _EXAMPLE = {
 @with_flag_groups
 def up(
     routing: RouterFlags,
+    memory: MemoryFlags,
     engine: EngineFlags,
     model: flags.Model = None,
     host: flags.Host = flags.DEFAULT_HOST,
@@ -52,7 +60,9 @@ def up(
     ] = None,
 ) -> None:
     """Start a gateway, a router, prefill and decode on this machine. Ctrl-C stops them all."""
+    from splitserve.model.config import ModelConfig
     from splitserve.model.find import find_model
+    from splitserve.worker.preflight import Host
 
     workers = [("prefill", Layout.parse(text)) for text in prefill or ["tp=1"] if text != "none"]
     workers += [("decode", Layout.parse(text)) for text in decode or ["tp=1"]]
@@ -60,9 +70,16 @@ def up(
         pass  # a busy port should not wait for a download
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
-    find_model(model)  # once, here, for all workers
+    machine = Host(sum(layout.ranks for _, layout in workers), engine.threads, engine.kernels)
 
-    with contextlib.suppress(KeyboardInterrupt), Launcher() as launcher:
+    def check_layouts(config: ModelConfig) -> None:
+        for _, layout in workers:
+            machine.plan(config, layout, memory.options(), is_whole=True)
+
+    check_layouts(find_model(model, check_layouts)[1].config)  # downloads once, for all workers
+
+    bars = LoadingBars()
+    with suppress(KeyboardInterrupt), closing(bars), Launcher(bars.show) as launcher:
         router = launcher.start(
             "router",
             [f"--host={host}", f"--grpc-port={grpc_port}", f"--wait-for-workers={len(workers)}",
@@ -71,12 +88,18 @@ def up(
         launcher.wait_until_ready()
         joining = f"--router={router.address}"
         gateway = launcher.start("gateway", [joining, f"--host={host}", f"--port={port}"])
-        shared = [joining, f"--host-ranks={len(workers)}", *as_arguments(engine)]
+        shared = [
+            joining,
+            f"--host-ranks={machine.ranks}",
+            *as_arguments(memory),
+            *as_arguments(engine),
+        ]
         shared += [] if model is None else ["--", model]
         started = [
             launcher.start(role, [f"--layout={layout}", *shared]) for role, layout in workers
         ]
         launcher.wait_until_ready()
+        bars.close()
         _print_welcome(gateway, router, started)
         _supervise(launcher)
 

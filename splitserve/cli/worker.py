@@ -1,16 +1,17 @@
 """`splitserve prefill` and `splitserve decode`."""
 
 import functools
+import sys
 from dataclasses import dataclass
 from typing import Annotated
 
 from typer import Option
 
 from splitserve.cli import flags
-from splitserve.cli.flags import EngineFlags, with_flag_groups
+from splitserve.cli.flags import EngineFlags, MemoryFlags, with_flag_groups
 from splitserve.layout import Layout
 from splitserve.lifecycle import Listener
-from splitserve.worker.settings import Role, WorkerSettings
+from splitserve.worker.settings import Launch, Role, WorkerSettings
 
 
 @dataclass(frozen=True)
@@ -24,54 +25,84 @@ class WorkerFlags:
         str | None, Option(help="How other hosts reach this one.", show_default="--host")
     ] = None
     ucx_devices: Annotated[
-        str | None, Option(help="Network devices for UCX, such as mlx5_0:1 or eth0.")
+        str | None,
+        Option(help="Network devices for UCX, such as mlx5_0:1; one for each rank, or shared."),
     ] = None
     host_ranks: Annotated[
-        int, Option(min=1, help="Ranks, of all workers, that share this host's cores and memory.")
-    ] = 1
+        int | None,
+        Option(
+            min=1,
+            help="Ranks, of all workers, that share this host's cores and memory.",
+            show_default="this worker's",
+        ),
+    ] = None
     launcher_fd: flags.LauncherFd = None
 
 
 @with_flag_groups
-def prefill(worker: WorkerFlags, engine: EngineFlags) -> None:
+def prefill(worker: WorkerFlags, memory: MemoryFlags, engine: EngineFlags) -> None:
     """Run a prefill worker, which computes prompts for decode workers."""
-    _run("prefill", worker, engine)
+    _run("prefill", worker, memory, engine)
 
 
 @with_flag_groups
-def decode(worker: WorkerFlags, engine: EngineFlags) -> None:
+def decode(worker: WorkerFlags, memory: MemoryFlags, engine: EngineFlags) -> None:
     """Run a decode worker, which generates tokens."""
-    _run("decode", worker, engine)
+    _run("decode", worker, memory, engine)
 
 
-def _run(role: Role, worker: WorkerFlags, engine: EngineFlags) -> None:
+def _run(role: Role, worker: WorkerFlags, memory: MemoryFlags, engine: EngineFlags) -> None:
     from splitserve.cli.service import run_service
 
-    run_service(functools.partial(_serve, role, worker, engine), worker.launcher_fd)
+    run_service(functools.partial(_serve, role, worker, memory, engine), worker.launcher_fd)
 
 
-async def _serve(role: Role, worker: WorkerFlags, engine: EngineFlags, listener: Listener) -> None:
+async def _serve(
+    role: Role, worker: WorkerFlags, memory: MemoryFlags, engine: EngineFlags, listener: Listener
+) -> None:
+    from splitserve.cli.ranks import supervise_ranks
     from splitserve.model.find import find_model
-    from splitserve.text.files import TextFiles
-    from splitserve.text.tokenizer import Tokenizer
-    from splitserve.worker.sizing import size_worker
+    from splitserve.worker.preflight import Host, preflight
 
     routers, layout = flags.router_addresses(worker.router), Layout.parse(worker.layout)
-    name, checkpoint = find_model(worker.model)
-    settings = WorkerSettings(
-        role, name, routers, layout, worker.host, worker.grpc_port, worker.advertise_host,
-        worker.ucx_devices, worker.host_ranks, **vars(engine),
-    )  # fmt: skip
-    text = TextFiles.read(checkpoint.folder)
-    Tokenizer(text)  # a damaged one should fail now, not in the router after the load
-    sizing = size_worker(settings, checkpoint)
+    given = Launch.from_environment(layout)
+    launch = given or Launch(0, layout.ranks, 0, layout.ranks)
+    host = Host(max(worker.host_ranks or 1, launch.local_ranks), engine.threads, engine.kernels)
+    plan_for = functools.partial(
+        host.plan,
+        layout=layout,
+        options=memory.options(),
+        is_whole=launch.local_ranks == launch.ranks,
+    )
+    name, checkpoint = find_model(worker.model, plan_for)
+    checked = preflight(checkpoint, plan_for(checkpoint.config), role, engine.expert_load)
+    if layout.ranks > 1 and not given:
+        own = sys.argv[sys.argv.index(role) + 1 :]
+        arguments = [word for word in own if not word.startswith("--launcher-fd=")]
+        supervise_ranks(role, layout.ranks, arguments, listener)
 
     from splitserve.decode.service import add_decode_service
     from splitserve.prefill.service import add_prefill_service
-    from splitserve.worker.serve import serve_worker
+    from splitserve.worker.serve import serve_rank
 
+    settings = WorkerSettings(
+        role=role,
+        model=name,
+        routers=routers,
+        layout=layout,
+        launch=launch,
+        options=memory.options(),
+        host=worker.host,
+        grpc_port=worker.grpc_port,
+        advertise_host=worker.advertise_host,
+        ucx_devices=worker.ucx_devices,
+        transport=engine.transport,
+        kernels=engine.kernels,
+        rank_timeout=engine.rank_timeout,
+    )
     add_decode = functools.partial(
         add_decode_service, local_prefill_tokens=engine.local_prefill_tokens
     )
-    add_service = add_prefill_service if role == "prefill" else add_decode
-    await serve_worker(settings, checkpoint, text, sizing, add_service, listener)
+    await serve_rank(
+        settings, checked, add_prefill_service if role == "prefill" else add_decode, listener
+    )

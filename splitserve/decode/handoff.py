@@ -1,8 +1,10 @@
 """The reader's side of a hand-off: fills a sequence's blocks from a prefill worker."""
 
 import asyncio
+import contextlib
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import grpc
 
@@ -13,9 +15,11 @@ from splitserve.rpc import ChannelPool
 from splitserve.v1.decode_pb2 import DecodeRequest
 from splitserve.v1.prefill_pb2 import HandoffReply, HandoffRequest
 from splitserve.v1.prefill_pb2_grpc import PrefillStub
+from splitserve.worker.rank import Source
 from splitserve.worker.replica import Replica
 
 READ_SECONDS = 30
+STUCK_SECONDS = 3
 
 Call = grpc.aio.StreamStreamCall[HandoffRequest, HandoffReply]
 
@@ -31,6 +35,7 @@ class HandoffReader:
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
         self._channels = ChannelPool()
+        self._quarantines: set[asyncio.Task[None]] = set()
 
     async def fill(self, sequence: Sequence, request: DecodeRequest) -> Receipt:
         """Fetches the entries of all the prompt's tokens but the last, or raises TransferError."""
@@ -57,7 +62,12 @@ class HandoffReader:
         await call.write(HandoffRequest(open=opening))
         accepted = (await _expect(call, "accepted")).accepted
         accepted_at = computed_at = time.monotonic()
-        peer = Peer(accepted.sources[0].name, accepted.sources[0].endpoint)
+        sources = [
+            Source(Peer(s.name, s.endpoint), range(s.first_layer, s.first_layer + s.layer_count))
+            for s in accepted.sources
+        ]
+        ended = asyncio.get_running_loop().create_future()
+        call.add_done_callback(lambda _: ended.set_result(None))
         filled, end = sequence.computed // size, blocks_for(len(wanted), size)
         while filled < end:
             news = (await _expect(call, "blocks")).blocks
@@ -65,36 +75,54 @@ class HandoffReader:
             if news.first_token != filled * size or not 0 < len(news.block_ids) <= end - filled:
                 raise TransferError("prefill announced other blocks than those asked for")
             ours = sequence.blocks[filled : filled + len(news.block_ids)]
-            await self._read(peer, list(news.block_ids), ours)
-            if await self._replica.rank.checksums(ours) != list(news.checksums):
+            copies, self._replica.transport = await self._read(
+                sources, list(news.block_ids), ours, ended
+            )
+            if any(checksums != list(news.checksums) for checksums in copies):
                 self._replica.counters.checksum_failures += 1
                 raise TransferError("a block's checksum does not match")
             filled += len(ours)
-        self._replica.transport = self._replica.rank.transport.name
         await call.write(
             HandoffRequest(done=HandoffRequest.Done(transport=self._replica.transport))
         )
         await _expect(call, "released")
         return Receipt(accepted.cached_tokens, accepted_at, computed_at)
 
-    async def _read(self, peer: Peer, theirs: list[int], ours: list[int]) -> None:
-        engine = self._replica.engine
-        reading = asyncio.wrap_future(self._replica.rank.read(peer, theirs, ours))
-
-        def lift_quarantine(_: object) -> None:
-            reading.exception()  # nobody is left to care how it ended
-            engine.scheduler.pool.lift_quarantine(ours)
-            engine.wake()
-
+    async def _read(
+        self, sources: list[Source], theirs: list[int], ours: list[int], ended: asyncio.Future[Any]
+    ) -> tuple[list[list[int]], str]:
+        reading: asyncio.Future[Any] = asyncio.ensure_future(
+            self._replica.team.read(sources, theirs, ours)
+        )
         try:
-            await asyncio.wait([reading], timeout=READ_SECONDS)
+            await asyncio.wait(
+                [reading, ended], timeout=READ_SECONDS, return_when=asyncio.FIRST_COMPLETED
+            )
         finally:
             if not reading.done():
-                engine.scheduler.pool.quarantine(ours)
-                reading.add_done_callback(lift_quarantine)
+                self._replica.engine.scheduler.pool.quarantine(ours)
+                task = asyncio.create_task(self._outlast(reading, ours))
+                self._quarantines.add(task)
+                task.add_done_callback(self._quarantines.discard)
+            else:
+                reading.exception()  # counts as seen, even if this request was cancelled just now
         if not reading.done():
-            raise TransferError(f"a read from {peer.name} took over {READ_SECONDS} s")
-        reading.result()
+            raise TransferError("the prefill worker stopped answering in the middle of a read")
+        copies, transport = reading.result()
+        return copies, transport
+
+    async def _outlast(self, reading: asyncio.Future[Any], blocks: list[int]) -> None:
+        """Lifts a quarantine when its read ends. Nobody is left waiting for a long one."""
+        engine = self._replica.engine
+        await asyncio.wait([reading], timeout=STUCK_SECONDS)
+        stuck = 0 if reading.done() else len(blocks)
+        engine.scheduler.stuck_blocks += stuck
+        engine.wake()
+        with contextlib.suppress(TransferError):
+            await reading
+        engine.scheduler.stuck_blocks -= stuck
+        engine.scheduler.pool.lift_quarantine(blocks)
+        engine.wake()
 
 
 async def _expect(call: Call, step: str) -> HandoffReply:

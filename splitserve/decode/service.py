@@ -30,6 +30,13 @@ _FINISH_REASONS = {
     Finish.STOP: common_pb2.FINISH_REASON_STOP,
     Finish.LENGTH: common_pb2.FINISH_REASON_LENGTH,
 }
+_FAILURES = {
+    Finish.NOT_A_NUMBER: (grpc.StatusCode.INTERNAL, "The model's logits were NaN."),
+    Finish.NO_ROOM: (
+        grpc.StatusCode.UNAVAILABLE,
+        "The cache blocks that this request needs are held by a transfer from a frozen worker.",
+    ),
+}
 
 
 def add_decode_service(replica: Replica, server: Server, local_prefill_tokens: int) -> None:
@@ -53,8 +60,8 @@ class DecodeService(DecodeServicer):
         with suppress(CallerGoneError), self._engine.running(sequence):
             reply = await self._start(sequence, request)
             while True:
-                if sequence.finish is Finish.NOT_A_NUMBER:
-                    await context.abort(grpc.StatusCode.INTERNAL, "The model's logits were NaN.")
+                if sequence.finish in _FAILURES:
+                    await context.abort(*_FAILURES[sequence.finish])
                 tokens, sequence.unsent, finish = sequence.unsent, [], sequence.finish
                 _add_tokens(reply, tokens)
                 if finish:
@@ -83,7 +90,9 @@ class DecodeService(DecodeServicer):
     async def _start(self, sequence: Sequence, request: DecodeRequest) -> DecodeReply:
         """Brings the sequence to its first token, and says how it got there."""
         arrived_at = time.monotonic()
-        await self._engine.until(sequence, lambda: sequence.cached_tokens is not None)
+        await self._engine.until(
+            sequence, lambda: sequence.blocks or sequence.finish or sequence.unsent
+        )
         started_at = time.monotonic()
         reply = DecodeReply(cached_tokens=sequence.cached_tokens or 0)
         trace, timings = reply.trace, reply.trace.timings_ms

@@ -1,21 +1,32 @@
 """The step loop. The scheduler lives on the event loop, so it needs no locks; steps run off it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Protocol
 
 from splitserve.engine.sampling import Token
 from splitserve.engine.scheduler import Scheduler
-from splitserve.engine.sequence import Chunk, Sequence
+from splitserve.engine.sequence import Chunk, Sequence, Step
 
-Execute = Callable[[list[Chunk]], Awaitable[list[Token | None]]]
+Answers = asyncio.Future[list[Token | None]]
+
+
+class Executor(Protocol):
+    @property
+    def is_awaited(self) -> bool:
+        """Other replicas need this one to step, even with nothing to compute."""
+
+    async def start(self, chunks: list[Chunk]) -> Answers | None:
+        """Returns once the step has begun; None if no replica had anything to compute."""
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, execute: Execute) -> None:
+    def __init__(self, scheduler: Scheduler, executor: Executor) -> None:
         self.scheduler = scheduler
         self.on_change: Callable[[], None] = lambda: None
-        self._execute = execute
+        self._executor = executor
         self._wake = asyncio.Event()
         self._watchers: dict[Sequence, asyncio.Event] = {}
 
@@ -43,16 +54,25 @@ class Engine:
         self._wake.set()
 
     async def run(self) -> None:
+        in_flight: deque[tuple[Step, Answers]] = deque()
         while True:
             self._wake.clear()
-            step = self.scheduler.schedule()
-            # The next step starts before the last one's tokens are sent, so the two overlap.
-            result = self._execute(step.chunks) if step else None
-            for sequence in self.scheduler.take_changed():
-                if watcher := self._watchers.get(sequence):
-                    watcher.set()
-            self.on_change()
-            if step and result:
-                self.scheduler.update(step, await result)
+            while in_flight and in_flight[0][1].done():
+                step, finished = in_flight.popleft()
+                self.scheduler.update(step, finished.result())
+            has_room = len(in_flight) < self.scheduler.limits.stages
+            step = (self.scheduler.schedule() if has_room else None) or Step([], [])
+            # Watchers run only once this task waits, so the next step overlaps their sending.
+            self._tell_watchers()
+            if step.chunks or (has_room and self._executor.is_awaited):
+                if answers := await self._executor.start(step.chunks):
+                    answers.add_done_callback(lambda _: self.wake())
+                    in_flight.append((step, answers))
             else:
                 await self._wake.wait()
+
+    def _tell_watchers(self) -> None:
+        for sequence in self.scheduler.take_changed():
+            if watcher := self._watchers.get(sequence):
+                watcher.set()
+        self.on_change()

@@ -9,7 +9,7 @@ from splitserve.engine.sampler import sample
 from splitserve.engine.sampling import Token
 from splitserve.engine.sequence import Chunk
 from splitserve.kernels.interface import Pages
-from splitserve.model.batch import Batch
+from splitserve.model.batch import Batch, Round
 from splitserve.model.cache import KvCache
 from splitserve.model.deepseek import DeepSeek
 
@@ -19,18 +19,21 @@ class Runner:
         self.model = model
         self.cache = cache
 
-    def run(self, chunks: list[Chunk]) -> list[Token | None]:
-        """One answer for each chunk that has a draw, in order."""
+    def run(self, chunks: list[Chunk], round: Round | None = None) -> list[Token | None]:
+        """On the rank that samples, one answer for each chunk that has a draw, in order."""
         with torch.inference_mode():
-            logits = self.model.forward(self.make_batch(chunks), self.cache).numpy()
+            logits = self.model.forward(self.make_batch(chunks, round), self.cache)
+        if logits is None:
+            return []
         draws = [chunk.draw for chunk in chunks if chunk.draw]
-        return [sample(row, draw) for row, draw in zip(logits, draws, strict=True)]
+        return [sample(row, draw) for row, draw in zip(logits.numpy(), draws, strict=True)]
 
     def checksums(self, blocks: list[int]) -> list[int]:
-        indices = torch.tensor(blocks, dtype=torch.int64)
-        return self.model.kernels.checksums(self.cache.memory, indices).tolist()
+        """This rank's terms of the blocks' checksums."""
+        indices, cache = torch.tensor(blocks, dtype=torch.int64), self.cache
+        return self.model.kernels.checksums(cache.memory, indices, cache.piece.start // 4).tolist()
 
-    def make_batch(self, chunks: list[Chunk]) -> Batch:
+    def make_batch(self, chunks: list[Chunk], round: Round | None = None) -> Batch:
         absorbed: list[Chunk] = []
         expanded: list[Chunk] = []
         for chunk in chunks:
@@ -48,7 +51,13 @@ class Runner:
             absorbed=make_pages(absorbed) if absorbed else None,
             expanded=make_pages(expanded) if expanded else None,
             logit_rows=_tensor([last_row[id(chunk)] for chunk in chunks if chunk.draw], np.int64),
+            round=round or round_of(chunks),
         )
+
+
+def round_of(chunks: list[Chunk]) -> Round:
+    tokens = sum(len(chunk.tokens) for chunk in chunks)
+    return Round(tokens, tokens > len(chunks), any(chunk.draw for chunk in chunks))
 
 
 def make_pages(chunks: list[Chunk]) -> Pages:

@@ -1,8 +1,8 @@
 """Decides what each step computes. It handles integers, never tensors.
 
 A sequence gets blocks for all its known tokens at once, first come first served, and then grows a
-block at a time. When none is left the youngest gives its blocks up and is recomputed later, so
-the oldest always advances and the pool cannot deadlock.
+block at a time. When none is left, the youngest running one gives its blocks up and is recomputed
+later. Hand-offs are not preempted, but each ends by itself, so the pool cannot deadlock.
 """
 
 from collections import deque
@@ -19,8 +19,14 @@ class Limits:
     block_size: int
     max_sequences: int
     max_step_tokens: int
+    stages: int = 1  # steps in flight at once, one for each pipeline stage
     # Prompt tokens in a step that also serves streams, which would otherwise stall behind them.
     max_prompt_tokens_beside_streams: int = 128
+
+
+def _is_stream(sequence: Sequence) -> bool:
+    is_last_token = sequence.computed == len(sequence.tokens) - 1
+    return sequence.state is State.RUNNING and sequence.sampling is not None and is_last_token
 
 
 class Scheduler:
@@ -29,6 +35,7 @@ class Scheduler:
         self.limits = limits
         self.waiting: deque[Sequence] = deque()
         self.active: list[Sequence] = []  # those that hold blocks, oldest first
+        self.stuck_blocks = 0  # quarantined for so long that they are not worth waiting for
         self.preemptions = 0
         self.computed_tokens = 0
         self._changed: set[Sequence] = set()
@@ -59,16 +66,20 @@ class Scheduler:
         return changed
 
     def schedule(self) -> Step | None:
+        if self.stuck_blocks:
+            self._refuse_what_cannot_fit()
         step = Step([], [])
         budget = self.limits.max_step_tokens
-        for sequence in self._runnable():
-            is_stream = sequence.sampling and sequence.computed == len(sequence.tokens) - 1
-            if is_stream and budget and self._grow(sequence):
+        streams = [sequence for sequence in self.active if _is_stream(sequence)]
+        # Streams are spread over the stages, or all but one stage would wait.
+        seats = min(budget, -(-len(streams) // self.limits.stages))
+        for sequence in streams:
+            if len(step.chunks) < seats and not sequence.in_flight and self._grow(sequence):
                 budget -= self._take(step, sequence, 1)
-        if step.chunks:
+        if streams:
             budget = min(budget, self.limits.max_prompt_tokens_beside_streams)
-        for sequence in self._runnable():
-            if budget and len(sequence.blocks) == self._blocks_needed(sequence):
+        for sequence in self.active:
+            if budget and sequence.state is State.RUNNING and not _is_stream(sequence):
                 budget -= self._take(step, sequence, budget)
         while self.waiting and (sequence := self.waiting[0]) and self._admit(sequence, budget > 0):
             if sequence.state is State.RUNNING:
@@ -80,16 +91,22 @@ class Scheduler:
         answers = iter(tokens)
         for sequence, chunk in zip(step.sequences, step.chunks, strict=True):
             token = next(answers) if chunk.draw else None
-            sequence.in_flight = False
+            sequence.in_flight -= len(chunk.tokens)
             self.computed_tokens += len(chunk.tokens)
             if chunk.draw and token is None:
                 self._finish(sequence, Finish.NOT_A_NUMBER)
                 continue
             self._advance(sequence, chunk.start + len(chunk.tokens))
-            if sequence.state is State.FINISHED:
+            if sequence.state is State.FINISHED and not sequence.in_flight:
                 self._release(sequence)
             elif token:
                 self._append(sequence, token)
+
+    def _refuse_what_cannot_fit(self) -> None:
+        room = self.pool.total - self.stuck_blocks
+        for sequence in [s for s in self.waiting if self._blocks_needed(s) > room]:
+            self.waiting.remove(sequence)
+            self._finish(sequence, Finish.NO_ROOM)
 
     def _runnable(self) -> list[Sequence]:
         return [s for s in self.active if s.state is State.RUNNING and not s.in_flight]
@@ -132,13 +149,15 @@ class Scheduler:
         return True
 
     def _take(self, step: Step, sequence: Sequence, most: int) -> int:
-        start, sampling = sequence.computed, sequence.sampling
-        tokens = sequence.tokens[start : start + most]
+        # A prompt's next chunk may follow the last down the pipeline, as stages keep their order.
+        start, sampling = sequence.computed + sequence.in_flight, sequence.sampling
+        if not (tokens := sequence.tokens[start : start + most]):
+            return 0
         draw = None
         if sampling and start + len(tokens) == len(sequence.tokens):
             history = list(sequence.tokens) if sampling.has_penalties else []
             draw = Draw(sampling, len(sequence.tokens), sequence.prompt_length, history)
-        sequence.in_flight = True
+        sequence.in_flight += len(tokens)
         step.sequences.append(sequence)
         step.chunks.append(Chunk(tokens, start, sequence.blocks, draw))
         return len(tokens)

@@ -20,6 +20,7 @@ class Finish(Enum):
     LENGTH = auto()
     CANCELLED = auto()
     NOT_A_NUMBER = auto()
+    NO_ROOM = auto()  # it needs blocks that a stuck transfer holds
 
 
 @dataclass(eq=False)
@@ -36,7 +37,7 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     computed: int = 0
     published: int = 0  # leading blocks that have been offered to the prefix cache
-    in_flight: bool = False  # part of a step that has not come back
+    in_flight: int = 0  # tokens after those, in steps that have not come back
     cached_tokens: int | None = None  # the prefix hit when it first got blocks
     unsent: list[Token] = field(default_factory=list)
 

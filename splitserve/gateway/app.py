@@ -19,6 +19,7 @@ from splitserve.gateway.routers import Routers
 from splitserve.lifecycle import Listener
 from splitserve.messages import to_json
 from splitserve.network import join_address, listen, local_name
+from splitserve.v1.router_pb2 import ExpertLoadRequest, StatusRequest
 
 MAX_BODY_BYTES = 32 << 20
 
@@ -39,7 +40,7 @@ def make_app(routers: Routers) -> FastAPI:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        model = (await routers.status()).model
+        model = (await routers.ask("Status", StatusRequest())).model
         entry = {
             "id": model.name,
             "object": "model",
@@ -57,7 +58,18 @@ def make_app(routers: Routers) -> FastAPI:
 
     @app.get("/status")
     async def status() -> Response:
-        return JSONResponse(to_json(await routers.status()))
+        return JSONResponse(to_json(await routers.ask("Status", StatusRequest())))
+
+    @app.get("/expert-load")
+    async def expert_load() -> Response:
+        reply = await routers.ask("ExpertLoad", ExpertLoadRequest())
+        counts = {
+            role: {
+                i: list(layer.tokens) for i, layer in sorted(getattr(reply, role).layers.items())
+            }
+            for role in ("prefill", "decode")
+        }
+        return JSONResponse({"format_version": 1, **counts})
 
     @app.exception_handler(ApiError)
     async def refuse(request: Request, error: ApiError) -> Response:

@@ -68,6 +68,7 @@ class GenerationBody(Body):
     cache_salt: str = ""
     n: Int32 | None = None
     max_tokens: Int32 | None = None
+    max_completion_tokens: Int32 | None = None
     min_tokens: Int32 = 0
     stop: list[str] = []
     stop_token_ids: list[TokenId] = []
@@ -103,7 +104,10 @@ class GenerationBody(Body):
 
     def to_grpc(self) -> GenerateRequest:
         shared = GenerationBody.model_fields.keys() & GenerateRequest.DESCRIPTOR.fields_by_name
-        return GenerateRequest(**{name: getattr(self, name) for name in shared})
+        request = GenerateRequest(**{name: getattr(self, name) for name in shared})
+        if self.max_completion_tokens is not None:
+            request.max_tokens = self.max_completion_tokens
+        return request
 
 
 class TextPart(Body):
@@ -136,7 +140,6 @@ class Message(Body):
 
 class ChatBody(GenerationBody):
     messages: Annotated[list[Message], Field(min_length=1)]
-    max_completion_tokens: Int32 | None = None
     logprobs: bool = False
     top_logprobs: Int32 = 0
     chat_template_kwargs: dict[str, Any] = {}
@@ -147,8 +150,6 @@ class ChatBody(GenerationBody):
         request = super().to_grpc()
         request.messages.extend(message.to_grpc() for message in self.messages)
         request.chat_template_kwargs_json = json.dumps(self.chat_template_kwargs)
-        if self.max_completion_tokens is not None:
-            request.max_tokens = self.max_completion_tokens
         if self.logprobs:
             request.logprobs = self.top_logprobs
         return request

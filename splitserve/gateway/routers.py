@@ -2,15 +2,17 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
+from typing import Any
 
 import grpc
+from google.protobuf.message import Message
 
 from splitserve.gateway.errors import ApiError
 from splitserve.rpc import is_serving, open_channel
-from splitserve.v1.router_pb2 import GenerateReply, GenerateRequest, StatusReply, StatusRequest
+from splitserve.v1.router_pb2 import GenerateReply, GenerateRequest
 from splitserve.v1.router_pb2_grpc import RouterStub
 
-_STATUS_SECONDS = 5
+_ASK_SECONDS = 15
 
 
 class Routers:
@@ -23,13 +25,13 @@ class Routers:
     async def any_serving(self) -> bool:
         return any(await asyncio.gather(*map(is_serving, self._channels)))
 
-    async def status(self) -> StatusReply:
+    async def ask(self, method: str, request: Message) -> Any:
         for stub in self._stubs:
             try:
-                return await stub.Status(StatusRequest(), timeout=_STATUS_SECONDS)
+                return await getattr(stub, method)(request, timeout=_ASK_SECONDS)
             except grpc.aio.AioRpcError as error:
-                reason = error.details()
-        raise ApiError(503, f"No router answers: {reason}")
+                failure = ApiError.from_rpc(error)
+        raise failure
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateReply]:
         """Ends after the reply that has the usage, or raises ApiError."""

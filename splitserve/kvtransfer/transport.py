@@ -2,7 +2,7 @@
 
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,8 +35,8 @@ class Transport(Protocol):
     def close(self) -> None: ...
 
 
-def uncancellable_future() -> Future[None]:
+def uncancellable_future() -> Future[Any]:
     """Cancelling would claim that writes have stopped when they have not."""
-    future: Future[None] = Future()
+    future: Future[Any] = Future()
     future.set_running_or_notify_cancel()
     return future

@@ -1,15 +1,27 @@
 """One step's tokens, as tensors."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
 from splitserve.kernels.interface import Pages
 
 
+class Round(NamedTuple):
+    """What replicas that share experts agree on before a step: each field is their largest."""
+
+    tokens: int
+    has_prompts: bool
+    wants_logits: bool
+
+
 @dataclass(frozen=True)
 class Batch:
-    """Sequences that attend in absorbed form come first, then those in expanded form."""
+    """Sequences that attend in absorbed form come first, then those in expanded form.
+
+    An idle replica's batch is empty, and only joins the exchanges of experts.
+    """
 
     tokens: Tensor  # [T] int64
     positions: Tensor  # [T] int32
@@ -17,3 +29,4 @@ class Batch:
     absorbed: Pages | None
     expanded: Pages | None
     logit_rows: Tensor  # int64: the tokens whose successors are wanted
+    round: Round

@@ -1,24 +1,29 @@
-"""The paged cache's memory."""
+"""The paged cache's memory on one rank."""
 
 import torch
 from torch import Tensor
 
 from splitserve.model.cache_spec import CacheSpec
 
+_VIEWED_AS = {"bfloat16": torch.bfloat16, "float32": torch.float32, "fp8": torch.uint8}
+
 
 class KvCache:
     """Never cleared: kernels read only entries that were written."""
 
-    def __init__(self, spec: CacheSpec, blocks: int) -> None:
+    def __init__(self, spec: CacheSpec, layers: range, blocks: int) -> None:
         self.spec = spec
-        self.memory = torch.empty(blocks, spec.block_bytes, dtype=torch.uint8)
-        self._views = {
-            (part.group.name, part.layer): self.memory[:, part.offset : part.offset + part.size]
-            .view(getattr(torch, part.group.dtype))
-            .unflatten(1, (spec.block_size, part.group.width))
-            for part in spec.parts()
+        self.piece = spec.piece(layers)
+        self.memory = torch.empty(blocks, len(self.piece), dtype=torch.uint8)
+        self._views: dict[tuple[str, int], Tensor] = {
+            (part.group.name, part.layer): self.memory.narrow(
+                1, part.offset - self.piece.start, part.size
+            )
+            .view(_VIEWED_AS[part.group.dtype])
+            .unflatten(1, (spec.block_size, -1))
+            for part in spec.parts
+            if part.layer in layers
         }
 
     def entries(self, group: str, layer: int) -> Tensor:  # [blocks, block size, width]
-        view: Tensor = self._views[group, layer]
-        return view
+        return self._views[group, layer]

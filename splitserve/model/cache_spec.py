@@ -1,10 +1,11 @@
-"""What a model caches. The pool and the hand-off read this and know no model."""
+"""What a model caches. The pool, the hand-off and the planner read this and know no model."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 DType = Literal["bfloat16", "float32"]
+CacheDType = DType | Literal["fp8"]
 ELEMENT_BYTES: dict[DType, int] = {"bfloat16": 2, "float32": 4}
 
 _ALIGNMENT = 8
@@ -16,8 +17,8 @@ class CacheGroup:
 
     name: str
     layers: range
-    width: int
-    dtype: DType
+    dtype: CacheDType
+    entry_bytes: int  # with any scales, which therefore travel with the blocks
 
 
 @dataclass(frozen=True)
@@ -35,16 +36,24 @@ class CacheSpec:
     groups: tuple[CacheGroup, ...]
     block_size: int
 
-    def parts(self) -> Iterator[CachePart]:
-        """In layer order, so that any run of layers is one contiguous piece of a block."""
-        offset = 0
+    @cached_property
+    def parts(self) -> list[CachePart]:
+        """In layer order, so that a pipeline stage holds one contiguous piece of each block."""
+        parts, offset = [], 0
         for layer in sorted({layer for group in self.groups for layer in group.layers}):
             for group in self.groups:
                 if layer in group.layers:
-                    size = self.block_size * group.width * ELEMENT_BYTES[group.dtype]
-                    yield CachePart(group, layer, offset, size)
-                    offset += size + -size % _ALIGNMENT
+                    parts.append(
+                        CachePart(group, layer, offset, self.block_size * group.entry_bytes)
+                    )
+                    offset += parts[-1].size + -parts[-1].size % _ALIGNMENT
+        return parts
+
+    def piece(self, layers: range) -> range:
+        """The bytes of a block that belong to these layers."""
+        held = [part for part in self.parts if part.layer in layers]
+        return range(held[0].offset, held[-1].offset + held[-1].size + -held[-1].size % _ALIGNMENT)
 
     @property
-    def block_bytes(self) -> int:
-        return sum(part.size + -part.size % _ALIGNMENT for part in self.parts())
+    def token_bytes(self) -> int:
+        return sum(part.group.entry_bytes for part in self.parts)

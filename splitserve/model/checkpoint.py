@@ -10,14 +10,15 @@ from safetensors import SafetensorError, safe_open
 
 from splitserve.errors import UserError
 from splitserve.jsonfile import read_json_object
-from splitserve.model.cache_spec import DType
+from splitserve.kernels.formats import FP8_BLOCK, ceil_div
 from splitserve.model.config import ModelConfig, read_config
-from splitserve.model.tensors import expected_tensors
+from splitserve.model.tensors import expected_tensors, may_be_fp8
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 
 _FLOAT_TYPES = ("BF16", "F16", "F32")
+_FP8 = "F8_E4M3"
 _HASH_WHOLE_BELOW = 4 << 30
 _SAMPLE_BYTES = 4096
 _READ_BYTES = 1 << 20
@@ -43,12 +44,6 @@ class Checkpoint:
     def size(self) -> int:
         return sum(tensor.size for tensor in self.tensors.values())
 
-    @property
-    def natural_dtype(self) -> DType:
-        """The narrowest type that holds the stored weights exactly."""
-        is_narrow = self.tensors["model.embed_tokens.weight"].dtype == "BF16"
-        return "bfloat16" if is_narrow else "float32"
-
     def fingerprint(self) -> str:
         """Tells weights apart, however they are sharded. Large checkpoints are sampled."""
         whole = self.size < _HASH_WHOLE_BELOW
@@ -73,6 +68,9 @@ def open_checkpoint(folder: Path) -> Checkpoint:
         name: tensor for path in weight_files(folder) for name, tensor in read_header(path).items()
     }
     expected = expected_tensors(config)
+    quantised = {name for name in filter(may_be_fp8, expected) if _type_of(stored, name) == _FP8}
+    for name in sorted(quantised):
+        expected[f"{name}_scale_inv"] = tuple(ceil_div(n, FP8_BLOCK) for n in expected[name])
     if missing := [name for name in expected if name not in stored]:
         more = f" and {len(missing) - 1} more tensors" if len(missing) > 1 else ""
         raise UserError(f"{folder} is incomplete: it lacks {missing[0]}{more}. {_REMEDY}")
@@ -83,12 +81,19 @@ def open_checkpoint(folder: Path) -> Checkpoint:
                 f"{tensor.file} holds {name} with shape {list(tensor.shape)}, but config.json "
                 f"calls for {list(shape)}. Use the config that came with these weights."
             )
-        if tensor.dtype not in _FLOAT_TYPES:
+        if tensor.dtype not in _FLOAT_TYPES and name not in quantised:
             raise UserError(
                 f"{tensor.file} holds {name} as {tensor.dtype}; "
-                f"the supported types are {', '.join(_FLOAT_TYPES)}."
+                f"the supported types are {', '.join(_FLOAT_TYPES)} and, for projections, {_FP8}."
             )
-    return Checkpoint(folder, config, {name: stored[name] for name in expected})
+    # The files know their own types better than the config does.
+    is_narrow = stored["model.embed_tokens.weight"].dtype == "BF16"
+    types = {"dtype": "bfloat16" if is_narrow else "float32", "is_fp8": bool(quantised)}
+    return Checkpoint(folder, config.model_copy(update=types), {n: stored[n] for n in expected})
+
+
+def _type_of(stored: dict[str, StoredTensor], name: str) -> str | None:
+    return stored[name].dtype if name in stored else None
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -9,8 +9,9 @@ from pydantic import AliasChoices, Field, NonNegativeInt, PositiveFloat, Positiv
 
 from splitserve.errors import UserError, describe_invalid
 from splitserve.jsonfile import read_json_object
+from splitserve.kernels.formats import FP8_BLOCK, fp8_entry_bytes
 from splitserve.kernels.gate import Gate
-from splitserve.model.cache_spec import CacheGroup, CacheSpec, DType
+from splitserve.model.cache_spec import ELEMENT_BYTES, CacheDType, CacheGroup, CacheSpec
 
 MODEL_TYPES = ("deepseek_v2", "deepseek_v3")
 LATENT_NORM_EPS = 1e-6  # DeepSeek's code does not pass `rms_norm_eps` to the two latent norms
@@ -74,13 +75,17 @@ class ModelConfig(pydantic.BaseModel, frozen=True):
     norm_topk_prob: bool
     routed_scaling_factor: float = 1.0
 
+    # How the files store the weights. The planner, which has only the config, goes by these.
+    dtype: Annotated[str, Field(validation_alias=AliasChoices("dtype", "torch_dtype"))] = "bfloat16"
+    is_fp8: bool = False
+
     @pydantic.model_validator(mode="after")
     def _check_consistency(self) -> Self:
         rope, pairs = self.rope_parameters, self.qk_rope_head_dim // 2
         factor_counts = {len(rope.short_factor), len(rope.long_factor)}
         if rope.rope_type == "longrope" and factor_counts != {pairs}:
             raise ValueError(f"longrope needs {pairs} values in short_factor and in long_factor")
-        if any(map(self.has_experts, range(self.num_hidden_layers))):
+        if self.expert_layers:
             gate = self.gate
             group_size, rest = divmod(gate.experts, gate.groups)
             if rest or gate.top_groups > gate.groups or group_size < gate.group_score_terms:
@@ -92,6 +97,14 @@ class ModelConfig(pydantic.BaseModel, frozen=True):
     def has_experts(self, layer: int) -> bool:
         is_sparse = layer >= self.first_k_dense_replace and layer % self.moe_layer_freq == 0
         return is_sparse and self.n_routed_experts > 0
+
+    @property
+    def expert_layers(self) -> list[int]:
+        return list(filter(self.has_experts, range(self.num_hidden_layers)))
+
+    @property
+    def shared_size(self) -> int:
+        return self.moe_intermediate_size * self.n_shared_experts
 
     @property
     def gate(self) -> Gate:
@@ -135,10 +148,15 @@ class ModelConfig(pydantic.BaseModel, frozen=True):
         is_long = context_length > rope.original_max_position_embeddings
         return rope.long_factor if is_long else rope.short_factor
 
-    def cache_spec(self, dtype: DType, block_size: int) -> CacheSpec:
-        width = self.kv_lora_rank + self.qk_rope_head_dim
+    def cache_spec(self, dtype: CacheDType, block_size: int) -> CacheSpec:
+        latent, rope = self.kv_lora_rank, self.qk_rope_head_dim
+        size = (
+            fp8_entry_bytes(latent, rope)
+            if dtype == "fp8"
+            else (latent + rope) * ELEMENT_BYTES[dtype]
+        )
         return CacheSpec(
-            (CacheGroup("latent", range(self.num_hidden_layers), width, dtype),), block_size
+            (CacheGroup("latent", range(self.num_hidden_layers), dtype, size),), block_size
         )
 
 
@@ -150,22 +168,31 @@ def read_config(path: Path) -> ModelConfig:
             f"{path} has model_type {model_type!r}, which is not supported. "
             f"splitserve serves {' and '.join(MODEL_TYPES)} (DeepSeek-V2, V3 and R1)."
         )
-    if quantization := raw.get("quantization_config"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        raise UserError(
-            f"{path} describes weights quantised as {method!r}, which is not supported. "
-            "Use a bfloat16 copy of the checkpoint."
-        )
     is_v3 = model_type == "deepseek_v3"
     implied = {
         "topk_method": "noaux_tc" if is_v3 else "greedy",
         "scoring_func": "sigmoid" if is_v3 else "softmax",
         "norm_topk_prob": is_v3,
     }
+    derived = {"rope_parameters": _rope_fields(raw), "is_fp8": _is_fp8(raw, path)}
     try:
-        return ModelConfig.model_validate(implied | raw | {"rope_parameters": _rope_fields(raw)})
+        return ModelConfig.model_validate(implied | raw | derived)
     except pydantic.ValidationError as error:
         raise UserError(f"{path} cannot be served: {describe_invalid(error.errors())}.") from None
+
+
+def _is_fp8(raw: dict[str, Any], path: Path) -> bool:
+    if not (settings := raw.get("quantization_config")):
+        return False
+    settings = settings if isinstance(settings, dict) else {}
+    wanted = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [FP8_BLOCK, FP8_BLOCK]}
+    for name, value in wanted.items():
+        if (given := ({"fmt": "e4m3"} | settings).get(name)) != value:
+            raise UserError(
+                f"{path} describes weights quantised with {name} {given!r}, which is not "
+                f"supported. Use unquantised weights, or FP8 in {FP8_BLOCK}-wide square blocks."
+            )
+    return True
 
 
 def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:

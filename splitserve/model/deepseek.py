@@ -1,6 +1,6 @@
-"""DeepSeek-V2, V3 and R1."""
+"""DeepSeek-V2, V3 and R1, as one rank's share of them."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -9,59 +9,106 @@ from splitserve.kernels.interface import Kernels
 from splitserve.model.attention import LatentAttention, absorbing_is_cheaper
 from splitserve.model.batch import Batch
 from splitserve.model.cache import KvCache
+from splitserve.model.collectives import Collectives
 from splitserve.model.config import ModelConfig
+from splitserve.model.expert_exchange import ExpertExchange
 from splitserve.model.feed_forward import FeedForward, MixtureOfExperts
+from splitserve.model.parts import Parts
 from splitserve.model.rope import Rope
-from splitserve.model.weights import WeightReader
+from splitserve.model.share import Share
+from splitserve.model.weights import Progress, WeightReader
+
+_EMBEDDING = "model.embed_tokens.weight"
 
 
 class Layer:
-    def __init__(
-        self, config: ModelConfig, kernels: Kernels[Any], read: WeightReader, index: int
-    ) -> None:
+    def __init__(self, parts: Parts, index: int, exchange: ExpertExchange | None) -> None:
         prefix = f"model.layers.{index}"
         self.index = index
-        self.attention_norm = read.vector(f"{prefix}.input_layernorm.weight")
-        self.attention = LatentAttention(config, kernels, read, f"{prefix}.self_attn")
-        self.feed_forward_norm = read.vector(f"{prefix}.post_attention_layernorm.weight")
+        self.attention_norm = parts.vector(f"{prefix}.input_layernorm.weight")
+        self.attention = LatentAttention(parts, f"{prefix}.self_attn")
+        self.feed_forward_norm = parts.vector(f"{prefix}.post_attention_layernorm.weight")
         self.feed_forward = (
-            MixtureOfExperts(config, kernels, read, f"{prefix}.mlp")
-            if config.has_experts(index)
-            else FeedForward(kernels, read, f"{prefix}.mlp")
+            MixtureOfExperts(parts, f"{prefix}.mlp", parts.share.experts[index], exchange)
+            if parts.config.has_experts(index)
+            else FeedForward(parts, f"{prefix}.mlp", parts.config.intermediate_size)
         )
 
 
 class DeepSeek:
     def __init__(
-        self, config: ModelConfig, kernels: Kernels[Any], read: WeightReader, context_length: int
+        self,
+        parts: Parts,
+        context_length: int,
+        exchange: ExpertExchange | None = None,
+        progress: Progress = lambda fraction: None,
     ) -> None:
-        self.config = config
-        self.kernels = kernels
+        config, share = parts.config, parts.share
+        self.config, self.kernels, self.place = config, parts.kernels, share.place
+        self.collectives = parts.collectives
         self.rope = Rope(config, context_length)
-        self.embedding = read("model.embed_tokens.weight").clone()
-        self.layers = [Layer(config, kernels, read, i) for i in range(config.num_hidden_layers)]
-        self.norm = read.vector("model.norm.weight")
-        self.head = kernels.pack(
-            [self.embedding if config.tie_word_embeddings else read("lm_head.weight")]
-        )
+        self.vocabulary = self.place.tensor_share(config.vocab_size)
+        if self.place.is_first_stage:
+            table = parts.read.matrix(_EMBEDDING, self.vocabulary)
+            self.embedding = parts.keep(table.to(self.kernels.stored_type(table)).clone())
+        self.layers = []
+        for index in share.layers:
+            self.layers.append(Layer(parts, index, exchange))
+            progress(len(self.layers) / len(share.layers))
+        if self.place.is_last_stage:
+            self.norm = parts.vector("model.norm.weight")
+            head = _EMBEDDING if config.tie_word_embeddings else "lm_head.weight"
+            self.head = parts.pack([parts.read.matrix(head, self.vocabulary)])
+        self.weight_bytes = parts.weight_bytes
+
+    @classmethod
+    def whole(
+        cls, config: ModelConfig, kernels: Kernels[Any], read: WeightReader, context_length: int
+    ) -> Self:
+        share = Share.whole(config)
+        return cls(Parts(config, share, kernels, Collectives(share.place), read), context_length)
 
     def absorbs(self, queries: int, context: int) -> bool:
         return absorbing_is_cheaper(self.config, queries, context)
 
-    def forward(self, batch: Batch, cache: KvCache) -> Tensor:
-        """Caches the batch's tokens and returns float32 logits for `batch.logit_rows`."""
-        kernels, eps = self.kernels, self.config.rms_norm_eps
+    def expert_counts(self) -> dict[int, Tensor]:
+        """The tokens routed to each expert so far, by layer."""
+        return {
+            layer.index: layer.feed_forward.token_counts
+            for layer in self.layers
+            if isinstance(layer.feed_forward, MixtureOfExperts)
+        }
+
+    def forward(self, batch: Batch, cache: KvCache) -> Tensor | None:
+        """Caches the batch's tokens. The rank that samples gets the wanted logits, in float32."""
+        kernels, collectives, eps = self.kernels, self.collectives, self.config.rms_norm_eps
         turns = self.rope.turns(batch.positions)
-        residual = self.embedding[batch.tokens].to(kernels.activation_dtype)
-        update = None
+        residual, update = self._enter(batch.tokens), None
         for layer in self.layers:
+            collectives.pulse += 1
             entries = cache.entries("latent", layer.index)
             x = kernels.rms_norm(residual, layer.attention_norm, eps, update)
             q = layer.attention.store(x, turns, entries, batch)
-            if layer is self.layers[-1] and not batch.logit_rows.numel():
-                return torch.empty(0, self.config.vocab_size)  # the rest would change no entry
-            update = layer.attention.attend(q, entries, batch)
+            if layer.index == self.config.num_hidden_layers - 1 and not batch.round.wants_logits:
+                return None  # the rest would change no entry
+            update = collectives.sum(layer.attention.attend(q, entries, batch))
             x = kernels.rms_norm(residual, layer.feed_forward_norm, eps, update)
-            update = layer.feed_forward(x)
-        x = kernels.rms_norm(residual, self.norm, eps, update)
-        return kernels.linear(x[batch.logit_rows], self.head).float()
+            update = collectives.sum(layer.feed_forward(x, batch.round))
+        if not self.place.is_last_stage:
+            collectives.send_to_next_stage(residual if update is None else residual + update)
+        elif batch.logit_rows.numel():
+            x = kernels.rms_norm(residual, self.norm, eps, update)
+            logits = kernels.linear(x[batch.logit_rows], self.head).float()
+            return collectives.gather_columns(logits, self.config.vocab_size)
+        return None
+
+    def _enter(self, tokens: Tensor) -> Tensor:
+        dtype = self.kernels.activation_dtype
+        if not self.place.is_first_stage:
+            hidden = torch.empty(len(tokens), self.config.hidden_size, dtype=dtype)
+            return self.collectives.receive_from_previous_stage(hidden)
+        if self.place.layout.tp == 1:
+            return self.embedding[tokens].to(dtype)
+        rows = tokens - self.vocabulary.start
+        held = rows.clamp(0, len(self.vocabulary) - 1)
+        return self.collectives.sum(self.embedding[held].to(dtype) * (rows == held)[:, None])

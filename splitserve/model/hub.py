@@ -2,28 +2,45 @@
 
 import contextlib
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from splitserve.errors import UserError
 from splitserve.model.checkpoint import INDEX_FILE, Checkpoint, open_checkpoint, weight_files
-from splitserve.model.config import read_config
+from splitserve.model.config import ModelConfig, read_config
 from splitserve.text.files import TEXT_FILES
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
-def find_checkpoint(model: str) -> Checkpoint:
+def find_config(model: str) -> Path:
+    """MODEL may also be the config file itself."""
+    path = Path(model).expanduser()
+    if path.exists():
+        return path / "config.json" if path.is_dir() else path
+    _check_is_name(model)
+    return _snapshot(model, ["config.json"]) / "config.json"
+
+
+def _check_is_name(model: str) -> None:
+    if not _HUB_NAME.fullmatch(model) or model.endswith(".json"):
+        raise UserError(f"{model} is neither a folder nor a Hugging Face name such as org/model.")
+
+
+def find_checkpoint(model: str, check: Callable[[ModelConfig], object] | None = None) -> Checkpoint:
+    """`check` may refuse a model's config before its weights are downloaded."""
     folder = Path(model).expanduser()
     if folder.is_dir():
         return open_checkpoint(folder)
     if folder.exists():
         raise UserError(f"{model} is a file. Give the folder with config.json and the weights.")
-    if not _HUB_NAME.fullmatch(model):
-        raise UserError(f"{model} is neither a folder nor a Hugging Face name such as org/model.")
+    _check_is_name(model)
     # Weights are fetched last, so a copy with whole weights needs no network.
     with contextlib.suppress(UserError):
         return open_checkpoint(_snapshot(model, ["config.json"], offline=True))
-    read_config(_snapshot(model, ["config.json"]) / "config.json")  # refuse before downloading
+    config = read_config(find_config(model))
+    if check:
+        check(config)
     return open_checkpoint(download(model))
 
 

@@ -1,5 +1,7 @@
 """The tensors that a config calls for, by published name and shape."""
 
+import math
+
 from splitserve.model.config import ModelConfig
 
 Shapes = dict[str, tuple[int, ...]]
@@ -16,6 +18,15 @@ def expected_tensors(config: ModelConfig) -> Shapes:
     for layer in range(config.num_hidden_layers):
         shapes |= _under(f"model.layers.{layer}", _layer(config, layer))
     return shapes
+
+
+def may_be_fp8(name: str) -> bool:
+    """Embeddings, norms and gates are never quantised."""
+    return "_proj" in name
+
+
+def count_parameters(config: ModelConfig) -> int:
+    return sum(map(math.prod, expected_tensors(config).values()))
 
 
 def _under(prefix: str, shapes: Shapes) -> Shapes:
@@ -63,7 +74,7 @@ def _experts(config: ModelConfig) -> Shapes:
     if config.topk_method == "noaux_tc":
         shapes["gate.e_score_correction_bias"] = (config.n_routed_experts,)
     if config.n_shared_experts:
-        shapes |= _under("shared_experts", _mlp(hidden, inner * config.n_shared_experts))
+        shapes |= _under("shared_experts", _mlp(hidden, config.shared_size))
     for expert in range(config.n_routed_experts):
         shapes |= _under(f"experts.{expert}", _mlp(hidden, inner))
     return shapes

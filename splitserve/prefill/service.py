@@ -30,6 +30,15 @@ class PrefillService(PrefillServicer):
         self._replica = replica
         self._engine = replica.engine
         self._block_size = replica.info.block_size
+        self._sources = [
+            Source(
+                name=source.peer.name,
+                endpoint=source.peer.endpoint,
+                first_layer=source.layers.start,
+                layer_count=len(source.layers),
+            )
+            for source in replica.team.sources
+        ]
 
     async def Handoff(  # type: ignore[override]
         self, request_iterator: AsyncIterator[HandoffRequest], context: Context
@@ -41,10 +50,9 @@ class PrefillService(PrefillServicer):
         sequence = Sequence(tokens, hashes, None, len(tokens))
         with suppress(CallerGoneError), self._engine.running(sequence):
             await self._engine.until(sequence, lambda: sequence.blocks)
-            peer = self._replica.rank.transport.peer
             accepted = HandoffReply.Accepted(
                 cached_tokens=sequence.cached_tokens or 0,
-                sources=[Source(name=peer.name, endpoint=peer.endpoint)],
+                sources=self._sources,
             )
             await send(context, HandoffReply(accepted=accepted))
             await self._announce(sequence, request.first_token // self._block_size, context)
@@ -79,7 +87,7 @@ class PrefillService(PrefillServicer):
             news = HandoffReply.Blocks(
                 first_token=announced * self._block_size,
                 block_ids=blocks,
-                checksums=await self._replica.rank.checksums(blocks),
+                checksums=await self._replica.team.checksums(blocks),
             )
             await send(context, HandoffReply(blocks=news))
             announced += len(blocks)

@@ -32,7 +32,7 @@ class Answer:
             if is_final:
                 text += self._detokenizer.rest()
             may_stop = len(self.tokens) > self._job.sampling.min_tokens
-            reply.text += self._stops.push(text) if may_stop else text
+            reply.text += self._stops.push(text, may_stop)
             if self._stops.matched is not None:
                 reply.finish_reason = FINISH_REASON_STOP
                 break

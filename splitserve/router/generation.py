@@ -66,6 +66,8 @@ class Generation:
         request = DecodeRequest(
             request_id=job.id, prompt=job.prompt, cache_salt=job.cache_salt, sampling=job.sampling
         )
+        room = self._placement.decode.info.max_model_len - len(job.prompt)
+        request.sampling.max_tokens = min(job.sampling.max_tokens, room)
         request.sampling.seed = (job.sampling.seed + index * _SEED_STEP) % 2**64
         if prefill and index == 0:
             offer = PrefillOffer(worker_id=prefill.info.worker_id, address=prefill.info.address)

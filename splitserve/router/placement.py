@@ -52,7 +52,7 @@ class Placer:
             candidates = [_candidate(member, uncached(member)) for member in able]
             return able[policy.choose(self._policy, candidates, cost, turn)] if able else None
 
-        decode = best(ROLE_DECODE, length + job.sampling.max_tokens, policy.decode_cost)
+        decode = best(ROLE_DECODE, length + job.least_room, policy.decode_cost)
         if decode is None:
             raise UnavailableError("No decode worker that fits this request is ready.")
         placement = Placement(store, decode, best(ROLE_PREFILL, length - 1, policy.prefill_cost))

@@ -9,6 +9,7 @@ import grpc
 
 from splitserve.errors import UserError
 from splitserve.router.request import Model
+from splitserve.router.status import describe_workers
 from splitserve.router.store import Member, Store
 from splitserve.rpc import CallerGoneError, send
 from splitserve.signature import first_difference
@@ -103,6 +104,7 @@ class Registry(RegistryServicer):
         )
 
     async def _update_health(self) -> None:
-        if len(self._store.members) >= self._awaited_workers:
+        workers = describe_workers(self._store.members.values())
+        if sum(worker.state == "ready" for worker in workers) >= self._awaited_workers:
             self._awaited_workers = 0  # from now on, one decode worker is enough
         await self._set_serving(not self._awaited_workers and self.max_model_len > 0)

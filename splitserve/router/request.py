@@ -36,6 +36,7 @@ class Job:
     cache_salt: str
     answers: int
     sampling: Sampling
+    least_room: int  # below sampling.max_tokens if the caller left the length to the server
     stops: list[str]
     skip_special_tokens: bool
 
@@ -55,6 +56,7 @@ def prepare(request: GenerateRequest, model: Model, max_model_len: int) -> Job:
         cache_salt=request.cache_salt,
         answers=answers,
         sampling=_sampling(request, model, _max_tokens(request, len(prompt), max_model_len)),
+        least_room=_given(request, "max_tokens", max(1, request.min_tokens)),
         stops=list(request.stop),
         skip_special_tokens=_given(request, "skip_special_tokens", True),
     )

@@ -9,6 +9,7 @@ import logging
 from collections import Counter
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import grpc
 
@@ -20,7 +21,7 @@ from splitserve.router.placement import Placer, UnavailableError
 from splitserve.router.policy import PolicyName
 from splitserve.router.registry import ModelOverrides, Registry
 from splitserve.router.request import Job, prepare
-from splitserve.router.status import describe_workers
+from splitserve.router.status import describe_workers, sum_expert_load
 from splitserve.router.store import MemoryStore, Store
 from splitserve.rpc import CallerGoneError, ChannelPool, Server, send
 from splitserve.v1 import router_pb2
@@ -81,6 +82,15 @@ class RouterService(RouterServicer):
         if model:
             reply.model.name, reply.model.max_model_len = model.name, self._registry.max_model_len
         return reply
+
+    async def ExpertLoad(
+        self, request: router_pb2.ExpertLoadRequest, context: grpc.aio.ServicerContext[Any, Any]
+    ) -> router_pb2.ExpertLoadReply:
+        try:
+            return await sum_expert_load(list(self._store.members.values()), self._channels)
+        except grpc.aio.AioRpcError as error:
+            message = f"A worker did not give its counts: {error.details()}"
+            await context.abort(grpc.StatusCode.UNAVAILABLE, message)
 
     async def _prepare(self, request: GenerateRequest) -> Job:
         model, limit = self._registry.model, self._registry.max_model_len

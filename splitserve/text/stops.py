@@ -9,11 +9,12 @@ class StopStrings:
         self._held = ""
         self.matched: str | None = None
 
-    def push(self, text: str) -> str:
+    def push(self, text: str, may_stop: bool = True) -> str:
         """Returns the text that can no longer be part of a stop string."""
-        text = self._held + text
-        # The one that is complete first wins, so the result does not depend on the pieces.
-        found = [(at + len(s), at, s) for s in self._stops if (at := text.find(s)) >= 0]
+        known, text = len(self._held), self._held + text
+        # Of those that the new text completes the first wins, so the pieces' sizes do not matter.
+        starts = [(text.find(stop, max(0, known - len(stop) + 1)), stop) for stop in self._stops]
+        found = [(at + len(stop), at, stop) for at, stop in starts if may_stop and at >= 0]
         if found:
             _, start, self.matched = min(found)
             self._held = ""

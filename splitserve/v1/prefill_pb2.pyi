@@ -122,25 +122,31 @@ Global___HandoffRequest: _TypeAlias = HandoffRequest  # noqa: Y015
 
 @_typing.final
 class Source(_message.Message):
-    """A rank that holds the blocks."""
+    """A rank that holds some layers of the blocks. Tensor-parallel ranks hold the same bytes."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     NAME_FIELD_NUMBER: _builtins.int
     ENDPOINT_FIELD_NUMBER: _builtins.int
+    FIRST_LAYER_FIELD_NUMBER: _builtins.int
+    LAYER_COUNT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Names the rank for as long as it lives."""
     endpoint: _builtins.bytes
     """How the transport reaches its pool."""
+    first_layer: _builtins.int
+    layer_count: _builtins.int
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         endpoint: _builtins.bytes = ...,
+        first_layer: _builtins.int = ...,
+        layer_count: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "first_layer", b"first_layer", "layer_count", b"layer_count", "name", b"name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -185,7 +191,9 @@ class HandoffReply(_message.Message):
         @_builtins.property
         def block_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
         @_builtins.property
-        def checksums(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+        def checksums(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+            """Of whole blocks, whatever the layout."""
+
         def __init__(
             self,
             *,

@@ -123,13 +123,14 @@ class ReplicaInfo(_message.Message):
     ROLE_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
     LAYOUT_FIELD_NUMBER: _builtins.int
-    PIDS_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
     KERNELS_FIELD_NUMBER: _builtins.int
     SIGNATURE_FIELD_NUMBER: _builtins.int
     MODEL_NAME_FIELD_NUMBER: _builtins.int
     VOCAB_SIZE_FIELD_NUMBER: _builtins.int
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
+    REPLICAS_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     replica: _builtins.int
     role: Global___Role.ValueType
@@ -141,8 +142,12 @@ class ReplicaInfo(_message.Message):
     block_size: _builtins.int
     max_model_len: _builtins.int
     """The smaller of --max-model-len and what the cache holds."""
+    replicas: _builtins.int
+    """How many the worker has."""
     @_builtins.property
-    def pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def ranks(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.RankStatus]:
+        """This replica's."""
+
     @_builtins.property
     def signature(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Everything that must be equal on both sides of a hand-off, by name."""
@@ -155,17 +160,18 @@ class ReplicaInfo(_message.Message):
         role: Global___Role.ValueType = ...,
         address: _builtins.str = ...,
         layout: _builtins.str = ...,
-        pids: _abc.Iterable[_builtins.int] | None = ...,
+        ranks: _abc.Iterable[_common_pb2.RankStatus] | None = ...,
         kernels: _builtins.str = ...,
         signature: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         model_name: _builtins.str = ...,
         vocab_size: _builtins.int = ...,
         block_size: _builtins.int = ...,
         max_model_len: _builtins.int = ...,
+        replicas: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_size", b"block_size", "kernels", b"kernels", "layout", b"layout", "max_model_len", b"max_model_len", "model_name", b"model_name", "pids", b"pids", "replica", b"replica", "role", b"role", "signature", b"signature", "vocab_size", b"vocab_size", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_size", b"block_size", "kernels", b"kernels", "layout", b"layout", "max_model_len", b"max_model_len", "model_name", b"model_name", "ranks", b"ranks", "replica", b"replica", "replicas", b"replicas", "role", b"role", "signature", b"signature", "vocab_size", b"vocab_size", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

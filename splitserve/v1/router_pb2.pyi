@@ -436,11 +436,13 @@ class WorkerStatus(_message.Message):
     KV_BLOCKS_FIELD_NUMBER: _builtins.int
     KERNELS_FIELD_NUMBER: _builtins.int
     COUNTERS_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New at each start."""
     role: _builtins.str
     """"prefill" or "decode"."""
     state: _builtins.str
+    """"ready", or "joining" until all its replicas have."""
     layout: _builtins.str
     transport: _builtins.str
     """What carried the latest hand-off, such as "ucx/cma"; before the first, "ucx" or "tcp"."""
@@ -454,6 +456,8 @@ class WorkerStatus(_message.Message):
     def kv_blocks(self) -> _common_pb2.BlockCounts: ...
     @_builtins.property
     def counters(self) -> _common_pb2.WorkerCounters: ...
+    @_builtins.property
+    def ranks(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.RankStatus]: ...
     def __init__(
         self,
         *,
@@ -468,10 +472,11 @@ class WorkerStatus(_message.Message):
         kv_blocks: _common_pb2.BlockCounts | None = ...,
         kernels: _builtins.str = ...,
         counters: _common_pb2.WorkerCounters | None = ...,
+        ranks: _abc.Iterable[_common_pb2.RankStatus] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["counters", b"counters", "kv_blocks", b"kv_blocks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["counters", b"counters", "id", b"id", "kernels", b"kernels", "kv_blocks", b"kv_blocks", "layout", b"layout", "pids", b"pids", "role", b"role", "running", b"running", "state", b"state", "transport", b"transport", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counters", b"counters", "id", b"id", "kernels", b"kernels", "kv_blocks", b"kv_blocks", "layout", b"layout", "pids", b"pids", "ranks", b"ranks", "role", b"role", "running", b"running", "state", b"state", "transport", b"transport", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -534,3 +539,42 @@ class PrefixCacheCounts(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PrefixCacheCounts: _TypeAlias = PrefixCacheCounts  # noqa: Y015
+
+@_typing.final
+class ExpertLoadRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExpertLoadRequest: _TypeAlias = ExpertLoadRequest  # noqa: Y015
+
+@_typing.final
+class ExpertLoadReply(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PREFILL_FIELD_NUMBER: _builtins.int
+    DECODE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def prefill(self) -> _common_pb2.ExpertCounts: ...
+    @_builtins.property
+    def decode(self) -> _common_pb2.ExpertCounts: ...
+    def __init__(
+        self,
+        *,
+        prefill: _common_pb2.ExpertCounts | None = ...,
+        decode: _common_pb2.ExpertCounts | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["decode", b"decode", "prefill", b"prefill"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode", b"decode", "prefill", b"prefill"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExpertLoadReply: _TypeAlias = ExpertLoadReply  # noqa: Y015

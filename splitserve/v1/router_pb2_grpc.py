@@ -44,6 +44,11 @@ class RouterStub:
                 request_serializer=splitserve_dot_v1_dot_router__pb2.StatusRequest.SerializeToString,
                 response_deserializer=splitserve_dot_v1_dot_router__pb2.StatusReply.FromString,
                 _registered_method=True)
+        self.ExpertLoad = channel.unary_unary(
+                '/splitserve.v1.Router/ExpertLoad',
+                request_serializer=splitserve_dot_v1_dot_router__pb2.ExpertLoadRequest.SerializeToString,
+                response_deserializer=splitserve_dot_v1_dot_router__pb2.ExpertLoadReply.FromString,
+                _registered_method=True)
 
 
 class RouterServicer:
@@ -67,6 +72,13 @@ class RouterServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ExpertLoad(self, request, context):
+        """The tokens routed to each expert, summed over the workers of each role.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RouterServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -79,6 +91,11 @@ def add_RouterServicer_to_server(servicer, server):
                     servicer.Status,
                     request_deserializer=splitserve_dot_v1_dot_router__pb2.StatusRequest.FromString,
                     response_serializer=splitserve_dot_v1_dot_router__pb2.StatusReply.SerializeToString,
+            ),
+            'ExpertLoad': grpc.unary_unary_rpc_method_handler(
+                    servicer.ExpertLoad,
+                    request_deserializer=splitserve_dot_v1_dot_router__pb2.ExpertLoadRequest.FromString,
+                    response_serializer=splitserve_dot_v1_dot_router__pb2.ExpertLoadReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -135,6 +152,33 @@ class Router:
             '/splitserve.v1.Router/Status',
             splitserve_dot_v1_dot_router__pb2.StatusRequest.SerializeToString,
             splitserve_dot_v1_dot_router__pb2.StatusReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ExpertLoad(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitserve.v1.Router/ExpertLoad',
+            splitserve_dot_v1_dot_router__pb2.ExpertLoadRequest.SerializeToString,
+            splitserve_dot_v1_dot_router__pb2.ExpertLoadReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -40,6 +40,8 @@ class RouterStub:
     """
     Status: _grpc.UnaryUnaryMultiCallable[_router_pb2.StatusRequest, _router_pb2.StatusReply]
     """The served model, the workers and the counters."""
+    ExpertLoad: _grpc.UnaryUnaryMultiCallable[_router_pb2.ExpertLoadRequest, _router_pb2.ExpertLoadReply]
+    """The tokens routed to each expert, summed over the workers of each role."""
 
 @_typing.type_check_only
 class RouterAsyncStub(RouterStub):
@@ -53,6 +55,8 @@ class RouterAsyncStub(RouterStub):
     """
     Status: _aio.UnaryUnaryMultiCallable[_router_pb2.StatusRequest, _router_pb2.StatusReply]  # type: ignore[assignment]
     """The served model, the workers and the counters."""
+    ExpertLoad: _aio.UnaryUnaryMultiCallable[_router_pb2.ExpertLoadRequest, _router_pb2.ExpertLoadReply]  # type: ignore[assignment]
+    """The tokens routed to each expert, summed over the workers of each role."""
 
 class RouterServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -75,5 +79,13 @@ class RouterServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_router_pb2.StatusReply, _abc.Awaitable[_router_pb2.StatusReply]]:
         """The served model, the workers and the counters."""
+
+    @_abc_1.abstractmethod
+    def ExpertLoad(
+        self,
+        request: _router_pb2.ExpertLoadRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_router_pb2.ExpertLoadReply, _abc.Awaitable[_router_pb2.ExpertLoadReply]]:
+        """The tokens routed to each expert, summed over the workers of each role."""
 
 def add_RouterServicer_to_server(servicer: RouterServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,71 +1,89 @@
-"""One rank: the model, its cache and its transport, each worked from a thread of its own."""
+"""One rank: its share of the model, its cache and its transport, each with its own thread."""
 
-import asyncio
-import ctypes
-import sys
+import traceback
 from concurrent.futures import Future, ThreadPoolExecutor
-
-import numpy as np
-import torch
+from dataclasses import dataclass
 
 from splitserve.engine.runner import Runner
-from splitserve.engine.sampling import Draw, Sampling, Token
+from splitserve.engine.sampling import Token
 from splitserve.engine.sequence import Chunk
-from splitserve.errors import UserError
-from splitserve.kernels.select import select_kernels
-from splitserve.kvtransfer.choose import choose_transport
-from splitserve.kvtransfer.transport import Peer
-from splitserve.model.cache import KvCache
-from splitserve.model.checkpoint import Checkpoint
-from splitserve.model.deepseek import DeepSeek
-from splitserve.model.weights import CheckpointReader, Progress
-from splitserve.worker.settings import WorkerSettings
-from splitserve.worker.sizing import Sizing
+from splitserve.kvtransfer.mapping import plan_reads
+from splitserve.kvtransfer.transport import Peer, TransferError, Transport, uncancellable_future
+from splitserve.model.batch import Round
+from splitserve.model.collectives import PeerLostError
+from splitserve.worker.watchdog import Activity, Watchdog
+
+
+@dataclass(frozen=True)
+class Source:
+    peer: Peer
+    layers: range
+
+
+@dataclass(frozen=True)
+class Delivery:
+    checksums: list[int]  # this rank's terms
+    transport: str
+    failure: str | None = None
 
 
 class Rank:
-    def __init__(
-        self,
-        name: str,
-        settings: WorkerSettings,
-        checkpoint: Checkpoint,
-        sizing: Sizing,
-        advertised_host: str,
-        progress: Progress,
-    ) -> None:
-        choice = choose_transport(settings.transport, settings.host, settings.ucx_devices)
-        kernels = select_kernels(settings.kernels, getattr(torch, sizing.dtype), sizing.threads)
-        cache = KvCache(sizing.cache, sizing.blocks)
-        self.kernels_name, self.transport_kind = kernels.name, choice.kind
-        self.transport = choice.open(name, cache.memory, settings.host, advertised_host)
-        read = CheckpointReader(checkpoint, progress)
-        model = DeepSeek(checkpoint.config, kernels, read, sizing.context_length)
-        _keep_freed_memory()
-        self._runner = Runner(model, cache)
+    """The methods that return futures are those that a replica's first rank calls on all."""
+
+    def __init__(self, runner: Runner, transport: Transport, watchdog: Watchdog) -> None:
+        self._runner = runner
+        self._transport = transport
+        self._watchdog = watchdog
         self._steps = ThreadPoolExecutor(1, "step")
-        self._checksums = ThreadPoolExecutor(1, "checksum")
-        trial = Chunk([0], 0, [0], Draw(Sampling(max_tokens=1), 1, 1, []))
-        if self._steps.submit(self._runner.run, [trial]).result() == [None]:
-            raise UserError(
-                f"The weights in {checkpoint.folder} give NaN, so they are damaged. "
-                "Download or copy the checkpoint again."
-            )
+        self._chores = ThreadPoolExecutor(1, "checksum")
+        self._is_stepping = False
+        watchdog.activity = self._activity
 
-    def execute(self, chunks: list[Chunk]) -> asyncio.Future[list[Token | None]]:
-        return asyncio.wrap_future(self._steps.submit(self._runner.run, chunks))
+    def step(self, chunks: list[Chunk], round: Round) -> Future[list[Token | None]]:
+        return self._steps.submit(self._step, chunks, round)
 
-    def checksums(self, blocks: list[int]) -> asyncio.Future[list[int]]:
-        return asyncio.wrap_future(self._checksums.submit(self._runner.checksums, blocks))
+    def checksums(self, blocks: list[int]) -> Future[list[int]]:
+        return self._chores.submit(self._runner.checksums, blocks)
 
-    def read(self, peer: Peer, theirs: list[int], ours: list[int]) -> Future[None]:
-        size = self._runner.cache.spec.block_bytes
-        spans = np.array([(a, b, 1) for a, b in zip(theirs, ours, strict=True)], np.int64) * size
-        return self.transport.read(peer, spans)
+    def expert_counts(self) -> Future[dict[int, list[int]]]:
+        counts = self._runner.model.expert_counts()
+        return self._chores.submit(lambda: {layer: n.tolist() for layer, n in counts.items()})
 
+    def read(self, sources: list[Source], theirs: list[int], ours: list[int]) -> Future[Delivery]:
+        """Fetches this rank's piece of the blocks. Ends only once no byte can land."""
+        cache, place = self._runner.cache, self._runner.model.place
+        delivery: Future[Delivery] = uncancellable_future()
+        try:
+            held = [cache.spec.piece(source.layers) for source in sources]
+            plans = plan_reads(held, cache.piece, theirs, ours, place.rank + theirs[0])
+        except (TransferError, IndexError):
+            delivery.set_result(Delivery([], "", "the prefill ranks hold other layers than these"))
+            return delivery
+        reads = [self._transport.read(sources[i].peer, spans) for i, spans in plans.items()]
 
-def _keep_freed_memory() -> None:
-    """Stops glibc from returning each step's activations, only to fault them in again."""
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        trim_threshold, mmap_threshold = -1, -3
-        libc.mallopt(trim_threshold, 256 << 20)
-        libc.mallopt(mmap_threshold, 32 << 20)
+        def conclude() -> None:  # on the one chore thread, so only one call gets past the check
+            if delivery.done() or not all(read.done() for read in reads):
+                return
+            failure = next((str(error) for read in reads if (error := read.exception())), None)
+            sums = [] if failure else self._runner.checksums(ours)
+            delivery.set_result(Delivery(sums, self._transport.name, failure))
+
+        for read in reads:
+            read.add_done_callback(lambda _: self._chores.submit(conclude))
+        return delivery
+
+    def _step(self, chunks: list[Chunk], round: Round) -> list[Token | None]:
+        self._is_stepping = True
+        try:
+            return self._runner.run(chunks, round)
+        except PeerLostError as error:
+            self._watchdog.lost_peer(error)
+        except Exception as error:  # the other ranks would wait for this one for ever
+            traceback.print_exc()
+            self._watchdog.fail(f"failed in a step: {error!r}")
+        finally:
+            self._is_stepping = False
+
+    def _activity(self) -> Activity:
+        collectives = self._runner.model.collectives
+        return (collectives.pulse, collectives.waiting_in) if self._is_stepping else None

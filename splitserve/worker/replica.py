@@ -6,16 +6,18 @@ from dataclasses import asdict, dataclass, field
 from splitserve.engine.engine import Engine
 from splitserve.errors import InvalidRequestError
 from splitserve.limits import check_token_ids
-from splitserve.v1.common_pb2 import BlockCounts, WorkerCounters
+from splitserve.v1.common_pb2 import BlockCounts, ExpertCounts, WorkerCounters
 from splitserve.v1.registry_pb2 import ReplicaInfo, ReplicaLoad
-from splitserve.worker.rank import Rank
+from splitserve.v1.worker_pb2 import CountExpertsRequest
+from splitserve.v1.worker_pb2_grpc import WorkerServicer
+from splitserve.worker.team import Team
 
 
 @dataclass
 class Replica:
     info: ReplicaInfo
     engine: Engine
-    rank: Rank
+    team: Team
     transport: str  # what carried the latest hand-off
     counters: WorkerCounters = field(default_factory=WorkerCounters)
 
@@ -39,3 +41,12 @@ class Replica:
                 f"1 to {self.info.max_model_len}."
             )
         check_token_ids(tokens, self.info.vocab_size, "prompt")
+
+
+class WorkerService(WorkerServicer):
+    def __init__(self, replica: Replica) -> None:
+        self._team = replica.team
+
+    async def CountExperts(self, request: CountExpertsRequest, context: object) -> ExpertCounts:
+        counts = await self._team.expert_counts()
+        return ExpertCounts(layers={i: ExpertCounts.Layer(tokens=n) for i, n in counts.items()})

@@ -24,6 +24,7 @@ class _Link:
     def __init__(self) -> None:
         self.changes: dict[bytes, bool] = {}
         self.stale = asyncio.Event()
+        self.is_open = True
 
 
 class Reporter:
@@ -40,8 +41,9 @@ class Reporter:
         warned = False
         async with open_channel(router) as channel:
             while True:
+                link = self._links[router] = _Link()
                 try:
-                    async for _ in RegistryStub(channel).Join(self._reports(router)):
+                    async for _ in RegistryStub(channel).Join(self._reports(link)):
                         self.joined.set()
                         warned = False
                 except grpc.aio.AioRpcError as error:
@@ -50,7 +52,8 @@ class Reporter:
                     if not warned:
                         log.warning("The router at %s does not answer; trying on.", router)
                     warned = True
-                self._links.pop(router, None)
+                link.is_open = False
+                link.stale.set()
                 await asyncio.sleep(_RETRY_SECONDS)
 
     def _note_change(self) -> None:
@@ -59,13 +62,12 @@ class Reporter:
             link.changes |= changes
             link.stale.set()
 
-    async def _reports(self, router: str) -> AsyncIterator[JoinRequest]:
-        link = self._links[router] = _Link()
+    async def _reports(self, link: _Link) -> AsyncIterator[JoinRequest]:
         replica = self._replica
         yield JoinRequest(
             info=replica.info, text=self._text, load=replica.load(), stored=self._pool.names()
         )
-        while await link.stale.wait():
+        while await link.stale.wait() and link.is_open:
             link.stale.clear()
             changes, link.changes = link.changes, {}
             yield JoinRequest(

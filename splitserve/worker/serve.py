@@ -1,90 +1,132 @@
-"""A worker's life: check, listen, load, join the routers, and serve until stopped."""
+"""A rank's life. Each replica's first rank listens, joins the routers and schedules; the others
+follow it."""
 
 import asyncio
-import json
-import os
-import secrets
 import socket
 from collections.abc import Callable
 from dataclasses import asdict
 
-import xxhash
-
 from splitserve.engine.block_pool import BlockPool
 from splitserve.engine.engine import Engine
 from splitserve.engine.scheduler import Limits, Scheduler
+from splitserve.errors import UserError
+from splitserve.layout import Place
 from splitserve.lifecycle import Listener, run_together
-from splitserve.model.checkpoint import Checkpoint
-from splitserve.network import is_wildcard, join_address
+from splitserve.model.collectives import PeerLostError
+from splitserve.network import is_loopback, is_wildcard, join_address
 from splitserve.rpc import Server
-from splitserve.signature import PROTOCOL_VERSION
-from splitserve.text.files import TextFiles
 from splitserve.v1.registry_pb2 import ROLE_DECODE, ROLE_PREFILL, ModelText, ReplicaInfo
-from splitserve.worker.rank import Rank
-from splitserve.worker.replica import Replica
+from splitserve.v1.worker_pb2_grpc import add_WorkerServicer_to_server
+from splitserve.worker.lockstep import Lockstep, group_of_first_ranks
+from splitserve.worker.preflight import Preflight
+from splitserve.worker.replica import Replica, WorkerService
 from splitserve.worker.reporter import Reporter
 from splitserve.worker.settings import WorkerSettings
-from splitserve.worker.sizing import Sizing
+from splitserve.worker.startup import Started, start_rank
+from splitserve.worker.team import Team, follow
+from splitserve.worker.watchdog import Watchdog
+from splitserve.worker.world import World
+
+AddService = Callable[[Replica, Server], None]
 
 
-async def serve_worker(
-    settings: WorkerSettings,
-    checkpoint: Checkpoint,
-    text: TextFiles,
-    sizing: Sizing,
-    add_service: Callable[[Replica, Server], None],
-    listener: Listener,
+async def serve_rank(
+    settings: WorkerSettings, checked: Preflight, add_service: AddService, listener: Listener
 ) -> None:
-    worker_id = f"{settings.role}-{secrets.token_hex(4)}"
-    server = Server(settings.host, settings.grpc_port, [settings.role.title()])
-    host = settings.advertise_host or (
-        socket.gethostname() if is_wildcard(settings.host) else settings.host
+    place = Place(settings.layout, settings.launch.rank)
+    server = None
+    if place.leads:
+        port = settings.grpc_port and settings.grpc_port + place.replica
+        server = Server(settings.host, port, [settings.role.title(), "Worker"])
+    world = await asyncio.to_thread(World, place)
+    host = _advertised_host(settings, world)
+    watchdog = await asyncio.to_thread(
+        Watchdog, world, settings.role, settings.rank_timeout, listener.abort
     )
-    rank = await asyncio.to_thread(
-        Rank, worker_id, settings, checkpoint, sizing, host, listener.progress
-    )
-    info = ReplicaInfo(
-        worker_id=worker_id,
-        role=ROLE_PREFILL if settings.role == "prefill" else ROLE_DECODE,
-        address=join_address(host, server.port),
-        layout=str(settings.layout),
-        pids=[os.getpid()],
-        kernels=rank.kernels_name,
-        signature=_signature(checkpoint, text, sizing) | {"transport": rank.transport_kind},
-        model_name=settings.model,
-        vocab_size=checkpoint.config.vocab_size,
-        block_size=settings.block_size,
-        max_model_len=sizing.max_model_len,
-    )
-    limits = Limits(settings.block_size, settings.max_num_seqs, settings.max_num_batched_tokens)
-    engine = Engine(Scheduler(BlockPool(sizing.blocks), limits), rank.execute)
-    replica = Replica(info, engine, rank, rank.transport.name)
-    reporter = Reporter(replica, ModelText(**asdict(text)))
-    add_service(replica, server)
+    try:
+        started = await asyncio.to_thread(
+            start_rank, settings, checked, world, watchdog, host, listener.progress
+        )
+        links = list(world.link("team", place.replica_ranks).values())
+        group = group_of_first_ranks(world) if checked.plan.footprint.exchange else None
+        watchdog.is_serving = True
+        if server is None:
+            listener.ready(host, f"{started.worker_id}, rank {place.rank}")
+            await asyncio.to_thread(follow, started.rank, links[0])
+            raise PeerLostError("its replica's first rank hung up")
+        lockstep = None if group is None else Lockstep(world, group)
+        team = Team(started.rank, links, place.layout.tp, started.sources, lockstep)
+        info = _describe(settings, checked, started, join_address(host, server.port))
+        replica = Replica(info, _engine(settings, started, team), team, info.signature["transport"])
+        if lockstep:
+            lockstep.on_awaited = replica.engine.wake
+        add_service(replica, server)
+        await _lead(replica, server, ModelText(**asdict(checked.text)), settings, listener)
+    except PeerLostError as error:
+        await asyncio.to_thread(watchdog.lost_peer, error)
+
+
+async def _lead(
+    replica: Replica, server: Server, text: ModelText, settings: WorkerSettings, listener: Listener
+) -> None:
+    info, reporter = replica.info, Reporter(replica, text)
+    add_WorkerServicer_to_server(WorkerService(replica), server.grpc)
     await server.set_serving(True)
     await server.grpc.start()
 
     async def announce() -> None:
         await reporter.joined.wait()
+        tokens = replica.engine.scheduler.pool.total * info.block_size * info.replicas
         listener.ready(
             info.address,
-            f"{worker_id}: {info.layout}, {info.kernels} kernels, {replica.transport}, "
-            f"cache of {sizing.blocks * settings.block_size:,} tokens",
+            f"{info.worker_id}: {info.layout}, {info.kernels} kernels, {replica.transport}, "
+            f"cache of {tokens:,} tokens",
         )
 
-    await run_together(engine.run(), announce(), *map(reporter.stay_joined, settings.routers))
+    await run_together(
+        replica.engine.run(), announce(), *map(reporter.stay_joined, settings.routers)
+    )
 
 
-def _signature(checkpoint: Checkpoint, text: TextFiles, sizing: Sizing) -> dict[str, str]:
-    config = checkpoint.config
-    fields = config.model_dump(exclude={"max_position_embeddings"})
-    rope = fields.pop("rope_parameters")
-    rope["long_factor"] = rope["short_factor"] = config.longrope_factors(sizing.context_length)
-    fields |= {f"rope_parameters.{name}": value for name, value in rope.items()}
-    return {name: json.dumps(value) for name, value in fields.items()} | {
-        "protocol": PROTOCOL_VERSION,
-        "weights": checkpoint.fingerprint(),
-        "tokenizer": xxhash.xxh3_64_hexdigest(text.tokenizer_json.encode()),
-        "block_size": str(sizing.cache.block_size),
-        "kv_cache_dtype": ",".join(group.dtype for group in sizing.cache.groups),
-    }
+def _advertised_host(settings: WorkerSettings, world: World) -> str:
+    between_hosts = None if is_loopback(world.address or "localhost") else world.address
+    if (
+        settings.launch.local_ranks < settings.launch.ranks
+        and between_hosts
+        and is_loopback(settings.host)
+    ):
+        raise UserError(
+            "This worker spans hosts, so it cannot listen on loopback: add --host 0.0.0.0."
+        )
+    if settings.advertise_host or not is_wildcard(settings.host):
+        return settings.advertise_host or settings.host
+    return between_hosts or socket.gethostname()
+
+
+def _describe(
+    settings: WorkerSettings, checked: Preflight, started: Started, address: str
+) -> ReplicaInfo:
+    block_size = settings.options.block_size
+    return ReplicaInfo(
+        worker_id=started.worker_id,
+        replica=Place(settings.layout, settings.launch.rank).replica,
+        replicas=settings.layout.dp,
+        role=ROLE_PREFILL if settings.role == "prefill" else ROLE_DECODE,
+        address=address,
+        layout=str(settings.layout),
+        ranks=started.statuses,
+        kernels=started.kernels,
+        signature=started.signature,
+        model_name=settings.model,
+        vocab_size=checked.checkpoint.config.vocab_size,
+        block_size=block_size,
+        max_model_len=min(checked.plan.context_length, started.blocks * block_size),
+    )
+
+
+def _engine(settings: WorkerSettings, started: Started, team: Team) -> Engine:
+    options = settings.options
+    limits = Limits(
+        options.block_size, options.max_num_seqs, options.max_num_batched_tokens, settings.layout.pp
+    )
+    return Engine(Scheduler(BlockPool(started.blocks), limits), team)

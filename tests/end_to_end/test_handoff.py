@@ -3,15 +3,16 @@
 All caches start full of NaN, so every test here also checks that unused slots are never read (s8).
 """
 
-import json
-import random
-import socket
-import time
-
 import pytest
 
 from tests.support.checkpoints import EOS, TOLERANCE
-from tests.support.cluster import Cluster, cached_tokens, in_parallel, random_prompt
+from tests.support.cluster import (
+    Cluster,
+    abandon_requests,
+    cached_tokens,
+    in_parallel,
+    random_prompt,
+)
 
 POOL_TOKENS = 768
 SETUPS = [("v3", "ucx", 16), ("v2", "ucx", 64), ("v3", "tcp", 64), ("v2", "tcp", 16)]
@@ -136,27 +137,7 @@ def test_h10_a_repeated_request_id_shares_nothing(small):
 
 
 def test_h4_clients_that_leave_at_random_moments_leak_nothing(small):
-    before = small.status()["requests"]
-
-    def leave_early(seed):
-        source = random.Random(seed)
-        prompt = random_prompt(source.randint(1, 300), seed)
-        body = json.dumps(
-            {"prompt": prompt, "max_tokens": 400, "ignore_eos": True, "stream": seed % 2 == 0}
-        )
-        with socket.create_connection(("127.0.0.1", small.http.base_url.port)) as connection:
-            head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}"
-            connection.sendall(f"{head}\r\n\r\n{body}".encode())
-            time.sleep(source.random() ** 2 * 0.15)
-
-    for first in range(0, 50, 2):
-        in_parallel(leave_early, [first, first + 1])
-    small.wait_until_clean()
-    after = small.status()["requests"]
-    assert after["cancelled"] - before["cancelled"] >= 25
-    assert after["failed"] == before["failed"]
-    assert after.pop("received") == sum(after.values())
-    small.matches(random_prompt(200, "afterwards"))
+    abandon_requests(small)
 
 
 def test_the_comparison_fails_when_a_block_is_corrupted(small):

@@ -24,9 +24,11 @@ def make_sequence(prompt, max_tokens=None, hand_off_from=None, salt="", **sampli
 
 
 class World:
-    def __init__(self, blocks, max_sequences=8, max_step_tokens=16):
+    def __init__(self, blocks, max_sequences=8, max_step_tokens=16, stages=1):
         self.pool = BlockPool(blocks)
-        self.scheduler = Scheduler(self.pool, Limits(BLOCK, max_sequences, max_step_tokens, 6))
+        self.scheduler = Scheduler(
+            self.pool, Limits(BLOCK, max_sequences, max_step_tokens, stages, 6)
+        )
         self.memory = {}
         self.sequences = []
 
@@ -73,7 +75,9 @@ class World:
 @pytest.mark.parametrize("seed", range(150))
 def test_random_traffic_loses_no_block_and_no_token(seed):
     source = random.Random(seed)
-    world = World(source.randint(6, 20), source.randint(1, 8), source.randint(1, 20))
+    world = World(
+        source.randint(6, 20), source.randint(1, 8), source.randint(1, 20), source.randint(1, 3)
+    )
     scheduler, room = world.scheduler, world.pool.total * BLOCK
     stems = [[source.randrange(3) for _ in range(room)] for _ in range(3)]
     arrivals, in_flight, cancelled = 30, [], set()
@@ -99,7 +103,7 @@ def test_random_traffic_loses_no_block_and_no_token(seed):
             elif s.state is State.RECEIVING and source.random() < 0.3:
                 world.write(s, s.blocks, range(s.computed, s.prompt_length - 1))
                 scheduler.received(s, s.prompt_length - 1)
-        if len(in_flight) < 2 and (step := scheduler.schedule()):
+        if len(in_flight) < scheduler.limits.stages and (step := scheduler.schedule()):
             in_flight.append(step)
         if in_flight and source.random() < 0.7:
             world.finish(in_flight.pop(0))
@@ -144,6 +148,27 @@ def test_the_youngest_is_preempted_and_then_finishes():
     assert (old.state, young.state) == (State.RUNNING, State.WAITING)
     world.run()
     assert len(old.unsent) == len(young.unsent) == 16
+
+
+def test_a_pipeline_is_filled_with_a_prompts_chunks_and_with_shares_of_the_streams():
+    world = World(blocks=40, stages=2)
+    world.add(make_sequence(range(30), 1))
+    steps = [world.scheduler.schedule() for _ in range(2)]
+    assert [(c.start, len(c.tokens)) for step in steps for c in step.chunks] == [(0, 16), (16, 14)]
+    world = World(blocks=40, stages=2)
+    for token in range(4):
+        world.add(make_sequence([token], 5))
+    world.finish(world.scheduler.schedule())
+    assert [len(world.scheduler.schedule().chunks) for _ in range(2)] == [2, 2]
+
+
+def test_a_request_that_needs_stuck_blocks_fails_and_holds_up_no_other():
+    world = World(blocks=6)
+    world.pool.allocate(2)
+    world.scheduler.stuck_blocks = 2
+    large, small = world.add(make_sequence(range(20), 1)), world.add(make_sequence([1], 1))
+    world.run()
+    assert (large.finish, small.finish) == (Finish.NO_ROOM, Finish.LENGTH)
 
 
 def test_nan_fails_its_own_sequence_only():

@@ -36,7 +36,7 @@ DAMAGE = {
     "config.json is not valid JSON": lambda f: (f / "config.json").write_text("{"),
     "should hold a JSON object": lambda f: (f / "config.json").write_text("[]"),
     "model_type 'llama', which is not supported": lambda f: edit_config(f, model_type="llama"),
-    "quantised as 'awq'": lambda f: edit_config(f, quantization_config={"quant_method": "awq"}),
+    "quant_method 'awq'": lambda f: edit_config(f, quantization_config={"quant_method": "awq"}),
     "kv_lora_rank: Field required": lambda f: edit_config(f, kv_lora_rank=None),
     "hidden_size.*not 'big'": lambda f: edit_config(f, hidden_size="big"),
     "attention_bias": lambda f: edit_config(f, attention_bias=True),
@@ -96,4 +96,4 @@ def test_the_published_v2_lite_config():
     config = read_config(CONFIGS / "DeepSeek-V2-Lite.json")
     parameters = sum(torch.Size(shape).numel() for shape in expected_tensors(config).values())
     assert parameters == 15_706_484_224
-    assert config.cache_spec("bfloat16", 1).block_bytes == 27 * 576 * 2
+    assert config.cache_spec("bfloat16", 1).token_bytes == 27 * 576 * 2

@@ -78,6 +78,27 @@ def test_bfloat16_stays_near_float32(checkpoints, backend):
     assert gaps.max() > TOLERANCE and gaps.median() < 0.05
 
 
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_s3_fp8_with_ragged_blocks_matches_its_expanded_copy(fp8_checkpoints, backend):
+    fp8, expanded = fp8_checkpoints
+    assert error(load(fp8, backend), expanded).max() <= TOLERANCE
+
+
+def test_fp8_linear_weights_take_about_half_the_memory_of_bfloat16(fp8_checkpoints):
+    embedding_and_head = 2 * 400 * 320 * 2
+    fp8, bf16 = (
+        load(folder, dtype="bfloat16").model.weight_bytes - embedding_and_head
+        for folder in fp8_checkpoints
+    )
+    assert 0.5 < fp8 / bf16 < 0.55
+
+
+def test_an_fp8_cache_stays_near_float32_on_both_backends(checkpoints):
+    for backend in ("native", "reference"):
+        gaps = error(load(checkpoints["v2"], backend, cache_dtype="fp8"), checkpoints["v2"])
+        assert TOLERANCE < gaps.median() < 0.15
+
+
 def test_the_published_spelling_of_a_config_means_the_same(checkpoints, tmp_path):
     folder = shutil.copytree(checkpoints["v3"], tmp_path / "published")
     rope = json.loads((folder / "config.json").read_text())["rope_parameters"]

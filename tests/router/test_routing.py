@@ -25,7 +25,7 @@ def join(store, name, max_model_len=10_000):
 def job(prompt):
     prompt = list(prompt)
     hashes = BlockHashes(16).of(prompt[:-1])
-    return Job("id", None, prompt, hashes, "", 1, Sampling(max_tokens=10), [], True)
+    return Job("id", None, prompt, hashes, "", 1, Sampling(max_tokens=9000), 10, [], True)
 
 
 def names(placer, prompt):

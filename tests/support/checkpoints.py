@@ -4,6 +4,7 @@ import functools
 import json
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -14,6 +15,10 @@ TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{{ opening | default('') }}{% endif %}"
 )
+FP8_SETTINGS = {
+    "activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8",
+    "weight_block_size": [128, 128],
+}  # fmt: skip
 _CORPUS = "the quick brown fox jumps over the lazy dog while prefill hands blocks to decode " * 4
 
 # Sizes that no vector width divides, and weights large enough for a wrong entry to show.
@@ -86,6 +91,33 @@ def write_tokenizer(folder):
         "chat_template": TEMPLATE,
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def make_fp8_checkpoints(folder):
+    """An FP8 checkpoint as DeepSeek publishes them, and the same weights expanded to float32.
+
+    Its last blocks are ragged, and heads and shards begin in the middle of blocks.
+    """
+    sizes = {
+        "hidden_size": 320, "intermediate_size": 600, "moe_intermediate_size": 288,
+        "kv_lora_rank": 160, "q_lora_rank": 192, "qk_nope_head_dim": 48, "v_head_dim": 56,
+        "num_hidden_layers": 3, "initializer_range": 0.07,
+    }  # fmt: skip
+    fp8, expanded = (make_checkpoint(folder / name, **sizes) for name in ("fp8", "expanded"))
+    tensors = {name: t.clone() for name, t in load_file(fp8 / "model.safetensors").items()}
+    widened = {name: tensor.float() for name, tensor in tensors.items()}
+    for name in [name for name in tensors if "_proj" in name]:
+        rows, columns = tensors[name].shape
+        scales = torch.rand(-(-rows // 128), -(-columns // 128)) * 0.004 + 0.002
+        spread = torch.kron(scales, torch.ones(128, 128))[:rows, :columns]
+        tensors[name] = (tensors[name] / spread).to(torch.float8_e4m3fn)
+        tensors[f"{name}_scale_inv"] = scales
+        widened[name] = tensors[name].float() * spread
+    save_file(tensors, fp8 / "model.safetensors", {"format": "pt"})
+    save_file(widened, expanded / "model.safetensors", {"format": "pt"})
+    edit_config(fp8, quantization_config=FP8_SETTINGS)
+    edit_config(expanded, dtype="float32")
+    return fp8, expanded
 
 
 def edit_config(folder, **changes):

@@ -1,9 +1,11 @@
 """Real splitserve processes, started and stopped as a user would."""
 
 import contextlib
+import json
 import os
 import random
 import re
+import socket
 import subprocess
 import sys
 import time
@@ -175,6 +177,31 @@ class Cluster(Service, Client):
             yield
         finally:
             (self.faults / name).unlink()
+
+
+def abandon_requests(cluster):
+    """Fifty clients leave at random moments. Nothing may leak, and nothing may fail."""
+    before = cluster.status()["requests"]
+
+    def leave_early(seed):
+        source = random.Random(seed)
+        prompt = random_prompt(source.randint(1, 300), seed)
+        body = json.dumps(
+            {"prompt": prompt, "max_tokens": 400, "ignore_eos": True, "stream": seed % 2 == 0}
+        )
+        with socket.create_connection(("127.0.0.1", cluster.http.base_url.port)) as connection:
+            head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}"
+            connection.sendall(f"{head}\r\n\r\n{body}".encode())
+            time.sleep(source.random() ** 2 * 0.15)
+
+    for first in range(0, 50, 2):
+        in_parallel(leave_early, [first, first + 1])
+    cluster.wait_until_clean()
+    after = cluster.status()["requests"]
+    assert after["cancelled"] - before["cancelled"] >= 25
+    assert after["failed"] == before["failed"]
+    assert after.pop("received") == sum(after.values())
+    cluster.matches(random_prompt(200, "afterwards"))
 
 
 def cached_tokens(reply):

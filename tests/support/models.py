@@ -7,19 +7,26 @@ import torch
 from splitserve.engine.runner import Runner
 from splitserve.engine.sequence import Chunk
 from splitserve.kernels.select import select_kernels
+from splitserve.model.batch import Round
 from splitserve.model.cache import KvCache
 from splitserve.model.checkpoint import open_checkpoint
 from splitserve.model.deepseek import DeepSeek
 from splitserve.model.weights import CheckpointReader
 
 
-def load(folder, backend="native", dtype="float32", max_model_len=None, blocks=64):
+def load(
+    folder, backend="native", dtype="float32", max_model_len=None, blocks=64, cache_dtype=None
+):
     checkpoint = open_checkpoint(folder)
     config, kernels = checkpoint.config, select_kernels(backend, getattr(torch, dtype), 2)
-    read = CheckpointReader(checkpoint, lambda fraction: None)
-    cache = KvCache(config.cache_spec(dtype, 16), blocks)
+    read = CheckpointReader(checkpoint)
+    cache = KvCache(
+        config.cache_spec(cache_dtype or dtype, 16), range(config.num_hidden_layers), blocks
+    )
     cache.memory.fill_(0xFF)  # NaN
-    return Runner(DeepSeek(config, kernels, read, config.context_length(max_model_len)), cache)
+    return Runner(
+        DeepSeek.whole(config, kernels, read, config.context_length(max_model_len)), cache
+    )
 
 
 def logprobs_in_chunks(runner, tokens, sizes):
@@ -27,7 +34,9 @@ def logprobs_in_chunks(runner, tokens, sizes):
     blocks, start, rows = list(reversed(range(len(runner.cache.memory)))), 0, []
     for size in sizes:
         batch = runner.make_batch([Chunk(tokens[start : start + size], start, blocks, None)])
-        batch = dataclasses.replace(batch, logit_rows=torch.arange(size))
+        batch = dataclasses.replace(
+            batch, logit_rows=torch.arange(size), round=Round(size, True, True)
+        )
         rows.append(runner.model.forward(batch, runner.cache))
         start += size
     return torch.cat(rows).log_softmax(-1)

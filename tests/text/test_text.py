@@ -72,6 +72,12 @@ def test_t5_stop_strings_do_not_depend_on_where_the_text_is_split(pieces, stops)
     assert sent + finder.rest() == expected
 
 
+def test_a_stop_string_counts_if_it_ends_after_min_tokens():
+    finder = StopStrings([",,"])
+    sent = [finder.push(",", may_stop) for may_stop in (False, False, True)]
+    assert (sent, finder.matched) == (["", ",", ""], ",,")
+
+
 def test_t6_one_bos_and_the_ids_of_tokenizer_json(files, tokenizer):
     text = "the quick  brown fox, 你好"
     plain = tokenizers.Tokenizer.from_str(files.tokenizer_json).encode(text).ids

@@ -5,6 +5,7 @@ Every cache starts full of NaN. Other faults are on while a file of their name i
 
 import os
 import sys
+import time
 from pathlib import Path
 
 
@@ -42,7 +43,28 @@ def corrupt_announced_blocks():
     Runner.checksums = corrupting
 
 
-if {"prefill", "decode"} & set(sys.orig_argv) and "up" not in sys.orig_argv:
+def hang_in_a_step():
+    from splitserve.model.attention import LatentAttention
+
+    store = LatentAttention.store
+
+    def hanging(self, *arguments):
+        while is_on(f"hang-rank-{os.environ.get('RANK', 0)}"):
+            time.sleep(0.05)
+        return store(self, *arguments)
+
+    LatentAttention.store = hanging
+
+
+supervises_ranks = "RANK" not in os.environ and any(
+    word.startswith("--layout=") and word != "--layout=tp=1" for word in sys.orig_argv
+)
+if (
+    not supervises_ranks
+    and {"prefill", "decode"} & set(sys.orig_argv)
+    and "up" not in sys.orig_argv
+):
     fill_caches_with_nan()
+    hang_in_a_step()
     if "prefill" in sys.orig_argv:
         corrupt_announced_blocks()

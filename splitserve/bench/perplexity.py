@@ -1,0 +1,37 @@
+"""Measures what each type of cache does to a model's predictions."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from splitserve.blocks import blocks_for
+from splitserve.engine.runner import Runner
+from splitserve.engine.sequence import Chunk
+from splitserve.model.batch import Round
+from splitserve.model.cache import KvCache
+from splitserve.model.cache_spec import CacheDType
+from splitserve.model.deepseek import DeepSeek
+
+_BLOCK_SIZE = 16
+_STEP_TOKENS = 256
+
+
+def perplexity(model: DeepSeek, cache_dtype: CacheDType, tokens: list[int], window: int) -> float:
+    """Each window of the text starts from an empty cache."""
+    blocks = list(range(blocks_for(window, _BLOCK_SIZE)))
+    spec = model.config.cache_spec(cache_dtype, _BLOCK_SIZE)
+    runner = Runner(model, KvCache(spec, range(model.config.num_hidden_layers), len(blocks)))
+    loss = 0.0
+    for first in range(0, len(tokens) - 1, window):
+        text = tokens[first : first + window + 1]
+        for start in range(0, len(text) - 1, _STEP_TOKENS):
+            targets = torch.tensor(text[start + 1 : start + 1 + _STEP_TOKENS])
+            chunk = Chunk(text[start : start + len(targets)], start, blocks, None)
+            batch = runner.make_batch([chunk], Round(len(targets), True, True))
+            logits = model.forward(
+                replace(batch, logit_rows=torch.arange(len(targets))), runner.cache
+            )
+            assert logits is not None
+            loss += float(torch.nn.functional.cross_entropy(logits, targets, reduction="sum"))
+    return math.exp(loss / (len(tokens) - 1))

@@ -1,0 +1,129 @@
+"""`splitserve plan`."""
+
+import json
+from dataclasses import replace
+from itertools import groupby
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+from typer import Argument, Option
+
+from splitserve.cli.flags import MemoryFlags, with_flag_groups
+from splitserve.errors import UserError
+from splitserve.layout import Layout
+from splitserve.planner.devices import Device, parse_memory, readable
+
+if TYPE_CHECKING:
+    from splitserve.planner.plan import Plan
+
+_BAR_WIDTH = 20
+_BAR_PARTS = {"weights": ("█", "blue"), "buffers": ("▒", "yellow"), "cache": ("░", "green")}
+
+
+@with_flag_groups
+def plan(
+    model: Annotated[str, Argument(help="A Hugging Face name, a folder or a config file.")],
+    device_memory: Annotated[str, Option(help="For each rank: a size such as 141GiB, or H200.")],
+    memory: MemoryFlags,
+    prefill: Annotated[list[str] | None, Option(help="A prefill cluster's layout.")] = None,
+    decode: Annotated[list[str] | None, Option(help="A decode cluster's layout.")] = None,
+    devices: Annotated[Literal["gpu", "cpu"], Option(help="What the ranks compute on.")] = "gpu",
+    as_json: Annotated[bool, Option("--json", help="Print JSON instead of tables.")] = False,
+) -> None:
+    """Show each rank's memory under a layout, from the config alone. Fails if it does not fit."""
+    from splitserve.model.config import read_config
+    from splitserve.model.hub import find_config
+    from splitserve.model.tensors import count_parameters
+    from splitserve.planner.advice import refusal
+    from splitserve.planner.plan import make_plan, why_illegal
+
+    if not (prefill or decode):
+        prefill = decode = ["tp=1"]
+    clusters = [("prefill", Layout.parse(text)) for text in prefill or [] if text != "none"]
+    clusters += [("decode", Layout.parse(text)) for text in decode or []]
+    device, options = Device(parse_memory(device_memory), devices == "gpu"), memory.options()
+    config = read_config(find_config(model))
+    if device.is_gpu and options.dtype == "auto":
+        options = replace(options, dtype="bfloat16")
+
+    plans, problems = [], []
+    for role, layout in clusters:
+        if not (problem := why_illegal(config, layout)):
+            plans.append((role, make_plan(config, layout, options, device)))
+            problem = plans[-1][1].problem
+        if problem:
+            problems.append(refusal(config, layout, options, lambda _: device, problem))
+    problems = list(dict.fromkeys(problems))
+    report = {
+        "parameters": count_parameters(config),
+        "kv_bytes_per_token": config.cache_spec(options.cache_dtype(config), 1).token_bytes,
+        "fits": not problems,
+        "problems": problems,
+        "clusters": [_describe(role, plan) for role, plan in plans],
+    }
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        print("{parameters:,} parameters, {kv_bytes_per_token:,} KV bytes a token".format(**report))
+        for role, plan in plans:
+            _print_table(_describe(role, plan), plan.usable_bytes)
+    if problems:
+        raise UserError("\n".join(problems))
+
+
+def _describe(role: str, plan: "Plan") -> dict[str, Any]:
+    return {
+        "role": role,
+        "layout": str(plan.layout),
+        "kv_tokens": plan.blocks * plan.cache.block_size * plan.layout.dp,
+        "redundant_experts": plan.footprint.redundant_experts,
+        "ranks": [
+            {
+                "layers": [rank.layers[0], rank.layers[-1]],
+                "weight_bytes": rank.weight_bytes,
+                "workspace_bytes": rank.workspace_bytes,
+                "communication_bytes": rank.communication_bytes,
+                "kv_bytes": rank.block_bytes * plan.blocks,
+            }
+            for rank in plan.ranks
+        ],
+    }
+
+
+def _print_table(cluster: dict[str, Any], usable: int) -> None:
+    facts = [
+        f"cache of {cluster['kv_tokens']:,} tokens" if cluster["kv_tokens"] else "does not fit"
+    ]
+    if cluster["redundant_experts"]:
+        facts.append(f"{cluster['redundant_experts']} redundant experts a layer")
+    print(f"\n{cluster['role']} {cluster['layout']}: {', '.join(facts)}")
+    unit, name = (2**30, "GiB") if usable >= 2**32 else (2**20, "MiB")
+    table = Table("ranks", "layers", box=None, pad_edge=False)
+    for heading in ("weights", "work", "comm", f"KV {name}"):
+        table.add_column(heading, justify="right")
+    table.add_column(f"of {readable(usable)}", no_wrap=True)
+    for rank, alike in groupby(enumerate(cluster["ranks"]), key=lambda item: item[1]):
+        indices = [index for index, _ in alike]
+        weights, work, comm, kv = (value for key, value in rank.items() if key != "layers")
+        sizes = (f"{size / unit:.2f}" for size in (weights, work, comm, kv))
+        bar = _bar([weights, work + comm, kv], usable)
+        table.add_row(_span(indices), _span(rank["layers"]), *sizes, bar)
+    legend = (Text(f"{mark} {part}  ", style) for part, (mark, style) in _BAR_PARTS.items())
+    Console().print(table, Text.assemble(*legend))
+
+
+def _span(numbers: list[int]) -> str:
+    return f"{numbers[0]}-{numbers[-1]}" if numbers[0] != numbers[-1] else str(numbers[0])
+
+
+def _bar(sizes: list[int], usable: int) -> Text:
+    bar, total = Text(), 0
+    for size, (mark, style) in zip(sizes, _BAR_PARTS.values(), strict=True):
+        total += size
+        bar.append(
+            mark * (min(_BAR_WIDTH, round(_BAR_WIDTH * total / max(usable, 1))) - len(bar)), style
+        )
+    bar.append("·" * (_BAR_WIDTH - len(bar)), "dim")
+    return bar.append(" over", "red") if total > usable else bar

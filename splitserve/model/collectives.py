@@ -1,0 +1,105 @@
+"""What a rank exchanges with the others during a step, over torch.distributed."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from splitserve.layout import Place, split
+
+# A timeout cannot tell a slow load from a hang, or say whose it is. The watchdog does both.
+COLLECTIVE_TIME = timedelta(days=7)
+
+
+class PeerLostError(Exception):
+    """A collective failed, most likely because another rank did."""
+
+
+class Collectives:
+    """With one rank it needs no process group. Otherwise all ranks must create it together."""
+
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        # For the watchdog: a count that moves while the rank does, and what it is waiting in.
+        self.pulse = 0
+        self.waiting_in: str | None = None
+        layout = place.layout
+        self._tensor_group = _own_group(layout.tp)
+        self._stage_group = _own_group(layout.stage_ranks) if layout.dp > 1 else None
+        self._sending: Any = None
+
+    def sum(self, x: Tensor) -> Tensor:
+        """Over the tensor-parallel ranks, in place."""
+        if self._tensor_group and x.numel():
+            with self._waiting("an all-reduce"):
+                dist.all_reduce(x, group=self._tensor_group)
+        return x
+
+    def gather_columns(self, x: Tensor, total: int) -> Tensor | None:
+        """Joins the tensor-parallel ranks' shares of `total` columns, on the first of them."""
+        place, tp = self.place, self.place.layout.tp
+        if tp == 1:
+            return x
+        widths = [len(split(total, tp, index)) for index in range(tp)]
+        padded = torch.nn.functional.pad(x, (0, widths[0] - x.shape[1]))
+        shares = [torch.empty_like(padded) for _ in widths] if place.tp_index == 0 else None
+        with self._waiting("a gather"):
+            dist.gather(padded, shares, place.rank - place.tp_index, self._tensor_group)
+        if shares is None:
+            return None
+        return torch.cat([share[:, :width] for share, width in zip(shares, widths, strict=True)], 1)
+
+    def all_to_all(
+        self,
+        received: Tensor,
+        sent: Tensor,
+        received_rows: list[int] | None = None,
+        sent_rows: list[int] | None = None,
+    ) -> Tensor:
+        """Among a stage's ranks. Without counts, each gets an equal share of the rows."""
+        with self._waiting("an all-to-all"):
+            dist.all_to_all_single(received, sent, received_rows, sent_rows, self._stage_group)
+        return received
+
+    def send_to_next_stage(self, x: Tensor) -> None:
+        """Returns at once, so that this stage can start the next batch."""
+        with self._waiting("a send to the next stage"):
+            if self._sending:
+                self._sending.wait()
+            self._sending = dist.isend(x, self.place.rank + self.place.layout.stage_ranks)
+
+    def receive_from_previous_stage(self, x: Tensor) -> Tensor:
+        with self._waiting("a receive from the previous stage"):
+            dist.recv(x, self.place.rank - self.place.layout.stage_ranks)
+        return x
+
+    def warm_up(self) -> None:
+        """Makes every connection now, as collective libraries take memory at first use."""
+        self.sum(torch.zeros(1))
+        if self._stage_group:
+            ranks = self.place.layout.stage_ranks
+            self.all_to_all(torch.zeros(ranks), torch.zeros(ranks))
+        if not self.place.is_first_stage:
+            self.receive_from_previous_stage(torch.zeros(1))
+        if not self.place.is_last_stage:
+            self.send_to_next_stage(torch.zeros(1))
+
+    @contextmanager
+    def _waiting(self, what: str) -> Iterator[None]:
+        self.waiting_in = what
+        try:
+            yield
+        except RuntimeError as error:
+            raise PeerLostError(f"{what} failed: {error}") from None
+        finally:
+            self.waiting_in = None
+            self.pulse += 1
+
+
+def _own_group(size: int) -> Any:
+    """Of the groups of `size` consecutive ranks, the one that this rank is in."""
+    return dist.new_subgroups(size, timeout=COLLECTIVE_TIME)[0] if size > 1 else None

@@ -1,0 +1,38 @@
+"""What layers are built from."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from splitserve.kernels.fp8 import Matrix
+from splitserve.kernels.interface import Kernels
+from splitserve.model.collectives import Collectives
+from splitserve.model.config import ModelConfig
+from splitserve.model.share import Share
+from splitserve.model.weights import WeightReader
+
+
+@dataclass
+class Parts:
+    """Everything that a layer keeps passes through here, and is counted against the plan."""
+
+    config: ModelConfig
+    share: Share
+    kernels: Kernels[Any]
+    collectives: Collectives
+    read: WeightReader
+    weight_bytes: int = 0
+
+    def pack(self, matrices: Iterable[Matrix], groups: int = 1, gated: bool = False) -> Any:
+        weight = self.kernels.pack(matrices, groups, gated)
+        self.weight_bytes += self.kernels.weight_bytes(weight)
+        return weight
+
+    def keep(self, tensor: Tensor) -> Tensor:
+        self.weight_bytes += tensor.nbytes
+        return tensor
+
+    def vector(self, name: str) -> Tensor:
+        return self.keep(self.read.vector(name))

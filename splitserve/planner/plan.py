@@ -1,0 +1,134 @@
+"""Each rank's layers and memory under a layout, or the reason that there is no such plan."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from splitserve.blocks import blocks_for
+from splitserve.kernels.formats import ceil_div
+from splitserve.layout import Layout, Place
+from splitserve.model.cache_spec import CacheSpec
+from splitserve.model.config import ModelConfig
+from splitserve.planner.devices import Device, readable
+from splitserve.planner.footprint import Footprint
+from splitserve.planner.options import Options
+from splitserve.planner.stages import balance_stages
+
+# A host has other work, where a GPU has none, so its cache takes only this much of what is left.
+_HOST_CACHE_SHARE = 0.25
+# Unless told otherwise, a cache that holds less than this is no use.
+_LEAST_TOKENS = 4096
+
+
+@dataclass(frozen=True)
+class RankPlan:
+    layers: range
+    weight_bytes: int
+    workspace_bytes: int
+    communication_bytes: int
+    block_bytes: int
+
+    @property
+    def fixed_bytes(self) -> int:
+        return self.weight_bytes + self.workspace_bytes + self.communication_bytes
+
+
+@dataclass(frozen=True)
+class Plan:
+    footprint: Footprint
+    cache: CacheSpec
+    context_length: int
+    ranks: list[RankPlan]
+    usable_bytes: int
+    blocks: int  # for each replica; 0 if the plan does not fit
+    problem: str | None
+
+    @property
+    def layout(self) -> Layout:
+        return self.footprint.layout
+
+
+def why_illegal(config: ModelConfig, layout: Layout) -> str | None:
+    if layout.stage_ranks % layout.ep:
+        return f"ep={layout.ep} does not divide the {layout.stage_ranks} ranks of a stage (dp x tp)"
+    if config.num_attention_heads % layout.tp:
+        return f"tp={layout.tp} does not divide the {config.num_attention_heads} attention heads"
+    if layout.pp > config.num_hidden_layers:
+        return f"pp={layout.pp} is more than the {config.num_hidden_layers} layers"
+    if layout.tp > min(
+        filter(None, [config.vocab_size, config.intermediate_size, config.shared_size])
+    ):
+        return f"tp={layout.tp} leaves a rank no part of a layer"
+    if config.expert_layers and layout.expert_slices > config.moe_intermediate_size:
+        return f"an expert cannot be cut into {layout.expert_slices} slices (dp x tp / ep)"
+    return None
+
+
+def make_plan(config: ModelConfig, layout: Layout, options: Options, device: Device) -> Plan:
+    """The layout must be legal."""
+    footprint = Footprint(config, layout, options, device)
+    spec = config.cache_spec(options.cache_dtype(config), options.block_size)
+    context = config.context_length(options.max_model_len)
+    ranks = _rank_plans(footprint, spec)
+    usable = int(device.memory * (options.gpu_memory_utilization if device.is_gpu else 1))
+
+    def room(rank: int) -> int:
+        return (usable - ranks[rank].fixed_bytes) // ranks[rank].block_bytes
+
+    tightest = min(range(layout.ranks), key=room)
+    if options.kv_cache_tokens:
+        blocks = least = blocks_for(ceil_div(options.kv_cache_tokens, layout.dp), spec.block_size)
+    else:
+        least = blocks_for(options.max_model_len or min(context, _LEAST_TOKENS), spec.block_size)
+        blocks = room(tightest)
+        if not device.is_gpu:
+            ever_needed = options.max_num_seqs * blocks_for(context, spec.block_size)
+            blocks = max(least, min(ever_needed, int(blocks * _HOST_CACHE_SHARE)))
+    if room(tightest) >= least:
+        return Plan(footprint, spec, context, ranks, usable, blocks, None)
+    problem = _too_large(footprint, tightest, ranks[tightest], usable, least, room(tightest))
+    return Plan(footprint, spec, context, ranks, usable, 0, problem)
+
+
+def _rank_plans(footprint: Footprint, spec: CacheSpec) -> list[RankPlan]:
+    config, layout = footprint.config, footprint.layout
+    largest = Place(layout, 0)  # where a split is uneven, the first rank has the longer share
+    layer = cache(lambda has_experts: footprint.layer(largest, has_experts))
+    sizes = [layer(config.has_experts(index)) for index in range(config.num_hidden_layers)]
+    sizes[0] += footprint.embedding(largest)
+    sizes[-1] += footprint.head(largest)
+    communication = footprint.communication()
+    plans = []
+    for stage, layers in enumerate(balance_stages(sizes, layout.pp)):
+        block_bytes = len(spec.piece(layers))
+        for index in range(layout.stage_ranks):
+            place = Place(layout, stage * layout.stage_ranks + index)
+            weights, workspace = footprint.weights(place, layers), footprint.workspace(place)
+            plans.append(RankPlan(layers, weights, workspace, communication, block_bytes))
+    return plans
+
+
+def _too_large(
+    footprint: Footprint, index: int, rank: RankPlan, usable: int, least: int, room: int
+) -> str:
+    options, device = footprint.options, footprint.device
+    tokens = least * options.block_size
+    has = f"its share of the free memory is {readable(usable)}"
+    if device.is_gpu:
+        has = (
+            f"it may use {readable(usable)} ({readable(device.memory)} x "
+            f"--gpu-memory-utilization {options.gpu_memory_utilization})"
+        )
+    problem = (
+        f"rank {index} needs {readable(rank.weight_bytes)} for weights, "
+        f"{readable(rank.workspace_bytes)} of workspace, {readable(rank.communication_bytes)} for "
+        f"communication and {readable(least * rank.block_bytes)} to cache {tokens:,} tokens, "
+        f"but {has}"
+    )
+    if room > 0:
+        flag, replicas = "--max-model-len", 1
+        if options.kv_cache_tokens:
+            flag, replicas = "--kv-cache-tokens", footprint.layout.dp
+        return f"{problem}. Use at most {flag} {room * options.block_size * replicas}"
+    if rank.weight_bytes < usable:
+        return f"{problem}. A lower --max-num-batched-tokens or --max-num-seqs needs less"
+    return problem

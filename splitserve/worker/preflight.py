@@ -1,0 +1,69 @@
+"""All that can be checked and decided before torch is imported or a weight is read."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from splitserve.kernels.cpu.library import usable_instruction_sets
+from splitserve.layout import Layout, Place
+from splitserve.model.checkpoint import Checkpoint
+from splitserve.model.config import ModelConfig
+from splitserve.model.share import Share
+from splitserve.planner.advice import checked_plan
+from splitserve.planner.devices import Device
+from splitserve.planner.expert_load import Counts, read_expert_load
+from splitserve.planner.experts import place_experts
+from splitserve.planner.options import Options
+from splitserve.planner.plan import Plan
+from splitserve.text.files import TextFiles
+from splitserve.text.tokenizer import Tokenizer
+from splitserve.worker.resources import available_memory, usable_cores
+from splitserve.worker.settings import KernelChoice, Role
+
+
+@dataclass(frozen=True)
+class Preflight:
+    checkpoint: Checkpoint
+    text: TextFiles
+    plan: Plan
+    expert_load: Counts
+
+    def share(self, place: Place) -> Share:
+        config, groups = self.checkpoint.config, place.layout.ep
+        layers, experts = self.plan.ranks[place.rank].layers, config.n_routed_experts
+        slots = self.plan.footprint.expert_slots
+        placements = {
+            layer: place_experts(self.expert_load.get(layer, [0] * experts), groups, slots)
+            for layer in filter(config.has_experts, layers)
+        }
+        return Share(place, layers, placements)
+
+
+@dataclass(frozen=True)
+class Host:
+    """This machine, as the ranks on it divide it."""
+
+    ranks: int  # of all workers
+    threads: int | None
+    kernels: KernelChoice
+    memory: int = field(default_factory=available_memory)
+
+    def plan(self, config: ModelConfig, layout: Layout, options: Options, is_whole: bool) -> Plan:
+        """`is_whole` says that all of the layout's ranks are here."""
+        is_native = self.kernels != "reference" and bool(usable_instruction_sets())
+        cores = usable_cores()
+
+        def device_for(other: Layout) -> Device:
+            sharing = self.ranks + (other.ranks - layout.ranks if is_whole else 0)
+            threads = self.threads or max(1, cores // sharing)
+            return Device(self.memory // sharing, False, threads, is_native)
+
+        return checked_plan(config, layout, options, device_for)
+
+
+def preflight(
+    checkpoint: Checkpoint, plan: Plan, role: Role, expert_load: Path | None
+) -> Preflight:
+    text = TextFiles.read(checkpoint.folder)
+    Tokenizer(text)  # a damaged one should fail now, not in the router after the load
+    load = read_expert_load(expert_load, role, checkpoint.config) if expert_load else {}
+    return Preflight(checkpoint, text, plan, load)

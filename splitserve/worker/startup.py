@@ -1,0 +1,159 @@
+"""Makes a rank ready, in the order that finds each fault soonest.
+
+The ranks compare their settings, then take the memory for communication, then load weights, and
+only then allocate the cache. A worst-case step proves that the rest is enough.
+"""
+
+import ctypes
+import json
+import os
+import secrets
+import sys
+from dataclasses import asdict, dataclass
+
+import torch
+import xxhash
+
+from splitserve.blocks import blocks_for
+from splitserve.engine.runner import Runner, round_of
+from splitserve.engine.sampling import Draw, Sampling
+from splitserve.engine.sequence import Chunk
+from splitserve.errors import UserError
+from splitserve.kernels.select import select_kernels
+from splitserve.kvtransfer.choose import choose_transport
+from splitserve.layout import split
+from splitserve.model.cache import KvCache
+from splitserve.model.collectives import Collectives
+from splitserve.model.deepseek import DeepSeek
+from splitserve.model.expert_exchange import ExpertExchange
+from splitserve.model.parts import Parts
+from splitserve.model.weights import CheckpointReader, Progress
+from splitserve.planner.options import Options
+from splitserve.signature import PROTOCOL_VERSION, first_difference
+from splitserve.v1.common_pb2 import RankStatus
+from splitserve.worker.preflight import Preflight
+from splitserve.worker.rank import Rank, Source
+from splitserve.worker.settings import WorkerSettings
+from splitserve.worker.watchdog import Watchdog
+from splitserve.worker.world import World
+
+
+@dataclass(frozen=True)
+class Started:
+    rank: Rank
+    worker_id: str
+    signature: dict[str, str]
+    kernels: str
+    blocks: int
+    # Of this rank's replica.
+    sources: list[Source]
+    statuses: list[RankStatus]
+
+
+def start_rank(
+    settings: WorkerSettings,
+    checked: Preflight,
+    world: World,
+    watchdog: Watchdog,
+    advertised_host: str,
+    progress: Progress,
+) -> Started:
+    place, plan, config = world.place, checked.plan, checked.checkpoint.config
+    choice = choose_transport(settings.transport, settings.host, settings.own_ucx_devices)
+    dtype = getattr(torch, settings.options.weight_dtype(config))
+    kernels = select_kernels(settings.kernels, dtype, plan.footprint.device.threads)
+    signature = _agree_on_signature(settings, checked, world, choice.kind)
+    worker_id = world.gather(f"{settings.role}-{secrets.token_hex(4)}")[0]
+
+    collectives = Collectives(place)
+    collectives.warm_up()
+    exchange = ExpertExchange(collectives, size) if (size := plan.footprint.exchange) else None
+
+    share = checked.share(place)
+    parts = Parts(config, share, kernels, collectives, CheckpointReader(checked.checkpoint))
+    model = DeepSeek(parts, plan.context_length, exchange, progress)
+    del parts  # unmaps the files
+    blocks = min(world.gather(plan.blocks))
+    cache = KvCache(plan.cache, share.layers, blocks)
+    name = f"{worker_id}/{place.rank}"
+    transport = choice.open(name, cache.memory, settings.host, advertised_host)
+
+    _keep_freed_memory()
+    rank = Rank(Runner(model, cache), transport, watchdog)
+    cache.memory[0] = 0
+    trial = _worst_case(settings.options)
+    if any(world.gather(None in rank.step(trial, round_of(trial)).result())):
+        raise UserError(
+            f"The weights in {checked.checkpoint.folder} give NaN, so they are damaged. "
+            "Download or copy the checkpoint again."
+        )
+    for counts in model.expert_counts().values():
+        counts.zero_()
+
+    status = RankStatus(
+        rank=place.rank,
+        pid=os.getpid(),
+        layers=[share.layers[0], share.layers[-1]],
+        weight_bytes=model.weight_bytes,
+        communication_bytes=exchange.nbytes if exchange else 0,
+        kv_bytes=cache.memory.nbytes,
+    )
+    everyone = world.gather((Source(transport.peer, share.layers), status))
+    sources, statuses = zip(*(everyone[member] for member in place.replica_ranks), strict=True)
+    return Started(rank, worker_id, signature, kernels.name, blocks, list(sources), list(statuses))
+
+
+def _agree_on_signature(
+    settings: WorkerSettings, checked: Preflight, world: World, transport: str
+) -> dict[str, str]:
+    """What other workers must share. This one's own ranks must share more."""
+    config, plan = checked.checkpoint.config, checked.plan
+    fields = config.model_dump(exclude={"max_position_embeddings", "dtype"})
+    rope = fields.pop("rope_parameters")
+    rope["long_factor"] = rope["short_factor"] = config.longrope_factors(plan.context_length)
+    fields |= {f"rope_parameters.{name}": value for name, value in rope.items()}
+    signature = {name: json.dumps(value) for name, value in fields.items()} | {
+        "protocol": PROTOCOL_VERSION,
+        "tokenizer": xxhash.xxh3_64_hexdigest(checked.text.tokenizer_json.encode()),
+        "block_size": str(plan.cache.block_size),
+        "kv_cache_dtype": settings.options.cache_dtype(config),
+        "transport": transport,
+    }
+    # One rank on each host reads the files for this; the others read only their own slices.
+    is_reader = settings.launch.local_rank == 0
+    hosts = world.gather(checked.checkpoint.fingerprint() if is_reader else "")
+    signature["weights"] = hosts[world.place.rank] or hosts[0]
+    internal = asdict(settings.options) | {
+        "role": settings.role,
+        "layout": settings.layout,
+        "native kernels": plan.footprint.device.native_kernels,
+        "expert load": xxhash.xxh3_64_hexdigest(str(sorted(checked.expert_load.items())).encode()),
+    }
+    everyone = world.gather(signature | {name: str(value) for name, value in internal.items()})
+    for rank, theirs in enumerate(everyone):
+        if difference := first_difference(everyone[0], theirs):
+            raise UserError(
+                f"Rank {rank} differs from rank 0 in {difference}. "
+                "Give every host the same checkpoint, flags and installation."
+            )
+    return signature
+
+
+def _worst_case(options: Options) -> list[Chunk]:
+    """The most tokens and logits, in short chunks behind a prefix: absorbing needs most memory."""
+    size, streams = options.block_size, options.step_streams
+    chunks = []
+    for stream in range(streams):
+        length = len(split(options.max_num_batched_tokens, streams, stream))
+        start = 2 * length
+        draw = Draw(Sampling(max_tokens=1), start + length, 1, [])
+        chunks.append(Chunk([0] * length, start, [0] * blocks_for(start + length, size), draw))
+    return chunks
+
+
+def _keep_freed_memory() -> None:
+    """Stops glibc from returning each step's activations, only to fault them in again."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        trim_threshold, mmap_threshold = -1, -3
+        libc.mallopt(trim_threshold, 256 << 20)
+        libc.mallopt(mmap_threshold, 32 << 20)

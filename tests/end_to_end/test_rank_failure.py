@@ -1,0 +1,68 @@
+"""s5: when a rank dies or hangs, its worker stops and says which rank and why."""
+
+import contextlib
+import os
+import signal
+
+import httpx
+import psutil
+import pytest
+
+from tests.support.cluster import Cluster, is_alive, random_prompt, wait_for
+
+PROMPT = random_prompt(60, "ranks")
+
+
+@pytest.fixture(scope="module")
+def doomed(checkpoints, tmp_path_factory):
+    """Each test ends one of its workers."""
+    workers = ["--prefill=tp=2", "--prefill=dp=2", "--decode=pp=2"]
+    flags = [
+        "--dtype=float32",
+        "--kv-cache-tokens=2048",
+        "--rank-timeout=3",
+        "--max-num-batched-tokens=64",
+    ]
+    with Cluster(tmp_path_factory.mktemp("doomed"), checkpoints["v3"], *workers, *flags) as cluster:
+        yield cluster
+
+
+def ranks_of(cluster, layout):
+    (worker,) = [worker for worker in cluster.status()["workers"] if worker["layout"] == layout]
+    return [psutil.Process(pid) for pid in worker["pids"]]
+
+
+def test_several_ranks_listen_on_loopback_only_and_sleep_when_idle(doomed):
+    doomed.matches(PROMPT)
+    listening = [
+        connection.laddr.ip.removeprefix("::ffff:")
+        for process in doomed.family()
+        for connection in process.net_connections()
+        if connection.status == psutil.CONN_LISTEN
+    ]
+    assert set(listening) == {"127.0.0.1"}
+    doomed.wait_until_clean()
+    assert all(rank.cpu_percent(1) < 5 for rank in ranks_of(doomed, "dp=2"))
+
+
+@pytest.mark.parametrize(
+    ("layout", "rank", "stop", "cause"),
+    [("tp=2", 1, signal.SIGKILL, "(SIGKILL|died)"), ("dp=2", 0, signal.SIGSTOP, "frozen")],
+    ids=["killed", "frozen"],
+)
+def test_s5_a_lost_rank_takes_its_worker_down_within_10_s(doomed, layout, rank, stop, cause):
+    ranks = ranks_of(doomed, layout)
+    os.kill(ranks[rank].pid, stop)
+    wait_for(lambda: not any(map(is_alive, ranks)), 10)
+    doomed.expect(rf"rank {rank} \(pid {ranks[rank].pid}.*{cause}")
+    doomed.matches(random_prompt(60, layout))
+
+
+def test_s5_a_rank_that_hangs_in_a_step_is_named_and_its_request_gets_an_error(doomed):
+    ranks = ranks_of(doomed, "pp=2")
+    with doomed.fault("hang-rank-1"):
+        with contextlib.suppress(httpx.TransportError):  # the last decode worker takes `up` along
+            assert doomed.post(PROMPT).status_code == 503
+        assert doomed.process.wait(10) == 1
+    doomed.expect(rf"rank 1 \(pid {ranks[1].pid}.*has hung for 3 s in one layer")
+    assert not any(map(is_alive, ranks)) and "Traceback" not in doomed.output
