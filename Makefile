@@ -6,13 +6,16 @@ PROTOS := $(wildcard proto/splitserve/v1/*.proto)
 PROTOC = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto $(PROTOS) \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
-.PHONY: run test lint format proto install
+.PHONY: run test chaos lint format proto install
 
 run: $(INSTALLED)
 	@exec $(BIN)/splitserve up $(ARGS)
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest $(ARGS)
+
+chaos: $(INSTALLED)
+	$(BIN)/python -m pytest -m slow --timeout=1200 --capture=no $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,8 +1,11 @@
 """What every service's main routine shares."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn, Protocol
+
+# How long a service that is told to leave goes on with its work. Kubernetes allows 30 s.
+DRAIN_SECONDS = 25
 
 
 class Listener(Protocol):
@@ -11,6 +14,12 @@ class Listener(Protocol):
     def progress(self, fraction: float) -> None: ...
 
     def ready(self, address: str, summary: str) -> None: ...
+
+    def on_terminate(self, wind_down: Callable[[], None]) -> None:
+        """From now on SIGTERM calls this on the event loop, and no longer ends the process."""
+
+    def leave(self) -> NoReturn:
+        """Ends the process after an orderly wind-down. Any thread may call it."""
 
     def abort(self, message: str) -> NoReturn:
         """Reports why the service cannot go on, and ends the process. Any thread may call it."""

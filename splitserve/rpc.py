@@ -17,14 +17,22 @@ from splitserve.network import join_address, listen
 _OPTIONS: list[tuple[str, Any]] = [
     ("grpc.max_receive_message_length", 256 << 20),  # a tokenizer, or a snapshot of a large cache
     # Pings find a frozen peer. Both sides must allow them, or quiet calls are cut for pinging.
-    ("grpc.keepalive_time_ms", 5000),
-    ("grpc.keepalive_timeout_ms", 10000),
-    ("grpc.http2.ping_timeout_ms", 10000),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.max_ping_strikes", 0),
 ]
+
+
+def _keepalive(period_ms: int, patience_ms: int) -> list[tuple[str, Any]]:
+    timeouts = ["grpc.keepalive_timeout_ms", "grpc.http2.ping_timeout_ms"]
+    return [("grpc.keepalive_time_ms", period_ms), *((name, patience_ms) for name in timeouts)]
+
+
+KEEPALIVE_MS = 1000
+# A caller has a stream to rescue. A server only has memory to free, and its clients may be far.
+_SERVER_OPTIONS = [*_OPTIONS, *_keepalive(2 * KEEPALIVE_MS, 8000)]
 CHANNEL_OPTIONS: list[tuple[str, Any]] = [
     *_OPTIONS,
+    *_keepalive(KEEPALIVE_MS, 3000),
     ("grpc.enable_http_proxy", 0),
     ("grpc.min_reconnect_backoff_ms", 3000),  # despite its name, the time allowed to connect
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -36,6 +44,14 @@ def open_channel(address: str) -> grpc.aio.Channel:
     return grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
 
 
+class CallError(Exception):
+    """Ends a call with this status."""
+
+    def __init__(self, code: grpc.StatusCode, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
 class CallerGoneError(Exception):
     """The other end left an instant before gRPC would have cancelled the handler."""
 
@@ -43,7 +59,7 @@ class CallerGoneError(Exception):
 async def send(context: grpc.aio.ServicerContext[Any, Any], message: Message) -> None:
     try:
         await context.write(message)
-    except grpc.aio.InternalError:
+    except (grpc.aio.InternalError, grpc.aio.UsageError):
         raise CallerGoneError from None
 
 
@@ -83,7 +99,7 @@ class Server:
     def __init__(self, host: str, port: int, services: list[str]) -> None:
         listen(host, port, "--grpc-port").close()  # gRPC's own error does not say why
         # Sharing a port would let a second server take half of the first one's calls.
-        self.grpc = grpc.aio.server(options=[*_OPTIONS, ("grpc.so_reuseport", 0)])
+        self.grpc = grpc.aio.server(options=[*_SERVER_OPTIONS, ("grpc.so_reuseport", 0)])
         try:
             self.port = self.grpc.add_insecure_port(join_address(host, port))
         except RuntimeError:

@@ -89,6 +89,34 @@ def perplexity(
         print(f"  {dtype:9} {size:7,} bytes a token  {value:.3f}", flush=True)
 
 
+@app.command()
+def routing(
+    trace: Annotated[Path | None, Option(help="A Mooncake trace to replay as well.")] = None,
+    workers: Annotated[int, Option(min=1, help="Simulated workers for the trace.")] = 8,
+    blocks: Annotated[int, Option(min=1, help="Blocks of the trace that each caches.")] = 6000,
+) -> None:
+    """Time routing decisions, and compare the policies' cache hits on a trace."""
+    from splitserve.bench.routing import read_trace, replay, time_decisions
+
+    arrivals = read_trace(trace) if trace else None
+    print(
+        "An 8,000-token prompt, 64 workers, 1,000,000 blocks: median {median_ms:.2f} ms, "
+        "p99 {p99_ms:.2f} ms, index {index_mib:.0f} MiB".format(
+            **time_decisions(64, 10**6, 8000, 2000)
+        )
+    )
+    if arrivals:
+        table = Table(
+            "policy", "load", "blocks hit", "of one pooled cache", "busiest / mean", box=None
+        )
+        for policy in ("cache-aware", "round-robin"):
+            for load in (0.2, 0.5, 0.8):
+                row = replay(arrivals, policy, workers, blocks, load)
+                shares = (f"{row[name]:.1%}" for name in ("hit_rate", "of_pooled"))
+                table.add_row(policy, f"{load:.0%}", *shares, f"{row['busiest']:.2f}")
+        Console().print("", table)
+
+
 def _print_tables(report: dict[str, Any]) -> None:
     ceilings = report["ceilings"]
     print(

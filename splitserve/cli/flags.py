@@ -100,6 +100,17 @@ class RouterFlags:
         str | None, Option(help="A Jinja file, or a template itself, to replace the model's.")
     ] = None
     routing_policy: Annotated[PolicyName, Option(help="How workers are chosen.")] = "cache-aware"
+    redis: Annotated[
+        str | None,
+        Option(help="A URL, such as redis://host:6379, that routers share state through."),
+    ] = None
+    redis_namespace: Annotated[str, Option(help="Keeps clusters on one Redis apart.")] = "default"
+    max_queued_requests: Annotated[
+        int, Option(min=1, help="Requests that may wait for a first token; more get 429.")
+    ] = 2048
+    stall_timeout: Annotated[
+        float, Option(min=1, help="Seconds without a token after which a request fails.")
+    ] = 600
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:

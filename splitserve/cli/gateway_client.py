@@ -9,11 +9,13 @@ from typing import Any
 from splitserve.errors import UserError
 
 
-def ask_gateway(url: str, path: str, expected_field: str) -> dict[str, Any]:
+def ask_gateway(url: str, path: str, expected_field: str, method: str = "GET") -> dict[str, Any]:
     base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        with direct.open(base + path, timeout=30) as response:
+        with direct.open(
+            urllib.request.Request(base + path, method=method), timeout=30
+        ) as response:
             answer = json.load(response)
     except urllib.error.HTTPError as error:
         raise UserError(f"{base}{path} answered {error.code}: {_reason(error)}") from None

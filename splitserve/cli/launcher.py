@@ -22,12 +22,14 @@ _STOP_SECONDS = 3
 @dataclass(eq=False)
 class Child:
     command: str
+    arguments: list[str]
     name: str
     process: subprocess.Popen[bytes]
     link: socket.socket
     unread: bytes = b""
     address: str | None = None
     summary: str = ""
+    ready_at: float | None = None
     error: str | None = None
 
     def cause_of_death(self) -> str:
@@ -55,7 +57,7 @@ class Launcher:
             signal.signal(stop, signal.SIG_IGN)  # a second Ctrl-C must not cut the clean-up short
         deadline = time.monotonic() + _STOP_SECONDS
         for child in reversed(self.children):  # workers first, so that none misses its router
-            child.process.terminate()
+            child.process.send_signal(signal.SIGINT)
             child.process.send_signal(signal.SIGCONT)  # a frozen one must wake to hear it
         for child in self.children:
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -86,24 +88,24 @@ class Launcher:
             )
         twins = sum(child.command == command for child in self.children)
         name = name or (f"{command} {twins + 1}" if twins else command)
-        child = Child(command, name, process, ours)
+        child = Child(command, arguments, name, process, ours)
         self.children.append(child)
         self._links.register(ours, selectors.EVENT_READ, child)
         return child
 
     def wait_until_ready(self) -> None:
         while not all(child.address for child in self.children):
-            if dead := self._follow():
+            if dead := self.follow():
                 raise UserError(dead.cause_of_death())
 
     def wait_for_death(self) -> Child:
-        while not (dead := self._follow()):
+        while not (dead := self.follow()):
             pass
         return dead
 
-    def _follow(self) -> Child | None:
+    def follow(self, seconds: float | None = None) -> Child | None:
         """Takes the next reports. Returns a child if it has ended."""
-        for key, _ in self._links.select():
+        for key, _ in self._links.select(seconds):
             child: Child = key.data
             if not (data := child.link.recv(1 << 16)):
                 self._links.unregister(child.link)
@@ -118,4 +120,5 @@ class Launcher:
                     child.error = report["error"]
                 else:
                     child.address, child.summary = report["address"], report["summary"]
+                    child.ready_at = time.monotonic()
         return None

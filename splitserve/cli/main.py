@@ -7,7 +7,18 @@ import sys
 import typer
 
 from splitserve import __version__
-from splitserve.cli import bench, chat, expert_load, gateway, plan, router, status, up, worker
+from splitserve.cli import (
+    bench,
+    chat,
+    drain,
+    expert_load,
+    gateway,
+    plan,
+    router,
+    status,
+    up,
+    worker,
+)
 from splitserve.errors import UserError
 
 app = typer.Typer(
@@ -20,7 +31,8 @@ app = typer.Typer(
     },
 )
 for command in (
-    up.up, chat.chat, status.status, plan.plan, expert_load.expert_load,
+    up.up, chat.chat, status.status, drain.drain, plan.plan,
+    expert_load.expert_load,
     worker.prefill, worker.decode, router.router, gateway.gateway
 ):  # fmt: skip
     app.command()(command)

@@ -41,6 +41,8 @@ def plan(
 
     if not (prefill or decode):
         prefill = decode = ["tp=1"]
+    if prefill == ["none"]:
+        decode = decode or ["tp=1"]
     clusters = [("prefill", Layout.parse(text)) for text in prefill or [] if text != "none"]
     clusters += [("decode", Layout.parse(text)) for text in decode or []]
     device, options = Device(parse_memory(device_memory), devices == "gpu"), memory.options()

@@ -37,4 +37,8 @@ def supervise_ranks(role: str, ranks: int, arguments: list[str], listener: Liste
         launcher.wait_until_ready()
         first = launcher.children[0]
         listener.ready(first.address or "", first.summary)
-        raise UserError(launcher.wait_for_death().cause_of_death())
+        signal.signal(signal.SIGTERM, lambda *_: first.process.terminate())  # it drains them all
+        dead = launcher.wait_for_death()
+        if dead.process.wait() != 0:
+            raise UserError(dead.cause_of_death())
+    listener.leave()

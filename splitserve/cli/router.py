@@ -23,13 +23,21 @@ def router(
 ) -> None:
     """Run a router: the public gRPC service, which workers join."""
     from splitserve.cli.service import run_service
-    from splitserve.router.registry import ModelOverrides
-    from splitserve.router.service import RouterSettings, serve_router
+    from splitserve.router.membership import ModelOverrides
+    from splitserve.router.serve import RouterSettings, serve_router
+    from splitserve.router.service import RequestLimits
 
     async def serve(listener: Listener) -> None:
         overrides = ModelOverrides(routing.served_model_name, _template(routing.chat_template))
         settings = RouterSettings(
-            host, grpc_port, routing.routing_policy, overrides, wait_for_workers
+            host=host,
+            grpc_port=grpc_port,
+            policy=routing.routing_policy,
+            overrides=overrides,
+            limits=RequestLimits(routing.max_queued_requests, routing.stall_timeout),
+            awaited_workers=wait_for_workers,
+            redis=routing.redis,
+            redis_namespace=routing.redis_namespace,
         )
         await serve_router(settings, listener)
 

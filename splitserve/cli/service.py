@@ -1,5 +1,6 @@
 """Runs one service as a process, started by a person or by the launcher."""
 
+import asyncio
 import contextlib
 import ctypes
 import json
@@ -24,7 +25,15 @@ log = logging.getLogger(__name__)
 _PR_SET_PDEATHSIG = 1
 
 
-class Terminal:
+class Process:
+    def on_terminate(self, wind_down: Callable[[], None]) -> None:
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, wind_down)
+
+    def leave(self) -> NoReturn:
+        _exit(0)
+
+
+class Terminal(Process):
     def __init__(self) -> None:
         self._bars = LoadingBars()
 
@@ -41,7 +50,7 @@ class Terminal:
         _exit(1)
 
 
-class LauncherLink:
+class LauncherLink(Process):
     """Reports to the launcher in lines of JSON, and ends this process when the launcher ends."""
 
     def __init__(self, descriptor: int) -> None:

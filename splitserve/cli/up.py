@@ -1,10 +1,10 @@
 """`splitserve up`."""
 
 import json
-import logging
 import shlex
 import shutil
 import signal
+import subprocess
 import sys
 from contextlib import closing, suppress
 from pathlib import Path
@@ -22,11 +22,10 @@ from splitserve.cli.flags import (
 )
 from splitserve.cli.launcher import Child, Launcher
 from splitserve.cli.progress import LoadingBars
-from splitserve.errors import UserError
+from splitserve.cli.restarts import keep_running
 from splitserve.layout import Layout
+from splitserve.lifecycle import DRAIN_SECONDS
 from splitserve.network import listen
-
-log = logging.getLogger(__name__)
 
 _EXAMPLE = {
     "messages": [
@@ -101,15 +100,28 @@ def up(
         launcher.wait_until_ready()
         bars.close()
         _print_welcome(gateway, router, started)
-        _supervise(launcher)
+        _serve(launcher, gateway, router)
 
 
-def _supervise(launcher: Launcher) -> None:
-    while True:
-        cause = launcher.wait_for_death().cause_of_death()
-        if not {"router", "gateway", "decode"} <= {child.command for child in launcher.children}:
-            raise UserError(cause)
-        log.warning("%s Serving goes on without it.", cause)
+def _serve(launcher: Launcher, gateway: Child, router: Child) -> None:
+    # A restart must come back on the port that was picked, and need not wait for all workers.
+    gateway.arguments.append(f"--port={_port(gateway)}")
+    router.arguments += [f"--grpc-port={_port(router)}", "--wait-for-workers=0"]
+
+    def wind_down(*_: object) -> None:
+        for child in launcher.children:
+            if child.command == "gateway":  # it finishes its streams first
+                child.process.terminate()
+                with suppress(subprocess.TimeoutExpired):
+                    child.process.wait(DRAIN_SECONDS + 1)
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGTERM, wind_down)
+    keep_running(launcher)
+
+
+def _port(child: Child) -> str:
+    return (child.address or "").rpartition(":")[2]
 
 
 def _print_welcome(gateway: Child, router: Child, workers: list[Child]) -> None:

@@ -18,6 +18,7 @@ from splitserve.v1.prefill_pb2_grpc import PrefillStub
 from splitserve.worker.rank import Source
 from splitserve.worker.replica import Replica
 
+SILENCE_SECONDS = 240  # within the router's --stall-timeout, so that recomputing has its turn
 READ_SECONDS = 30
 STUCK_SECONDS = 3
 
@@ -126,7 +127,11 @@ class HandoffReader:
 
 
 async def _expect(call: Call, step: str) -> HandoffReply:
-    reply = await call.read()
+    try:
+        async with asyncio.timeout(SILENCE_SECONDS):
+            reply = await call.read()
+    except TimeoutError:
+        raise TransferError(f"prefill sent nothing for {SILENCE_SECONDS} s") from None
     if not isinstance(reply, HandoffReply) or reply.WhichOneof("step") != step:
         raise TransferError(f"prefill did not send {step!r} when it was due")
     return reply

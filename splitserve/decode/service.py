@@ -17,7 +17,7 @@ from splitserve.engine.sampling import Sampling, Token
 from splitserve.engine.sequence import Finish, Sequence, State
 from splitserve.errors import InvalidRequestError
 from splitserve.kvtransfer.transport import TransferError
-from splitserve.limits import check_sampling
+from splitserve.limits import check_range, check_sampling, check_token_ids
 from splitserve.rpc import CallerGoneError, Server, send
 from splitserve.v1 import common_pb2, decode_pb2
 from splitserve.v1.decode_pb2 import DecodeReply, DecodeRequest
@@ -33,7 +33,7 @@ _FINISH_REASONS = {
 _FAILURES = {
     Finish.NOT_A_NUMBER: (grpc.StatusCode.INTERNAL, "The model's logits were NaN."),
     Finish.NO_ROOM: (
-        grpc.StatusCode.UNAVAILABLE,
+        grpc.StatusCode.RESOURCE_EXHAUSTED,
         "The cache blocks that this request needs are held by a transfer from a frozen worker.",
     ),
 }
@@ -53,6 +53,7 @@ class DecodeService(DecodeServicer):
     async def Decode(  # type: ignore[override]
         self, request: DecodeRequest, context: grpc.aio.ServicerContext[DecodeRequest, DecodeReply]
     ) -> None:
+        await self._replica.check_identity(request.worker_id, context)
         try:
             sequence = self._sequence(request)
         except InvalidRequestError as error:
@@ -76,8 +77,12 @@ class DecodeService(DecodeServicer):
         info = self._replica.info
         check_sampling(request.sampling, info.vocab_size)
         self._replica.check_fits(request.prompt, request.sampling.max_tokens)
+        check_token_ids(request.resumed_tokens, info.vocab_size, "resumed_tokens")
+        check_range(
+            "resumed_tokens", len(request.resumed_tokens), 0, request.sampling.max_tokens - 1
+        )
         return Sequence(
-            list(request.prompt),
+            [*request.prompt, *request.resumed_tokens],
             BlockHashes(info.block_size, request.cache_salt),
             _sampling(request.sampling),
             len(request.prompt),
@@ -99,7 +104,7 @@ class DecodeService(DecodeServicer):
         trace.decode_worker = self._replica.info.worker_id
         receipt = None
         if sequence.state is State.RECEIVING:
-            held = sequence.computed
+            lacking = len(sequence.tokens) - 1 - sequence.computed
             receipt = await self._receive(sequence, request)
         received_at = time.monotonic()
         await self._has_news(sequence)
@@ -108,7 +113,7 @@ class DecodeService(DecodeServicer):
             # What prefill recomputed is no hit, even if this worker had it.
             reply.cached_tokens = receipt.cached_tokens
             trace.prefill_worker = request.prefill.worker_id
-            trace.transferred_tokens = sequence.prompt_length - 1 - held
+            trace.transferred_tokens = lacking
             trace.transport = self._replica.transport
             timings.transfer = (received_at - receipt.computed_at) * 1000
             timings.decode = (time.monotonic() - received_at) * 1000
@@ -131,7 +136,7 @@ class DecodeService(DecodeServicer):
             self._engine.scheduler.requeue(sequence)
         else:
             self._replica.counters.handoffs += 1
-            self._engine.scheduler.received(sequence, sequence.prompt_length - 1)
+            self._engine.scheduler.received(sequence, len(sequence.tokens) - 1)
         self._engine.wake()
         return receipt
 

@@ -7,6 +7,7 @@ later. Hand-offs are not preempted, but each ends by itself, so the pool cannot 
 
 from collections import deque
 from dataclasses import dataclass
+from itertools import islice
 
 from splitserve.blocks import blocks_for
 from splitserve.engine.block_pool import BlockPool
@@ -29,6 +30,10 @@ def _is_stream(sequence: Sequence) -> bool:
     return sequence.state is State.RUNNING and sequence.sampling is not None and is_last_token
 
 
+def _reusable_tokens(sequence: Sequence) -> int:
+    return len(sequence.tokens) - (sequence.sampling is not None)  # logits need a computed token
+
+
 class Scheduler:
     def __init__(self, pool: BlockPool, limits: Limits) -> None:
         self.pool = pool
@@ -38,6 +43,8 @@ class Scheduler:
         self.stuck_blocks = 0  # quarantined for so long that they are not worth waiting for
         self.preemptions = 0
         self.computed_tokens = 0
+        self.prompt_tokens = 0
+        self.hit_tokens = 0
         self._changed: set[Sequence] = set()
 
     def add(self, sequence: Sequence) -> None:
@@ -81,7 +88,11 @@ class Scheduler:
         for sequence in self.active:
             if budget and sequence.state is State.RUNNING and not _is_stream(sequence):
                 budget -= self._take(step, sequence, budget)
-        while self.waiting and (sequence := self.waiting[0]) and self._admit(sequence, budget > 0):
+        for sequence in list(islice(self.waiting, self.limits.max_sequences)):
+            if self._has_twin_at_work(sequence):
+                continue
+            if not self._admit(sequence, budget > 0):
+                break
             if sequence.state is State.RUNNING:
                 budget -= self._take(step, sequence, budget)
         return step if step.chunks else None
@@ -125,11 +136,22 @@ class Scheduler:
                 self.requeue(self._runnable()[-1])
         return False
 
+    def _has_twin_at_work(self, sequence: Sequence) -> bool:
+        """Another is computing a block that this one needs, so waiting for it saves the work."""
+        reusable = _reusable_tokens(sequence) // self.limits.block_size
+        ours = sequence.hashes.of(sequence.tokens)
+        for other in self.active:
+            at, theirs = other.published, other.hashes.of(other.tokens)
+            is_shared = at < min(reusable, len(theirs)) and theirs[at] == ours[at]
+            if is_shared and not self.pool.match(ours[at : at + 1]):
+                return True
+        return False
+
     def _admit(self, sequence: Sequence, can_compute: bool) -> bool:
         if len(self.active) >= self.limits.max_sequences:
             return False
         size, known = self.limits.block_size, len(sequence.tokens)
-        reusable = known - 1 if sequence.sampling else known  # logits need one computed token
+        reusable = _reusable_tokens(sequence)
         hit = self.pool.match(sequence.hashes.of(sequence.tokens)[: reusable // size])
         cached = len(hit) * size
         threshold = sequence.hand_off_from
@@ -139,12 +161,15 @@ class Scheduler:
         spare = len(self.active) if sequence.sampling else 0
         if not (receives or can_compute) or needed + spare > self.pool.available_beside(hit):
             return False
-        self.active.append(self.waiting.popleft())
+        self.waiting.remove(sequence)
+        self.active.append(sequence)
         self.pool.hold(hit)
         sequence.blocks, sequence.published = hit + self.pool.allocate(needed), len(hit)
         sequence.state = State.RECEIVING if receives else State.RUNNING
         if sequence.cached_tokens is None:
             sequence.cached_tokens = cached
+            self.prompt_tokens += known
+            self.hit_tokens += cached
         self._advance(sequence, cached)
         return True
 

@@ -1,5 +1,7 @@
 """The HTTP routes."""
 
+import logging
+import secrets
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,10 +18,12 @@ from splitserve.gateway.generation import GenerationResponse
 from splitserve.gateway.replies import ChatWriter, CompletionWriter
 from splitserve.gateway.requests import ChatBody, CompletionBody
 from splitserve.gateway.routers import Routers
-from splitserve.lifecycle import Listener
+from splitserve.lifecycle import DRAIN_SECONDS, Listener
 from splitserve.messages import to_json
 from splitserve.network import join_address, listen, local_name
-from splitserve.v1.router_pb2 import ExpertLoadRequest, StatusRequest
+from splitserve.v1.router_pb2 import DrainRequest, ExpertLoadRequest, StatusRequest
+
+log = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 32 << 20
 
@@ -71,8 +75,15 @@ def make_app(routers: Routers) -> FastAPI:
         }
         return JSONResponse({"format_version": 1, **counts})
 
+    @app.post("/workers/{worker_id}/drain")
+    async def drain(worker_id: str) -> Response:
+        await routers.ask("Drain", DrainRequest(worker_id=worker_id))
+        return JSONResponse({"id": worker_id, "state": "draining"})
+
     @app.exception_handler(ApiError)
     async def refuse(request: Request, error: ApiError) -> Response:
+        if request.url.path.endswith("/completions"):  # no router will hear of it
+            log.info("request=%s outcome=rejected status=%d", secrets.token_hex(8), error.status)
         return error.response()
 
     @app.exception_handler(HTTPException)
@@ -105,8 +116,17 @@ class _Server(uvicorn.Server):
 
 async def serve_gateway(host: str, port: int, routers: Sequence[str], listener: Listener) -> None:
     socket = listen(host, port, "--port")
-    config = uvicorn.Config(
-        make_app(Routers(routers)), log_config=None, access_log=False, lifespan="off", ws="none"
+    server = _Server(
+        uvicorn.Config(
+            make_app(Routers(routers)),
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            timeout_graceful_shutdown=DRAIN_SECONDS,
+        )
     )
+    listener.on_terminate(lambda: setattr(server, "should_exit", True))
     listener.ready(f"http://{join_address(local_name(host), socket.getsockname()[1])}", "gateway")
-    await _Server(config).serve([socket])
+    await server.serve([socket])
+    listener.leave()

@@ -31,8 +31,10 @@ class ApiError(Exception):
     @classmethod
     def from_rpc(cls, error: grpc.aio.AioRpcError) -> "ApiError":
         status = _HTTP_STATUS.get(error.code(), 500)
-        code = "model_not_found" if status == 404 else None
+        code = {404: "not_found", 429: "rate_limit_exceeded"}.get(status)
         return cls(status, error.details() or error.code().name, code=code)
 
     def response(self) -> JSONResponse:
-        return JSONResponse(self.body, self.status)
+        return JSONResponse(
+            self.body, self.status, {"Retry-After": "1"} if self.status == 429 else None
+        )

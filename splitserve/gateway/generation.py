@@ -15,6 +15,7 @@ from splitserve.gateway.requests import GenerationBody
 from splitserve.gateway.routers import Routers
 from splitserve.v1.router_pb2 import GenerateReply
 
+_UNREAD_SECONDS = 300  # a client that takes nothing for this long has vanished
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -52,6 +53,8 @@ class GenerationResponse(Response):
                 response = JSONResponse(self._writer.whole([reply async for reply in replies]))
         except ApiError as error:
             response = error.response()
+        except TimeoutError:
+            return  # the server closes a response that was left unfinished
         await response(scope, receive, send)
 
     async def _stream(
@@ -61,7 +64,8 @@ class GenerationResponse(Response):
             data = "".join(
                 f"data: {json.dumps(event, separators=(',', ':'))}\n\n" for event in events
             )
-            await send({"type": "http.response.body", "body": data.encode(), "more_body": True})
+            async with asyncio.timeout(_UNREAD_SECONDS):
+                await send({"type": "http.response.body", "body": data.encode(), "more_body": True})
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         await write(self._writer.chunks(first))

@@ -74,6 +74,8 @@ class ReferenceKernels:
         cache: Tensor,
         slots: Tensor,
     ) -> None:
+        if not len(slots):  # an idle replica
+            return
         rope = 2 * turns.shape[1]
         q[..., -rope:] = _rotate(q[..., -rope:], turns[:, None])
         latent = self.rms_norm(kv[:, :-rope], norm_weight, eps)

@@ -7,6 +7,7 @@ import os
 import queue
 import struct
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from splitserve.kvtransfer.ucx_log import UcxLog
 
 _POOL = struct.Struct("<QQ")  # address and size, before NIXL's metadata in an endpoint
 _POLL_SECONDS = (50e-6, 5e-3)  # the first wait, and the longest that it backs off to
+_IDLE_PEER_SECONDS = 10
 _DEFAULTS = {
     "UCX_TCP_TX_SEG_SIZE": "256k",  # these two double the speed over TCP
     "UCX_TCP_RX_SEG_SIZE": "256k",
@@ -77,7 +79,7 @@ class UcxTransport:
         region = nixl.nixlRegDList(nixl.DRAM_SEG, [(pool.data_ptr(), pool.nbytes, 0, "")])
         self._agent.registerMem(region, self._backends)
         self.peer = Peer(name, _POOL.pack(pool.data_ptr(), pool.nbytes) + self._agent.getLocalMD())
-        self._connected: set[str] = set()
+        self._connected: dict[str, float] = {}  # with the time of each peer's last use
         self._requests: queue.SimpleQueue[_Read | None] = queue.SimpleQueue()
         threading.Thread(target=self._run, name="ucx-read", daemon=True).start()
 
@@ -114,6 +116,8 @@ class UcxTransport:
                 self._post(read) if read.handle is None else self._agent.getXferStatus(read.handle)
             )
             if status == self._nixl.NIXL_IN_PROG:
+                if read.peer.name in self._connected:
+                    self._connected[read.peer.name] = time.monotonic()
                 return False
         except Exception as error:  # NIXL's errors share no base of their own
             failure = TransferError(f"reading from {read.peer.name} failed: {error}")
@@ -131,8 +135,12 @@ class UcxTransport:
         if theirs.min() < 0 or (theirs + lengths).max() > size:
             raise ValueError("the blocks are outside its pool")
         if read.peer.name not in self._connected:
+            # A new peer often replaces a dead one, of which UCX would say nothing.
+            for name, used_at in list(self._connected.items()):
+                if time.monotonic() - used_at > _IDLE_PEER_SECONDS:
+                    self._disconnect(name)
             self._agent.loadRemoteMD(read.peer.endpoint[_POOL.size :])
-            self._connected.add(read.peer.name)
+        self._connected[read.peer.name] = time.monotonic()
         local = self._descriptors(self._pool.data_ptr() + ours, lengths)
         remote = self._descriptors(address + theirs, lengths)
         read.handle = self._agent.createXferReq(
@@ -149,6 +157,9 @@ class UcxTransport:
             if read.handle is not None:
                 self._agent.releaseXferReq(read.handle)
         if disconnect and read.handle is not None and read.peer.name in self._connected:
-            self._connected.remove(read.peer.name)
-            with contextlib.suppress(Exception):
-                self._agent.invalidateRemoteMD(read.peer.name)
+            self._disconnect(read.peer.name)
+
+    def _disconnect(self, name: str) -> None:
+        del self._connected[name]
+        with contextlib.suppress(Exception):
+            self._agent.invalidateRemoteMD(name)

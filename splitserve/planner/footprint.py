@@ -106,6 +106,9 @@ class Footprint:
             total += heads * (
                 expanded + (0 if self.device.is_gpu else 16 * tokens * _EXPANDED_KEYS)
             )
+        if config.is_fp8 and not (self._is_packed or self.device.is_gpu):
+            # Plain torch widens a whole matrix at each use, through float32 temporaries.
+            total += 16 * max(hidden, latent) * max(dense, 2 * inner, attention)
         if place.is_last_stage:
             total += 3 * 4 * self.options.step_streams * config.vocab_size
         return total

@@ -65,10 +65,8 @@ class PrefillService(PrefillServicer):
 
     async def _check(self, request: HandoffRequest.Open, context: Context) -> None:
         info = self._replica.info
-        difference = first_difference(info.signature, request.signature)
-        if request.worker_id != info.worker_id:
-            difference = f"worker_id ({request.worker_id} against {info.worker_id})"
-        if difference:
+        await self._replica.check_identity(request.worker_id, context)
+        if difference := first_difference(info.signature, request.signature):
             message = f"The decode and prefill workers differ in {difference}."
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, message)
         try:

@@ -1,5 +1,6 @@
 """One of a request's answers: turns decode's tokens into replies, and applies stop strings."""
 
+from splitserve.errors import InvalidRequestError
 from splitserve.router.request import Job
 from splitserve.text.detokenizer import Detokenizer
 from splitserve.text.stops import StopStrings
@@ -16,6 +17,13 @@ class Answer:
         self._tokenizer = job.model.tokenizer
         self._detokenizer = Detokenizer(self._tokenizer, job.prompt, job.skip_special_tokens)
         self._stops = StopStrings(job.stops)
+        self.is_finished = False
+        if earlier := job.resume.answers.get(index):
+            # The same tokens leave the same text held back, so the caller sees no gap or repeat.
+            self.is_finished = earlier.is_finished
+            replayed = self.take(DecodeReply(tokens=earlier.token_ids))
+            if replayed.finish_reason and not earlier.is_finished:
+                raise InvalidRequestError("A resumed answer already contains a stop string.")
 
     def take(self, news: DecodeReply) -> GenerateReply:
         """Tokens after the one that completes a stop string are dropped."""

@@ -1,73 +1,111 @@
-"""Places a prompt on a decode and a prefill replica, and books the load that it brings."""
+"""Places an answer on a decode and a prefill replica, and books the load that it brings."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections import Counter, deque
+from collections.abc import Collection, Sequence
 from itertools import count
+from typing import Self
 
 from splitserve.router import policy
-from splitserve.router.policy import Candidate, PolicyName
-from splitserve.router.request import Job
-from splitserve.router.store import Member, Store
+from splitserve.router.policy import Candidate, Costs, PolicyName
+from splitserve.router.store import Booking, Member, Store
 from splitserve.v1.registry_pb2 import ROLE_DECODE, ROLE_PREFILL
 
 
-class UnavailableError(Exception):
-    """No worker can take the request now, though one may later."""
-
-
-@dataclass
 class Placement:
-    store: Store
-    decode: Member
-    prefill: Member | None = None
-    queued_tokens: int = 0
+    """Its bookings last until the `with` block ends."""
+
+    def __init__(
+        self,
+        store: Store,
+        decode: Member,
+        prefill: Member | None = None,
+        hashes: Sequence[bytes] = (),
+        uncached_tokens: int = 0,
+    ) -> None:
+        self.decode, self.prefill = decode, prefill
+        self._store = store
+        # Booking the blocks too sends a burst with one new prefix to one worker.
+        queued = Booking(queued_tokens=uncached_tokens)
+        self._for_prompt = [(prefill, queued, hashes) if prefill else (decode, queued, ())]
+        self._for_answer = decode, Booking(requests=1), hashes
+
+    def __enter__(self) -> Self:
+        for booking in (*self._for_prompt, self._for_answer):
+            self._store.book(*booking)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.prompt_done()
+        self._store.unbook(*self._for_answer)
 
     def prompt_done(self) -> None:
-        if self.prefill and self.queued_tokens:
-            self.store.book(self.prefill, queued_tokens=-self.queued_tokens)
-            self.queued_tokens = 0
+        if self._for_prompt:
+            self._store.unbook(*self._for_prompt.pop())
 
 
 class Placer:
     def __init__(self, store: Store, policy_name: PolicyName) -> None:
-        self._store = store
+        self.store = store
         self._policy = policy_name
         self._turns = count()
+        self._forks = _Forks()
 
-    @contextmanager
-    def place(self, job: Job) -> Iterator[Placement]:
-        store, turn, length = self._store, next(self._turns), len(job.prompt)
-        cached = store.cached_blocks(job.hashes)
+    def place(
+        self, hashes: Sequence[bytes], length: int, room: int, avoid: Collection[Member] = ()
+    ) -> Placement | None:
+        """For `length` known tokens and `room` more. None if no decode worker can take them."""
+        turn = next(self._turns)
 
-        def uncached(member: Member) -> int:
-            return length - cached[member.id] * member.info.block_size
-
-        def best(role: int, tokens: int, cost: Callable[[Candidate], float]) -> Member | None:
+        def best(role: int, tokens: int, costs: Costs) -> tuple[Member | None, int]:
             able = [
                 member
-                for member in store.members.values()
+                for member in self.store.members.values()
                 if member.info.role == role and member.info.max_model_len >= tokens
+                if member.is_ready and member not in avoid
             ]
-            candidates = [_candidate(member, uncached(member)) for member in able]
-            return able[policy.choose(self._policy, candidates, cost, turn)] if able else None
+            if not able:
+                return None, 0
+            candidates = [self._candidate(member, hashes, length) for member in able]
+            winner = policy.choose(self._policy, candidates, costs, turn)
+            return able[winner], candidates[winner].uncached_tokens
 
-        decode = best(ROLE_DECODE, length + job.least_room, policy.decode_cost)
+        prefill, to_prefill = best(ROLE_PREFILL, length - 1, policy.prefill_costs)
+        costs = policy.decode_costs if prefill else policy.lone_decode_costs
+        decode, to_fetch = best(ROLE_DECODE, length + room, costs)
         if decode is None:
-            raise UnavailableError("No decode worker that fits this request is ready.")
-        placement = Placement(store, decode, best(ROLE_PREFILL, length - 1, policy.prefill_cost))
-        if placement.prefill:
-            placement.queued_tokens = uncached(placement.prefill)
-            store.book(placement.prefill, queued_tokens=placement.queued_tokens)
-        store.book(decode, requests=job.answers)
-        try:
-            yield placement
-        finally:
-            placement.prompt_done()
-            store.book(decode, requests=-job.answers)
+            return None
+        if cached := (prefill or decode).cached_blocks(hashes):
+            self._forks.note(hashes[cached - 1])
+        return Placement(self.store, decode, prefill, hashes, to_prefill if prefill else to_fetch)
+
+    def _candidate(self, member: Member, hashes: Sequence[bytes], length: int) -> Candidate:
+        blocks, size, booked = member.load.kv_blocks, member.info.block_size, member.booked
+        sharers = 0
+        if cached := member.cached_blocks(hashes):
+            last = hashes[cached - 1]
+            sharers = max(member.expected_blocks.get(last, 0), self._forks.counts.get(last, 0))
+        return Candidate(
+            length, length - cached * size, booked.queued_tokens, booked.requests, sharers,
+            (blocks.free + blocks.cached) * size,
+        )  # fmt: skip
 
 
-def _candidate(member: Member, uncached_tokens: int) -> Candidate:
-    blocks = member.load.kv_blocks
-    free_tokens = (blocks.free + blocks.cached) * member.info.block_size
-    return Candidate(uncached_tokens, member.queued_tokens, member.requests, free_tokens)
+class _Forks:
+    """The blocks after which recent prompts left the cache.
+
+    A conversation leaves at a new block each turn, and a system prompt at the same one each time.
+    """
+
+    REMEMBERED = 4096
+
+    def __init__(self) -> None:
+        self.counts: Counter[bytes] = Counter()
+        self._order: deque[bytes] = deque()
+
+    def note(self, block: bytes) -> None:
+        self.counts[block] += 1
+        self._order.append(block)
+        if len(self._order) > self.REMEMBERED:
+            oldest = self._order.popleft()
+            if others := self.counts.pop(oldest) - 1:
+                self.counts[oldest] = others

@@ -11,7 +11,7 @@ from splitserve.limits import MAX_LOGPROBS, check_range, check_sampling, check_t
 from splitserve.text.template import ChatTemplate
 from splitserve.text.tokenizer import Tokenizer
 from splitserve.v1.decode_pb2 import Sampling
-from splitserve.v1.router_pb2 import GenerateRequest
+from splitserve.v1.router_pb2 import GenerateRequest, Resume
 
 MAX_ANSWERS = 128
 MAX_STOPS = 64
@@ -39,6 +39,11 @@ class Job:
     least_room: int  # below sampling.max_tokens if the caller left the length to the server
     stops: list[str]
     skip_special_tokens: bool
+    resume: Resume
+
+    @property
+    def is_resumed(self) -> bool:
+        return bool(self.resume.answers)
 
 
 def prepare(request: GenerateRequest, model: Model, max_model_len: int) -> Job:
@@ -48,18 +53,31 @@ def prepare(request: GenerateRequest, model: Model, max_model_len: int) -> Job:
     for stop in request.stop:
         check_range("The length of a stop string", len(stop), 1, MAX_STOP_LENGTH)
     prompt = _prompt(request, model, max_model_len)
+    max_tokens = _max_tokens(request, len(prompt), max_model_len)
+    _check_resume(request.resume, answers, max_tokens, model)
     return Job(
-        id=request.request_id or secrets.token_hex(8),
+        id=request.request_id,
         model=model,
         prompt=prompt,
         hashes=BlockHashes(model.block_size, request.cache_salt).of(prompt[:-1]),
         cache_salt=request.cache_salt,
         answers=answers,
-        sampling=_sampling(request, model, _max_tokens(request, len(prompt), max_model_len)),
+        sampling=_sampling(request, model, max_tokens),
         least_room=_given(request, "max_tokens", max(1, request.min_tokens)),
         stops=list(request.stop),
         skip_special_tokens=_given(request, "skip_special_tokens", True),
+        resume=request.resume,
     )
+
+
+def _check_resume(resume: Resume, answers: int, max_tokens: int, model: Model) -> None:
+    for index, answer in resume.answers.items():
+        check_range("An index in resume", index, 0, answers - 1)
+        most = max_tokens - (not answer.is_finished)
+        check_range("The number of a resumed answer's tokens", len(answer.token_ids), 0, most)
+        check_token_ids(answer.token_ids, model.vocab_size, "resume")
+    if sum(answer.is_finished for answer in resume.answers.values()) == answers:
+        raise InvalidRequestError("Every answer in resume is finished already.")
 
 
 def _given(request: GenerateRequest, field: Any, default: Any) -> Any:

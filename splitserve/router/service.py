@@ -1,143 +1,185 @@
 """The Router service.
 
 A request is checked and tokenized, placed on workers, and streamed back as text. However it ends,
-it has one outcome: finished, rejected, cancelled or failed.
+it has one outcome, which is counted and logged: finished, rejected, cancelled or failed.
 """
 
 import asyncio
 import logging
+import secrets
+import time
 from collections import Counter
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
+from urllib.parse import quote
 
 import grpc
 
 from splitserve.errors import InvalidRequestError
-from splitserve.lifecycle import Listener
-from splitserve.network import join_address, local_name
+from splitserve.messages import to_json
 from splitserve.router.generation import Generation
-from splitserve.router.placement import Placer, UnavailableError
-from splitserve.router.policy import PolicyName
-from splitserve.router.registry import ModelOverrides, Registry
+from splitserve.router.membership import Membership
+from splitserve.router.placement import Placer
 from splitserve.router.request import Job, prepare
 from splitserve.router.status import describe_workers, sum_expert_load
-from splitserve.router.store import MemoryStore, Store
-from splitserve.rpc import CallerGoneError, ChannelPool, Server, send
+from splitserve.rpc import CallerGoneError, CallError, ChannelPool, send
 from splitserve.v1 import router_pb2
-from splitserve.v1.registry_pb2_grpc import add_RegistryServicer_to_server
 from splitserve.v1.router_pb2 import GenerateReply, GenerateRequest, StatusReply, StatusRequest
-from splitserve.v1.router_pb2_grpc import RouterServicer, add_RouterServicer_to_server
+from splitserve.v1.router_pb2_grpc import RouterServicer
+from splitserve.v1.worker_pb2 import DrainWorkerRequest
+from splitserve.v1.worker_pb2_grpc import WorkerStub
 
 log = logging.getLogger(__name__)
 
 _PREPARE_INLINE_BYTES = 2048  # below this, a thread costs more than the tokenizing
+_Code = grpc.StatusCode
+_REJECTIONS = (_Code.INVALID_ARGUMENT, _Code.NOT_FOUND, _Code.RESOURCE_EXHAUSTED)
 
-Context = grpc.aio.ServicerContext[GenerateRequest, GenerateReply]
+Context = grpc.aio.ServicerContext[Any, Any]
 
 
-class UnknownModelError(Exception):
-    pass
+@dataclass(frozen=True)
+class RequestLimits:
+    max_queued: int
+    stall_seconds: float
+
+
+@dataclass(eq=False)
+class _Call:
+    request: GenerateRequest
+    generation: Generation | None = None
 
 
 class RouterService(RouterServicer):
-    def __init__(self, store: Store, registry: Registry, policy: PolicyName) -> None:
-        self._store = store
-        self._registry = registry
-        self._placer = Placer(store, policy)
-        self._channels = ChannelPool()
-        self._counts: Counter[str] = Counter()
+    def __init__(
+        self, membership: Membership, placer: Placer, channels: ChannelPool, limits: RequestLimits
+    ) -> None:
+        self.counts: Counter[str] = Counter()
+        self._membership = membership
+        self._placer = placer
+        self._store = placer.store
+        self._channels = channels
+        self._limits = limits
+        self._queued: set[_Call] = set()  # those that have no token yet
 
     async def Generate(self, request: GenerateRequest, context: Context) -> None:  # type: ignore[override]
-        self._counts.update(["received", "running"])
-        outcome = "cancelled"
+        request.request_id = request.request_id[:200] or secrets.token_hex(8)
+        call, began, failure = _Call(request), time.monotonic(), None
+        self.counts.update(["received", "running"])
         try:
-            job = await self._prepare(request)
-            with self._placer.place(job) as placement:
-                generation = Generation(job, placement, self._channels, partial(send, context))
-                try:
-                    await generation.run()
-                finally:
-                    if generation.is_complete:  # even if the caller hangs up on the last reply
-                        outcome = "finished"
+            await self._generate(call, context)
         except CallerGoneError:
             pass
         except Exception as error:
-            if outcome != "finished":
-                outcome, code, message = _explain(error)
-                await context.abort(code, message)
+            failure = self._explain(error)
         finally:
-            self._counts["running"] -= 1
-            self._counts[outcome] += 1
+            self._queued.discard(call)
+            self._account(call, failure, time.monotonic() - began)
+        if failure:
+            await context.abort(failure.code, str(failure)[:1000])
 
-    async def Status(self, request: StatusRequest, context: object) -> StatusReply:
-        store, model = self._store, self._registry.model
+    async def Status(self, request: StatusRequest, context: Context) -> StatusReply:
+        store, model = self._store, self._membership.model
         reply = StatusReply(
             workers=describe_workers(store.members.values()),
-            requests=router_pb2.RequestCounts(**self._counts),
+            requests=router_pb2.RequestCounts(**self.counts),
             prefix_cache=router_pb2.PrefixCacheCounts(
                 prompt_tokens=store.prompt_tokens, hit_tokens=store.hit_tokens
             ),
         )
         if model:
-            reply.model.name, reply.model.max_model_len = model.name, self._registry.max_model_len
+            reply.model.name, reply.model.max_model_len = model.name, self._membership.max_model_len
         return reply
 
     async def ExpertLoad(
-        self, request: router_pb2.ExpertLoadRequest, context: grpc.aio.ServicerContext[Any, Any]
+        self, request: router_pb2.ExpertLoadRequest, context: Context
     ) -> router_pb2.ExpertLoadReply:
         try:
-            return await sum_expert_load(list(self._store.members.values()), self._channels)
+            healthy = [member for member in self._store.members.values() if member.is_healthy]
+            return await sum_expert_load(healthy, self._channels)
         except grpc.aio.AioRpcError as error:
-            message = f"A worker did not give its counts: {error.details()}"
-            await context.abort(grpc.StatusCode.UNAVAILABLE, message)
+            await context.abort(_Code.UNAVAILABLE, f"A worker gave no counts: {error.details()}")
+
+    async def Drain(
+        self, request: router_pb2.DrainRequest, context: Context
+    ) -> router_pb2.DrainReply:
+        members = self._store.members.values()
+        replicas = [member for member in members if member.id.worker == request.worker_id]
+        if not replicas:
+            known = ", ".join(sorted({member.id.worker for member in members})) or "none"
+            message = f"There is no worker {request.worker_id[:100]!r}. The workers are: {known}."
+            await context.abort(_Code.NOT_FOUND, message[:2000])
+        try:
+            with self._channels.use(replicas[0].info.address) as channel:
+                await WorkerStub(channel).Drain(DrainWorkerRequest(), timeout=5)
+        except grpc.aio.AioRpcError as error:
+            await context.abort(_Code.UNAVAILABLE, f"The worker does not answer: {error.details()}")
+        for member in replicas:
+            member.load.draining = True
+        return router_pb2.DrainReply()
+
+    async def _generate(self, call: _Call, context: Context) -> None:
+        limits = self._limits
+        if self._membership.is_leaving:
+            raise CallError(_Code.UNAVAILABLE, "This router is shutting down.")
+        if len(self._queued) >= limits.max_queued and not call.request.HasField("resume"):
+            raise CallError(
+                _Code.RESOURCE_EXHAUSTED,
+                f"{len(self._queued)} requests are waiting, which is --max-queued-requests. "
+                "Try again shortly.",
+            )
+        self._queued.add(call)
+        # One deadline covers a worker that makes no token and a client that takes none.
+        async with asyncio.timeout(limits.stall_seconds) as stall:
+
+            async def pass_on(reply: GenerateReply) -> None:
+                self._queued.discard(call)
+                stall.reschedule(asyncio.get_running_loop().time() + limits.stall_seconds)
+                await send(context, reply)
+
+            job = await self._prepare(call.request)
+            call.generation = Generation(job, self._placer, self._channels, pass_on)
+            await call.generation.run()
 
     async def _prepare(self, request: GenerateRequest) -> Job:
-        model, limit = self._registry.model, self._registry.max_model_len
+        model, limit = self._membership.model, self._membership.max_model_len
         if not (model and limit):
-            raise UnavailableError("No decode worker is ready.")
+            raise CallError(_Code.UNAVAILABLE, "No decode worker is ready.")
         if request.model not in ("", model.name):
-            raise UnknownModelError(
-                f"The model {request.model[:200]!r} is not served here; {model.name!r} is."
-            )
+            message = f"The model {request.model[:200]!r} is not served here; {model.name!r} is."
+            raise CallError(_Code.NOT_FOUND, message)
         if request.ByteSize() < _PREPARE_INLINE_BYTES:
             return prepare(request, model, limit)
         return await asyncio.to_thread(prepare, request, model, limit)
 
+    def _explain(self, error: Exception) -> CallError:
+        match error:
+            case CallError():
+                return error
+            case InvalidRequestError():
+                return CallError(_Code.INVALID_ARGUMENT, str(error))
+            case TimeoutError():
+                waited = f"{self._limits.stall_seconds:g} s (--stall-timeout)"
+                return CallError(_Code.DEADLINE_EXCEEDED, f"No token passed for {waited}.")
+        log.error("A request failed unexpectedly.", exc_info=error)
+        return CallError(_Code.INTERNAL, "The router failed; its log has the cause.")
 
-def _explain(error: Exception) -> tuple[str, grpc.StatusCode, str]:
-    """The outcome, and what the caller is told."""
-    match error:
-        case InvalidRequestError():
-            return "rejected", grpc.StatusCode.INVALID_ARGUMENT, str(error)[:1000]
-        case UnknownModelError():
-            return "rejected", grpc.StatusCode.NOT_FOUND, str(error)
-        case UnavailableError():
-            return "failed", grpc.StatusCode.UNAVAILABLE, str(error)
-        case grpc.aio.AioRpcError():
-            is_fault = error.code() in (grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN)
-            code = grpc.StatusCode.INTERNAL if is_fault else grpc.StatusCode.UNAVAILABLE
-            return "failed", code, f"The decode worker failed: {error.details()}"
-    log.error("A request failed unexpectedly.", exc_info=error)
-    return "failed", grpc.StatusCode.INTERNAL, "The router failed; its log has the cause."
-
-
-@dataclass(frozen=True)
-class RouterSettings:
-    host: str
-    grpc_port: int
-    policy: PolicyName
-    overrides: ModelOverrides
-    awaited_workers: int
-
-
-async def serve_router(settings: RouterSettings, listener: Listener) -> None:
-    server = Server(settings.host, settings.grpc_port, ["Router", "Registry"])
-    store = MemoryStore()
-    registry = Registry(store, settings.overrides, settings.awaited_workers, server.set_serving)
-    add_RegistryServicer_to_server(registry, server.grpc)
-    add_RouterServicer_to_server(RouterService(store, registry, settings.policy), server.grpc)
-    await server.set_serving(False)
-    await server.grpc.start()
-    listener.ready(join_address(local_name(settings.host), server.port), "router")
-    await server.grpc.wait_for_termination()
+    def _account(self, call: _Call, failure: CallError | None, seconds: float) -> None:
+        """The line has no text of the request's, and no message that might quote some."""
+        generation = call.generation
+        facts: dict[str, object] = {"seconds": f"{seconds:.3f}"}
+        if failure:
+            outcome = "rejected" if failure.code in _REJECTIONS else "failed"
+            facts["code"] = failure.code.name
+        else:  # a caller may hang up on the last reply
+            outcome = "finished" if generation and generation.is_complete else "cancelled"
+        if generation:
+            facts |= to_json(generation.usage) | {
+                "prefill": generation.trace.prefill_worker or "none",
+                "decode": generation.trace.decode_worker or "none",
+                "failovers": generation.trace.failovers,
+            }
+        self.counts["running"] -= 1
+        self.counts[outcome] += 1
+        details = " ".join(f"{name}={value}" for name, value in facts.items())
+        log.info("request=%s outcome=%s %s", quote(call.request.request_id), outcome, details)

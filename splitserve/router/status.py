@@ -1,9 +1,8 @@
 """Describes the workers, for the Status and ExpertLoad calls."""
 
 import asyncio
-from collections import Counter
 from collections.abc import Iterable
-from itertools import zip_longest
+from itertools import groupby, zip_longest
 
 from google.protobuf.message import Message
 
@@ -18,25 +17,39 @@ from splitserve.v1.worker_pb2_grpc import WorkerStub
 
 def describe_workers(members: Iterable[Member]) -> list[WorkerStatus]:
     """A worker's figures are the sums of its replicas'. Prefill workers come first."""
-    workers: dict[str, WorkerStatus] = {}
-    joined: Counter[str] = Counter()
-    for member in sorted(members, key=lambda member: (member.info.role, member.id)):
-        info, load = member.info, member.load
-        worker = workers.setdefault(info.worker_id, WorkerStatus(id=info.worker_id))
-        joined[info.worker_id] += 1
-        worker.state = "ready" if joined[info.worker_id] >= info.replicas else "joining"
-        worker.role = "prefill" if info.role == ROLE_PREFILL else "decode"
-        worker.layout, worker.kernels = info.layout, info.kernels
-        worker.transport = max(worker.transport, load.transport, key=len)
-        worker.ranks.extend(info.ranks)
-        worker.running += load.running
-        worker.waiting += load.waiting
-        _add(worker.kv_blocks, load.kv_blocks)
-        _add(worker.counters, load.counters)
-    for worker in workers.values():
-        worker.ranks.sort(key=lambda rank: rank.rank)
-        worker.pids.extend(rank.pid for rank in worker.ranks)
-    return list(workers.values())
+    ordered = sorted(members, key=lambda member: (member.info.role, member.id))
+    return [_describe(list(replicas)) for _, replicas in groupby(ordered, lambda m: m.id.worker)]
+
+
+def _describe(replicas: list[Member]) -> WorkerStatus:
+    info = replicas[0].info
+    ranks = sorted((rank for m in replicas for rank in m.info.ranks), key=lambda rank: rank.rank)
+    worker = WorkerStatus(
+        id=info.worker_id,
+        role="prefill" if info.role == ROLE_PREFILL else "decode",
+        state=_state(replicas),
+        layout=info.layout,
+        kernels=info.kernels,
+        ranks=ranks,
+        pids=[rank.pid for rank in ranks],
+        transport=max((member.load.transport for member in replicas), key=len),
+    )
+    for member in replicas:
+        worker.running += member.load.running
+        worker.waiting += member.load.waiting
+        worker.booked_requests += member.booked.requests
+        worker.booked_tokens += member.booked.queued_tokens
+        _add(worker.kv_blocks, member.load.kv_blocks)
+        _add(worker.counters, member.load.counters)
+    return worker
+
+
+def _state(replicas: list[Member]) -> str:
+    if not all(member.is_healthy for member in replicas):
+        return "unready"
+    if any(member.load.draining for member in replicas):
+        return "draining"
+    return "ready" if len(replicas) >= replicas[0].info.replicas else "joining"
 
 
 async def sum_expert_load(members: list[Member], channels: ChannelPool) -> ExpertLoadReply:

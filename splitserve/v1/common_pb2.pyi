@@ -53,6 +53,7 @@ class Trace(_message.Message):
     TRANSFERRED_TOKENS_FIELD_NUMBER: _builtins.int
     TRANSPORT_FIELD_NUMBER: _builtins.int
     TIMINGS_MS_FIELD_NUMBER: _builtins.int
+    FAILOVERS_FIELD_NUMBER: _builtins.int
     prefill_worker: _builtins.str
     """Unset if decode computed the prompt itself."""
     decode_worker: _builtins.str
@@ -60,6 +61,8 @@ class Trace(_message.Message):
     """Prompt tokens whose cache entries crossed from prefill to decode."""
     transport: _builtins.str
     """What carried them, such as "ucx/cma" or "tcp". Unset if nothing crossed."""
+    failovers: _builtins.int
+    """Times that an answer moved to another decode worker or router. `decode_worker` is the last."""
     @_builtins.property
     def timings_ms(self) -> Global___Timings: ...
     def __init__(
@@ -70,10 +73,11 @@ class Trace(_message.Message):
         transferred_tokens: _builtins.int = ...,
         transport: _builtins.str | None = ...,
         timings_ms: Global___Timings | None = ...,
+        failovers: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker", "_transport", b"_transport", "prefill_worker", b"prefill_worker", "timings_ms", b"timings_ms", "transport", b"transport"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker", "_transport", b"_transport", "decode_worker", b"decode_worker", "prefill_worker", b"prefill_worker", "timings_ms", b"timings_ms", "transferred_tokens", b"transferred_tokens", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker", "_transport", b"_transport", "decode_worker", b"decode_worker", "failovers", b"failovers", "prefill_worker", b"prefill_worker", "timings_ms", b"timings_ms", "transferred_tokens", b"transferred_tokens", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__prefill_worker: _TypeAlias = _typing.Literal["prefill_worker"]  # noqa: Y015
     _WhichOneofArgType__prefill_worker: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker"]  # noqa: Y015
@@ -164,6 +168,8 @@ class WorkerCounters(_message.Message):
     HANDOFFS_FIELD_NUMBER: _builtins.int
     FAILED_HANDOFFS_FIELD_NUMBER: _builtins.int
     CHECKSUM_FAILURES_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    HIT_TOKENS_FIELD_NUMBER: _builtins.int
     computed_tokens: _builtins.int
     """Tokens that went through the model."""
     preemptions: _builtins.int
@@ -172,6 +178,9 @@ class WorkerCounters(_message.Message):
     failed_handoffs: _builtins.int
     """Decode computed these prompts itself instead."""
     checksum_failures: _builtins.int
+    prompt_tokens: _builtins.int
+    """Tokens of the prompts that it took, and those of them that its own prefix cache had."""
+    hit_tokens: _builtins.int
     def __init__(
         self,
         *,
@@ -180,10 +189,12 @@ class WorkerCounters(_message.Message):
         handoffs: _builtins.int = ...,
         failed_handoffs: _builtins.int = ...,
         checksum_failures: _builtins.int = ...,
+        prompt_tokens: _builtins.int = ...,
+        hit_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum_failures", b"checksum_failures", "computed_tokens", b"computed_tokens", "failed_handoffs", b"failed_handoffs", "handoffs", b"handoffs", "preemptions", b"preemptions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum_failures", b"checksum_failures", "computed_tokens", b"computed_tokens", "failed_handoffs", b"failed_handoffs", "handoffs", b"handoffs", "hit_tokens", b"hit_tokens", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -30,8 +30,12 @@ class DecodeRequest(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     PREFILL_FIELD_NUMBER: _builtins.int
+    RESUMED_TOKENS_FIELD_NUMBER: _builtins.int
+    WORKER_ID_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     cache_salt: _builtins.str
+    worker_id: _builtins.str
+    """The worker that the caller means to reach, in case its address has a new owner."""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -39,6 +43,10 @@ class DecodeRequest(_message.Message):
     @_builtins.property
     def prefill(self) -> Global___PrefillOffer:
         """Where to have the prompt computed, if enough of it is uncached."""
+
+    @_builtins.property
+    def resumed_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The answer so far, when it began on another worker."""
 
     def __init__(
         self,
@@ -48,10 +56,12 @@ class DecodeRequest(_message.Message):
         cache_salt: _builtins.str = ...,
         sampling: Global___Sampling | None = ...,
         prefill: Global___PrefillOffer | None = ...,
+        resumed_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        worker_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["prefill", b"prefill", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "prefill", b"prefill", "prompt", b"prompt", "request_id", b"request_id", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "prefill", b"prefill", "prompt", b"prompt", "request_id", b"request_id", "resumed_tokens", b"resumed_tokens", "sampling", b"sampling", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -46,6 +46,9 @@ class DecodeServicer:
 
     def Decode(self, request, context):
         """Streams one answer's tokens. Cancelling the call frees its cache.
+
+        NOT_FOUND: another worker has this address now.
+        RESOURCE_EXHAUSTED: a stuck transfer holds the blocks that it needs.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

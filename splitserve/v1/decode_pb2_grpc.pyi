@@ -34,13 +34,21 @@ class DecodeStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> DecodeAsyncStub: ...
     Decode: _grpc.UnaryStreamMultiCallable[_decode_pb2.DecodeRequest, _decode_pb2.DecodeReply]
-    """Streams one answer's tokens. Cancelling the call frees its cache."""
+    """Streams one answer's tokens. Cancelling the call frees its cache.
+
+    NOT_FOUND: another worker has this address now.
+    RESOURCE_EXHAUSTED: a stuck transfer holds the blocks that it needs.
+    """
 
 @_typing.type_check_only
 class DecodeAsyncStub(DecodeStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Decode: _aio.UnaryStreamMultiCallable[_decode_pb2.DecodeRequest, _decode_pb2.DecodeReply]  # type: ignore[assignment]
-    """Streams one answer's tokens. Cancelling the call frees its cache."""
+    """Streams one answer's tokens. Cancelling the call frees its cache.
+
+    NOT_FOUND: another worker has this address now.
+    RESOURCE_EXHAUSTED: a stuck transfer holds the blocks that it needs.
+    """
 
 class DecodeServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -49,6 +57,10 @@ class DecodeServicer(metaclass=_abc_1.ABCMeta):
         request: _decode_pb2.DecodeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_decode_pb2.DecodeReply], _abc.AsyncIterator[_decode_pb2.DecodeReply]]:
-        """Streams one answer's tokens. Cancelling the call frees its cache."""
+        """Streams one answer's tokens. Cancelling the call frees its cache.
+
+        NOT_FOUND: another worker has this address now.
+        RESOURCE_EXHAUSTED: a stuck transfer holds the blocks that it needs.
+        """
 
 def add_DecodeServicer_to_server(servicer: DecodeServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

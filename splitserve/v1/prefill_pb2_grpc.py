@@ -54,6 +54,7 @@ class PrefillServicer:
         decode:  done, when it has read them all
         prefill: released, which confirms that the pin held; only now may decode use what it read
 
+        NOT_FOUND: another worker has this address now.
         FAILED_PRECONDITION: the two sides differ; the message names the field.
         INVALID_ARGUMENT: the tokens can never fit this worker.
         """

@@ -41,6 +41,7 @@ class PrefillStub:
       decode:  done, when it has read them all
       prefill: released, which confirms that the pin held; only now may decode use what it read
 
+    NOT_FOUND: another worker has this address now.
     FAILED_PRECONDITION: the two sides differ; the message names the field.
     INVALID_ARGUMENT: the tokens can never fit this worker.
     """
@@ -58,6 +59,7 @@ class PrefillAsyncStub(PrefillStub):
       decode:  done, when it has read them all
       prefill: released, which confirms that the pin held; only now may decode use what it read
 
+    NOT_FOUND: another worker has this address now.
     FAILED_PRECONDITION: the two sides differ; the message names the field.
     INVALID_ARGUMENT: the tokens can never fit this worker.
     """
@@ -78,6 +80,7 @@ class PrefillServicer(metaclass=_abc_1.ABCMeta):
           decode:  done, when it has read them all
           prefill: released, which confirms that the pin held; only now may decode use what it read
 
+        NOT_FOUND: another worker has this address now.
         FAILED_PRECONDITION: the two sides differ; the message names the field.
         INVALID_ARGUMENT: the tokens can never fit this worker.
         """

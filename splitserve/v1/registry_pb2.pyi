@@ -238,9 +238,12 @@ class ReplicaLoad(_message.Message):
     KV_BLOCKS_FIELD_NUMBER: _builtins.int
     TRANSPORT_FIELD_NUMBER: _builtins.int
     COUNTERS_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     transport: _builtins.str
+    draining: _builtins.bool
+    """It is leaving, and should get no new requests."""
     @_builtins.property
     def kv_blocks(self) -> _common_pb2.BlockCounts: ...
     @_builtins.property
@@ -253,10 +256,11 @@ class ReplicaLoad(_message.Message):
         kv_blocks: _common_pb2.BlockCounts | None = ...,
         transport: _builtins.str = ...,
         counters: _common_pb2.WorkerCounters | None = ...,
+        draining: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["counters", b"counters", "kv_blocks", b"kv_blocks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["counters", b"counters", "kv_blocks", b"kv_blocks", "running", b"running", "transport", b"transport", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counters", b"counters", "draining", b"draining", "kv_blocks", b"kv_blocks", "running", b"running", "transport", b"transport", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -49,6 +49,11 @@ class RouterStub:
                 request_serializer=splitserve_dot_v1_dot_router__pb2.ExpertLoadRequest.SerializeToString,
                 response_deserializer=splitserve_dot_v1_dot_router__pb2.ExpertLoadReply.FromString,
                 _registered_method=True)
+        self.Drain = channel.unary_unary(
+                '/splitserve.v1.Router/Drain',
+                request_serializer=splitserve_dot_v1_dot_router__pb2.DrainRequest.SerializeToString,
+                response_deserializer=splitserve_dot_v1_dot_router__pb2.DrainReply.FromString,
+                _registered_method=True)
 
 
 class RouterServicer:
@@ -59,7 +64,10 @@ class RouterServicer:
 
         INVALID_ARGUMENT: the request can never be served; the message names the field or limit.
         NOT_FOUND: `model` is not the served one.
-        UNAVAILABLE: no decode worker is ready, or the one in use was lost.
+        RESOURCE_EXHAUSTED: too many requests are waiting; try again shortly.
+        UNAVAILABLE: no decode worker is ready, or this router is lost; go on with `resume` elsewhere.
+        DEADLINE_EXCEEDED: no token passed for the router's --stall-timeout.
+        ABORTED: worker after worker died while serving it; do not try again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -74,6 +82,13 @@ class RouterServicer:
 
     def ExpertLoad(self, request, context):
         """The tokens routed to each expert, summed over the workers of each role.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Drain(self, request, context):
+        """Tells a worker to finish or move its requests and leave. Returns at once.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -96,6 +111,11 @@ def add_RouterServicer_to_server(servicer, server):
                     servicer.ExpertLoad,
                     request_deserializer=splitserve_dot_v1_dot_router__pb2.ExpertLoadRequest.FromString,
                     response_serializer=splitserve_dot_v1_dot_router__pb2.ExpertLoadReply.SerializeToString,
+            ),
+            'Drain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Drain,
+                    request_deserializer=splitserve_dot_v1_dot_router__pb2.DrainRequest.FromString,
+                    response_serializer=splitserve_dot_v1_dot_router__pb2.DrainReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -179,6 +199,33 @@ class Router:
             '/splitserve.v1.Router/ExpertLoad',
             splitserve_dot_v1_dot_router__pb2.ExpertLoadRequest.SerializeToString,
             splitserve_dot_v1_dot_router__pb2.ExpertLoadReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Drain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitserve.v1.Router/Drain',
+            splitserve_dot_v1_dot_router__pb2.DrainRequest.SerializeToString,
+            splitserve_dot_v1_dot_router__pb2.DrainReply.FromString,
             options,
             channel_credentials,
             insecure,

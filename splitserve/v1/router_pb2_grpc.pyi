@@ -36,12 +36,17 @@ class RouterStub:
 
     INVALID_ARGUMENT: the request can never be served; the message names the field or limit.
     NOT_FOUND: `model` is not the served one.
-    UNAVAILABLE: no decode worker is ready, or the one in use was lost.
+    RESOURCE_EXHAUSTED: too many requests are waiting; try again shortly.
+    UNAVAILABLE: no decode worker is ready, or this router is lost; go on with `resume` elsewhere.
+    DEADLINE_EXCEEDED: no token passed for the router's --stall-timeout.
+    ABORTED: worker after worker died while serving it; do not try again.
     """
     Status: _grpc.UnaryUnaryMultiCallable[_router_pb2.StatusRequest, _router_pb2.StatusReply]
     """The served model, the workers and the counters."""
     ExpertLoad: _grpc.UnaryUnaryMultiCallable[_router_pb2.ExpertLoadRequest, _router_pb2.ExpertLoadReply]
     """The tokens routed to each expert, summed over the workers of each role."""
+    Drain: _grpc.UnaryUnaryMultiCallable[_router_pb2.DrainRequest, _router_pb2.DrainReply]
+    """Tells a worker to finish or move its requests and leave. Returns at once."""
 
 @_typing.type_check_only
 class RouterAsyncStub(RouterStub):
@@ -51,12 +56,17 @@ class RouterAsyncStub(RouterStub):
 
     INVALID_ARGUMENT: the request can never be served; the message names the field or limit.
     NOT_FOUND: `model` is not the served one.
-    UNAVAILABLE: no decode worker is ready, or the one in use was lost.
+    RESOURCE_EXHAUSTED: too many requests are waiting; try again shortly.
+    UNAVAILABLE: no decode worker is ready, or this router is lost; go on with `resume` elsewhere.
+    DEADLINE_EXCEEDED: no token passed for the router's --stall-timeout.
+    ABORTED: worker after worker died while serving it; do not try again.
     """
     Status: _aio.UnaryUnaryMultiCallable[_router_pb2.StatusRequest, _router_pb2.StatusReply]  # type: ignore[assignment]
     """The served model, the workers and the counters."""
     ExpertLoad: _aio.UnaryUnaryMultiCallable[_router_pb2.ExpertLoadRequest, _router_pb2.ExpertLoadReply]  # type: ignore[assignment]
     """The tokens routed to each expert, summed over the workers of each role."""
+    Drain: _aio.UnaryUnaryMultiCallable[_router_pb2.DrainRequest, _router_pb2.DrainReply]  # type: ignore[assignment]
+    """Tells a worker to finish or move its requests and leave. Returns at once."""
 
 class RouterServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -69,7 +79,10 @@ class RouterServicer(metaclass=_abc_1.ABCMeta):
 
         INVALID_ARGUMENT: the request can never be served; the message names the field or limit.
         NOT_FOUND: `model` is not the served one.
-        UNAVAILABLE: no decode worker is ready, or the one in use was lost.
+        RESOURCE_EXHAUSTED: too many requests are waiting; try again shortly.
+        UNAVAILABLE: no decode worker is ready, or this router is lost; go on with `resume` elsewhere.
+        DEADLINE_EXCEEDED: no token passed for the router's --stall-timeout.
+        ABORTED: worker after worker died while serving it; do not try again.
         """
 
     @_abc_1.abstractmethod
@@ -87,5 +100,13 @@ class RouterServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_router_pb2.ExpertLoadReply, _abc.Awaitable[_router_pb2.ExpertLoadReply]]:
         """The tokens routed to each expert, summed over the workers of each role."""
+
+    @_abc_1.abstractmethod
+    def Drain(
+        self,
+        request: _router_pb2.DrainRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_router_pb2.DrainReply, _abc.Awaitable[_router_pb2.DrainReply]]:
+        """Tells a worker to finish or move its requests and leave. Returns at once."""
 
 def add_RouterServicer_to_server(servicer: RouterServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -23,17 +23,26 @@ _sym_db = _symbol_database.Default()
 
 
 from splitserve.v1 import common_pb2 as splitserve_dot_v1_dot_common__pb2
+from splitserve.v1 import registry_pb2 as splitserve_dot_v1_dot_registry__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asplitserve/v1/worker.proto\x12\rsplitserve.v1\x1a\x1asplitserve/v1/common.proto\"\x15\n\x13\x43ountExpertsRequest2Y\n\x06Worker\x12O\n\x0c\x43ountExperts\x12\".splitserve.v1.CountExpertsRequest\x1a\x1b.splitserve.v1.ExpertCountsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asplitserve/v1/worker.proto\x12\rsplitserve.v1\x1a\x1asplitserve/v1/common.proto\x1a\x1csplitserve/v1/registry.proto\"5\n\x0cProbeRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x12\n\nwants_text\x18\x02 \x01(\x08\"^\n\nProbeReply\x12(\n\x04load\x18\x01 \x01(\x0b\x32\x1a.splitserve.v1.ReplicaLoad\x12&\n\x04text\x18\x02 \x01(\x0b\x32\x18.splitserve.v1.ModelText\"\x14\n\x12\x44rainWorkerRequest\"\x12\n\x10\x44rainWorkerReply\"\x15\n\x13\x43ountExpertsRequest2\xe7\x01\n\x06Worker\x12?\n\x05Probe\x12\x1b.splitserve.v1.ProbeRequest\x1a\x19.splitserve.v1.ProbeReply\x12K\n\x05\x44rain\x12!.splitserve.v1.DrainWorkerRequest\x1a\x1f.splitserve.v1.DrainWorkerReply\x12O\n\x0c\x43ountExperts\x12\".splitserve.v1.CountExpertsRequest\x1a\x1b.splitserve.v1.ExpertCountsb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'splitserve.v1.worker_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_COUNTEXPERTSREQUEST']._serialized_start=73
-  _globals['_COUNTEXPERTSREQUEST']._serialized_end=94
-  _globals['_WORKER']._serialized_start=96
-  _globals['_WORKER']._serialized_end=185
+  _globals['_PROBEREQUEST']._serialized_start=103
+  _globals['_PROBEREQUEST']._serialized_end=156
+  _globals['_PROBEREPLY']._serialized_start=158
+  _globals['_PROBEREPLY']._serialized_end=252
+  _globals['_DRAINWORKERREQUEST']._serialized_start=254
+  _globals['_DRAINWORKERREQUEST']._serialized_end=274
+  _globals['_DRAINWORKERREPLY']._serialized_start=276
+  _globals['_DRAINWORKERREPLY']._serialized_end=294
+  _globals['_COUNTEXPERTSREQUEST']._serialized_start=296
+  _globals['_COUNTEXPERTSREQUEST']._serialized_end=317
+  _globals['_WORKER']._serialized_start=320
+  _globals['_WORKER']._serialized_end=551
 # @@protoc_insertion_point(module_scope)

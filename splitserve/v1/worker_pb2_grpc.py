@@ -35,6 +35,16 @@ class WorkerStub:
         Args:
             channel: A grpc.Channel.
         """
+        self.Probe = channel.unary_unary(
+                '/splitserve.v1.Worker/Probe',
+                request_serializer=splitserve_dot_v1_dot_worker__pb2.ProbeRequest.SerializeToString,
+                response_deserializer=splitserve_dot_v1_dot_worker__pb2.ProbeReply.FromString,
+                _registered_method=True)
+        self.Drain = channel.unary_unary(
+                '/splitserve.v1.Worker/Drain',
+                request_serializer=splitserve_dot_v1_dot_worker__pb2.DrainWorkerRequest.SerializeToString,
+                response_deserializer=splitserve_dot_v1_dot_worker__pb2.DrainWorkerReply.FromString,
+                _registered_method=True)
         self.CountExperts = channel.unary_unary(
                 '/splitserve.v1.Worker/CountExperts',
                 request_serializer=splitserve_dot_v1_dot_worker__pb2.CountExpertsRequest.SerializeToString,
@@ -44,6 +54,23 @@ class WorkerStub:
 
 class WorkerServicer:
     """Missing associated documentation comment in .proto file."""
+
+    def Probe(self, request, context):
+        """The health check that routers repeat. It is answered off the model's thread, so a busy worker
+        passes and a frozen one does not.
+
+        NOT_FOUND: another worker has this address now.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Drain(self, request, context):
+        """The whole worker takes no new requests, finishes those that it has, and exits.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
 
     def CountExperts(self, request, context):
         """The tokens that this replica has routed to each expert since it started.
@@ -55,6 +82,16 @@ class WorkerServicer:
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'Probe': grpc.unary_unary_rpc_method_handler(
+                    servicer.Probe,
+                    request_deserializer=splitserve_dot_v1_dot_worker__pb2.ProbeRequest.FromString,
+                    response_serializer=splitserve_dot_v1_dot_worker__pb2.ProbeReply.SerializeToString,
+            ),
+            'Drain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Drain,
+                    request_deserializer=splitserve_dot_v1_dot_worker__pb2.DrainWorkerRequest.FromString,
+                    response_serializer=splitserve_dot_v1_dot_worker__pb2.DrainWorkerReply.SerializeToString,
+            ),
             'CountExperts': grpc.unary_unary_rpc_method_handler(
                     servicer.CountExperts,
                     request_deserializer=splitserve_dot_v1_dot_worker__pb2.CountExpertsRequest.FromString,
@@ -70,6 +107,60 @@ def add_WorkerServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Worker:
     """Missing associated documentation comment in .proto file."""
+
+    @staticmethod
+    def Probe(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitserve.v1.Worker/Probe',
+            splitserve_dot_v1_dot_worker__pb2.ProbeRequest.SerializeToString,
+            splitserve_dot_v1_dot_worker__pb2.ProbeReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Drain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitserve.v1.Worker/Drain',
+            splitserve_dot_v1_dot_worker__pb2.DrainWorkerRequest.SerializeToString,
+            splitserve_dot_v1_dot_worker__pb2.DrainWorkerReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def CountExperts(request,

@@ -1,16 +1,27 @@
 """An attention replica: what its gRPC service and its reports to routers work with."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import grpc
 
 from splitserve.engine.engine import Engine
 from splitserve.errors import InvalidRequestError
 from splitserve.limits import check_token_ids
 from splitserve.v1.common_pb2 import BlockCounts, ExpertCounts, WorkerCounters
-from splitserve.v1.registry_pb2 import ReplicaInfo, ReplicaLoad
-from splitserve.v1.worker_pb2 import CountExpertsRequest
+from splitserve.v1.registry_pb2 import ModelText, ReplicaInfo, ReplicaLoad
+from splitserve.v1.worker_pb2 import (
+    CountExpertsRequest,
+    DrainWorkerReply,
+    DrainWorkerRequest,
+    ProbeReply,
+    ProbeRequest,
+)
 from splitserve.v1.worker_pb2_grpc import WorkerServicer
 from splitserve.worker.team import Team
+
+Context = grpc.aio.ServicerContext[Any, Any]
 
 
 @dataclass
@@ -19,19 +30,26 @@ class Replica:
     engine: Engine
     team: Team
     transport: str  # what carried the latest hand-off
+    is_draining: bool = False
     counters: WorkerCounters = field(default_factory=WorkerCounters)
 
     def load(self) -> ReplicaLoad:
         scheduler = self.engine.scheduler
-        self.counters.computed_tokens = scheduler.computed_tokens
-        self.counters.preemptions = scheduler.preemptions
+        for name in ("computed_tokens", "preemptions", "prompt_tokens", "hit_tokens"):
+            setattr(self.counters, name, getattr(scheduler, name))
         return ReplicaLoad(
             running=len(scheduler.active),
             waiting=len(scheduler.waiting),
             kv_blocks=BlockCounts(**asdict(scheduler.pool.counts())),
             transport=self.transport,
             counters=self.counters,
+            draining=self.is_draining,
         )
+
+    async def check_identity(self, worker_id: str, context: Context) -> None:
+        if worker_id != self.info.worker_id:
+            message = f"This is {self.info.worker_id}, not {worker_id[:100]}."
+            await context.abort(grpc.StatusCode.NOT_FOUND, message)
 
     def check_fits(self, tokens: Sequence[int], room: int) -> None:
         """A sequence that can never get its blocks would hold up all behind it."""
@@ -44,9 +62,21 @@ class Replica:
 
 
 class WorkerService(WorkerServicer):
-    def __init__(self, replica: Replica) -> None:
-        self._team = replica.team
+    def __init__(self, replica: Replica, text: ModelText, drain: Callable[[], None]) -> None:
+        self._replica = replica
+        self._text = text
+        self._drain = drain
 
-    async def CountExperts(self, request: CountExpertsRequest, context: object) -> ExpertCounts:
-        counts = await self._team.expert_counts()
+    async def Probe(self, request: ProbeRequest, context: Context) -> ProbeReply:
+        await self._replica.check_identity(request.worker_id, context)
+        return ProbeReply(
+            load=self._replica.load(), text=self._text if request.wants_text else None
+        )
+
+    async def Drain(self, request: DrainWorkerRequest, context: Context) -> DrainWorkerReply:
+        self._drain()
+        return DrainWorkerReply()
+
+    async def CountExperts(self, request: CountExpertsRequest, context: Context) -> ExpertCounts:
+        counts = await self._replica.team.expert_counts()
         return ExpertCounts(layers={i: ExpertCounts.Layer(tokens=n) for i, n in counts.items()})

@@ -2,7 +2,9 @@
 follow it."""
 
 import asyncio
+import logging
 import socket
+import time
 from collections.abc import Callable
 from dataclasses import asdict
 
@@ -11,7 +13,7 @@ from splitserve.engine.engine import Engine
 from splitserve.engine.scheduler import Limits, Scheduler
 from splitserve.errors import UserError
 from splitserve.layout import Place
-from splitserve.lifecycle import Listener, run_together
+from splitserve.lifecycle import DRAIN_SECONDS, Listener, run_together
 from splitserve.model.collectives import PeerLostError
 from splitserve.network import is_loopback, is_wildcard, join_address
 from splitserve.rpc import Server
@@ -25,7 +27,11 @@ from splitserve.worker.settings import WorkerSettings
 from splitserve.worker.startup import Started, start_rank
 from splitserve.worker.team import Team, follow
 from splitserve.worker.watchdog import Watchdog
-from splitserve.worker.world import World
+from splitserve.worker.world import JOIN_TIME, World
+
+log = logging.getLogger(__name__)
+
+_QUIET_SECONDS = 1  # long enough for every router's next probe to hear of a drain
 
 AddService = Callable[[Replica, Server], None]
 
@@ -38,11 +44,15 @@ async def serve_rank(
     if place.leads:
         port = settings.grpc_port and settings.grpc_port + place.replica
         server = Server(settings.host, port, [settings.role.title(), "Worker"])
-    world = await asyncio.to_thread(World, place)
-    host = _advertised_host(settings, world)
-    watchdog = await asyncio.to_thread(
-        Watchdog, world, settings.role, settings.rank_timeout, listener.abort
-    )
+    try:
+        async with asyncio.timeout(JOIN_TIME.total_seconds() + 60):  # then the watchdog takes over
+            world = await asyncio.to_thread(World, place)
+            host = _advertised_host(settings, world)
+            watchdog = await asyncio.to_thread(
+                Watchdog, world, settings.role, settings.rank_timeout, listener
+            )
+    except (TimeoutError, PeerLostError):
+        raise UserError(f"Rank {place.rank} lost another rank while they were meeting.") from None
     try:
         started = await asyncio.to_thread(
             start_rank, settings, checked, world, watchdog, host, listener.progress
@@ -50,6 +60,7 @@ async def serve_rank(
         links = list(world.link("team", place.replica_ranks).values())
         group = group_of_first_ranks(world) if checked.plan.footprint.exchange else None
         watchdog.is_serving = True
+        listener.on_terminate(watchdog.drain)
         if server is None:
             listener.ready(host, f"{started.worker_id}, rank {place.rank}")
             await asyncio.to_thread(follow, started.rank, links[0])
@@ -61,7 +72,11 @@ async def serve_rank(
         if lockstep:
             lockstep.on_awaited = replica.engine.wake
         add_service(replica, server)
-        await _lead(replica, server, ModelText(**asdict(checked.text)), settings, listener)
+        text = ModelText(**asdict(checked.text))
+        add_WorkerServicer_to_server(WorkerService(replica, text, watchdog.drain), server.grpc)
+        await run_together(
+            _lead(replica, server, text, settings, listener), _drain(replica, watchdog)
+        )
     except PeerLostError as error:
         await asyncio.to_thread(watchdog.lost_peer, error)
 
@@ -70,7 +85,6 @@ async def _lead(
     replica: Replica, server: Server, text: ModelText, settings: WorkerSettings, listener: Listener
 ) -> None:
     info, reporter = replica.info, Reporter(replica, text)
-    add_WorkerServicer_to_server(WorkerService(replica), server.grpc)
     await server.set_serving(True)
     await server.grpc.start()
 
@@ -86,6 +100,19 @@ async def _lead(
     await run_together(
         replica.engine.run(), announce(), *map(reporter.stay_joined, settings.routers)
     )
+
+
+async def _drain(replica: Replica, watchdog: Watchdog) -> None:
+    """When asked, turns requests away and waits for its own. Routers move any that outlast it."""
+    while not watchdog.is_draining:
+        await asyncio.sleep(0.25)
+    replica.is_draining, scheduler = True, replica.engine.scheduler
+    replica.engine.wake()
+    began = busy_at = time.monotonic()
+    while (now := time.monotonic()) < min(began + DRAIN_SECONDS, busy_at + _QUIET_SECONDS):
+        busy_at = now if scheduler.active or scheduler.waiting else busy_at
+        await asyncio.sleep(0.05)
+    watchdog.is_drained = True
 
 
 def _advertised_host(settings: WorkerSettings, world: World) -> str:
@@ -107,6 +134,11 @@ def _describe(
     settings: WorkerSettings, checked: Preflight, started: Started, address: str
 ) -> ReplicaInfo:
     block_size = settings.options.block_size
+    limit = min(checked.plan.context_length, started.blocks * block_size)
+    if settings.launch.rank == 0 and limit < (settings.options.max_model_len or 0):
+        log.warning(
+            "A replica's cache holds %d tokens, so --max-model-len is lowered to that.", limit
+        )
     return ReplicaInfo(
         worker_id=started.worker_id,
         replica=Place(settings.layout, settings.launch.rank).replica,
@@ -120,7 +152,7 @@ def _describe(
         model_name=settings.model,
         vocab_size=checked.checkpoint.config.vocab_size,
         block_size=block_size,
-        max_model_len=min(checked.plan.context_length, started.blocks * block_size),
+        max_model_len=limit,
     )
 
 

@@ -20,7 +20,7 @@ from splitserve.worker.settings import STORE_SOCKET_VARIABLE
 
 Value = TypeVar("Value")
 
-_JOIN_TIME = timedelta(minutes=5)
+JOIN_TIME = timedelta(minutes=5)
 
 
 class World:
@@ -36,6 +36,7 @@ class World:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", _interface_of(self.address))
             attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
             self.store: Any = dist.PrefixStore(f"splitserve/{attempt}", self._open_store())
+            self._wait_for_all()
             # With no backend named, CPU tensors go through Gloo and GPU tensors through NCCL.
             dist.init_process_group(
                 store=self.store,
@@ -53,16 +54,26 @@ class World:
     def _open_store(self) -> Any:
         rank, ranks = self.place.rank, self.place.layout.ranks
         if STORE_SOCKET_VARIABLE not in os.environ:
-            return next(dist.rendezvous("env://", rank, ranks, timeout=_JOIN_TIME))[0]
+            return next(dist.rendezvous("env://", rank, ranks, timeout=JOIN_TIME))[0]
         # Given a socket, the store stays on loopback; by itself it listens everywhere.
         return dist.TCPStore(
             os.environ["MASTER_ADDR"],
             int(os.environ["MASTER_PORT"]),
             ranks,
             is_master=rank == 0,
-            timeout=_JOIN_TIME,
+            wait_for_workers=False,
+            timeout=JOIN_TIME,
             master_listen_fd=int(os.environ[STORE_SOCKET_VARIABLE]) if rank == 0 else None,
         )
+
+    def _wait_for_all(self) -> None:
+        keys = [f"present/{rank}" for rank in range(self.place.layout.ranks)]
+        self.store.set(keys[self.place.rank], "")
+        try:
+            self.store.wait(keys, JOIN_TIME)
+        except dist.DistStoreError:
+            absent = [str(rank) for rank, key in enumerate(keys) if not self.store.check([key])]
+            raise RuntimeError(f"rank {', '.join(absent)} did not come in {JOIN_TIME}") from None
 
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value, on every rank."""

@@ -1,10 +1,9 @@
 """s5: when a rank dies or hangs, its worker stops and says which rank and why."""
 
-import contextlib
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import psutil
 import pytest
 
@@ -58,11 +57,12 @@ def test_s5_a_lost_rank_takes_its_worker_down_within_10_s(doomed, layout, rank, 
     doomed.matches(random_prompt(60, layout))
 
 
-def test_s5_a_rank_that_hangs_in_a_step_is_named_and_its_request_gets_an_error(doomed):
+def test_s5_a_rank_that_hangs_in_a_step_is_named_and_its_request_is_served_after_a_restart(doomed):
     ranks = ranks_of(doomed, "pp=2")
-    with doomed.fault("hang-rank-1"):
-        with contextlib.suppress(httpx.TransportError):  # the last decode worker takes `up` along
-            assert doomed.post(PROMPT).status_code == 503
-        assert doomed.process.wait(10) == 1
-    doomed.expect(rf"rank 1 \(pid {ranks[1].pid}.*has hung for 3 s in one layer")
-    assert not any(map(is_alive, ranks)) and "Traceback" not in doomed.output
+    with doomed.fault("hang-rank-1"), ThreadPoolExecutor() as threads:
+        answer = threads.submit(doomed.matches, PROMPT)
+        wait_for(lambda: not any(map(is_alive, ranks)), 10)
+        (doomed.faults / "hang-rank-1").unlink()
+        assert answer.result()["splitserve"]["failovers"] == 1  # `up` restarted the worker
+    doomed.expect(rf"rank 1 \(pid {ranks[1].pid}.*has hung for 3 s in one layer.*Restarting it")
+    assert "Traceback" not in doomed.output

@@ -1,11 +1,8 @@
 """A cluster put together from the four single-service commands."""
 
-import contextlib
 import shutil
-import signal
 
 import grpc
-import httpx
 import pytest
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
@@ -14,27 +11,15 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from splitserve.v1.prefill_pb2 import HandoffRequest
 from splitserve.v1.prefill_pb2_grpc import PrefillStub
 from tests.support.checkpoints import edit_config, make_checkpoint, yarn
-from tests.support.cluster import Client, Service, cached_tokens, random_prompt, wait_for
-
-FLAGS = ["--dtype=float32", "--kv-cache-tokens=4096", "--threads=1"]
+from tests.support.cluster import cached_tokens, random_prompt
+from tests.support.site import Site
 
 
 @pytest.fixture(scope="module")
 def site(checkpoints, tmp_path_factory):
-    folder, model = tmp_path_factory.mktemp("site"), checkpoints["v2"]
-    with contextlib.ExitStack() as stack:
-
-        def start(*arguments):
-            return stack.enter_context(Service(folder, *arguments))
-
-        router = start("router", "--grpc-port=0")
-        site = Client(start("gateway", "--port=0", "--router", router.address).address, model)
+    with Site(tmp_path_factory.mktemp("site"), checkpoints["v2"]) as site:
         site.when_empty = site.http.get("/health").status_code, site.post([5]).status_code
-        site.worker = lambda role, *flags, model=model: start(
-            role, model, "--router", router.address, *FLAGS, *flags
-        )
-        site.services = [site.worker(role) for role in ("prefill", "prefill", "decode", "decode")]
-        wait_for(lambda: len(site.status()["workers"]) == 4, 120)
+        site.services = site.add_workers("prefill", "prefill", "decode", "decode")
         yield site
 
 
@@ -89,19 +74,3 @@ def test_h5_prefill_checks_the_pairing_itself(site):
         list(PrefillStub(channel).Handoff(iter([HandoffRequest(open=opening)])))
     assert refusal.value.code() == grpc.StatusCode.FAILED_PRECONDITION
     assert "attention_bias" in refusal.value.details()
-
-
-def test_losing_workers_costs_a_recompute_or_a_stated_error(site):
-    for prefill in site.services[:2]:
-        prefill.process.kill()
-    assert places(site.matches(random_prompt(100, "no prefill")))[0] is None
-
-    body = {"prompt": [5], "max_tokens": 4000, "ignore_eos": True, "stream": True}
-    with httpx.stream("POST", f"{site.url}/v1/completions", json=body, timeout=60) as response:
-        lines = filter(None, response.iter_lines())
-        next(lines)
-        for decode in site.services[2:]:
-            decode.process.send_signal(signal.SIGKILL)
-        *_, error, done = lines
-    assert '"error"' in error and "decode worker" in error and done == "data: [DONE]"
-    wait_for(lambda: site.http.get("/health").status_code == 503)

@@ -171,6 +171,14 @@ def test_a_request_that_needs_stuck_blocks_fails_and_holds_up_no_other():
     assert (large.finish, small.finish) == (Finish.NO_ROOM, Finish.LENGTH)
 
 
+def test_a_burst_computes_its_shared_prefix_once_and_holds_up_no_other():
+    world = World(blocks=60, max_step_tokens=100)
+    for tail in (50, 60, 70):
+        world.add(make_sequence([*range(12), tail], 1))
+    world.add(make_sequence([9] * 5, 1))
+    assert world.run() == [[13, 5], [1, 1]]
+
+
 def test_nan_fails_its_own_sequence_only():
     world = World(blocks=8)
     bad, good = world.add(make_sequence([1], 2)), world.add(make_sequence([2], 2))

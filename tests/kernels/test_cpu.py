@@ -216,6 +216,14 @@ def test_fp8_entries_round_as_torch_does(native):
     assert_close(results[0][:, :latent], exact, rtol=1 / 16, atol=1e-5)
 
 
+def test_an_idle_replica_stores_no_rows_in_an_fp8_cache(native):
+    cache = torch.zeros(1, 4, fp8_entry_bytes(64, 4), dtype=torch.uint8)
+    nothing = torch.zeros(0, 1, 8), torch.zeros(0, 68), torch.ones(64), 1e-6, torch.zeros(0, 2, 2)
+    for backend in (native, reference):
+        backend.rope_and_cache(*nothing, cache, torch.zeros(0, dtype=torch.int64))
+    assert not cache.any()
+
+
 def test_cache_offsets_past_32_bits(native):
     cache = torch.empty(2**31 + 1024, dtype=torch.bfloat16).as_strided((2, 4, 8), (2**31, 8, 1))
     q, kv, turns = torch.randn(1, 1, 8), torch.randn(1, 8), torch.rand(1, 1, 2)

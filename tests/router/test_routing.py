@@ -1,17 +1,22 @@
+import contextlib
 import os
+import random
 import subprocess
 import sys
+from collections import Counter
+from itertools import count, islice
 
 import pytest
 
+from splitserve.bench.routing import Arrival, read_trace, replay
 from splitserve.blocks import BlockHashes
-from splitserve.router.placement import Placer, UnavailableError
-from splitserve.router.request import Job
+from splitserve.router.placement import Placer
 from splitserve.router.store import Member, MemoryStore
 from splitserve.v1.common_pb2 import BlockCounts
-from splitserve.v1.decode_pb2 import Sampling
 from splitserve.v1.registry_pb2 import ROLE_DECODE, ROLE_PREFILL, ReplicaInfo, ReplicaLoad
+from tests.support.site import TRACE
 
+POLICIES = ["cache-aware", "round-robin"]
 LOAD = ReplicaLoad(kv_blocks=BlockCounts(total=1000, free=1000))
 
 
@@ -22,14 +27,16 @@ def join(store, name, max_model_len=10_000):
     return member
 
 
-def job(prompt):
-    prompt = list(prompt)
-    hashes = BlockHashes(16).of(prompt[:-1])
-    return Job("id", None, prompt, hashes, "", 1, Sampling(max_tokens=9000), 10, [], True)
+def hashes_of(prompt):
+    return BlockHashes(16).of(list(prompt)[:-1])
+
+
+def place(placer, prompt):
+    return placer.place(hashes_of(prompt), len(prompt), 10)
 
 
 def names(placer, prompt):
-    with placer.place(job(prompt)) as placed:
+    with place(placer, prompt) as placed:
         return placed.prefill and placed.prefill.info.worker_id, placed.decode.info.worker_id
 
 
@@ -42,7 +49,7 @@ def store():
 
 
 def warm(store, name, prompt):
-    store.report(store.members[name, 0], LOAD, job(prompt).hashes, [])
+    store.report(store.members[name, 0], LOAD, hashes_of(prompt), [])
 
 
 def test_a_prompt_goes_where_its_longest_prefix_is(store):
@@ -51,7 +58,7 @@ def test_a_prompt_goes_where_its_longest_prefix_is(store):
     warm(store, "d1", range(50))
     placer = Placer(store, "cache-aware")
     assert {names(placer, range(300)) for _ in range(4)} == {("p2", "d1")}
-    store.report(store.members["p2", 0], LOAD, [], job(range(200)).hashes[2:3])
+    store.report(store.members["p2", 0], LOAD, [], hashes_of(range(200))[2:])
     assert names(placer, range(300))[0] == "p1"
 
 
@@ -65,9 +72,9 @@ def test_load_outweighs_a_short_prefix_and_is_given_back(store):
     warm(store, "p1", range(20))
     warm(store, "d1", range(20))
     placer = Placer(store, "cache-aware")
-    with placer.place(job(range(2000))):
-        assert names(placer, range(100)) == ("p2", "d2")
-    assert [(m.requests, m.queued_tokens) for m in store.members.values()] == [(0, 0)] * 4
+    with place(placer, range(2000)):
+        assert names(placer, [*range(16), *range(500, 600)]) == ("p2", "d2")
+    assert [(m.booked, m.expected_blocks) for m in store.members.values()] == [((0, 0), {})] * 4
 
 
 def test_workers_too_small_for_a_prompt_are_passed_over():
@@ -75,20 +82,72 @@ def test_workers_too_small_for_a_prompt_are_passed_over():
     join(store, "p1", 100), join(store, "d1", 100), join(store, "d2", 500)
     placer = Placer(store, "cache-aware")
     assert {names(placer, range(200)) for _ in range(2)} == {(None, "d2")}
-    with pytest.raises(UnavailableError):
-        names(placer, range(495))
+    assert place(placer, range(495)) is None
 
 
-def test_a_worker_that_rejoins_is_not_removed_or_credited_by_its_old_call(store):
-    old, hashes = store.members["p1", 0], job(range(100)).hashes
-    warm(store, "p1", range(100))
-    new = join(store, "p1")
-    store.report(old, LOAD, hashes, [])
-    store.leave(old)
-    assert store.members["p1", 0] is new and store.cached_blocks(hashes)["p1", 0] == 0
+def test_unready_and_draining_workers_get_nothing(store):
+    warm(store, "d1", range(100))
+    store.members["p1", 0].is_healthy = False
+    store.members["d1", 0].load = ReplicaLoad(draining=True)
+    assert {names(Placer(store, policy), range(100)) for policy in POLICIES} == {("p2", "d2")}
 
 
-def test_block_hashes_depend_on_prefix_and_salt_but_not_on_the_process():
+def test_decode_with_a_full_cache_is_passed_over(store):
+    warm(store, "d1", range(50))
+    store.members["d1", 0].load = ReplicaLoad(kv_blocks=BlockCounts(total=1000, free=1))
+    assert names(Placer(store, "cache-aware"), range(100))[1] == "d2"
+
+
+def burst(store, count, head, tail):
+    placer, prompts = Placer(store, "cache-aware"), range(1, count + 1)
+    with contextlib.ExitStack() as stack:
+        placed = [stack.enter_context(place(placer, [0] * head + [i] * tail)) for i in prompts]
+    return Counter(p.prefill for p in placed), Counter(p.decode for p in placed)
+
+
+def test_a_burst_with_one_new_prefix_goes_to_one_prefill_worker(store):
+    assert list(burst(store, 16, head=2000, tail=20)[0].values()) == [16]
+
+
+@pytest.mark.parametrize(("head", "tail"), [(100, 2000), (1000, 1000), (4000, 500)])
+def test_r3_a_popular_prefix_does_not_pile_up_on_one_worker(store, head, tail):
+    assert all(max(shares.values()) <= 30 for shares in burst(store, 40, head, tail))
+
+
+def conversations(seed):
+    """Nothing like Mooncake's trace: a few long system prompts, short turns, Poisson arrivals."""
+    source, fresh, trace = random.Random(seed), map(str.encode, map(str, count())), []
+    systems = [list(islice(fresh, source.randint(2, 12))) for _ in range(6)]
+    for _ in range(900):
+        seconds, blocks = source.uniform(0, 3000), source.choices(systems, [8, 4, 2, 1, 1, 1])[0]
+        for _ in range(source.randint(1, 7)):
+            blocks = [*blocks, *islice(fresh, source.randint(1, 6))]
+            trace.append(Arrival(seconds := seconds + 5 + source.expovariate(1 / 30), blocks))
+    return sorted(trace, key=lambda arrival: arrival.seconds)
+
+
+def tenants(seed):
+    """Many long prefixes in steady use, which fit only if each is kept on about one worker."""
+    source, fresh = random.Random(seed), map(str.encode, map(str, count()))
+    documents = [list(islice(fresh, 20)) for _ in range(64)]
+    times = sorted(source.uniform(0, 3000) for _ in range(4000))
+    return [Arrival(seconds, [*source.choice(documents), next(fresh)]) for seconds in times]
+
+
+@pytest.mark.skipif(not TRACE.exists(), reason="needs the Mooncake trace in ../shared/data")
+@pytest.mark.parametrize("load", [0.2, 0.5, 0.8])
+def test_mooncakes_trace_gets_nearly_all_the_hits_of_one_pooled_cache(load):
+    result = replay(read_trace(TRACE), "cache-aware", 8, 6000, load)
+    assert result["of_pooled"] >= 0.97 and result["busiest"] <= 1.15
+
+
+@pytest.mark.parametrize("traffic", [conversations, tenants])
+def test_so_does_other_traffic_which_evens_out_once_there_are_queues(traffic):
+    idle, busy = (replay(traffic(0), "cache-aware", 8, 500, load) for load in (0.2, 0.8))
+    assert min(idle["of_pooled"], busy["of_pooled"]) >= 0.97 and busy["busiest"] <= 1.15
+
+
+def test_r5_block_hashes_depend_on_prefix_and_salt_but_not_on_the_process():
     tokens = list(range(8))
     hashes = BlockHashes(4, "salt").of(tokens)
     assert not set(hashes) & set(BlockHashes(4, "pepper").of(tokens))
@@ -101,7 +160,7 @@ def test_block_hashes_depend_on_prefix_and_salt_but_not_on_the_process():
 
 
 def test_the_gateway_and_the_router_never_import_torch():
-    modules = "sys, splitserve.cli.main, splitserve.gateway.app, splitserve.router.service"
+    modules = "sys, splitserve.cli.main, splitserve.gateway.app, splitserve.router.serve"
     subprocess.run(
         [sys.executable, "-c", f"import {modules}; assert 'torch' not in sys.modules"], check=True
     )

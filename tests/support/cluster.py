@@ -5,6 +5,7 @@ import json
 import os
 import random
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -67,7 +68,8 @@ class Service:
 
     def __exit__(self, *_):
         family = self.family() if self.process.poll() is None else []
-        self.process.terminate()
+        self.process.send_signal(signal.SIGINT)
+        self.process.send_signal(signal.SIGCONT)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(15)
         for process in filter(is_alive, family):
@@ -115,7 +117,7 @@ class Client:
         def is_clean():
             status = self.status()
             return status["requests"]["running"] == 0 and all(
-                w["running"] == w["waiting"] == 0
+                w["running"] == w["waiting"] == w["booked_requests"] == w["booked_tokens"] == 0
                 and w["kv_blocks"]["free"] + w["kv_blocks"]["cached"] == w["kv_blocks"]["total"]
                 for w in status["workers"]
             )
@@ -124,15 +126,40 @@ class Client:
         time.sleep(0.05)  # the last report may still be on its way
         wait_for(is_clean)
 
-    def post(self, prompt, **fields):
+    def _body(self, prompt, **fields):
         defaults = {"max_tokens": 6, "temperature": 0, "ignore_eos": True, "logprobs": 5}
-        body = defaults | {"prompt": prompt, "return_token_ids": True} | fields
-        return self.http.post("/v1/completions", json=body)
+        return defaults | {"prompt": prompt, "return_token_ids": True} | fields
+
+    def post(self, prompt, **fields):
+        return self.http.post("/v1/completions", json=self._body(prompt, **fields))
 
     def complete(self, prompt, **fields):
         response = self.post(prompt, **fields)
         assert response.status_code == 200, response.text
         return response.json()
+
+    def stream(self, prompt, on_event=lambda count: None, **fields):
+        """Joins a stream's events into the reply that they add up to."""
+        body = self._body(prompt, **fields, stream=True, stream_options={"include_usage": True})
+        reply, choices = {}, {}
+        with self.http.stream("POST", "/v1/completions", json=body) as response:
+            assert response.status_code == 200, response.read()
+            *events, done = (
+                (line.removeprefix("data: "), on_event(count))[0]
+                for count, line in enumerate(filter(None, response.iter_lines()), 1)
+            )
+        assert done == "[DONE]"
+        for event in map(json.loads, events):
+            reply |= event
+            for part in event.get("choices", []):
+                whole = choices.setdefault(part["index"], part)
+                if whole is not part:
+                    whole["finish_reason"] = part["finish_reason"]
+                    for name in ("text", "token_ids"):
+                        whole[name] += part[name]
+                    for name, values in part["logprobs"].items():
+                        whole["logprobs"][name] += values
+        return reply | {"choices": [choices[index] for index in sorted(choices)]}
 
     def logprob_error(self, prompt, reply):
         """The largest gap between served logprobs and those of transformers fed the same tokens."""
@@ -152,15 +179,29 @@ class Client:
         return reply
 
 
-class Cluster(Service, Client):
-    """`splitserve up`, with the test faults of faults/sitecustomize.py in its workers."""
+class Faults:
+    """Switches for the faults of faults/sitecustomize.py."""
 
-    def __init__(self, folder, model, *flags, env=None, faults=True):
+    def __init__(self, folder):
         self.faults = folder / "faults"
         self.faults.mkdir(parents=True)
-        env = dict(env or {})
-        if faults:
-            env |= {"PYTHONPATH": str(FAULTS), "TEST_FAULTS": str(self.faults)}
+        self.fault_env = {"PYTHONPATH": str(FAULTS), "TEST_FAULTS": str(self.faults)}
+
+    @contextlib.contextmanager
+    def fault(self, name):
+        (self.faults / name).touch()
+        try:
+            yield
+        finally:
+            (self.faults / name).unlink(missing_ok=True)
+
+
+class Cluster(Service, Client, Faults):
+    """`splitserve up`."""
+
+    def __init__(self, folder, model, *flags, env=None, faults=True):
+        Faults.__init__(self, folder)
+        env = (env or {}) | (self.fault_env if faults else {})
         arguments = ["up", *([model] if model else []), "--port=0", "--grpc-port=0", *flags]
         Service.__init__(self, folder, *arguments, env=env)
         try:
@@ -169,14 +210,6 @@ class Cluster(Service, Client):
             self.__exit__()
             raise
         Client.__init__(self, self.expect(r"HTTP +(\S+)")[1], model)
-
-    @contextlib.contextmanager
-    def fault(self, name):
-        (self.faults / name).touch()
-        try:
-            yield
-        finally:
-            (self.faults / name).unlink()
 
 
 def abandon_requests(cluster):

@@ -3,10 +3,15 @@
 Every cache starts full of NaN. Other faults are on while a file of their name is in $TEST_FAULTS.
 """
 
+import contextlib
 import os
+import socket
 import sys
+import threading
 import time
 from pathlib import Path
+
+POISON = 1  # no random prompt has this token
 
 
 def is_on(fault):
@@ -43,17 +48,54 @@ def corrupt_announced_blocks():
     Runner.checksums = corrupting
 
 
-def hang_in_a_step():
+def disturb_steps():
     from splitserve.model.attention import LatentAttention
 
     store = LatentAttention.store
 
-    def hanging(self, *arguments):
+    def disturbed(self, *arguments):
         while is_on(f"hang-rank-{os.environ.get('RANK', 0)}"):
             time.sleep(0.05)
+        if is_on("slow-steps"):
+            time.sleep(0.002)
+        if is_on("poison") and POISON in arguments[-1].tokens.tolist():
+            os._exit(1)
         return store(self, *arguments)
 
-    LatentAttention.store = hanging
+    LatentAttention.store = disturbed
+
+
+def relay_the_socket_transport():
+    """Readers reach the pool through a relay, which can hold its bytes or flip one."""
+    from splitserve.kvtransfer.tcp import TcpTransport
+
+    serve = TcpTransport._serve
+
+    def forward(source, target, is_data):
+        with contextlib.suppress(OSError):
+            while data := bytearray(source.recv(1 << 16)):
+                while is_data and is_on("hold-bytes"):
+                    (Path(os.environ["TEST_FAULTS"]) / "holding").touch()
+                    time.sleep(0.01)
+                if is_data and is_on("flip-a-byte"):
+                    data[len(data) // 2] ^= 0x40
+                target.sendall(data)
+            target.shutdown(socket.SHUT_WR)
+
+    def relayed(self, reader):
+        near, far = socket.socketpair()
+        threading.Thread(target=serve, args=[self, Unix(far.detach())], daemon=True).start()
+        threading.Thread(target=forward, args=[reader, near, False], daemon=True).start()
+        forward(near, reader, True)
+
+    class Unix(socket.socket):
+        def __init__(self, descriptor):
+            super().__init__(fileno=descriptor)
+
+        def setsockopt(self, *_):
+            pass  # TCP's options do not apply
+
+    TcpTransport._serve = relayed
 
 
 supervises_ranks = "RANK" not in os.environ and any(
@@ -65,6 +107,7 @@ if (
     and "up" not in sys.orig_argv
 ):
     fill_caches_with_nan()
-    hang_in_a_step()
+    disturb_steps()
     if "prefill" in sys.orig_argv:
         corrupt_announced_blocks()
+        relay_the_socket_transport()

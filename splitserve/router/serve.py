@@ -1,0 +1,61 @@
+"""Puts a router together, and runs it until it is told to leave."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+
+from splitserve.lifecycle import DRAIN_SECONDS, Listener, run_together
+from splitserve.network import join_address, local_name
+from splitserve.router.membership import Membership, ModelOverrides
+from splitserve.router.placement import Placer
+from splitserve.router.policy import PolicyName
+from splitserve.router.redis_store import RedisStore
+from splitserve.router.registry import Registry
+from splitserve.router.service import RequestLimits, RouterService
+from splitserve.router.store import MemoryStore
+from splitserve.rpc import ChannelPool, Server
+from splitserve.v1.registry_pb2_grpc import add_RegistryServicer_to_server
+from splitserve.v1.router_pb2_grpc import add_RouterServicer_to_server
+
+
+@dataclass(frozen=True)
+class RouterSettings:
+    host: str
+    grpc_port: int
+    policy: PolicyName
+    overrides: ModelOverrides
+    limits: RequestLimits
+    awaited_workers: int
+    redis: str | None
+    redis_namespace: str
+
+
+async def serve_router(settings: RouterSettings, listener: Listener) -> None:
+    server = Server(settings.host, settings.grpc_port, ["Router", "Registry"])
+    shared = RedisStore(settings.redis, settings.redis_namespace) if settings.redis else None
+    store, channels = shared or MemoryStore(), ChannelPool()
+    membership = Membership(
+        store, channels, settings.overrides, settings.awaited_workers, server.set_serving
+    )
+    service = RouterService(membership, Placer(store, settings.policy), channels, settings.limits)
+    add_RegistryServicer_to_server(Registry(store, membership), server.grpc)
+    add_RouterServicer_to_server(service, server.grpc)
+    await server.set_serving(False)
+    await server.grpc.start()
+    listener.ready(join_address(local_name(settings.host), server.port), "router")
+
+    async def leave_when_told() -> None:
+        told = asyncio.Event()
+        listener.on_terminate(told.set)
+        await told.wait()
+        membership.is_leaving = True
+        await membership.update_health()
+        deadline = time.monotonic() + DRAIN_SECONDS  # then gateways resume the rest elsewhere
+        while service.counts["running"] and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+        await asyncio.sleep(0.1)  # for the last replies to leave
+        listener.leave()
+
+    if shared:
+        shared.on_stranger = membership.meet
+    await run_together(leave_when_told(), *([shared.run()] if shared else []))
