@@ -81,7 +81,7 @@ def refusal(*arguments):
         (["--kv-cache-tokens=99999999999"], "Use at most --kv-cache-tokens"),
         (["--chat-template=missing.jinja"], "missing.jinja is missing"),
         (["--chat-template={% if %}"], "not valid Jinja"),
-        (["--transport=rdma"], "no RDMA device"),
+        pytest.param(["--transport=rdma"], "no RDMA device", id="h12"),
     ],
     ids=str,
 )

@@ -42,7 +42,7 @@ def transferred(reply):
     return reply["splitserve"]["transferred_tokens"]
 
 
-def test_a_chunked_prompt_is_computed_by_prefill_and_crosses_the_transport(small):
+def test_h12_a_chunked_prompt_crosses_the_transport_that_status_names(small):
     before = [small.counter(role, "computed_tokens") for role in ("prefill", "decode")]
     reply = small.matches(random_prompt(300, "chunked"))
     small.wait_until_clean()
