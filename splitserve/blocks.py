@@ -12,16 +12,19 @@ class BlockHashes:
 
     def __init__(self, block_size: int, salt: str = "") -> None:
         self._block_size = block_size
-        self._last = blake2b(salt.encode(), digest_size=HASH_BYTES, person=b"salt").digest()
+        salted = blake2b(salt.encode(), digest_size=HASH_BYTES).digest()
+        self._chain = blake2b(key=salted, digest_size=HASH_BYTES)
         self._hashes: list[bytes] = []
 
     def of(self, tokens: Sequence[int]) -> list[bytes]:
         """`tokens` must extend those of earlier calls."""
-        size = self._block_size
-        for start in range(len(self._hashes) * size, len(tokens) - size + 1, size):
-            block = array("I", tokens[start : start + size]).tobytes()
-            self._last = blake2b(self._last + block, digest_size=HASH_BYTES).digest()
-            self._hashes.append(self._last)
+        size, chain = self._block_size, self._chain
+        start = len(self._hashes) * size
+        if len(tokens) >= start + size:
+            data, step = array("I", tokens[start:]).tobytes(), 4 * size
+            for end in range(step, len(data) + 1, step):
+                chain.update(data[end - step : end])
+                self._hashes.append(chain.digest())
         return self._hashes
 
 

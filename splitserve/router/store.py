@@ -48,10 +48,12 @@ class Member:
 
     def cached_blocks(self, hashes: Sequence[bytes]) -> int:
         """How many leading blocks of a prompt it has. It bisects, as caches evict tails first."""
-        held, coming = self.blocks, self.expected_blocks
-        if not hashes or (hashes[0] not in held and hashes[0] not in coming):
-            return 0
-        return bisect_left(hashes, True, key=lambda name: name not in held and name not in coming)
+        backward, found = hashes[::-1], 0
+        for names in (self.blocks, self.expected_blocks):
+            if hashes and hashes[0] in names:
+                absent = bisect_left(backward, True, key=names.__contains__)
+                found = max(found, len(hashes) - absent)
+        return found
 
 
 class Store(Protocol):
