@@ -52,6 +52,56 @@ class CallError(Exception):
         self.code = code
 
 
+class TurnedAwayError(CallError):
+    """This router cannot take a request now, though another might."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(grpc.StatusCode.UNAVAILABLE, message)
+
+
+# In trailing metadata, it tells a router's own errors from its death: "final" or "elsewhere".
+VERDICT_KEY = "splitserve-verdict"
+# In a call's metadata, it says that the caller tries other routers, and logs it if none will do.
+RETRIES_KEY = "splitserve-retries"
+
+
+class OpenCalls:
+    """The calls to one peer. gRPC answers pings for a process whose Python hangs, so whoever
+    finds that out by other means cuts them."""
+
+    MOST_MISSED_PROBES = 4
+
+    def __init__(self) -> None:
+        self._is_cut: dict[grpc.aio.Call, bool] = {}
+        self._missed = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._is_cut)
+
+    @contextmanager
+    def holding(self, call: grpc.aio.Call) -> Iterator[None]:
+        """Cancels the call on the way out. One that was cut raises UNAVAILABLE."""
+        self._is_cut[call] = False
+        try:
+            yield
+        except asyncio.CancelledError:
+            task, nothing = asyncio.current_task(), grpc.aio.Metadata()
+            if not self._is_cut[call] or (task and task.cancelling()):
+                raise
+            code = grpc.StatusCode.UNAVAILABLE
+            raise grpc.aio.AioRpcError(code, nothing, nothing, "It stopped answering.") from None
+        finally:
+            del self._is_cut[call]
+            call.cancel()
+
+    def note_probe(self, was_answered: bool) -> None:
+        self._missed = 0 if was_answered else self._missed + 1
+        if self._missed >= self.MOST_MISSED_PROBES:
+            for call in self._is_cut:
+                self._is_cut[call] = True
+                call.cancel()
+
+
 class CallerGoneError(Exception):
     """The other end left an instant before gRPC would have cancelled the handler."""
 
@@ -116,10 +166,11 @@ class Server:
             await self._health.set(service, statuses.SERVING if serving else statuses.NOT_SERVING)
 
 
-async def is_serving(channel: grpc.aio.Channel, timeout: float = 2) -> bool:
+async def is_serving(channel: grpc.aio.Channel, timeout: float = 2) -> bool | None:
+    """None if it does not answer."""
     stub: Any = health_pb2_grpc.HealthStub(channel)
     try:
         reply = await stub.Check(health_pb2.HealthCheckRequest(), timeout=timeout)
     except grpc.aio.AioRpcError:
-        return False
+        return None
     return bool(reply.status == health_pb2.HealthCheckResponse.SERVING)

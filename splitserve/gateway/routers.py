@@ -2,18 +2,23 @@
 else, so that it can resume the stream through another router."""
 
 import asyncio
+import logging
+import math
 import secrets
 import time
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any
+from urllib.parse import quote
 
 import grpc
 from google.protobuf.message import Message
 
 from splitserve.gateway.errors import ApiError
-from splitserve.rpc import is_serving, open_channel
+from splitserve.rpc import RETRIES_KEY, VERDICT_KEY, OpenCalls, is_serving, open_channel
 from splitserve.v1.router_pb2 import GenerateReply, GenerateRequest, Resume
 from splitserve.v1.router_pb2_grpc import RouterStub
+
+log = logging.getLogger(__name__)
 
 RESUME_WAIT_SECONDS = 15  # long enough for a lone router to be restarted
 MOST_RESUMES = 5
@@ -22,18 +27,37 @@ _ASK_SECONDS = 15
 _LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
 
+class _Router:
+    def __init__(self, address: str) -> None:
+        self.channel = open_channel(address)
+        self.stub = RouterStub(self.channel)
+        self.calls = OpenCalls()
+        self._watching: asyncio.Task[None] | None = None
+
+    def generate(self, request: GenerateRequest) -> Any:
+        if self._watching is None or self._watching.done():
+            self._watching = asyncio.create_task(self._watch())
+        return self.stub.Generate(request, metadata=((RETRIES_KEY, "1"),))
+
+    async def _watch(self) -> None:
+        while self.calls:
+            self.calls.note_probe(await is_serving(self.channel) is not None)
+            await asyncio.sleep(0.5)
+
+
 class Routers:
     """Keeps to one router until that fails, then goes on to the next."""
 
     def __init__(self, addresses: Sequence[str]) -> None:
-        self._channels = [open_channel(address) for address in addresses]
-        self._stubs = [RouterStub(channel) for channel in self._channels]
+        self._routers = [_Router(address) for address in addresses]
+        self._outage_began: float | None = -math.inf  # none was ever reached
 
     async def any_serving(self) -> bool:
-        checks = [asyncio.create_task(is_serving(channel)) for channel in self._channels]
+        checks = [asyncio.create_task(is_serving(router.channel)) for router in self._routers]
         try:
             for check in asyncio.as_completed(checks):  # a frozen router must not delay the answer
                 if await check:
+                    self._outage_began = None
                     return True
             return False
         finally:
@@ -41,51 +65,59 @@ class Routers:
                 task.cancel()
 
     async def ask(self, method: str, request: Message) -> Any:
-        for stub in list(self._stubs):
+        for router in list(self._routers):
             try:
-                return await getattr(stub, method)(request, timeout=_ASK_SECONDS)
+                return await getattr(router.stub, method)(request, timeout=_ASK_SECONDS)
             except grpc.aio.AioRpcError as error:
                 failure = ApiError.from_rpc(error)
-                if error.code() in _LOST:
-                    self._demote(stub)
+                if error.code() in (*_LOST, grpc.StatusCode.DEADLINE_EXCEEDED):
+                    self._demote(router)
         raise failure
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateReply]:
         """Ends after the reply that has the usage, or raises ApiError."""
         if not request.HasField("seed"):  # chosen here, so that every router uses the same
             request.seed = secrets.randbits(63)
-        sent, untried, deadline = Resume(), list(self._stubs), 0.0
+        sent, untried, deadline = Resume(), list(self._routers), None
         while True:
-            stub = untried.pop(0)
-            call, is_fruitful = stub.Generate(request), False
+            router = untried.pop(0)
+            call, is_fruitful = router.generate(request), False
             try:
-                async for reply in call:
-                    is_fruitful = True
-                    _note(sent, reply)
-                    yield reply
-                    if reply.HasField("usage"):
-                        return
+                with router.calls.holding(call):
+                    async for reply in call:
+                        is_fruitful, self._outage_began = True, None
+                        _note(sent, reply)
+                        yield reply
+                        if reply.HasField("usage"):
+                            return
                 raise ApiError(503, "The router ended the answer early.")
             except grpc.aio.AioRpcError as error:
-                if error.code() not in _LOST:
-                    raise ApiError.from_rpc(error) from None
-                failure = ApiError.from_rpc(error)
-            finally:
-                call.cancel()
-            self._demote(stub)
+                verdict, failure = (
+                    error.trailing_metadata().get(VERDICT_KEY),
+                    ApiError.from_rpc(error),
+                )
+                if verdict == "final" or error.code() not in _LOST:
+                    raise failure from None
+            self._demote(router)
+            now = time.monotonic()
+            if verdict is None and self._outage_began is None:
+                self._outage_began = now
             if is_fruitful:
                 sent.failovers += 1
                 request.resume.CopyFrom(sent)
-                untried, deadline = list(self._stubs), time.monotonic() + RESUME_WAIT_SECONDS
-            if sent.failovers > MOST_RESUMES or not (untried or time.monotonic() < deadline):
+                untried, deadline = list(self._routers), now + RESUME_WAIT_SECONDS
+            elif deadline is None and self._outage_began is not None:
+                deadline = self._outage_began + RESUME_WAIT_SECONDS
+            if sent.failovers > MOST_RESUMES or not (untried or now < (deadline or 0)):
+                log.info("request=%s outcome=failed code=UNAVAILABLE", quote(request.request_id))
                 raise failure
             if not untried:
                 await asyncio.sleep(0.5)
-                untried = list(self._stubs)
+                untried = list(self._routers)
 
-    def _demote(self, stub: Any) -> None:
-        self._stubs.remove(stub)
-        self._stubs.append(stub)
+    def _demote(self, router: _Router) -> None:
+        self._routers.remove(router)
+        self._routers.append(router)
 
 
 def _note(sent: Resume, reply: GenerateReply) -> None:

@@ -5,7 +5,7 @@ The tokens so far are all that an answer needs, so when its worker is lost it go
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 
 import grpc
 
@@ -14,10 +14,11 @@ from splitserve.router.answer import Answer
 from splitserve.router.placement import Placement, Placer
 from splitserve.router.request import Job
 from splitserve.router.store import Booking, Member
-from splitserve.rpc import CallError, ChannelPool
+from splitserve.rpc import CallError, ChannelPool, TurnedAwayError
 from splitserve.v1.common_pb2 import Trace
 from splitserve.v1.decode_pb2 import DecodeReply, DecodeRequest, PrefillOffer
 from splitserve.v1.decode_pb2_grpc import DecodeStub
+from splitserve.v1.registry_pb2 import ROLE_DECODE
 from splitserve.v1.router_pb2 import GenerateReply, Usage
 
 # A request may itself be what kills its workers, so it is not offered to them all.
@@ -28,6 +29,7 @@ SPARE_WAIT_SECONDS = 20  # long enough for `up` to restart a small worker
 _REPORT_SECONDS = 0.3  # by way of another router and Redis
 _SEED_STEP = 0x9E3779B97F4A7C15  # so that answer 1 of seed 0 is not answer 0 of seed 1
 _Code = grpc.StatusCode
+_MOVABLE = (_Code.UNAVAILABLE, _Code.CANCELLED, _Code.NOT_FOUND, _Code.RESOURCE_EXHAUSTED)
 
 
 class Generation:
@@ -51,7 +53,9 @@ class Generation:
         self._placer = placer
         self._channels = channels
         self._send = send
-        self._first_decode: Member | None = None
+        self._home: Member | None = None  # the answers stay together, where the prompt is cached
+        self._lost: set[str] = set()
+        self._lost_since_a_token: set[str] = set()
         self._first_token_at = 0.0
         self._sending = asyncio.Lock()  # a call takes one write at a time
 
@@ -65,63 +69,86 @@ class Generation:
 
     async def _finish_beside_the_first(self, answer: Answer) -> None:
         await self.has_begun.wait()  # from then on the prompt is in that worker's prefix cache
-        assert self._first_decode
-        await self._finish(answer, Placement(self._placer.store, self._first_decode))
+        assert self._home
+        await self._finish(answer, Placement(self._placer.store, self._home))
 
     async def _finish(self, answer: Answer, placement: Placement | None = None) -> None:
         refusers: list[Member] = []
-        losses = fruitless = 0
-        while True:
-            placement = placement or await self._place(answer, refusers, is_retry=losses > 0)
-            worker, had = placement.decode, len(answer.tokens)
-            try:
-                with placement:
-                    return await self._stream(answer, placement)
-            except grpc.aio.AioRpcError as error:
-                if error.code() == _Code.RESOURCE_EXHAUSTED:
-                    refusers.append(worker)
-                elif error.code() in (_Code.UNAVAILABLE, _Code.CANCELLED, _Code.NOT_FOUND):
-                    worker.is_healthy = False  # until it next answers a probe
-                else:
-                    message = f"{worker.info.worker_id} failed: {error.details()}"
-                    raise CallError(_Code.INTERNAL, message) from None
-            placement, losses = None, losses + 1
-            fruitless = 1 if len(answer.tokens) > had else fruitless + 1
+        for attempt in range(MOST_LOSSES):
+            placement = placement or await self._place(answer, refusers, is_retry=attempt > 0)
+            worker = placement.decode
+            with placement:
+                code = await self._stream(answer, placement)
+            if code == _Code.OK:
+                return
+            placement = None
             self.trace.failovers += 1
-            if fruitless >= MOST_LOSSES_WITHOUT_A_TOKEN or losses >= MOST_LOSSES:
-                raise CallError(
-                    _Code.ABORTED,
-                    f"{losses} decode workers were lost while serving this request, the last "
-                    f"{worker.info.worker_id}. It may be the cause, so it is not tried again.",
-                )
+            if code == _Code.RESOURCE_EXHAUSTED:
+                refusers.append(worker)
+            elif not self._survives_the_loss_of(worker.id.worker):
+                break
+        raise CallError(
+            _Code.ABORTED,
+            f"{len(self._lost)} decode workers were lost while serving this request, the last "
+            f"{worker.id.worker}. It may be the cause, so it is not tried again.",
+        )
+
+    def _survives_the_loss_of(self, worker: str) -> bool:
+        for member in self._placer.store.members.values():
+            if member.id.worker == worker:  # its replicas fail together
+                member.is_healthy = False  # until it next answers a probe
+        self._lost.add(worker)
+        self._lost_since_a_token.add(worker)
+        is_suspect = len(self._lost_since_a_token) >= MOST_LOSSES_WITHOUT_A_TOKEN
+        return not is_suspect and len(self._lost) < MOST_LOSSES
 
     async def _place(self, answer: Answer, refusers: list[Member], is_retry: bool) -> Placement:
         job, made = self._job, len(answer.tokens)
-        patience = SPARE_WAIT_SECONDS if is_retry or job.is_resumed else 0
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + (SPARE_WAIT_SECONDS if is_retry or job.is_resumed else 0)
         length, room = len(job.prompt) + made, max(1, job.least_room - made)
-        while not (placement := self._placer.place(job.hashes, length, room, refusers)):
-            if time.monotonic() >= deadline:
-                lost = (
-                    "The decode worker was lost, and no other" if is_retry else "No decode worker"
+        while True:
+            for shunned in self._shunned():
+                if placement := self._placer.place(job.hashes, length, room, {*shunned, *refusers}):
+                    self._home = placement.decode
+                    return placement
+            if time.monotonic() < deadline:
+                await asyncio.sleep(0.05)
+            elif is_retry:
+                message = (
+                    "The decode worker was lost, and no other that fits this request is ready."
                 )
-                raise CallError(_Code.UNAVAILABLE, f"{lost} that fits this request is ready.")
-            await asyncio.sleep(0.05)
-        return placement
+                raise CallError(_Code.UNAVAILABLE, message)
+            else:
+                raise TurnedAwayError("No decode worker that fits this request is ready.")
 
-    async def _stream(self, answer: Answer, placement: Placement) -> None:
-        with self._channels.use(placement.decode.info.address) as channel:
+    def _shunned(self) -> Iterator[list[Member]]:
+        """The workers to pass over, from the choosiest list to none."""
+        members = self._placer.store.members.values()
+        if self._home and self._home.id.worker not in self._lost:
+            yield [m for m in members if m.info.role == ROLE_DECODE and m is not self._home]
+        if self._lost:
+            yield [m for m in members if m.id.worker in self._lost]
+        yield []
+
+    async def _stream(self, answer: Answer, placement: Placement) -> grpc.StatusCode:
+        """OK, or the reason to go on elsewhere."""
+        worker = placement.decode
+        with self._channels.use(worker.info.address) as channel:
             call = DecodeStub(channel).Decode(self._request(answer, placement))
             try:
-                async for news in call:
-                    reply = answer.take(news)
-                    if reply.finish_reason:
-                        call.cancel()  # after a stop string, decode does not know that it is over
-                    await self._pass_on(reply, news, placement)
-                    if reply.finish_reason:
-                        return
-            finally:
-                call.cancel()
+                with worker.calls.holding(call):
+                    async for news in call:
+                        reply = answer.take(news)
+                        if reply.finish_reason:
+                            call.cancel()  # decode does not know of a stop string
+                        await self._pass_on(reply, news, placement)
+                        if reply.finish_reason:
+                            return _Code.OK
+            except grpc.aio.AioRpcError as error:
+                if error.code() in _MOVABLE:
+                    return error.code()
+                message = f"{worker.id.worker} failed: {error.details()}"
+                raise CallError(_Code.INTERNAL, message) from None
         raise CallError(_Code.INTERNAL, "The decode worker ended the answer early.")
 
     def _request(self, answer: Answer, placement: Placement) -> DecodeRequest:
@@ -143,13 +170,14 @@ class Generation:
         return request
 
     async def _pass_on(self, reply: GenerateReply, news: DecodeReply, placement: Placement) -> None:
+        self._lost_since_a_token.clear()
         if news.HasField("trace"):
             self._expect_until_reported(placement, news.trace)
             placement.prompt_done()
             self.trace.decode_worker = news.trace.decode_worker
         async with self._sending:
             if not self.has_begun.is_set():
-                self._note_first_token(news, placement)
+                self._note_first_token(news)
                 reply.model, reply.cached_tokens = self._job.model.name, self.usage.cached_tokens
             self.usage.completion_tokens += len(reply.token_ids)
             self._unfinished -= bool(reply.finish_reason)
@@ -167,8 +195,8 @@ class Generation:
                 store.book(member, Booking(), self._job.hashes)
                 loop.call_later(_REPORT_SECONDS, store.unbook, member, Booking(), self._job.hashes)
 
-    def _note_first_token(self, news: DecodeReply, placement: Placement) -> None:
-        self._first_token_at, self._first_decode = time.monotonic(), placement.decode
+    def _note_first_token(self, news: DecodeReply) -> None:
+        self._first_token_at = time.monotonic()
         self.trace.MergeFrom(news.trace)
         if not self._job.is_resumed:  # or the router that began it has counted it
             self.usage.cached_tokens = news.cached_tokens

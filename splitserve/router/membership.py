@@ -56,6 +56,7 @@ class Membership:
         self._overrides = overrides
         self._awaited_workers = awaited_workers
         self._set_serving = set_serving
+        self._is_serving = False
         self._admitting = asyncio.Lock()
         self._strangers: set[ReplicaId] = set()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -101,7 +102,8 @@ class Membership:
             if sum(worker.state == "ready" for worker in workers) >= self._awaited_workers:
                 self._awaited_workers = 0  # from now on, one decode worker is enough
         can_decode = any(member.is_ready and member.info.role == ROLE_DECODE for member in members)
-        await self._set_serving(can_decode and not self._awaited_workers and not self.is_leaving)
+        self._is_serving = can_decode and not self._awaited_workers and not self.is_leaving
+        await self._set_serving(self._is_serving)
 
     async def _meet(self, replica: ReplicaId, info: ReplicaInfo) -> None:
         pause = PROBE_SECONDS
@@ -115,11 +117,12 @@ class Membership:
         self._strangers.remove(replica)
 
     async def _watch(self, member: Member) -> None:
-        heard_at, was_ready = time.monotonic(), member.is_ready
-        while self._store.members.get(member.id) is member:
+        heard_at = time.monotonic()
+        while self._store.members.get(member.id) is member or member.calls:
             await asyncio.sleep(PROBE_SECONDS)
             reply = await self._probe(member.info)
             member.is_healthy = reply is not None
+            member.calls.note_probe(reply is not None)
             if reply:
                 heard_at = time.monotonic()
             if not member.is_direct:
@@ -128,8 +131,7 @@ class Membership:
                     member.load = reply.load
                 elif not (is_recent and self._store.is_vouched_for(member)):
                     await self.remove(member)
-            if member.is_ready != was_ready:
-                was_ready = member.is_ready
+            if member.is_ready != self._is_serving:
                 await self.update_health()
 
     async def _probe(self, info: ReplicaInfo, wants_text: bool = False) -> ProbeReply | None:

@@ -124,6 +124,8 @@ class RedisStore(MemoryStore):
         while True:
             try:
                 async with asyncio.timeout(_PATIENCE_SECONDS):
+                    if not was_reachable:  # before making snapshots that nobody would get
+                        await self._redis.ping()
                     await self.sync()
             except (RedisError, OSError, ValueError, TypeError, DecodeError) as error:
                 if was_reachable:

@@ -10,6 +10,7 @@ import secrets
 import time
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
@@ -22,7 +23,15 @@ from splitserve.router.membership import Membership
 from splitserve.router.placement import Placer
 from splitserve.router.request import Job, prepare
 from splitserve.router.status import describe_workers, sum_expert_load
-from splitserve.rpc import CallerGoneError, CallError, ChannelPool, send
+from splitserve.rpc import (
+    RETRIES_KEY,
+    VERDICT_KEY,
+    CallerGoneError,
+    CallError,
+    ChannelPool,
+    TurnedAwayError,
+    send,
+)
 from splitserve.v1 import router_pb2
 from splitserve.v1.router_pb2 import GenerateReply, GenerateRequest, StatusReply, StatusRequest
 from splitserve.v1.router_pb2_grpc import RouterServicer
@@ -74,9 +83,14 @@ class RouterService(RouterServicer):
             failure = self._explain(error)
         finally:
             self._queued.discard(call)
-            self._account(call, failure, time.monotonic() - began)
+            is_turned_away = isinstance(failure, TurnedAwayError)
+            if is_turned_away and RETRIES_KEY in dict(context.invocation_metadata() or ()):
+                self.counts.subtract(["received", "running"])  # its outcome comes elsewhere
+            else:
+                self._account(call, failure, time.monotonic() - began)
         if failure:
-            await context.abort(failure.code, str(failure)[:1000])
+            verdict = VERDICT_KEY, "elsewhere" if is_turned_away else "final"
+            await context.abort(failure.code, str(failure)[:1000], (verdict,))
 
     async def Status(self, request: StatusRequest, context: Context) -> StatusReply:
         store, model = self._store, self._membership.model
@@ -121,7 +135,7 @@ class RouterService(RouterServicer):
     async def _generate(self, call: _Call, context: Context) -> None:
         limits = self._limits
         if self._membership.is_leaving:
-            raise CallError(_Code.UNAVAILABLE, "This router is shutting down.")
+            raise TurnedAwayError("This router is shutting down.")
         if len(self._queued) >= limits.max_queued and not call.request.HasField("resume"):
             raise CallError(
                 _Code.RESOURCE_EXHAUSTED,
@@ -138,13 +152,15 @@ class RouterService(RouterServicer):
                 await send(context, reply)
 
             job = await self._prepare(call.request)
-            call.generation = Generation(job, self._placer, self._channels, pass_on)
+            begin = partial(Generation, job, self._placer, self._channels, pass_on)
+            # Resuming turns all the earlier tokens into text again.
+            call.generation = await asyncio.to_thread(begin) if job.is_resumed else begin()
             await call.generation.run()
 
     async def _prepare(self, request: GenerateRequest) -> Job:
         model, limit = self._membership.model, self._membership.max_model_len
         if not (model and limit):
-            raise CallError(_Code.UNAVAILABLE, "No decode worker is ready.")
+            raise TurnedAwayError("No decode worker is ready.")
         if request.model not in ("", model.name):
             message = f"The model {request.model[:200]!r} is not served here; {model.name!r} is."
             raise CallError(_Code.NOT_FOUND, message)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from splitserve.rpc import OpenCalls
 from splitserve.v1.registry_pb2 import ReplicaInfo, ReplicaLoad
 
 
@@ -37,6 +38,7 @@ class Member:
 
     def __post_init__(self) -> None:
         self.id = ReplicaId(self.info.worker_id, self.info.replica)
+        self.calls = OpenCalls()
 
     @property
     def is_ready(self) -> bool:

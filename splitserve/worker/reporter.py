@@ -37,7 +37,8 @@ class Reporter:
         replica.engine.on_change = self._note_change
 
     async def stay_joined(self, router: str) -> None:
-        """Rejoins for ever. Only a refusal, which retrying cannot mend, ends it."""
+        """Rejoins for ever. A refusal ends only a newcomer, or one stray worker that reached a
+        restarted router first would stop all the others."""
         warned = False
         async with open_channel(router) as channel:
             while True:
@@ -47,10 +48,12 @@ class Reporter:
                         self.joined.set()
                         warned = False
                 except grpc.aio.AioRpcError as error:
-                    if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
+                    is_refused = error.code() == grpc.StatusCode.FAILED_PRECONDITION
+                    if is_refused and not self.joined.is_set():
                         raise UserError(error.details()) from None
                     if not warned:
-                        log.warning("The router at %s does not answer; trying on.", router)
+                        trouble = f"says: {error.details()}" if is_refused else "does not answer."
+                        log.warning("The router at %s %s Trying on.", router, trouble)
                     warned = True
                 link.is_open = False
                 link.stale.set()

@@ -72,6 +72,15 @@ def test_r8_a_frozen_worker_is_unready_loses_its_stream_and_comes_back(site):
     wait_for(lambda: site.state(victims[0]) == "ready")
 
 
+def test_a_worker_whose_python_hangs_loses_its_stream_though_it_answers_pings(site):
+    with contextlib.ExitStack() as stack:
+
+        def hang(worker):
+            stack.enter_context(site.fault(f"hang-loop-{worker.process.pid}"))
+
+        assert disturbed(site, random_prompt(70, "hung"), hang, **SAMPLED)[0] == 1
+
+
 def test_a_frozen_prefill_worker_costs_a_recompute(site):
     with frozen(site.prefill.process):
         assert (
@@ -136,6 +145,17 @@ def test_a_stream_with_no_spare_waits_for_one(site):
             threads.submit(lambda: site.decodes.extend(site.add_workers("decode")))
 
         assert disturbed(site, random_prompt(70, "alone"), replace_all, **SAMPLED)[0] >= 1
+
+
+def test_a_request_with_no_token_yet_waits_for_a_lone_router_to_restart(site):
+    site.complete([5])
+    site.routers[0].process.kill()
+    with ThreadPoolExecutor() as threads:
+        reply = threads.submit(site.matches, [5, 6, 7], request_id="patient")
+        site.routers[0] = site.router(0)
+        assert reply.result()["usage"]["completion_tokens"] == 6
+    logs = "".join(service.output for service in site.all_services)
+    assert logs.count("request=cmpl-patient outcome=") == 1
 
 
 def test_restarts_back_off_until_a_service_has_been_stable():

@@ -110,3 +110,17 @@ def test_r2_the_gateway_resumes_through_the_other_router_and_hits_return_after_a
     wait_for(lambda: all_are_ready(site))
     assert [hits(site, 0, prompt) for _ in range(4)] == [64] * 4
     site.wait_until_clean()
+
+
+def test_the_gateway_leaves_a_router_whose_python_hangs(site):
+    wait_for(lambda: all_are_ready(site))
+    with contextlib.ExitStack() as stack, site.fault("slow-steps"):
+
+        def hang(count):
+            if count == 5:
+                busy = max((0, 1), key=lambda i: site.status_of(i)["requests"]["running"])
+                stack.enter_context(site.fault(f"hang-loop-{site.routers[busy].process.pid}"))
+
+        reply = site.stream([5, 6, 7], hang, max_tokens=120)
+    assert site.logprob_error([5, 6, 7], reply) <= TOLERANCE
+    assert (reply["usage"]["completion_tokens"], reply["splitserve"]["failovers"]) == (120, 1)

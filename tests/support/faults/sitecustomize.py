@@ -65,6 +65,19 @@ def disturb_steps():
     LatentAttention.store = disturbed
 
 
+def hang_event_loops():
+    from splitserve import rpc
+
+    send = rpc.send
+
+    async def hanging(*arguments):
+        while is_on(f"hang-loop-{os.getpid()}"):
+            time.sleep(0.05)
+        await send(*arguments)
+
+    rpc.send = hanging
+
+
 def relay_the_socket_transport():
     """Readers reach the pool through a relay, which can hold its bytes or flip one."""
     from splitserve.kvtransfer.tcp import TcpTransport
@@ -98,6 +111,8 @@ def relay_the_socket_transport():
     TcpTransport._serve = relayed
 
 
+if {"router", "decode"} & set(sys.orig_argv):
+    hang_event_loops()
 supervises_ranks = "RANK" not in os.environ and any(
     word.startswith("--layout=") and word != "--layout=tp=1" for word in sys.orig_argv
 )
