@@ -6,16 +6,25 @@ PROTOS := $(wildcard proto/splitserve/v1/*.proto)
 PROTOC = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto $(PROTOS) \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
-.PHONY: run test chaos lint format proto install
+.PHONY: run test chaos compile-check gpu-check lint format proto install
 
 run: $(INSTALLED)
 	@exec $(BIN)/splitserve up $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
 chaos: $(INSTALLED)
-	$(BIN)/python -m pytest -m slow --timeout=1200 --capture=no $(ARGS)
+	$(BIN)/python -m pytest -m slow --timeout=1200 --capture=no tests/end_to_end $(ARGS)
+
+compile-check: $(INSTALLED)
+	$(BIN)/python -m pytest -m slow --timeout=1200 --capture=no tests/kernels $(ARGS)
+
+# It installs nothing, and uses the environment that `make` set up only if there is one.
+gpu-check: CHECK_PYTHON ?= $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
+gpu-check:
+	@$(CHECK_PYTHON) -m pytest tests/gpu --confcutdir=tests/gpu -q --tb=short $(ARGS); tests=$$?; \
+		$(CHECK_PYTHON) -m splitserve.bench.gpu && exit $$tests
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

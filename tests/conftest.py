@@ -1,5 +1,11 @@
+import os
+
 import pytest
 from hypothesis import settings
+
+# Before Triton is imported. These tests keep to the CPU; `make gpu-check` skips this file.
+os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
+os.environ["OMP_NUM_THREADS"] = "1"  # two test processes share the cores
 
 pytest.register_assert_rewrite("tests.support")
 

@@ -3,37 +3,35 @@
 import torch
 from torch import Tensor
 
-from splitserve.model.config import ModelConfig
+from splitserve.model.config import ModelConfig, RopeConfig
 from splitserve.model.tensors import expected_tensors
 from splitserve.model.weights import WeightReader
 
-BENCH_CONFIG = ModelConfig.model_validate(
-    {
-        "model_type": "deepseek_v3",
-        "vocab_size": 49152,
-        "hidden_size": 1024,
-        "intermediate_size": 2816,
-        "num_hidden_layers": 8,
-        "num_attention_heads": 16,
-        "max_position_embeddings": 8192,
-        "q_lora_rank": 384,
-        "kv_lora_rank": 512,
-        "qk_nope_head_dim": 128,
-        "qk_rope_head_dim": 64,
-        "v_head_dim": 128,
-        "rope_parameters": {"factor": 1, "original_max_position_embeddings": 8192},
-        "first_k_dense_replace": 1,
-        "moe_intermediate_size": 256,
-        "n_routed_experts": 32,
-        "n_shared_experts": 1,
-        "num_experts_per_tok": 4,
-        "n_group": 4,
-        "topk_group": 2,
-        "topk_method": "noaux_tc",
-        "scoring_func": "sigmoid",
-        "norm_topk_prob": True,
-        "routed_scaling_factor": 2.5,
-    }
+BENCH_CONFIG = ModelConfig(
+    model_type="deepseek_v3",
+    vocab_size=49152,
+    hidden_size=1024,
+    intermediate_size=2816,
+    num_hidden_layers=8,
+    num_attention_heads=16,
+    max_position_embeddings=8192,
+    q_lora_rank=384,
+    kv_lora_rank=512,
+    qk_nope_head_dim=128,
+    qk_rope_head_dim=64,
+    v_head_dim=128,
+    rope_parameters=RopeConfig(factor=1, original_max_position_embeddings=8192),
+    first_k_dense_replace=1,
+    moe_intermediate_size=256,
+    n_routed_experts=32,
+    n_shared_experts=1,
+    num_experts_per_tok=4,
+    n_group=4,
+    topk_group=2,
+    topk_method="noaux_tc",
+    scoring_func="sigmoid",
+    norm_topk_prob=True,
+    routed_scaling_factor=2.5,
 )
 
 

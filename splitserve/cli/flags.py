@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -31,6 +31,9 @@ Routers = Annotated[
     Option(help="A router's HOST:PORT. Repeat it, or use commas.", show_default=DEFAULT_ROUTER),
 ]
 Url = Annotated[str, Option(help="The gateway's address.")]
+KernelCache = Annotated[
+    Path | None, Option(help="A folder for compiled GPU kernels.", show_default="under /var/tmp")
+]
 LauncherFd = Annotated[int | None, Option(hidden=True)]
 
 
@@ -64,6 +67,9 @@ class MemoryFlags:
     gpu_memory_utilization: Annotated[
         float, _memory("The share of a GPU's memory to use.", min=0.01, max=1)
     ] = 0.9
+    enforce_eager: Annotated[
+        bool, Option("--enforce-eager", help="Use no CUDA graphs.", rich_help_panel="Memory")
+    ] = False
 
     def options(self) -> Options:
         return Options(**vars(self))
@@ -83,8 +89,14 @@ class EngineFlags:
     transport: Annotated[
         TransportName, _engine("What carries cache blocks; auto is UCX if it is installed.")
     ] = "auto"
-    kernels: Annotated[KernelChoice, _engine("reference is plain torch, and slow.")] = "auto"
-    devices: Annotated[Literal["cpu"], _engine("What computes.")] = "cpu"
+    kernels: Annotated[
+        KernelChoice,
+        _engine("reference is plain torch; triton on a CPU is interpreted. Both are slow."),
+    ] = "auto"
+    kernel_cache: KernelCache = None
+    devices: Annotated[
+        str | None, _engine("GPUs, such as 0,1,2,3, or cpu.", show_default="the visible GPUs")
+    ] = None
     threads: Annotated[
         int | None,
         _engine("CPU threads for each rank.", min=1, max=1024, show_default="a share of the cores"),
@@ -133,8 +145,11 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def as_arguments(flags: MemoryFlags | EngineFlags | RouterFlags) -> list[str]:
-    given = {name: value for name, value in vars(flags).items() if value is not None}
-    return [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
+    return [
+        f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+        for name, value in vars(flags).items()
+        if value is not None and value is not False
+    ]
 
 
 def router_addresses(given: list[str] | None) -> tuple[str, ...]:

@@ -57,7 +57,8 @@ class Launcher:
             signal.signal(stop, signal.SIG_IGN)  # a second Ctrl-C must not cut the clean-up short
         deadline = time.monotonic() + _STOP_SECONDS
         for child in reversed(self.children):  # workers first, so that none misses its router
-            child.process.send_signal(signal.SIGINT)
+            # SIGTERM drains a ready one, and SIGINT makes a starting Python print a traceback.
+            child.process.send_signal(signal.SIGINT if child.address else signal.SIGTERM)
             child.process.send_signal(signal.SIGCONT)  # a frozen one must wake to hear it
         for child in self.children:
             with contextlib.suppress(subprocess.TimeoutExpired):

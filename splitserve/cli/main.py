@@ -13,6 +13,7 @@ from splitserve.cli import (
     drain,
     expert_load,
     gateway,
+    kernels,
     plan,
     router,
     status,
@@ -37,6 +38,7 @@ for command in (
 ):  # fmt: skip
     app.command()(command)
 app.add_typer(bench.app, name="bench")
+app.add_typer(kernels.app, name="kernels")
 
 
 @app.callback(invoke_without_command=True)

@@ -1,7 +1,6 @@
 """`splitserve plan`."""
 
 import json
-from dataclasses import replace
 from itertools import groupby
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -12,7 +11,7 @@ from typer import Argument, Option
 
 from splitserve.cli.flags import MemoryFlags, with_flag_groups
 from splitserve.errors import UserError
-from splitserve.layout import Layout
+from splitserve.layout import Layout, Place
 from splitserve.planner.devices import Device, parse_memory, readable
 
 if TYPE_CHECKING:
@@ -45,13 +44,11 @@ def plan(
         decode = decode or ["tp=1"]
     clusters = [("prefill", Layout.parse(text)) for text in prefill or [] if text != "none"]
     clusters += [("decode", Layout.parse(text)) for text in decode or []]
-    device, options = Device(parse_memory(device_memory), devices == "gpu"), memory.options()
+    device = Device(parse_memory(device_memory), devices == "gpu")
     config = read_config(find_config(model))
-    if device.is_gpu and options.dtype == "auto":
-        options = replace(options, dtype="bfloat16")
-
     plans, problems = [], []
     for role, layout in clusters:
+        options = memory.options().for_worker(role, device.is_gpu)
         if not (problem := why_illegal(config, layout)):
             plans.append((role, make_plan(config, layout, options, device)))
             problem = plans[-1][1].problem
@@ -86,10 +83,11 @@ def _describe(role: str, plan: "Plan") -> dict[str, Any]:
                 "layers": [rank.layers[0], rank.layers[-1]],
                 "weight_bytes": rank.weight_bytes,
                 "workspace_bytes": rank.workspace_bytes,
+                "graph_bytes": plan.footprint.graphs(Place(plan.layout, index)),  # of the workspace
                 "communication_bytes": rank.communication_bytes,
                 "kv_bytes": rank.block_bytes * plan.blocks,
             }
-            for rank in plan.ranks
+            for index, rank in enumerate(plan.ranks)
         ],
     }
 
@@ -108,7 +106,9 @@ def _print_table(cluster: dict[str, Any], usable: int) -> None:
     table.add_column(f"of {readable(usable)}", no_wrap=True)
     for rank, alike in groupby(enumerate(cluster["ranks"]), key=lambda item: item[1]):
         indices = [index for index, _ in alike]
-        weights, work, comm, kv = (value for key, value in rank.items() if key != "layers")
+        weights, work, comm, kv = (
+            rank[f"{part}_bytes"] for part in ("weight", "workspace", "communication", "kv")
+        )
         sizes = (f"{size / unit:.2f}" for size in (weights, work, comm, kv))
         bar = _bar([weights, work + comm, kv], usable)
         table.add_row(_span(indices), _span(rank["layers"]), *sizes, bar)

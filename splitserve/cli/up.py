@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -26,6 +27,7 @@ from splitserve.cli.restarts import keep_running
 from splitserve.layout import Layout
 from splitserve.lifecycle import DRAIN_SECONDS
 from splitserve.network import listen
+from splitserve.worker.gpus import Gpu, choose_gpus, deal
 
 _EXAMPLE = {
     "messages": [
@@ -69,11 +71,14 @@ def up(
         pass  # a busy port should not wait for a download
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
-    machine = Host(sum(layout.ranks for _, layout in workers), engine.threads, engine.kernels)
+    ranks = [layout.ranks for _, layout in workers]
+    dealt = deal(choose_gpus(engine.devices, engine.kernels), ranks)
+    shares = [_share(gpus, dealt, memory, engine) for gpus in dealt]
 
     def check_layouts(config: ModelConfig) -> None:
-        for _, layout in workers:
-            machine.plan(config, layout, memory.options(), is_whole=True)
+        for (role, layout), gpus, (own, _) in zip(workers, dealt, shares, strict=True):
+            machine = Host(sum(ranks), engine.threads, engine.kernels, gpus)
+            machine.plan(config, layout, own.options().for_worker(role, bool(gpus)), is_whole=True)
 
     check_layouts(find_model(model, check_layouts)[1].config)  # downloads once, for all workers
 
@@ -87,20 +92,28 @@ def up(
         launcher.wait_until_ready()
         joining = f"--router={router.address}"
         gateway = launcher.start("gateway", [joining, f"--host={host}", f"--port={port}"])
-        shared = [
-            joining,
-            f"--host-ranks={machine.ranks}",
-            *as_arguments(memory),
-            *as_arguments(engine),
-        ]
-        shared += [] if model is None else ["--", model]
+        shared = [joining, f"--host-ranks={sum(ranks)}", *([] if model is None else ["--", model])]
         started = [
-            launcher.start(role, [f"--layout={layout}", *shared]) for role, layout in workers
+            launcher.start(
+                role, [f"--layout={layout}", *as_arguments(own), *as_arguments(devices), *shared]
+            )
+            for (role, layout), (own, devices) in zip(workers, shares, strict=True)
         ]
         launcher.wait_until_ready()
         bars.close()
         _print_welcome(gateway, router, started)
         _serve(launcher, gateway, router)
+
+
+def _share(
+    gpus: list[Gpu], dealt: list[list[Gpu]], memory: MemoryFlags, engine: EngineFlags
+) -> tuple[MemoryFlags, EngineFlags]:
+    """One worker's flags. Workers that share a GPU divide its memory."""
+    sharers = max((sum(gpu in others for others in dealt) for gpu in gpus), default=1)
+    return (
+        replace(memory, gpu_memory_utilization=memory.gpu_memory_utilization / sharers),
+        replace(engine, devices=",".join(str(gpu.index) for gpu in gpus) or "cpu"),
+    )
 
 
 def _serve(launcher: Launcher, gateway: Child, router: Child) -> None:

@@ -11,6 +11,7 @@ from splitserve.cli import flags
 from splitserve.cli.flags import EngineFlags, MemoryFlags, with_flag_groups
 from splitserve.layout import Layout
 from splitserve.lifecycle import Listener
+from splitserve.worker.gpus import choose_gpus, deal
 from splitserve.worker.settings import Launch, Role, WorkerSettings
 
 
@@ -67,11 +68,15 @@ async def _serve(
     routers, layout = flags.router_addresses(worker.router), Layout.parse(worker.layout)
     given = Launch.from_environment(layout)
     launch = given or Launch(0, layout.ranks, 0, layout.ranks)
-    host = Host(max(worker.host_ranks or 1, launch.local_ranks), engine.threads, engine.kernels)
+    (gpus,) = deal(choose_gpus(engine.devices, engine.kernels), [launch.local_ranks])
+    options = memory.options().for_worker(role, bool(gpus))
+    host = Host(
+        max(worker.host_ranks or 1, launch.local_ranks), engine.threads, engine.kernels, gpus
+    )
     plan_for = functools.partial(
         host.plan,
         layout=layout,
-        options=memory.options(),
+        options=options,
         is_whole=launch.local_ranks == launch.ranks,
     )
     name, checkpoint = find_model(worker.model, plan_for)
@@ -91,13 +96,15 @@ async def _serve(
         routers=routers,
         layout=layout,
         launch=launch,
-        options=memory.options(),
+        options=options,
         host=worker.host,
         grpc_port=worker.grpc_port,
         advertise_host=worker.advertise_host,
         ucx_devices=worker.ucx_devices,
         transport=engine.transport,
         kernels=engine.kernels,
+        kernel_cache=engine.kernel_cache,
+        gpu=gpus[launch.local_rank] if gpus else None,
         rank_timeout=engine.rank_timeout,
     )
     add_decode = functools.partial(

@@ -60,7 +60,7 @@ class Engine:
             while in_flight and in_flight[0][1].done():
                 step, finished = in_flight.popleft()
                 self.scheduler.update(step, finished.result())
-            has_room = len(in_flight) < self.scheduler.limits.stages
+            has_room = self.scheduler.has_room(len(in_flight))
             step = (self.scheduler.schedule() if has_room else None) or Step([], [])
             # Watchers run only once this task waits, so the next step overlaps their sending.
             self._tell_watchers()

@@ -56,9 +56,10 @@ def _random_choice(scores: Row, draw: Draw) -> int:
     """
     weights = np.exp((scores - scores.max()) / np.float32(draw.sampling.temperature))
     random = np.random.default_rng([draw.sampling.seed, draw.position])
-    noise = random.standard_exponential(len(weights), dtype=np.float32)
+    # In float32, one noise in 2^23 is zero, and lets a token win however unlikely it is.
+    noise = random.standard_exponential(len(weights))
     weights *= weights >= _least_weight(weights, draw.sampling)
-    return int((weights / np.maximum(noise, 1e-30)).argmax())
+    return int((weights / np.maximum(noise, 1e-300)).argmax())
 
 
 def _least_weight(weights: Row, sampling: Sampling) -> float:

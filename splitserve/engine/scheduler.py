@@ -23,11 +23,21 @@ class Limits:
     stages: int = 1  # steps in flight at once, one for each pipeline stage
     # Prompt tokens in a step that also serves streams, which would otherwise stall behind them.
     max_prompt_tokens_beside_streams: int = 128
+    # Schedule a stream's next token before the last is back, so that the device never waits.
+    looks_ahead: bool = False
 
 
 def _is_stream(sequence: Sequence) -> bool:
     is_last_token = sequence.computed == len(sequence.tokens) - 1
     return sequence.state is State.RUNNING and sequence.sampling is not None and is_last_token
+
+
+def _is_drawing(sequence: Sequence) -> bool:
+    """A step in flight is making its next token, and it has room for another after that."""
+    made = len(sequence.tokens) - sequence.prompt_length
+    has_room = sequence.sampling is not None and made + 1 < sequence.sampling.max_tokens
+    is_sent = sequence.computed + sequence.in_flight == len(sequence.tokens)
+    return sequence.state is State.RUNNING and is_sent and has_room
 
 
 def _reusable_tokens(sequence: Sequence) -> int:
@@ -72,16 +82,29 @@ class Scheduler:
         changed, self._changed = self._changed, set()
         return changed
 
+    def has_room(self, steps_in_flight: int) -> bool:
+        if not (self.limits.looks_ahead and steps_in_flight == 1):
+            return steps_in_flight < self.limits.stages
+        # Penalties need the token on the host. All wait, or its stream would run at half speed.
+        return not any(
+            s.sampling and s.sampling.has_penalties and _is_drawing(s) for s in self.active
+        )
+
     def schedule(self) -> Step | None:
         if self.stuck_blocks:
             self._refuse_what_cannot_fit()
         step = Step([], [])
         budget = self.limits.max_step_tokens
-        streams = [sequence for sequence in self.active if _is_stream(sequence)]
+        ahead = self.limits.looks_ahead
+        streams = [s for s in self.active if _is_stream(s) or (ahead and _is_drawing(s))]
         # Streams are spread over the stages, or all but one stage would wait.
         seats = min(budget, -(-len(streams) // self.limits.stages))
         for sequence in streams:
-            if len(step.chunks) < seats and not sequence.in_flight and self._grow(sequence):
+            if len(step.chunks) >= seats:
+                break
+            if ahead and _is_drawing(sequence):
+                budget -= self._take_unknown(step, sequence)
+            elif not sequence.in_flight and self._grow(sequence):
                 budget -= self._take(step, sequence, 1)
         if streams:
             budget = min(budget, self.limits.max_prompt_tokens_beside_streams)
@@ -95,6 +118,9 @@ class Scheduler:
                 break
             if sequence.state is State.RUNNING:
                 budget -= self._take(step, sequence, budget)
+        drawing = (s for s, chunk in zip(step.sequences, step.chunks, strict=True) if chunk.draw)
+        for row, sequence in enumerate(drawing):
+            sequence.draw_row = row
         return step if step.chunks else None
 
     def update(self, step: Step, tokens: list[Token | None]) -> None:
@@ -104,12 +130,14 @@ class Scheduler:
             token = next(answers) if chunk.draw else None
             sequence.in_flight -= len(chunk.tokens)
             self.computed_tokens += len(chunk.tokens)
-            if chunk.draw and token is None:
+            end, has_failed = chunk.start + len(chunk.tokens), chunk.draw and token is None
+            if end <= len(sequence.tokens) and not has_failed:  # or its token was never taken
+                self._advance(sequence, end)
+            if sequence.state is State.FINISHED:
+                if not sequence.in_flight:
+                    self._release(sequence)
+            elif has_failed:
                 self._finish(sequence, Finish.NOT_A_NUMBER)
-                continue
-            self._advance(sequence, chunk.start + len(chunk.tokens))
-            if sequence.state is State.FINISHED and not sequence.in_flight:
-                self._release(sequence)
             elif token:
                 self._append(sequence, token)
 
@@ -186,6 +214,20 @@ class Scheduler:
         step.sequences.append(sequence)
         step.chunks.append(Chunk(tokens, start, sequence.blocks, draw))
         return len(tokens)
+
+    def _take_unknown(self, step: Step, sequence: Sequence) -> int:
+        """The token that the step in flight is making. It is not worth a preemption."""
+        assert sequence.sampling
+        start = len(sequence.tokens)
+        if start == len(sequence.blocks) * self.limits.block_size:
+            if not self.pool.available:
+                return 0
+            sequence.blocks += self.pool.allocate(1)
+        draw = Draw(sequence.sampling, start + 1, sequence.prompt_length, [])
+        sequence.in_flight += 1
+        step.sequences.append(sequence)
+        step.chunks.append(Chunk([~sequence.draw_row], start, sequence.blocks, draw))
+        return 1
 
     def _advance(self, sequence: Sequence, computed: int) -> None:
         sequence.computed = computed

@@ -38,6 +38,7 @@ class Sequence:
     computed: int = 0
     published: int = 0  # leading blocks that have been offered to the prefix cache
     in_flight: int = 0  # tokens after those, in steps that have not come back
+    draw_row: int = 0  # among the draws of the latest step that it drew in
     cached_tokens: int | None = None  # the prefix hit when it first got blocks
     unsent: list[Token] = field(default_factory=list)
 
@@ -46,7 +47,7 @@ class Sequence:
 class Chunk:
     """Consecutive tokens of one sequence: all that a rank needs to compute them."""
 
-    tokens: list[int]
+    tokens: list[int]  # ~i stands for the token that draw i of the step before is making
     start: int
     blocks: list[int]
     draw: Draw | None

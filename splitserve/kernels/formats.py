@@ -1,6 +1,8 @@
 """The sizes of stored weights and cache entries. Free of torch, as the planner reads them too."""
 
 FP8_BLOCK = 128  # weights share a scale in squares of this side, and cached latents in runs
+EXPANDED_WINDOW = 4096  # keys that a GPU expands at once
+MOST_SPLITS = 32  # of one context, in a GPU's absorbed attention
 _PANEL_COLUMNS = 32  # of the widest instruction set, so that a size is the same on all
 
 

@@ -1,6 +1,7 @@
 """Block-scaled FP8 (e4m3) matrices and cache entries."""
 
 from dataclasses import dataclass
+from math import gcd
 from typing import Self
 
 import torch
@@ -20,6 +21,7 @@ class Fp8Matrix:
     values: Tensor  # [outputs, inputs]
     scales: Tensor  # [outputs, scale_spans(inputs)] float32
     phase: int  # input i takes scale (i + phase) // FP8_BLOCK of its row
+    row_run: int = 1  # aligned runs of this many rows are known to have equal scales
 
     @classmethod
     def cut(cls, values: Tensor, block_scales: Tensor, rows: range, columns: range) -> Self:
@@ -29,7 +31,12 @@ class Fp8Matrix:
             max=block_scales.shape[1] - 1
         )
         piece = values[rows.start : rows.stop, columns.start : columns.stop]
-        return cls(piece, block_scales[row_blocks[:, None], spans].float(), phase)
+        return cls(
+            piece,
+            block_scales[row_blocks[:, None], spans].float(),
+            phase,
+            gcd(rows.start, FP8_BLOCK),
+        )
 
     @property
     def shape(self) -> torch.Size:
@@ -44,8 +51,8 @@ class Fp8Matrix:
             self.values.view(torch.uint8)[rows].view(FP8), self.scales[rows], self.phase
         )
 
-    def clone(self) -> "Fp8Matrix":
-        return Fp8Matrix(self.values.clone(), self.scales, self.phase)
+    def copy_to(self, device: torch.device) -> "Fp8Matrix":
+        return Fp8Matrix(self.values.to(device, copy=True), self.scales.to(device), self.phase)
 
     def to(self, dtype: torch.dtype) -> Tensor:
         scales = self.scales.repeat_interleave(FP8_BLOCK, 1)[:, self.phase :][:, : self.shape[1]]
@@ -62,7 +69,18 @@ def join_rows(first: Matrix, second: Matrix) -> Matrix:
     if isinstance(second, Tensor):
         return torch.cat([first.to(second.dtype), second])
     values = torch.cat([first.values.view(torch.uint8), second.values.view(torch.uint8)])
-    return Fp8Matrix(values.view(FP8), torch.cat([first.scales, second.scales]), first.phase)
+    run = gcd(first.row_run, len(first.values), second.row_run)
+    return Fp8Matrix(values.view(FP8), torch.cat([first.scales, second.scales]), first.phase, run)
+
+
+def quantised(x: Tensor, phase: int = 0) -> Tensor:
+    """x as an FP8 product sees it: with a scale for each row and run of inputs."""
+    width = x.shape[1]
+    runs = functional.pad(x.float(), (phase, -(width + phase) % FP8_BLOCK))
+    runs = runs.unflatten(1, (-1, FP8_BLOCK))
+    scales = runs.abs().amax(-1, keepdim=True).clamp(min=1e-30) / FP8_MAX
+    rounded: Tensor = (runs / scales).to(FP8).float() * scales
+    return rounded.flatten(1)[:, phase:][:, :width].to(x.dtype)
 
 
 def encode_entries(latent: Tensor, rope: Tensor) -> Tensor:

@@ -24,6 +24,10 @@ class Pages:
     query_starts: Tensor  # [S + 1] int32; a sequence's queries are its last tokens
     sequence_of: Tensor  # [T] int32
     positions: Tensor  # [T] int32
+    # Only expanded attention reads these, so graphs leave them out.
+    key_starts: Tensor | None = None  # [S + 1] int64: the running sum of `lengths`
+    lengths: tuple[int, ...] = ()
+    query_counts: tuple[int, ...] = ()
 
 
 class Kernels(Protocol[Weight]):
@@ -33,6 +37,7 @@ class Kernels(Protocol[Weight]):
     """
 
     name: str
+    device: torch.device
     activation_dtype: torch.dtype
 
     def pack(self, matrices: Iterable[Matrix], groups: int = 1, gated: bool = False) -> Weight:

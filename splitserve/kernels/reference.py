@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from splitserve.kernels.fp8 import FP8, Fp8Matrix, Matrix, decode_entries, encode_entries
+from splitserve.kernels.fp8 import FP8, Fp8Matrix, Matrix, decode_entries, encode_entries, quantised
 from splitserve.kernels.gate import Gate
 from splitserve.kernels.interface import CHECKSUM_FACTOR, Pages
 
@@ -19,6 +19,7 @@ KEYS_PER_STRETCH = 512
 class PlainWeight:
     matrices: Tensor | list[Matrix]  # [groups, outputs, inputs]; FP8 is widened at each use
     gated: bool
+    quantises_inputs: bool = False
 
     def whole(self, dtype: torch.dtype) -> Tensor:
         if isinstance(self.matrices, Tensor):
@@ -26,7 +27,10 @@ class PlainWeight:
         return torch.stack([matrix.to(dtype) for matrix in self.matrices])
 
     def apply(self, x: Tensor, group: int = 0) -> Tensor:
-        y = functional.linear(x, self.matrices[group].to(x.dtype))
+        matrix = self.matrices[group]
+        if self.quantises_inputs and isinstance(matrix, Fp8Matrix):
+            x = quantised(x, matrix.phase)
+        y = functional.linear(x, matrix.to(x.dtype))
         if not self.gated:
             return y
         gate, up = y.chunk(2, dim=-1)
@@ -36,14 +40,18 @@ class PlainWeight:
 class ReferenceKernels:
     name = "reference"
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.activation_dtype = dtype
+    def __init__(self, dtype: torch.dtype, device: str = "cpu", fp8_inputs: bool = False) -> None:
+        """With `fp8_inputs`, products with FP8 weights round their inputs as a GPU's do."""
+        self.activation_dtype, self.device = dtype, torch.device(device)
+        self._fp8_inputs = fp8_inputs
 
     def pack(self, matrices: Iterable[Matrix], groups: int = 1, gated: bool = False) -> PlainWeight:
         listed = list(matrices)
-        if any(isinstance(matrix, Fp8Matrix) for matrix in listed):
-            return PlainWeight([matrix.clone() for matrix in listed], gated)
-        return PlainWeight(torch.stack([m.to(self.activation_dtype) for m in listed]), gated)
+        if copies := [m.copy_to(self.device) for m in listed if isinstance(m, Fp8Matrix)]:
+            assert len(copies) == groups
+            return PlainWeight([*copies], gated, self._fp8_inputs)
+        stacked = torch.stack([matrix.to(self.activation_dtype) for matrix in listed])
+        return PlainWeight(stacked.to(self.device), gated)
 
     def stored_type(self, matrix: Matrix) -> torch.dtype:
         return FP8 if isinstance(matrix, Fp8Matrix) else self.activation_dtype
@@ -153,9 +161,8 @@ class ReferenceKernels:
 
     def checksums(self, pool: Tensor, blocks: Tensor, first_word: int) -> Tensor:
         words = pool.view(torch.int32)
-        factors = (
-            2 * (first_word + torch.arange(words.shape[1])) + 1
-        ) * CHECKSUM_FACTOR & 0xFFFFFFFF
+        indices = first_word + torch.arange(words.shape[1], device=pool.device)
+        factors = (2 * indices + 1) * CHECKSUM_FACTOR & 0xFFFFFFFF
         sums = torch.empty_like(blocks)
         for i, block in enumerate(blocks):
             sums[i] = ((words[block].long() & 0xFFFFFFFF) * factors).sum()
@@ -175,7 +182,9 @@ def _contexts(
 
     def stretches(table: Tensor, length: int) -> Iterator[Tensor]:
         for first in range(0, length, KEYS_PER_STRETCH):
-            positions = torch.arange(first, min(length, first + KEYS_PER_STRETCH))
+            positions = torch.arange(
+                first, min(length, first + KEYS_PER_STRETCH), device=table.device
+            )
             entries = cache[table[positions // cache.shape[1]], positions % cache.shape[1]]
             is_fp8 = cache.dtype == torch.uint8
             yield (decode_entries(entries, latent) if is_fp8 else entries).to(dtype)
@@ -191,11 +200,11 @@ class _RunningSoftmax:
     def __init__(self, positions: Tensor) -> None:
         self._positions = positions[:, None, None]
         self._keys_seen = 0
-        self._largest = torch.tensor(-torch.inf)
-        self._sum = self._total = torch.tensor(0.0)
+        self._largest = torch.tensor(-torch.inf, device=positions.device)
+        self._sum = self._total = torch.tensor(0.0, device=positions.device)
 
     def shares(self, products: Tensor, scale: float) -> Tensor:  # [T, H, keys]
-        keys = torch.arange(self._keys_seen, self._keys_seen + products.shape[-1])
+        keys = self._keys_seen + torch.arange(products.shape[-1], device=products.device)
         self._keys_seen += len(keys)
         scores = (products.float() * scale).masked_fill(keys > self._positions, -torch.inf)
         largest = torch.maximum(self._largest, scores.amax(dim=-1, keepdim=True))

@@ -1,7 +1,7 @@
-"""Chooses the backend that this process computes with."""
+"""Chooses the backend of a process that computes on CPUs."""
 
 import logging
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
@@ -16,9 +16,7 @@ log = logging.getLogger(__name__)
 _REMEDY = "Install a C compiler (gcc or clang) and reinstall splitserve."
 
 
-def select_kernels(
-    backend: Literal["auto", "native", "reference"], dtype: torch.dtype, threads: int
-) -> Kernels[Any]:
+def select_kernels(backend: str, dtype: torch.dtype, threads: int) -> Kernels[Any]:
     """Also sets torch's thread count, for the calling thread and those started later."""
     instruction_sets = usable_instruction_sets()
     if backend != "reference" and instruction_sets:

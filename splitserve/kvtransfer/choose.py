@@ -42,7 +42,8 @@ def choose_transport(wanted: str, host: str, ucx_devices: str | None) -> Transpo
         if wanted != "auto":
             raise UserError(
                 f"--transport {wanted} needs NIXL, which is not installed. "
-                "Install nixl-cu13 or nixl-cu12 (Linux only), or use --transport tcp."
+                "Install nixl-cu13 or nixl-cu12 (Linux only; ROCm needs a build of nixl_rocm), "
+                "or use --transport tcp."
             )
         log.warning("NIXL is not installed, so cache blocks travel over plain sockets, not UCX.")
         return TransportChoice("tcp")

@@ -1,4 +1,4 @@
-"""Plain sockets, for platforms without NIXL. Bytes go from pool to pool with no copy between."""
+"""Plain sockets, for platforms without NIXL. Host pools are read and written in place."""
 
 import contextlib
 import hmac
@@ -10,6 +10,7 @@ import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from splitserve.kvtransfer.transport import Peer, Spans, TransferError, uncancellable_future
@@ -17,9 +18,48 @@ from splitserve.network import listen
 
 SILENCE_SECONDS = 10
 _READERS = 4
+_STAGED_BYTES = 4 << 20
 _SECRET_BYTES = 16
 _HEADER = struct.Struct(f"<{_SECRET_BYTES}sI")  # then that many pairs of offset and length
 _MAX_SPANS = 1 << 20
+
+
+class _HostPool:
+    def __init__(self, pool: Tensor) -> None:
+        self._bytes = pool.view(-1).numpy().data
+
+    def send(self, connection: socket.socket, offset: int, length: int) -> None:
+        connection.sendall(self._bytes[offset : offset + length])
+
+    def receive(self, connection: socket.socket, offset: int, length: int) -> None:
+        _receive_into(connection, self._bytes[offset : offset + length])
+
+
+class StagedPool:
+    """A GPU's pool, copied through the host on a stream of its own so as not to wait for steps."""
+
+    def __init__(self, pool: Tensor) -> None:
+        self._bytes = pool.view(-1)
+        self._stream = torch.cuda.Stream(pool.device) if pool.is_cuda else None
+
+    def send(self, connection: socket.socket, offset: int, length: int) -> None:
+        for piece in self._bytes[offset : offset + length].split(_STAGED_BYTES):
+            staged = self._staging(piece)
+            self._copy(staged, piece)
+            connection.sendall(staged.numpy().data)
+
+    def receive(self, connection: socket.socket, offset: int, length: int) -> None:
+        for piece in self._bytes[offset : offset + length].split(_STAGED_BYTES):
+            staged = self._staging(piece)
+            _receive_into(connection, staged.numpy().data)
+            self._copy(piece, staged)
+
+    def _staging(self, piece: Tensor) -> Tensor:
+        return torch.empty(len(piece), dtype=torch.uint8, pin_memory=piece.is_cuda)
+
+    def _copy(self, target: Tensor, source: Tensor) -> None:
+        with torch.cuda.stream(self._stream):
+            target.copy_(source)  # returns once the bytes have landed
 
 
 class TcpTransport:
@@ -28,7 +68,8 @@ class TcpTransport:
     name = "tcp"
 
     def __init__(self, name: str, pool: Tensor, host: str, advertised_host: str) -> None:
-        self._pool = memoryview(pool.numpy()).cast("B")  # type: ignore[arg-type]
+        self._size = pool.nbytes
+        self._pool = _HostPool(pool) if pool.is_cpu else StagedPool(pool)
         # The pool holds users' prompts, so a reader must show what the hand-off call gave it.
         self._secret = secrets.token_bytes(_SECRET_BYTES)
         self._listener = listen(host, 0, "--host")
@@ -55,7 +96,7 @@ class TcpTransport:
                 header = _HEADER.pack(bytes.fromhex(secret), len(spans))
                 connection.sendall(header + spans[:, [0, 2]].astype("<i8").tobytes())
                 for _, offset, length in spans.tolist():
-                    _receive_into(connection, self._pool[offset : offset + length])
+                    self._pool.receive(connection, offset, length)
         except Exception as error:
             future.set_exception(TransferError(f"reading from {peer.name} failed: {error}"))
         else:
@@ -75,9 +116,9 @@ class TcpTransport:
             if not hmac.compare_digest(secret, self._secret) or count > _MAX_SPANS:
                 return
             spans = np.frombuffer(_receive(connection, 16 * count), "<i8").reshape(-1, 2).tolist()
-            if all(0 <= offset <= offset + length <= len(self._pool) for offset, length in spans):
+            if all(0 <= offset <= offset + length <= self._size for offset, length in spans):
                 for offset, length in spans:
-                    connection.sendall(self._pool[offset : offset + length])
+                    self._pool.send(connection, offset, length)
 
 
 def _receive(connection: socket.socket, size: int) -> bytearray:

@@ -20,7 +20,7 @@ from torch import Tensor
 from splitserve.kvtransfer.transport import Peer, Spans, TransferError, uncancellable_future
 from splitserve.kvtransfer.ucx_log import UcxLog
 
-_POOL = struct.Struct("<QQ")  # address and size, before NIXL's metadata in an endpoint
+_POOL = struct.Struct("<QQq")  # address, size, and GPU or -1, before NIXL's metadata in an endpoint
 _POLL_SECONDS = (50e-6, 5e-3)  # the first wait, and the longest that it backs off to
 _IDLE_PEER_SECONDS = 10
 _DEFAULTS = {
@@ -44,8 +44,8 @@ def _environment(settings: dict[str, str]) -> Iterator[None]:
 
 
 def nixl_package() -> str | None:
-    """The installed build of NIXL, preferring the one for torch's CUDA."""
-    names = ["nixl_cu13", "nixl_cu12"]
+    """The installed build of NIXL, preferring the one for torch's CUDA. ROCm needs its own."""
+    names = ["nixl_rocm"] if torch.version.hip else ["nixl_cu13", "nixl_cu12"]
     if (torch.version.cuda or "").startswith("12"):
         names.reverse()
     return next((name for name in names if importlib.util.find_spec(name)), None)
@@ -76,9 +76,11 @@ class UcxTransport:
             self._agent = nixl.nixlAgent(name, config)
             self._backends = [self._agent.createBackend("UCX", {})]
         self._pool = pool
-        region = nixl.nixlRegDList(nixl.DRAM_SEG, [(pool.data_ptr(), pool.nbytes, 0, "")])
-        self._agent.registerMem(region, self._backends)
-        self.peer = Peer(name, _POOL.pack(pool.data_ptr(), pool.nbytes) + self._agent.getLocalMD())
+        self._gpu = gpu = pool.get_device()
+        region = [(pool.data_ptr(), pool.nbytes, max(gpu, 0), "")]
+        self._agent.registerMem(nixl.nixlRegDList(self._segment(gpu), region), self._backends)
+        place = _POOL.pack(pool.data_ptr(), pool.nbytes, gpu)
+        self.peer = Peer(name, place + self._agent.getLocalMD())
         self._connected: dict[str, float] = {}  # with the time of each peer's last use
         self._requests: queue.SimpleQueue[_Read | None] = queue.SimpleQueue()
         threading.Thread(target=self._run, name="ucx-read", daemon=True).start()
@@ -96,6 +98,8 @@ class UcxTransport:
         self._requests.put(None)
 
     def _run(self) -> None:
+        if self._pool.is_cuda:
+            torch.cuda.set_device(self._gpu)
         pending: list[_Read] = []
         wait = _POLL_SECONDS[0]
         while True:
@@ -130,7 +134,7 @@ class UcxTransport:
         return True
 
     def _post(self, read: _Read) -> Any:
-        address, size = _POOL.unpack_from(read.peer.endpoint)
+        address, size, gpu = _POOL.unpack_from(read.peer.endpoint)
         theirs, ours, lengths = read.spans.T
         if theirs.min() < 0 or (theirs + lengths).max() > size:
             raise ValueError("the blocks are outside its pool")
@@ -141,16 +145,19 @@ class UcxTransport:
                     self._disconnect(name)
             self._agent.loadRemoteMD(read.peer.endpoint[_POOL.size :])
         self._connected[read.peer.name] = time.monotonic()
-        local = self._descriptors(self._pool.data_ptr() + ours, lengths)
-        remote = self._descriptors(address + theirs, lengths)
+        local = self._descriptors(self._pool.data_ptr() + ours, lengths, self._gpu)
+        remote = self._descriptors(address + theirs, lengths, gpu)
         read.handle = self._agent.createXferReq(
             self._nixl.NIXL_READ, local, remote, read.peer.name, b"", self._backends
         )
         return self._agent.postXferReq(read.handle, b"")
 
-    def _descriptors(self, addresses: Spans, lengths: Spans) -> Any:
-        rows = np.stack([addresses, lengths, np.zeros_like(lengths)], axis=1).astype(np.uint64)
-        return self._nixl.nixlXferDList(self._nixl.DRAM_SEG, rows)
+    def _descriptors(self, addresses: Spans, lengths: Spans, gpu: int) -> Any:
+        rows = np.stack([addresses, lengths, np.full_like(lengths, max(gpu, 0))], axis=1)
+        return self._nixl.nixlXferDList(self._segment(gpu), rows.astype(np.uint64))
+
+    def _segment(self, gpu: int) -> Any:
+        return self._nixl.DRAM_SEG if gpu < 0 else self._nixl.VRAM_SEG
 
     def _clean_up(self, read: _Read, disconnect: bool) -> None:
         with contextlib.suppress(Exception):  # NIXL may have dropped a lost peer by itself

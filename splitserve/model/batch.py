@@ -30,3 +30,4 @@ class Batch:
     expanded: Pages | None
     logit_rows: Tensor  # int64: the tokens whose successors are wanted
     round: Round
+    is_padding: Tensor | None = None  # [T] bool: rows that only fill a graph's fixed size

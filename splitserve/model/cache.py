@@ -11,10 +11,12 @@ _VIEWED_AS = {"bfloat16": torch.bfloat16, "float32": torch.float32, "fp8": torch
 class KvCache:
     """Never cleared: kernels read only entries that were written."""
 
-    def __init__(self, spec: CacheSpec, layers: range, blocks: int) -> None:
+    def __init__(
+        self, spec: CacheSpec, layers: range, blocks: int, device: torch.device | None = None
+    ) -> None:
         self.spec = spec
         self.piece = spec.piece(layers)
-        self.memory = torch.empty(blocks, len(self.piece), dtype=torch.uint8)
+        self.memory = torch.empty(blocks, len(self.piece), dtype=torch.uint8, device=device)
         self._views: dict[tuple[str, int], Tensor] = {
             (part.group.name, part.layer): self.memory.narrow(
                 1, part.offset - self.piece.start, part.size

@@ -1,11 +1,10 @@
 """A checkpoint folder, checked against its config from the files' headers alone."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 
-import xxhash
 from safetensors import SafetensorError, safe_open
 
 from splitserve.errors import UserError
@@ -46,6 +45,8 @@ class Checkpoint:
 
     def fingerprint(self) -> str:
         """Tells weights apart, however they are sharded. Large checkpoints are sampled."""
+        import xxhash  # which `make gpu-check` does without
+
         whole = self.size < _HASH_WHOLE_BELOW
         total = 0
         by_place = sorted(self.tensors.items(), key=lambda item: (item[1].file, item[1].start))
@@ -62,8 +63,8 @@ class Checkpoint:
         return f"{total:016x}"
 
 
-def open_checkpoint(folder: Path) -> Checkpoint:
-    config = read_config(folder / "config.json")
+def open_checkpoint(folder: Path, config: ModelConfig | None = None) -> Checkpoint:
+    config = config or read_config(folder / "config.json")
     stored = {
         name: tensor for path in weight_files(folder) for name, tensor in read_header(path).items()
     }
@@ -88,8 +89,8 @@ def open_checkpoint(folder: Path) -> Checkpoint:
             )
     # The files know their own types better than the config does.
     is_narrow = stored["model.embed_tokens.weight"].dtype == "BF16"
-    types = {"dtype": "bfloat16" if is_narrow else "float32", "is_fp8": bool(quantised)}
-    return Checkpoint(folder, config.model_copy(update=types), {n: stored[n] for n in expected})
+    config = replace(config, dtype="bfloat16" if is_narrow else "float32", is_fp8=bool(quantised))
+    return Checkpoint(folder, config, {name: stored[name] for name in expected})
 
 
 def _type_of(stored: dict[str, StoredTensor], name: str) -> str | None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,8 +23,9 @@ class PeerLostError(Exception):
 class Collectives:
     """With one rank it needs no process group. Otherwise all ranks must create it together."""
 
-    def __init__(self, place: Place) -> None:
-        self.place = place
+    def __init__(self, place: Place, device: torch.device) -> None:
+        self.place, self.device = place, device
+        self.shares_logits = False  # with every tensor-parallel rank, so that each can sample
         # For the watchdog: a count that moves while the rank does, and what it is waiting in.
         self.pulse = 0
         self.waiting_in: str | None = None
@@ -46,9 +48,13 @@ class Collectives:
             return x
         widths = [len(split(total, tp, index)) for index in range(tp)]
         padded = torch.nn.functional.pad(x, (0, widths[0] - x.shape[1]))
-        shares = [torch.empty_like(padded) for _ in widths] if place.tp_index == 0 else None
+        is_receiver = self.shares_logits or place.tp_index == 0
+        shares = [torch.empty_like(padded) for _ in widths] if is_receiver else None
         with self._waiting("a gather"):
-            dist.gather(padded, shares, place.rank - place.tp_index, self._tensor_group)
+            if shares and self.shares_logits:
+                dist.all_gather(shares, padded, self._tensor_group)
+            else:
+                dist.gather(padded, shares, place.rank - place.tp_index, self._tensor_group)
         if shares is None:
             return None
         return torch.cat([share[:, :width] for share, width in zip(shares, widths, strict=True)], 1)
@@ -79,14 +85,15 @@ class Collectives:
 
     def warm_up(self) -> None:
         """Makes every connection now, as collective libraries take memory at first use."""
-        self.sum(torch.zeros(1))
+        zeros = partial(torch.zeros, device=self.device)
+        self.sum(zeros(1))
         if self._stage_group:
             ranks = self.place.layout.stage_ranks
-            self.all_to_all(torch.zeros(ranks), torch.zeros(ranks))
+            self.all_to_all(zeros(ranks), zeros(ranks))
         if not self.place.is_first_stage:
-            self.receive_from_previous_stage(torch.zeros(1))
+            self.receive_from_previous_stage(zeros(1))
         if not self.place.is_last_stage:
-            self.send_to_next_stage(torch.zeros(1))
+            self.send_to_next_stage(zeros(1))
 
     @contextmanager
     def _waiting(self, what: str) -> Iterator[None]:

@@ -1,11 +1,13 @@
-"""Reads config.json, as DeepSeek publishes it and as transformers writes it."""
+"""Reads config.json, as DeepSeek publishes it and as transformers writes it.
 
+pydantic is imported only to read a file, so that `make gpu-check` runs without it.
+"""
+
+import dataclasses
 import math
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
-
-import pydantic
-from pydantic import AliasChoices, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from typing import Any, Literal
 
 from splitserve.errors import UserError, describe_invalid
 from splitserve.jsonfile import read_json_object
@@ -17,70 +19,83 @@ MODEL_TYPES = ("deepseek_v2", "deepseek_v3")
 LATENT_NORM_EPS = 1e-6  # DeepSeek's code does not pass `rms_norm_eps` to the two latent norms
 
 
-class RopeConfig(pydantic.BaseModel, frozen=True):
-    rope_type: Annotated[
-        Literal["default", "yarn", "longrope"],
-        Field(validation_alias=AliasChoices("rope_type", "type")),
-    ] = "default"
-    rope_theta: PositiveFloat = 10000.0
-    factor: PositiveFloat
-    original_max_position_embeddings: PositiveInt
-    attention_factor: PositiveFloat | None = None
+def _check_signs(config: Any) -> None:
+    """Numbers must be positive, or may be zero if that is their default."""
+    for field in dataclasses.fields(config):
+        given = getattr(config, field.name)
+        for value in given if isinstance(given, tuple) else [given]:
+            if type(value) in (int, float) and not (value > 0 or value == field.default):
+                raise ValueError(f"{field.name} must be positive, not {value}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RopeConfig:
+    rope_type: Literal["default", "yarn", "longrope"] = "default"
+    rope_theta: float = 10000.0
+    factor: float
+    original_max_position_embeddings: int
+    attention_factor: float | None = None
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
-    beta_fast: PositiveFloat = 32.0
-    beta_slow: PositiveFloat = 1.0
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
     truncate: bool = True
-    short_factor: tuple[PositiveFloat, ...] = ()
-    long_factor: tuple[PositiveFloat, ...] = ()
+    short_factor: tuple[float, ...] = ()
+    long_factor: tuple[float, ...] = ()
+
+    def __post_init__(self) -> None:
+        _check_signs(self)
 
     def yarn_gain(self, mscale: float) -> float:
         return 0.1 * mscale * math.log(self.factor) + 1 if self.factor > 1 else 1.0
 
 
-class ModelConfig(pydantic.BaseModel, frozen=True):
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
     """The fields of config.json that change the result, under their published names."""
 
     model_type: str
-    vocab_size: PositiveInt
-    hidden_size: PositiveInt
-    intermediate_size: PositiveInt
-    num_hidden_layers: PositiveInt
-    num_attention_heads: PositiveInt
-    max_position_embeddings: PositiveInt
-    rms_norm_eps: PositiveFloat = 1e-6
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    max_position_embeddings: int
+    rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
     hidden_act: Literal["silu"] = "silu"
     attention_bias: Literal[False] = False
     mlp_bias: Literal[False] = False
 
-    q_lora_rank: PositiveInt | None = None
-    kv_lora_rank: PositiveInt
-    qk_nope_head_dim: PositiveInt
-    qk_rope_head_dim: Annotated[PositiveInt, Field(multiple_of=2)]
-    v_head_dim: PositiveInt
+    q_lora_rank: int | None = None
+    kv_lora_rank: int
+    qk_nope_head_dim: int
+    qk_rope_head_dim: int
+    v_head_dim: int
     rope_parameters: RopeConfig
     rope_interleave: bool = True
 
-    first_k_dense_replace: NonNegativeInt = 0
-    moe_layer_freq: PositiveInt = 1
-    moe_intermediate_size: NonNegativeInt = 0
-    n_routed_experts: NonNegativeInt = 0
-    n_shared_experts: NonNegativeInt = 0
-    num_experts_per_tok: NonNegativeInt = 0
-    n_group: PositiveInt = 1
-    topk_group: PositiveInt = 1
+    first_k_dense_replace: int = 0
+    moe_layer_freq: int = 1
+    moe_intermediate_size: int = 0
+    n_routed_experts: int = 0
+    n_shared_experts: int = 0
+    num_experts_per_tok: int = 0
+    n_group: int = 1
+    topk_group: int = 1
     topk_method: Literal["greedy", "group_limited_greedy", "noaux_tc"]
     scoring_func: Literal["softmax", "sigmoid"]
     norm_topk_prob: bool
     routed_scaling_factor: float = 1.0
 
     # How the files store the weights. The planner, which has only the config, goes by these.
-    dtype: Annotated[str, Field(validation_alias=AliasChoices("dtype", "torch_dtype"))] = "bfloat16"
+    dtype: str = "bfloat16"
     is_fp8: bool = False
 
-    @pydantic.model_validator(mode="after")
-    def _check_consistency(self) -> Self:
+    def __post_init__(self) -> None:
+        _check_signs(self)
+        if self.qk_rope_head_dim % 2:
+            raise ValueError("qk_rope_head_dim must be even")
         rope, pairs = self.rope_parameters, self.qk_rope_head_dim // 2
         factor_counts = {len(rope.short_factor), len(rope.long_factor)}
         if rope.rope_type == "longrope" and factor_counts != {pairs}:
@@ -92,7 +107,6 @@ class ModelConfig(pydantic.BaseModel, frozen=True):
                 raise ValueError("n_routed_experts, n_group and topk_group do not fit together")
             if not 0 < gate.top_k <= gate.top_groups * group_size:
                 raise ValueError(f"num_experts_per_tok must be 1 to {gate.top_groups * group_size}")
-        return self
 
     def has_experts(self, layer: int) -> bool:
         is_sparse = layer >= self.first_k_dense_replace and layer % self.moe_layer_freq == 0
@@ -161,6 +175,8 @@ class ModelConfig(pydantic.BaseModel, frozen=True):
 
 
 def read_config(path: Path) -> ModelConfig:
+    import pydantic
+
     raw = _without_nulls(read_json_object(path))
     model_type = raw.get("model_type")
     if model_type not in MODEL_TYPES:
@@ -173,10 +189,11 @@ def read_config(path: Path) -> ModelConfig:
         "topk_method": "noaux_tc" if is_v3 else "greedy",
         "scoring_func": "sigmoid" if is_v3 else "softmax",
         "norm_topk_prob": is_v3,
+        "dtype": raw.get("torch_dtype", "bfloat16"),
     }
     derived = {"rope_parameters": _rope_fields(raw), "is_fp8": _is_fp8(raw, path)}
     try:
-        return ModelConfig.model_validate(implied | raw | derived)
+        return pydantic.TypeAdapter(ModelConfig).validate_python(implied | raw | derived)
     except pydantic.ValidationError as error:
         raise UserError(f"{path} cannot be served: {describe_invalid(error.errors())}.") from None
 
@@ -207,6 +224,7 @@ def _rope_fields(raw: dict[str, Any]) -> Any:
     original = raw.get("original_max_position_embeddings", most)
     fields = {"rope_theta": raw.get("rope_theta"), "original_max_position_embeddings": original}
     fields = _without_nulls(fields) | _without_nulls(given)
+    fields.setdefault("rope_type", fields.get("type", "default"))
     original = fields.get("original_max_position_embeddings")
     if isinstance(most, int) and isinstance(original, int) and original > 0:
         fields.setdefault("factor", most / original)

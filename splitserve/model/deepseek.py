@@ -46,7 +46,7 @@ class DeepSeek:
         config, share = parts.config, parts.share
         self.config, self.kernels, self.place = config, parts.kernels, share.place
         self.collectives = parts.collectives
-        self.rope = Rope(config, context_length)
+        self.rope = Rope(config, context_length, self.kernels.device)
         self.vocabulary = self.place.tensor_share(config.vocab_size)
         if self.place.is_first_stage:
             table = parts.read.matrix(_EMBEDDING, self.vocabulary)
@@ -66,7 +66,8 @@ class DeepSeek:
         cls, config: ModelConfig, kernels: Kernels[Any], read: WeightReader, context_length: int
     ) -> Self:
         share = Share.whole(config)
-        return cls(Parts(config, share, kernels, Collectives(share.place), read), context_length)
+        collectives = Collectives(share.place, kernels.device)
+        return cls(Parts(config, share, kernels, collectives, read), context_length)
 
     def absorbs(self, queries: int, context: int) -> bool:
         return absorbing_is_cheaper(self.config, queries, context)
@@ -81,9 +82,27 @@ class DeepSeek:
 
     def forward(self, batch: Batch, cache: KvCache) -> Tensor | None:
         """Caches the batch's tokens. The rank that samples gets the wanted logits, in float32."""
+        hidden = None
+        if not self.place.is_first_stage:
+            hidden = self.collectives.receive_from_previous_stage(
+                self.new_hidden(len(batch.tokens))
+            )
+        result = self.compute(batch, cache, hidden)
+        if self.place.is_last_stage:
+            return result
+        assert result is not None
+        self.collectives.send_to_next_stage(result)
+        return None
+
+    def new_hidden(self, tokens: int) -> Tensor:
+        dtype, device = self.kernels.activation_dtype, self.kernels.device
+        return torch.empty(tokens, self.config.hidden_size, dtype=dtype, device=device)
+
+    def compute(self, batch: Batch, cache: KvCache, hidden: Tensor | None) -> Tensor | None:
+        """This stage alone. It gives the next one's hidden states or, if it is the last, logits."""
         kernels, collectives, eps = self.kernels, self.collectives, self.config.rms_norm_eps
         turns = self.rope.turns(batch.positions)
-        residual, update = self._enter(batch.tokens), None
+        residual, update = self._embed(batch.tokens) if hidden is None else hidden, None
         for layer in self.layers:
             collectives.pulse += 1
             entries = cache.entries("latent", layer.index)
@@ -93,20 +112,18 @@ class DeepSeek:
                 return None  # the rest would change no entry
             update = collectives.sum(layer.attention.attend(q, entries, batch))
             x = kernels.rms_norm(residual, layer.feed_forward_norm, eps, update)
-            update = collectives.sum(layer.feed_forward(x, batch.round))
+            update = collectives.sum(layer.feed_forward(x, batch))
         if not self.place.is_last_stage:
-            collectives.send_to_next_stage(residual if update is None else residual + update)
-        elif batch.logit_rows.numel():
-            x = kernels.rms_norm(residual, self.norm, eps, update)
-            logits = kernels.linear(x[batch.logit_rows], self.head).float()
-            return collectives.gather_columns(logits, self.config.vocab_size)
-        return None
+            return residual if update is None else residual + update
+        if not batch.logit_rows.numel():
+            return None
+        x = kernels.rms_norm(residual, self.norm, eps, update)
+        logits = kernels.linear(x[batch.logit_rows], self.head)
+        joined = collectives.gather_columns(logits, self.config.vocab_size)
+        return None if joined is None else joined.float()
 
-    def _enter(self, tokens: Tensor) -> Tensor:
+    def _embed(self, tokens: Tensor) -> Tensor:
         dtype = self.kernels.activation_dtype
-        if not self.place.is_first_stage:
-            hidden = torch.empty(len(tokens), self.config.hidden_size, dtype=dtype)
-            return self.collectives.receive_from_previous_stage(hidden)
         if self.place.layout.tp == 1:
             return self.embedding[tokens].to(dtype)
         rows = tokens - self.vocabulary.start

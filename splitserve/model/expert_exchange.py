@@ -1,6 +1,7 @@
 """Sends tokens to the ranks that hold their experts, and brings the results back."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -24,12 +25,15 @@ class ExpertExchange:
     def __init__(self, collectives: Collectives, size: ExchangeSize) -> None:
         self._collectives = collectives
         self._size = size
-        layout = collectives.place.layout
-        self._group_of_rank = torch.arange(layout.stage_ranks) // layout.expert_slices
+        layout, device = collectives.place.layout, collectives.device
+        self._group_of_rank = (
+            torch.arange(layout.stage_ranks, device=device) // layout.expert_slices
+        )
         # Zeroed so that the pages are really there before the cache takes what is left.
-        self._outbox = torch.zeros(size.sent_rows, size.row_bytes, dtype=torch.uint8)
-        self._inbox = torch.zeros(size.received_rows, size.row_bytes, dtype=torch.uint8)
-        self._results = torch.zeros(size.received_rows, size.activation_bytes, dtype=torch.uint8)
+        zeros = partial(torch.zeros, dtype=torch.uint8, device=device)
+        self._outbox = zeros(size.sent_rows, size.row_bytes)
+        self._inbox = zeros(size.received_rows, size.row_bytes)
+        self._results = zeros(size.received_rows, size.activation_bytes)
         self.nbytes = self._outbox.nbytes + self._inbox.nbytes + self._results.nbytes
 
     def add_experts(
@@ -45,7 +49,7 @@ class ExpertExchange:
         share = self._collectives.place.tensor_share(len(x))
         mine = slice(share.start, share.stop)
         is_there = groups[mine] == self._group_of_rank[:, None, None]  # [ranks, tokens, top k]
-        slots_there = torch.where(is_there, slots[mine], -1)
+        slots_there = slots[mine].expand_as(is_there).masked_fill(~is_there, -1)
         if round.has_prompts:
             self._exchange_exactly(out[mine], x[mine], slots_there, weights[mine], compute)
         else:
@@ -93,7 +97,10 @@ class ExpertExchange:
         results = self._results[: len(received)].view(like.dtype).zero_()
         for start in range(0, len(received), self._size.step_tokens):
             rows = slice(start, start + self._size.step_tokens)
-            x, slots, weights = (f.contiguous() for f in self._fields(received[rows], like))
+            # `contiguous` would leave a single row where it is, which may not be aligned.
+            x, slots, weights = (
+                f.new_empty(f.shape).copy_(f) for f in self._fields(received[rows], like)
+            )
             compute(results[rows], x, slots, weights)
         return results
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from splitserve.kernels.fp8 import join_rows
-from splitserve.model.batch import Round
+from splitserve.model.batch import Batch
 from splitserve.model.expert_exchange import ExpertExchange
 from splitserve.model.parts import Parts
 from splitserve.model.share import ExpertSlots
@@ -32,7 +32,7 @@ class FeedForward:
             parts, [prefix], parts.share.place.tensor_share(inner)
         )
 
-    def __call__(self, x: Tensor, round: Round) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         return self.kernels.linear(self.kernels.linear(x, self.gate_up), self.down)
 
 
@@ -53,24 +53,29 @@ class MixtureOfExperts:
         names = [f"{prefix}.experts.{expert}" for expert in slots[self.place.expert_group]]
         inner = self.place.expert_share(config.moe_intermediate_size)
         self.gate_up, self.down = _pack_slices(parts, names, inner)
-        self.copies = None if slots == [list(range(self.gate.experts))] else Copies(slots)
-        self.token_counts = torch.zeros(self.gate.experts, dtype=torch.int64)
+        is_whole, device = slots == [list(range(self.gate.experts))], self.kernels.device
+        self.copies = None if is_whole else Copies(slots, device)
+        self.token_counts = torch.zeros(self.gate.experts, dtype=torch.int64, device=device)
+        self._one = self.token_counts.new_ones(1)
 
-    def __call__(self, x: Tensor, round: Round) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         chosen, weights = self.kernels.route(x, self.gate_weight, self.gate_bias, self.gate)
-        self.token_counts.index_add_(0, chosen.view(-1), _ONE.expand(chosen.numel()))
-        out = self.shared(x, round) if self.shared else torch.zeros_like(x)
-        if self.copies is None:
-            groups, slots = None, chosen
-        else:
-            groups, slots = self.copies.locate(chosen)
+        out = self.shared(x, batch) if self.shared else torch.zeros_like(x)
+        groups, slots = self.copies.locate(chosen) if self.copies else (None, chosen)
+        counted = self._one.expand(chosen.numel())
+        if batch.is_padding is not None:  # which should wake no expert
+            slots = slots.masked_fill(batch.is_padding[:, None], -1)
+            counted = (slots >= 0).flatten().long()
+        self.token_counts.index_add_(0, chosen.view(-1), counted)
         if self.exchange:
             groups = torch.zeros_like(slots) if groups is None else groups
-            self.exchange.add_experts(out, x, groups, slots, weights, round, self._add_experts)
+            self.exchange.add_experts(
+                out, x, groups, slots, weights, batch.round, self._add_experts
+            )
             return out
         # With one replica every rank already has every token, so nothing needs dispatching.
         if groups is not None:
-            slots = torch.where(groups == self.place.expert_group, slots, -1)
+            slots = slots.masked_fill(groups != self.place.expert_group, -1)
         self._add_experts(out, x, slots, weights)
         return out
 
@@ -78,21 +83,23 @@ class MixtureOfExperts:
         self.kernels.add_experts(out, x, slots, weights, self.gate_up, self.down)
 
 
-_ONE = torch.ones(1, dtype=torch.int64)
-
-
 class Copies:
     """Where each expert's copies are. Tokens take turns among them."""
 
-    def __init__(self, slots: ExpertSlots) -> None:
+    def __init__(self, slots: ExpertSlots, device: torch.device | None = None) -> None:
         held = sorted((e, g, s) for g, group in enumerate(slots) for s, e in enumerate(group))
-        experts, self._groups, self._slots = torch.tensor(held, dtype=torch.int32).unbind(1)
-        self._counts = experts.bincount()
-        self._firsts = self._counts.cumsum(0) - self._counts
-        self._turn = 0  # the same on all of a replica's ranks, as they see the same tokens
+        experts, groups, places = torch.tensor(held, dtype=torch.int32).T.contiguous()
+        counts = experts.bincount()
+        self._has_spares = len(held) > len(counts)
+        self._groups, self._slots = groups.to(device), places.to(device)
+        self._counts, self._firsts = counts.to(device), (counts.cumsum(0) - counts).to(device)
+        # The same on all of a replica's ranks. It is a tensor so that graphs advance it too.
+        self._turn = self._counts.new_zeros(1)
 
     def locate(self, chosen: Tensor) -> tuple[Tensor, Tensor]:
-        turns = torch.arange(self._turn, self._turn + len(chosen))[:, None]
-        self._turn += len(chosen) | 1  # odd, or a stream in an even batch would keep to one copy
-        copy = self._firsts[chosen] + turns % self._counts[chosen]
+        copy = chosen
+        if self._has_spares:
+            turns = (self._turn + torch.arange(len(chosen), device=chosen.device))[:, None]
+            self._turn += len(chosen) | 1  # odd, or a stream in an even batch would keep one copy
+            copy = self._firsts[chosen] + turns % self._counts[chosen]
         return self._groups[copy], self._slots[copy]

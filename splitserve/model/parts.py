@@ -32,7 +32,7 @@ class Parts:
 
     def keep(self, tensor: Tensor) -> Tensor:
         self.weight_bytes += tensor.nbytes
-        return tensor
+        return tensor.to(self.kernels.device)
 
     def vector(self, name: str) -> Tensor:
         return self.keep(self.read.vector(name))

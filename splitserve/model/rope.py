@@ -11,7 +11,7 @@ from splitserve.model.config import ModelConfig, RopeConfig
 class Rope:
     """Angles are float32, as in training: far positions round the same way here as there."""
 
-    def __init__(self, config: ModelConfig, context_length: int) -> None:
+    def __init__(self, config: ModelConfig, context_length: int, device: torch.device) -> None:
         rope, width = config.rope_parameters, config.qk_rope_head_dim
         periods = rope.rope_theta ** (torch.arange(0, width, 2).float() / width)
         if rope.rope_type == "yarn":
@@ -23,6 +23,7 @@ class Rope:
             )
         else:
             self._frequencies = 1 / periods
+        self._frequencies = self._frequencies.to(device)
         self._magnitude = _magnitude(rope)
 
     def turns(self, positions: Tensor) -> Tensor:  # [T] to [T, pairs, 2]: cosine and sine

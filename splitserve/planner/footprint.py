@@ -2,7 +2,14 @@
 
 from dataclasses import dataclass
 
-from splitserve.kernels.formats import FP8_BLOCK, ceil_div, packed_bytes, scale_spans
+from splitserve.kernels.formats import (
+    EXPANDED_WINDOW,
+    FP8_BLOCK,
+    MOST_SPLITS,
+    ceil_div,
+    packed_bytes,
+    scale_spans,
+)
 from splitserve.layout import Layout, Place
 from splitserve.model.cache_spec import ELEMENT_BYTES
 from splitserve.model.config import ModelConfig
@@ -13,7 +20,9 @@ from splitserve.planner.options import Options
 
 # An allowance for NCCL's own buffers, for each communicator. It has not been measured.
 _COMMUNICATOR_BYTES = 512 << 20
-_EXPANDED_KEYS = 512  # the most that a backend expands at once
+_GRAPH_BYTES = 16 << 20  # likewise, for the driver's copy of each graph
+_EXPANDED_KEYS = 512  # the most that a CPU expands at once
+_SPLIT_PROGRAMS = 4 * 304  # of absorbed attention, on the card with the most processors
 
 
 @dataclass(frozen=True)
@@ -85,33 +94,56 @@ class Footprint:
         return common + gate + routed + self._feed_forward(place.tensor_share(config.shared_size))
 
     def workspace(self, place: Place) -> int:
-        """An upper bound for one step. Nothing in it grows with the context."""
-        config, tokens = self.config, self.options.max_num_batched_tokens
+        """An upper bound for one step, with the graphs. Nothing in it grows with a context."""
+        tokens = self.options.max_num_batched_tokens
+        return self._step(place, tokens) + self._expanding(tokens) + self.graphs(place)
+
+    def graphs(self, place: Place) -> int:
+        """They share a pool that holds the largest one's step, and static inputs and outputs."""
+        config, sizes = self.config, self.options.graph_sizes
+        if not (self.device.is_gpu and sizes):
+            return 0
+        blocks = ceil_div(
+            config.context_length(self.options.max_model_len), self.options.block_size
+        )
+        static = (
+            4 * sizes[-1] * (blocks + config.hidden_size + config.vocab_size * place.is_last_stage)
+        )
+        return self._step(place, sizes[-1]) + static + len(sizes) * _GRAPH_BYTES
+
+    def _step(self, place: Place, tokens: int) -> int:
+        config = self.config
         hidden, latent = config.hidden_size, config.kv_lora_rank
-        heads, head = config.num_attention_heads // self.layout.tp, config.qk_head_dim
-        value = config.v_head_dim
+        heads = config.num_attention_heads // self.layout.tp
         attention = (2 * (config.q_lora_rank or 0) + latent + config.qk_rope_head_dim) + heads * (
-            2 * head + 2 * latent + 2 * value
+            2 * config.qk_head_dim + 2 * latent + 2 * config.v_head_dim
         )
         dense = 2 * len(place.tensor_share(max(config.intermediate_size, config.shared_size)))
         inner = len(place.expert_share(config.moe_intermediate_size))
         experts = config.n_routed_experts + config.num_experts_per_tok * (hidden + 2 * inner + 8)
         total = tokens * (8 * hidden + attention + dense + experts) * self._activation_size
-        expanded = 4 * (
-            (tokens + _EXPANDED_KEYS) * (head + value) + _EXPANDED_KEYS * (latent + head)
-        )
-        if self._is_packed:
-            total += self.device.threads * expanded
-        else:  # all heads at once; plain torch also keeps the scores
-            total += heads * (
-                expanded + (0 if self.device.is_gpu else 16 * tokens * _EXPANDED_KEYS)
+        if self.device.is_gpu:  # the splits' results
+            total += (
+                4 * min(tokens * heads * MOST_SPLITS, _SPLIT_PROGRAMS * min(heads, 64)) * latent
             )
-        if config.is_fp8 and not (self._is_packed or self.device.is_gpu):
+        elif config.is_fp8 and not self._is_packed:
             # Plain torch widens a whole matrix at each use, through float32 temporaries.
             total += 16 * max(hidden, latent) * max(dense, 2 * inner, attention)
         if place.is_last_stage:
             total += 3 * 4 * self.options.step_streams * config.vocab_size
         return total
+
+    def _expanding(self, tokens: int) -> int:
+        config = self.config
+        heads, head = config.num_attention_heads // self.layout.tp, config.qk_head_dim
+        latent, value = config.kv_lora_rank, config.v_head_dim
+        if self.device.is_gpu:
+            window = EXPANDED_WINDOW * (2 * latent + heads * (head + value)) * self._activation_size
+            return window + 4 * tokens * heads * (value + 1)
+        one = 4 * ((tokens + _EXPANDED_KEYS) * (head + value) + _EXPANDED_KEYS * (latent + head))
+        if self._is_packed:
+            return self.device.threads * one
+        return heads * (one + 16 * tokens * _EXPANDED_KEYS)  # all at once, with their scores
 
     def communication(self) -> int:
         layout, exchange = self.layout, self.exchange

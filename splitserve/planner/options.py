@@ -1,7 +1,7 @@
 """The flags that a plan depends on."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal, Self
 
 from splitserve.model.cache_spec import CacheDType, DType
 
@@ -23,10 +23,23 @@ class Options:
     max_num_batched_tokens: int = 1024
     redundant_experts: int = 0
     gpu_memory_utilization: float = 0.9
+    enforce_eager: bool = False
 
     @property
     def step_streams(self) -> int:
         return min(self.max_num_seqs, self.max_num_batched_tokens)
+
+    @property
+    def graph_sizes(self) -> list[int]:
+        """Steps of streams are padded to the next of these, at most half as large again."""
+        most = self.step_streams
+        sizes = {base << power for base in (2, 3) for power in range(most.bit_length())}
+        return [] if self.enforce_eager else sorted({1, most, *(n for n in sizes if n < most)})
+
+    def for_worker(self, role: str, on_gpus: bool) -> Self:
+        """Prefill has no use for graphs, and GPUs are slow in float32."""
+        dtype = "bfloat16" if on_gpus and self.dtype == "auto" else self.dtype
+        return replace(self, dtype=dtype, enforce_eager=self.enforce_eager or role == "prefill")
 
     def weight_dtype(self, config: "ModelConfig") -> DType:
         if self.dtype != "auto":

@@ -72,7 +72,8 @@ def make_plan(config: ModelConfig, layout: Layout, options: Options, device: Dev
     usable = int(device.memory * (options.gpu_memory_utilization if device.is_gpu else 1))
 
     def room(rank: int) -> int:
-        return (usable - ranks[rank].fixed_bytes) // ranks[rank].block_bytes
+        for_padding = device.is_gpu and bool(options.graph_sizes)
+        return (usable - ranks[rank].fixed_bytes) // ranks[rank].block_bytes - for_padding
 
     tightest = min(range(layout.ranks), key=room)
     if options.kv_cache_tokens:

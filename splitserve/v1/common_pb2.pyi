@@ -170,6 +170,7 @@ class WorkerCounters(_message.Message):
     CHECKSUM_FAILURES_FIELD_NUMBER: _builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     HIT_TOKENS_FIELD_NUMBER: _builtins.int
+    LATE_COMPILES_FIELD_NUMBER: _builtins.int
     computed_tokens: _builtins.int
     """Tokens that went through the model."""
     preemptions: _builtins.int
@@ -181,6 +182,8 @@ class WorkerCounters(_message.Message):
     prompt_tokens: _builtins.int
     """Tokens of the prompts that it took, and those of them that its own prefix cache had."""
     hit_tokens: _builtins.int
+    late_compiles: _builtins.int
+    """GPU kernels that were compiled after it was ready. Any is a bug."""
     def __init__(
         self,
         *,
@@ -191,10 +194,11 @@ class WorkerCounters(_message.Message):
         checksum_failures: _builtins.int = ...,
         prompt_tokens: _builtins.int = ...,
         hit_tokens: _builtins.int = ...,
+        late_compiles: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum_failures", b"checksum_failures", "computed_tokens", b"computed_tokens", "failed_handoffs", b"failed_handoffs", "handoffs", b"handoffs", "hit_tokens", b"hit_tokens", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum_failures", b"checksum_failures", "computed_tokens", b"computed_tokens", "failed_handoffs", b"failed_handoffs", "handoffs", b"handoffs", "hit_tokens", b"hit_tokens", "late_compiles", b"late_compiles", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -16,6 +16,7 @@ from splitserve.planner.options import Options
 from splitserve.planner.plan import Plan
 from splitserve.text.files import TextFiles
 from splitserve.text.tokenizer import Tokenizer
+from splitserve.worker.gpus import Gpu
 from splitserve.worker.resources import available_memory, usable_cores
 from splitserve.worker.settings import KernelChoice, Role
 
@@ -45,14 +46,17 @@ class Host:
     ranks: int  # of all workers
     threads: int | None
     kernels: KernelChoice
+    gpus: list[Gpu]  # of one worker
     memory: int = field(default_factory=available_memory)
 
     def plan(self, config: ModelConfig, layout: Layout, options: Options, is_whole: bool) -> Plan:
         """`is_whole` says that all of the layout's ranks are here."""
-        is_native = self.kernels != "reference" and bool(usable_instruction_sets())
+        is_native = self.kernels in ("auto", "native") and bool(usable_instruction_sets())
         cores = usable_cores()
 
         def device_for(other: Layout) -> Device:
+            if self.gpus:
+                return Device(min(gpu.memory for gpu in self.gpus), True)
             sharing = self.ranks + (other.ranks - layout.ranks if is_whole else 0)
             threads = self.threads or max(1, cores // sharing)
             return Device(self.memory // sharing, False, threads, is_native)

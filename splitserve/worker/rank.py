@@ -1,8 +1,12 @@
 """One rank: its share of the model, its cache and its transport, each with its own thread."""
 
+import threading
 import traceback
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 from splitserve.engine.runner import Runner
 from splitserve.engine.sampling import Token
@@ -12,6 +16,8 @@ from splitserve.kvtransfer.transport import Peer, TransferError, Transport, unca
 from splitserve.model.batch import Round
 from splitserve.model.collectives import PeerLostError
 from splitserve.worker.watchdog import Activity, Watchdog
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,11 @@ class Delivery:
     failure: str | None = None
 
 
+class Stepped(NamedTuple):
+    tokens: list[Token | None]
+    late_compiles: int  # so far
+
+
 class Rank:
     """The methods that return futures are those that a replica's first rank calls on all."""
 
@@ -34,13 +45,24 @@ class Rank:
         self._runner = runner
         self._transport = transport
         self._watchdog = watchdog
-        self._steps = ThreadPoolExecutor(1, "step")
-        self._chores = ThreadPoolExecutor(1, "checksum")
-        self._is_stepping = False
+        self._steps = ThreadPoolExecutor(1, "step", runner.enter_thread)
+        self._waits = ThreadPoolExecutor(1, "wait", runner.enter_thread)
+        self._chores = ThreadPoolExecutor(1, "checksum", runner.enter_thread)
+        self._at_work: set[int] = set()
         watchdog.activity = self._activity
 
-    def step(self, chunks: list[Chunk], round: Round) -> Future[list[Token | None]]:
-        return self._steps.submit(self._step, chunks, round)
+    def step(self, chunks: list[Chunk], round: Round) -> Future[Stepped]:
+        """It ends only once the step's cache entries are written."""
+        runner = self._runner
+
+        def finish(collect: Callable[[], list[Token | None]]) -> Stepped:
+            return Stepped(self._guarded(collect), runner.late_compiles)
+
+        if not runner.is_asynchronous:
+            return self._steps.submit(finish, partial(runner.run, chunks, round))
+        # One thread queues the next step while another waits for this one.
+        started = self._steps.submit(self._guarded, partial(runner.start, chunks, round))
+        return self._waits.submit(lambda: finish(started.result()))
 
     def checksums(self, blocks: list[int]) -> Future[list[int]]:
         return self._chores.submit(self._runner.checksums, blocks)
@@ -72,18 +94,18 @@ class Rank:
             read.add_done_callback(lambda _: self._chores.submit(conclude))
         return delivery
 
-    def _step(self, chunks: list[Chunk], round: Round) -> list[Token | None]:
-        self._is_stepping = True
+    def _guarded(self, work: Callable[[], Result]) -> Result:
+        self._at_work.add(threading.get_ident())
         try:
-            return self._runner.run(chunks, round)
+            return work()
         except PeerLostError as error:
             self._watchdog.lost_peer(error)
         except Exception as error:  # the other ranks would wait for this one for ever
             traceback.print_exc()
             self._watchdog.fail(f"failed in a step: {error!r}")
         finally:
-            self._is_stepping = False
+            self._at_work.remove(threading.get_ident())
 
     def _activity(self) -> Activity:
         collectives = self._runner.model.collectives
-        return (collectives.pulse, collectives.waiting_in) if self._is_stepping else None
+        return (collectives.pulse, collectives.waiting_in) if self._at_work else None

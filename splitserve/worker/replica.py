@@ -37,6 +37,7 @@ class Replica:
         scheduler = self.engine.scheduler
         for name in ("computed_tokens", "preemptions", "prompt_tokens", "hit_tokens"):
             setattr(self.counters, name, getattr(scheduler, name))
+        self.counters.late_compiles = self.team.late_compiles
         return ReplicaLoad(
             running=len(scheduler.active),
             waiting=len(scheduler.waiting),

@@ -46,7 +46,9 @@ async def serve_rank(
         server = Server(settings.host, port, [settings.role.title(), "Worker"])
     try:
         async with asyncio.timeout(JOIN_TIME.total_seconds() + 60):  # then the watchdog takes over
-            world = await asyncio.to_thread(World, place)
+            world = await asyncio.to_thread(
+                World, place, settings.gpu.index if settings.gpu else None
+            )
             host = _advertised_host(settings, world)
             watchdog = await asyncio.to_thread(
                 Watchdog, world, settings.role, settings.rank_timeout, listener
@@ -158,7 +160,12 @@ def _describe(
 
 def _engine(settings: WorkerSettings, started: Started, team: Team) -> Engine:
     options = settings.options
+    stages = settings.layout.pp
     limits = Limits(
-        options.block_size, options.max_num_seqs, options.max_num_batched_tokens, settings.layout.pp
+        options.block_size,
+        options.max_num_seqs,
+        options.max_num_batched_tokens,
+        stages,
+        looks_ahead=settings.uses_triton and stages == 1,  # a pipeline overlaps by itself
     )
     return Engine(Scheduler(BlockPool(started.blocks), limits), team)

@@ -2,15 +2,17 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, Self
 
 from splitserve.errors import UserError
 from splitserve.layout import Layout
 from splitserve.planner.options import Options
+from splitserve.worker.gpus import Gpu
 
 Role = Literal["prefill", "decode"]
 TransportName = Literal["auto", "ucx", "tcp", "rdma"]
-KernelChoice = Literal["auto", "native", "reference"]
+KernelChoice = Literal["auto", "native", "reference", "triton"]
 
 # Set by torchrun, and by a worker that starts its own ranks.
 RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
@@ -52,7 +54,13 @@ class WorkerSettings:
     ucx_devices: str | None
     transport: TransportName
     kernels: KernelChoice
+    kernel_cache: Path | None
+    gpu: Gpu | None
     rank_timeout: float
+
+    @property
+    def uses_triton(self) -> bool:
+        return self.gpu is not None or self.kernels == "triton"
 
     @property
     def own_ucx_devices(self) -> str | None:

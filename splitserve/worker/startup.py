@@ -10,15 +10,18 @@ import os
 import secrets
 import sys
 from dataclasses import asdict, dataclass
+from typing import Any
 
 import torch
 import xxhash
 
 from splitserve.blocks import blocks_for
+from splitserve.engine.graphs import DecodeGraphs, capture_on
 from splitserve.engine.runner import Runner, round_of
 from splitserve.engine.sampling import Draw, Sampling
 from splitserve.engine.sequence import Chunk
 from splitserve.errors import UserError
+from splitserve.kernels.interface import Kernels
 from splitserve.kernels.select import select_kernels
 from splitserve.kvtransfer.choose import choose_transport
 from splitserve.layout import split
@@ -29,8 +32,10 @@ from splitserve.model.expert_exchange import ExpertExchange
 from splitserve.model.parts import Parts
 from splitserve.model.weights import CheckpointReader, Progress
 from splitserve.planner.options import Options
+from splitserve.planner.plan import Plan
 from splitserve.signature import PROTOCOL_VERSION, first_difference
 from splitserve.v1.common_pb2 import RankStatus
+from splitserve.worker.device import open_triton
 from splitserve.worker.preflight import Preflight
 from splitserve.worker.rank import Rank, Source
 from splitserve.worker.settings import WorkerSettings
@@ -60,12 +65,16 @@ def start_rank(
 ) -> Started:
     place, plan, config = world.place, checked.plan, checked.checkpoint.config
     choice = choose_transport(settings.transport, settings.host, settings.own_ucx_devices)
-    dtype = getattr(torch, settings.options.weight_dtype(config))
-    kernels = select_kernels(settings.kernels, dtype, plan.footprint.device.threads)
     signature = _agree_on_signature(settings, checked, world, choice.kind)
     worker_id = world.gather(f"{settings.role}-{secrets.token_hex(4)}")[0]
+    kernels: Kernels[Any]
+    if triton := open_triton(settings, plan, place) if settings.uses_triton else None:
+        kernels = triton
+    else:
+        dtype = getattr(torch, settings.options.weight_dtype(config))
+        kernels = select_kernels(settings.kernels, dtype, plan.footprint.device.threads)
 
-    collectives = Collectives(place)
+    collectives = Collectives(place, kernels.device)
     collectives.warm_up()
     exchange = ExpertExchange(collectives, size) if (size := plan.footprint.exchange) else None
 
@@ -74,21 +83,25 @@ def start_rank(
     model = DeepSeek(parts, plan.context_length, exchange, progress)
     del parts  # unmaps the files
     blocks = min(world.gather(plan.blocks))
-    cache = KvCache(plan.cache, share.layers, blocks)
+    graph_sizes = settings.options.graph_sizes if triton else []
+    cache = KvCache(plan.cache, share.layers, blocks + bool(graph_sizes), kernels.device)
     name = f"{worker_id}/{place.rank}"
     transport = choice.open(name, cache.memory, settings.host, advertised_host)
 
     _keep_freed_memory()
-    rank = Rank(Runner(model, cache), transport, watchdog)
+    runner = _device_runner(model, cache, graph_sizes, plan) if triton else Runner(model, cache)
+    rank = Rank(runner, transport, watchdog)
     cache.memory[0] = 0
     trial = _worst_case(settings.options)
-    if any(world.gather(None in rank.step(trial, round_of(trial)).result())):
+    if any(world.gather(None in rank.step(trial, round_of(trial)).result().tokens)):
         raise UserError(
             f"The weights in {checked.checkpoint.folder} give NaN, so they are damaged. "
             "Download or copy the checkpoint again."
         )
     for counts in model.expert_counts().values():
         counts.zero_()
+    if triton:
+        triton.launch.is_sealed = True
 
     status = RankStatus(
         rank=place.rank,
@@ -103,12 +116,23 @@ def start_rank(
     return Started(rank, worker_id, signature, kernels.name, blocks, list(sources), list(statuses))
 
 
+def _device_runner(model: DeepSeek, cache: KvCache, graph_sizes: list[int], plan: Plan) -> Runner:
+    from splitserve.engine.device_runner import DeviceRunner  # which imports Triton
+
+    runner = DeviceRunner(model, cache)
+    if graph_sizes:
+        capture = capture_on(runner.device)
+        runner.graphs = DecodeGraphs(model, cache, graph_sizes, plan.context_length, capture)
+    return runner
+
+
 def _agree_on_signature(
     settings: WorkerSettings, checked: Preflight, world: World, transport: str
 ) -> dict[str, str]:
     """What other workers must share. This one's own ranks must share more."""
     config, plan = checked.checkpoint.config, checked.plan
-    fields = config.model_dump(exclude={"max_position_embeddings", "dtype"})
+    fields = asdict(config)
+    del fields["max_position_embeddings"], fields["dtype"]
     rope = fields.pop("rope_parameters")
     rope["long_factor"] = rope["short_factor"] = config.longrope_factors(plan.context_length)
     fields |= {f"rope_parameters.{name}": value for name, value in rope.items()}
@@ -126,6 +150,8 @@ def _agree_on_signature(
     internal = asdict(settings.options) | {
         "role": settings.role,
         "layout": settings.layout,
+        "device": settings.gpu.target if settings.gpu else "cpu",
+        "triton kernels": settings.uses_triton,
         "native kernels": plan.footprint.device.native_kernels,
         "expert load": xxhash.xxh3_64_hexdigest(str(sorted(checked.expert_load.items())).encode()),
     }

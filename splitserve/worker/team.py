@@ -16,7 +16,7 @@ from splitserve.engine.sampling import Token
 from splitserve.engine.sequence import Chunk
 from splitserve.kvtransfer.transport import TransferError, uncancellable_future
 from splitserve.worker.lockstep import Lockstep
-from splitserve.worker.rank import Delivery, Rank, Source
+from splitserve.worker.rank import Delivery, Rank, Source, Stepped
 
 
 class Team:
@@ -34,6 +34,7 @@ class Team:
         lockstep: Lockstep | None,
     ) -> None:
         self.sources = sources
+        self.late_compiles = 0
         self._own = own
         self._links = links
         self._tp = tp
@@ -71,9 +72,10 @@ class Team:
         stages = (await self._call("expert_counts"))[:: self._tp]
         return {layer: counts for stage in stages for layer, counts in stage.items()}
 
-    async def _answers(self, results: asyncio.Future[list[Any]]) -> list[Token | None]:
-        answers: list[Token | None] = (await results)[-self._tp]  # the last stage's first rank
-        return answers
+    async def _answers(self, results: asyncio.Future[list[Stepped]]) -> list[Token | None]:
+        steps = await results
+        self.late_compiles = sum(step.late_compiles for step in steps)
+        return steps[-self._tp].tokens  # the last stage's first rank
 
     def _whole_checksums(self, terms: list[list[int]]) -> list[list[int]]:
         return [

@@ -10,6 +10,7 @@ from multiprocessing.connection import Connection, answer_challenge, deliver_cha
 from typing import Any, TypeVar
 
 import psutil
+import torch
 import torch.distributed as dist
 
 from splitserve.errors import UserError
@@ -26,7 +27,7 @@ JOIN_TIME = timedelta(minutes=5)
 class World:
     """With one rank there is nobody to meet, and torch.distributed is left alone."""
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: Place, gpu: int | None) -> None:
         self.place = place
         self.address: str | None = None  # at which the other ranks reach this one
         if place.layout.ranks == 1:
@@ -37,8 +38,11 @@ class World:
             attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
             self.store: Any = dist.PrefixStore(f"splitserve/{attempt}", self._open_store())
             self._wait_for_all()
-            # With no backend named, CPU tensors go through Gloo and GPU tensors through NCCL.
+            if gpu is not None:
+                torch.cuda.set_device(gpu)
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", os.environ["GLOO_SOCKET_IFNAME"])
             dist.init_process_group(
+                "gloo" if gpu is None else "cpu:gloo,cuda:nccl",  # RCCL goes by that name too
                 store=self.store,
                 rank=place.rank,
                 world_size=place.layout.ranks,

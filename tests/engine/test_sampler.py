@@ -83,3 +83,9 @@ def test_logprobs_are_the_models_own():
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_logits_that_are_not_numbers_give_no_token(poison):
     assert draw(np.array([1, poison, 2], np.float32)) is None
+
+
+def test_no_noise_lets_a_hopeless_token_win():
+    logits = np.full(2**17, -45, np.float32)
+    logits[7] = 0
+    assert {draw(logits, position, temperature=1.0).id for position in range(400)} == {7}

@@ -24,13 +24,14 @@ def make_sequence(prompt, max_tokens=None, hand_off_from=None, salt="", **sampli
 
 
 class World:
-    def __init__(self, blocks, max_sequences=8, max_step_tokens=16, stages=1):
+    def __init__(self, blocks, max_sequences=8, max_step_tokens=16, stages=1, looks_ahead=False):
         self.pool = BlockPool(blocks)
         self.scheduler = Scheduler(
-            self.pool, Limits(BLOCK, max_sequences, max_step_tokens, stages, 6)
+            self.pool, Limits(BLOCK, max_sequences, max_step_tokens, stages, 6, looks_ahead)
         )
         self.memory = {}
         self.sequences = []
+        self.drawn = []
 
     def add(self, sequence):
         self.sequences.append(sequence)
@@ -46,10 +47,16 @@ class World:
         assert sum(len(c.tokens) for c in step.chunks) <= self.scheduler.limits.max_step_tokens
         for sequence, chunk in zip(step.sequences, step.chunks, strict=True):
             end = chunk.start + len(chunk.tokens)
-            assert chunk.tokens and chunk.tokens == sequence.tokens[chunk.start : end]
-            self.write(sequence, chunk.blocks, range(chunk.start, end))
-            self.check_entries(sequence, chunk.blocks, end)
-            answers += [Token(next_token(sequence.tokens))] if chunk.draw else []
+            given = [self.drawn[~token] if token < 0 else token for token in chunk.tokens]
+            tokens = sequence.tokens[: chunk.start] + given
+            was_dropped = sequence.state is State.FINISHED and end > len(sequence.tokens)
+            assert given and (was_dropped or tokens == sequence.tokens[:end])
+            for p in range(chunk.start, end):
+                self.memory[chunk.blocks[p // BLOCK], p % BLOCK] = tokens[: p + 1]
+            self.check_entries(sequence, chunk.blocks, end - was_dropped)
+            assert not chunk.draw or chunk.draw.position == end
+            answers += [Token(next_token(tokens))] if chunk.draw else []
+        self.drawn = [token.id for token in answers]
         self.scheduler.update(step, answers)
 
     def run(self):
@@ -72,12 +79,12 @@ class World:
             assert all(holders[block] == 1 for block in s.blocks[s.computed // BLOCK :])
 
 
+@pytest.mark.parametrize("ahead", [False, True])
 @pytest.mark.parametrize("seed", range(150))
-def test_random_traffic_loses_no_block_and_no_token(seed):
+def test_random_traffic_loses_no_block_and_no_token(seed, ahead):
     source = random.Random(seed)
-    world = World(
-        source.randint(6, 20), source.randint(1, 8), source.randint(1, 20), source.randint(1, 3)
-    )
+    sizes = source.randint(6, 20), source.randint(1, 8), source.randint(1, 20)
+    world = World(*sizes, 1 if ahead else source.randint(1, 3), ahead)
     scheduler, room = world.scheduler, world.pool.total * BLOCK
     stems = [[source.randrange(3) for _ in range(room)] for _ in range(3)]
     arrivals, in_flight, cancelled = 30, [], set()
@@ -89,8 +96,10 @@ def test_random_traffic_loses_no_block_and_no_token(seed):
             arrivals -= 1
             prompt = source.choice(stems)[: source.randint(1, room - 1)]
             wanted = source.randint(1, room - len(prompt)) if source.random() < 0.8 else None
+            stops, penalty = frozenset(source.choice([[], [], [2]])), source.random() < 0.1
+            hand_off = source.choice([None, 0, 6]) if wanted else None
             world.add(
-                make_sequence(prompt, wanted, source.choice([None, 0, 6]) if wanted else None)
+                make_sequence(prompt, wanted, hand_off, stop_tokens=stops, presence_penalty=penalty)
             )
         if live and source.random() < 0.02:
             cancelled.add(victim := source.choice(live))
@@ -103,7 +112,9 @@ def test_random_traffic_loses_no_block_and_no_token(seed):
             elif s.state is State.RECEIVING and source.random() < 0.3:
                 world.write(s, s.blocks, range(s.computed, s.prompt_length - 1))
                 scheduler.received(s, s.prompt_length - 1)
-        if len(in_flight) < scheduler.limits.stages and (step := scheduler.schedule()):
+        if scheduler.has_room(len(in_flight)) and (step := scheduler.schedule()):
+            for draw in (chunk.draw for chunk in step.chunks if chunk.draw):
+                assert len(draw.history) == draw.position * draw.sampling.has_penalties
             in_flight.append(step)
         if in_flight and source.random() < 0.7:
             world.finish(in_flight.pop(0))
@@ -115,7 +126,9 @@ def test_random_traffic_loses_no_block_and_no_token(seed):
     assert not scheduler.active and not scheduler.waiting
     for s in world.sequences:
         if s.sampling and s not in cancelled:
-            assert (s.finish, len(s.unsent)) == (Finish.LENGTH, s.sampling.max_tokens)
+            stops = [token.id in s.sampling.stop_tokens for token in s.unsent]
+            assert not any(stops[:-1]) and s.finish is (Finish.STOP if stops[-1] else Finish.LENGTH)
+            assert stops[-1] or len(stops) == s.sampling.max_tokens
             made = range(s.prompt_length, len(s.tokens))
             assert [token.id for token in s.unsent] == [next_token(s.tokens[:p]) for p in made]
 
@@ -184,3 +197,15 @@ def test_nan_fails_its_own_sequence_only():
     bad, good = world.add(make_sequence([1], 2)), world.add(make_sequence([2], 2))
     world.scheduler.update(world.scheduler.schedule(), [None, Token(5)])
     assert (bad.finish, bad.blocks, good.tokens) == (Finish.NOT_A_NUMBER, [], [2, 5])
+
+
+def test_looking_ahead_puts_every_stream_in_every_step_while_the_last_is_still_out():
+    world = World(20, looks_ahead=True)
+    for first in range(3):
+        world.add(make_sequence([first, 1], max_tokens=9))
+    out, sizes = world.scheduler.schedule(), []
+    while world.scheduler.has_room(1) and (step := world.scheduler.schedule()):
+        world.finish(out)
+        out = step
+        sizes.append(len(step.chunks))
+    assert sizes == [3] * 8

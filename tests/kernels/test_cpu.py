@@ -1,7 +1,5 @@
 """Every native kernel, in every instruction set that runs here, against plain torch."""
 
-import random
-
 import pytest
 import torch
 from torch.testing import assert_close
@@ -11,9 +9,9 @@ from splitserve.engine.sequence import Chunk
 from splitserve.kernels.cpu.backend import CpuKernels
 from splitserve.kernels.cpu.library import usable_instruction_sets
 from splitserve.kernels.formats import fp8_entry_bytes
-from splitserve.kernels.fp8 import FP8, Fp8Matrix, decode_entries, encode_entries
-from splitserve.kernels.gate import Gate
+from splitserve.kernels.fp8 import FP8, Fp8Matrix, decode_entries
 from splitserve.kernels.reference import ReferenceKernels
+from tests.support.kernels import GATES, paged_contexts, random_matrices
 
 reference = ReferenceKernels(torch.float32)
 both_types = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
@@ -32,17 +30,7 @@ def agree(actual, expected):
 
 
 def weights(native, groups, outputs, inputs, dtype=torch.bfloat16, gated=False):
-    rows = outputs * (1 + gated)
-    matrices = (torch.randn(groups, rows, inputs) / inputs**0.5).to(dtype)
-    if dtype == FP8:  # each group is cut from its blocks at another place
-        values, scales = (
-            torch.randn(rows + 300, inputs + 300).to(FP8),
-            torch.rand(9, 16) / inputs**0.5,
-        )
-        starts = [50 * group + 27 * gated for group in range(groups)]
-        matrices = [
-            Fp8Matrix.cut(values, scales, range(s, s + rows), range(s, s + inputs)) for s in starts
-        ]
+    matrices = random_matrices(groups, outputs * (1 + gated), inputs, dtype, 27 * gated, 50)
     return [backend.pack(matrices, groups, gated) for backend in (native, reference)]
 
 
@@ -103,33 +91,13 @@ def test_rope_and_cache(native, dtype):
     assert_close(*results)
 
 
-def paged_contexts(spans, width, dtype, block_size=16):
-    """Scattered blocks of one layer among two. Every slot that holds no entry is NaN."""
-    blocks = list(range(sum(-(-(start + count) // block_size) for start, count in spans) + 3))
-    random.Random(0).shuffle(blocks)
-    shape = len(blocks), 2, block_size
-    if dtype == FP8:
-        cache = torch.full((*shape, fp8_entry_bytes(37, width - 37)), 255, dtype=torch.uint8)[:, 1]
-    else:
-        cache = torch.full((*shape, width), torch.nan, dtype=dtype)[:, 1]
-    chunks = []
-    for start, count in spans:
-        table = [blocks.pop() for _ in range(-(-(start + count) // block_size))]
-        positions = torch.arange(start + count)
-        plain = torch.randn(start + count, width)
-        entries = encode_entries(plain[:, :37], plain[:, 37:]) if dtype == FP8 else plain.to(dtype)
-        cache[torch.tensor(table)[positions // block_size], positions % block_size] = entries
-        chunks.append(Chunk([0] * count, start, table, None))
-    return cache, make_pages(chunks)
-
-
 @all_types
 @pytest.mark.parametrize("heads", [1, 9, 16, 40])
 @pytest.mark.parametrize(
     "spans", [[(700, 1)], [(0, 1), (530, 1)], [(15, 1), (16, 1), (60, 9)]], ids=str
 )
 def test_absorbed_attention(native, dtype, heads, spans):
-    cache, pages = paged_contexts(spans, 43, dtype)
+    cache, pages = paged_contexts(spans, 37, 6, dtype)
     q = torch.randn(len(pages.positions), heads, 43)
     arguments = q[..., :37].contiguous(), q[..., 37:], cache, pages, 0.3
     agree(native.absorbed_attention(*arguments), reference.absorbed_attention(*arguments))
@@ -137,20 +105,13 @@ def test_absorbed_attention(native, dtype, heads, spans):
 
 @all_types
 def test_expanded_attention(native, dtype):
-    cache, pages = paged_contexts([(0, 1), (0, 33), (500, 70), (16, 300)], 43, dtype)
+    cache, pages = paged_contexts([(0, 1), (0, 33), (500, 70), (16, 300)], 37, 6, dtype)
     keys, values = weights(native, 3, 11, 37, dtype), weights(native, 3, 19, 37, dtype)
     q = torch.randn(len(pages.positions), 3, 17)
     agree(
         native.expanded_attention(q, keys[0], values[0], cache, pages, 0.3),
         reference.expanded_attention(q, keys[1], values[1], cache, pages, 0.3),
     )
-
-
-GATES = {
-    "softmax": Gate(20, 3, 1, 1, 1, False, False, 1.0),
-    "group-limited": Gate(20, 3, 5, 2, 1, False, False, 16.0),
-    "bias-corrected sigmoid": Gate(20, 4, 4, 2, 2, True, True, 2.5),
-}
 
 
 @pytest.mark.parametrize("gate", GATES.values(), ids=GATES)
@@ -228,6 +189,6 @@ def test_cache_offsets_past_32_bits(native):
     cache = torch.empty(2**31 + 1024, dtype=torch.bfloat16).as_strided((2, 4, 8), (2**31, 8, 1))
     q, kv, turns = torch.randn(1, 1, 8), torch.randn(1, 8), torch.rand(1, 1, 2)
     native.rope_and_cache(q, kv, torch.ones(6), 1e-6, turns, cache, torch.tensor([4]))
-    pages = make_pages([Chunk([0], 0, [1], None)])
+    pages = make_pages([Chunk([0], 0, [1], None)], reference.device)
     only_value = native.absorbed_attention(q[..., :6].contiguous(), q[..., 6:], cache, pages, 1.0)
     agree(only_value[0, 0], reference.rms_norm(kv[0, :6], torch.ones(6), 1e-6).bfloat16().float())

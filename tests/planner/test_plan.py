@@ -55,7 +55,8 @@ def test_r1_at_tp8(r1):
     for rank in ranks(report):
         assert rank.pop("layers") == [0, 60]
         assert rank["weight_bytes"] == pytest.approx(79.36 * GIB, rel=0.01)
-        assert 0.899 < sum(rank.values()) / (141 * GIB) <= 0.9 and min(rank.values()) > 0
+        assert 0 < rank.pop("graph_bytes") < rank["workspace_bytes"]
+    assert 0.899 < sum(rank.values()) / (141 * GIB) <= 0.9 and min(rank.values()) > 0
     assert plan(r1, "H200", "tp=8", "--kv-cache-dtype=fp8")[0]["kv_bytes_per_token"] == 61 * 656
 
 

@@ -2,11 +2,14 @@
 
 import functools
 import json
+import threading
 
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM
+
+_LOADING = threading.Lock()  # transformers patches its own classes while it loads
 
 TOLERANCE = 2e-3
 VOCABULARY = 400
@@ -127,10 +130,22 @@ def edit_config(folder, **changes):
 
 @functools.cache
 def reference_model(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    with _LOADING:
+        return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
 
 
-def reference_logprobs(folder, tokens):
-    """Row i is transformers' distribution of the token after tokens[i]."""
+def reference_logprobs(folder, tokens, nudge=0):
+    """Row i is transformers' distribution of the token after tokens[i].
+
+    Each `nudge` shifts the gates' scores by other amounts under 1e-6. Where two experts tie to
+    within rounding, either is right, and some nudge chooses the other.
+    """
+    model, source = reference_model(folder), torch.Generator().manual_seed(nudge)
+    buffers = {
+        name: bias + 1e-6 * torch.rand(bias.shape, generator=source)
+        for name, bias in model.named_buffers()
+        if nudge and name.endswith("e_score_correction_bias")
+    }
     with torch.inference_mode():
-        return reference_model(folder)(torch.tensor([tokens])).logits[0].log_softmax(-1)
+        result = torch.func.functional_call(model, buffers, torch.tensor([tokens]))
+        return result.logits[0].log_softmax(-1)

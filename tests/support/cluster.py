@@ -161,12 +161,12 @@ class Client:
                         whole["logprobs"][name] += values
         return reply | {"choices": [choices[index] for index in sorted(choices)]}
 
-    def logprob_error(self, prompt, reply):
+    def logprob_error(self, prompt, reply, nudge=0):
         """The largest gap between served logprobs and those of transformers fed the same tokens."""
         gaps = []
         for choice in reply["choices"]:
             tokens, served = choice["token_ids"], choice["logprobs"]
-            rows = reference_logprobs(self.model, prompt + tokens)[len(prompt) - 1 : -1]
+            rows = reference_logprobs(self.model, prompt + tokens, nudge)[len(prompt) - 1 : -1]
             for row, token, logprob, top in zip(
                 rows, tokens, served["token_logprobs"], served["top_logprobs"], strict=True
             ):

@@ -49,6 +49,7 @@ class PackedWeight:
 
 class CpuKernels:
     activation_dtype = torch.float32
+    device = torch.device("cpu")
 
     def __init__(self, instruction_set: str, dtype: torch.dtype, threads: int) -> None:
         self.name = f"native {instruction_set}"

@@ -1,0 +1,1 @@
+"""The Triton backend. Modules under `source` run on the device; the rest launch and compile it."""

@@ -1,0 +1,135 @@
+"""Launches the kernels that write and read the paged cache."""
+
+import math
+from bisect import bisect_left, bisect_right
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton import next_power_of_2
+
+from splitserve.kernels.formats import EXPANDED_WINDOW, FP8_BLOCK, MOST_SPLITS, ceil_div
+from splitserve.kernels.gpu.launch import Launcher, Offset, Stride
+from splitserve.kernels.gpu.products import Products
+from splitserve.kernels.gpu.source import attention, rows
+from splitserve.kernels.gpu.targets import Target
+from splitserve.kernels.gpu.weight import GpuWeight
+from splitserve.kernels.interface import Pages
+
+_LEAST_SPLIT = 128  # keys; below this, merging costs more than splitting gains
+_PROGRAMS_PER_PROCESSOR = 4
+_GATHERED = 16
+
+
+def _padded(size: int) -> int:
+    return max(16, int(next_power_of_2(size)))  # the least that a product takes
+
+
+def _by_head(x: Tensor) -> tuple[Tensor, Stride, Stride]:
+    return x, Stride(x.stride(0)), Stride(x.stride(1))
+
+
+def _describe(cache: Tensor, latent: int, rope: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A cache's run-time arguments and its constants."""
+    if cache.dtype == torch.uint8:
+        rope_at = 4 * ceil_div(latent, FP8_BLOCK)
+        latents, ropes = cache[..., rope_at + 2 * rope :], cache[..., rope_at:].view(torch.bfloat16)
+        scales = cache.view(torch.float32)
+    else:
+        latents, ropes, scales = cache, cache[..., latent:], None
+    constants = {
+        "BLOCK": cache.shape[1], "ENTRY": cache.stride(1), "LATENT": latent, "ROPE": rope,
+        "LATENT2": _padded(latent), "ROPE2": _padded(rope), "RUN": min(FP8_BLOCK, _padded(latent)),
+    }  # fmt: skip
+    return (latents, ropes, scales, Stride(cache.stride(0))), constants
+
+
+class Attention:
+    def __init__(self, launch: Launcher, target: Target, products: Products) -> None:
+        self.window = EXPANDED_WINDOW
+        self._launch = launch
+        self._target = target
+        self._products = products
+        # The cache is e4m3 on every card, so that any two can exchange it.
+        self._format = "e4m3" if target.fp8 == "e4m3" else "bits"
+
+    def rope_and_cache(
+        self, q: Tensor, kv: Tensor, norm_weight: Tensor, eps: float, turns: Tensor, cache: Tensor,
+        slots: Tensor,
+    ) -> None:  # fmt: skip
+        rope = 2 * turns.shape[1]
+        views, constants = _describe(cache, len(norm_weight), rope)
+        self._launch(
+            rows.rope_and_cache, (len(q),), *_by_head(q[..., -rope:]), q.shape[1],
+            kv, Stride(kv.stride(0)), norm_weight, eps, turns, slots, *views, HEADS=16, **constants,
+        )  # fmt: skip
+
+    def absorbed(
+        self, q_latent: Tensor, q_rope: Tensor, cache: Tensor, pages: Pages, scale: float
+    ) -> Tensor:
+        (tokens, heads, latent), all_tiles = q_latent.shape, self._target.tiles
+        views, constants = _describe(cache, latent, q_rope.shape[2])
+        tiles = all_tiles.absorbed_fp8 if cache.dtype == torch.uint8 else all_tiles.absorbed
+        tile = next((tile for tile in reversed(tiles) if heads >= tile.m), tiles[0])
+        programs = tokens * ceil_div(heads, tile.m)
+        wanted = _PROGRAMS_PER_PROCESSOR * self._target.processors
+        splits = max(1, min(MOST_SPLITS, wanted // programs))
+        out = parts = q_latent.new_empty(tokens, heads, latent)
+        log_mass = None
+        if splits > 1:
+            parts = out.new_empty(tokens * heads * splits, latent, dtype=torch.float32)
+            log_mass = parts.new_empty(len(parts))
+        self._launch(
+            attention.absorbed_attention, (programs, splits),
+            *_by_head(q_latent), *_by_head(q_rope),
+            pages.block_tables, pages.block_tables.stride(0), pages.sequence_of, pages.positions,
+            scale * math.log2(math.e), parts, log_mass, *views, warps=tile.warps,
+            stages=tile.stages, FORMAT=self._format, LEAST=_LEAST_SPLIT, M=tile.m, N=tile.n,
+            HEADS=heads, **constants,
+        )  # fmt: skip
+        if splits > 1:
+            self._launch(
+                attention.merge_splits, (tokens * heads,), parts, log_mass, pages.positions, out,
+                heads, splits, warps=8, LATENT=latent, LATENT2=_padded(latent), SPLITS2=MOST_SPLITS,
+                LEAST=_LEAST_SPLIT,
+            )  # fmt: skip
+        return out
+
+    def expanded(
+        self, q: Tensor, key_up: GpuWeight, value_up: GpuWeight, cache: Tensor, pages: Pages,
+        scale: float,
+    ) -> Tensor:  # fmt: skip
+        """The contexts are laid end to end, and expanded a window at a time."""
+        (heads, nope, latent), value = key_up.values.shape, value_up.outputs
+        rope, tile = q.shape[2] - nope, self._target.tiles.expanded
+        views, constants = _describe(cache, latent, rope)
+        out = q.new_empty(len(q), heads, value)
+        carried = torch.empty_like(out, dtype=torch.float32)
+        carried_log_mass = carried.new_empty(len(q) * heads)
+        starts = [0, *accumulate(pages.lengths)]
+        for start in range(0, starts[-1], self.window):
+            end = min(start + self.window, starts[-1])
+            first, last = bisect_right(starts, start) - 1, bisect_left(starts, end)
+            window = first, Offset(start), Offset(end)
+            latents, ropes = q.new_empty(end - start, latent), q.new_empty(end - start, rope)
+            longest = min(end - start, max(pages.lengths[first:last]))
+            self._launch(
+                attention.gather_entries, (ceil_div(longest, _GATHERED), last - first),
+                pages.block_tables, pages.block_tables.stride(0), pages.key_starts, *window,
+                latents, ropes, *views, FORMAT=self._format, N=_GATHERED, **constants,
+            )  # fmt: skip
+            for_each_head = latents[:, None].expand(-1, heads, -1)
+            keys = self._products.grouped(for_each_head, key_up, q.dtype)
+            values = self._products.grouped(for_each_head, value_up, q.dtype)
+            self._launch(
+                attention.expanded_attention,
+                (ceil_div(max(pages.query_counts[first:last]), tile.m), heads, last - first),
+                *_by_head(q), keys, ropes, values, pages.query_starts, pages.key_starts, *window,
+                scale * math.log2(math.e), out, carried, carried_log_mass,
+                warps=tile.warps, stages=tile.stages, HEADS=heads, NOPE=nope, ROPE=rope,
+                VALUE=value, NOPE2=_padded(nope), ROPE2=_padded(rope), VALUE2=_padded(value),
+                M=tile.m, N=tile.n,
+            )  # fmt: skip
+            del keys, values
+        return out

@@ -1,0 +1,71 @@
+"""The engine on a generated checkpoint, with and without graphs, against plain torch on the CPU."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from splitserve.bench.random_model import BENCH_CONFIG
+from splitserve.engine.runner import Runner
+from splitserve.engine.sequence import Chunk
+from splitserve.kernels.gpu.local import IS_INTERPRETED, local_kernels
+from splitserve.kernels.reference import ReferenceKernels
+from splitserve.model.cache import KvCache
+from splitserve.model.checkpoint import open_checkpoint
+from splitserve.model.deepseek import DeepSeek
+from splitserve.model.tensors import expected_tensors, may_be_fp8
+from splitserve.model.weights import CheckpointReader
+from splitserve.planner.options import Options
+from tests.support.devices import device_runner, generate
+
+CONFIG = replace(
+    BENCH_CONFIG, vocab_size=512, hidden_size=128, intermediate_size=128, num_hidden_layers=2,
+    num_attention_heads=2, q_lora_rank=64, kv_lora_rank=64, qk_nope_head_dim=16, v_head_dim=16,
+    qk_rope_head_dim=16, moe_intermediate_size=32, n_routed_experts=4, n_group=1, topk_group=1,
+    num_experts_per_tok=4,  # all of them, so that rounding cannot change the choice
+)  # fmt: skip
+PROMPTS = [random.Random(length).choices(range(512), k=length) for length in (1, 15, 40)]
+
+
+def write_checkpoint(folder, is_fp8):
+    tensors = {}
+    for name, shape in expected_tensors(CONFIG).items():
+        tensors[name] = (
+            torch.randn(shape) / shape[-1] ** 0.5 if len(shape) == 2 else torch.ones(shape)
+        )
+        if is_fp8 and may_be_fp8(name):
+            tensors[name] = (tensors[name] * 256).to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale_inv"] = torch.full([-(-size // 128) for size in shape], 1 / 256)
+    save_file(tensors, folder / "model.safetensors")
+    return open_checkpoint(folder, CONFIG)
+
+
+def reference_logprob(model, tokens):
+    runner = Runner(model, KvCache(CONFIG.cache_spec("float32", 16), range(2), 4))
+    batch = runner.make_batch([Chunk(tokens[:-1], 0, [0, 1, 2, 3], object())])
+    return float(model.forward(batch, runner.cache)[0].log_softmax(0)[tokens[-1]])
+
+
+# Narrow types are held to the size of their rounding over two layers; a wrong entry costs about 1.
+FORMS = [("float32", False, "auto", 2e-3)]
+if not IS_INTERPRETED:
+    FORMS += [("bfloat16", False, "auto", 0.1), ("bfloat16", True, "fp8", 0.4)]
+
+
+@pytest.mark.parametrize(("dtype", "is_fp8", "cache", "tolerance"), FORMS)
+@pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
+def test_streams_match_and_compile_nothing_late(tmp_path, dtype, is_fp8, cache, tolerance, eager):
+    checkpoint = write_checkpoint(tmp_path, is_fp8)
+    options = Options(dtype, cache, max_num_seqs=5, max_num_batched_tokens=32, enforce_eager=eager)
+    runner = device_runner(checkpoint, local_kernels(getattr(torch, dtype)), options)
+    answers = generate(runner, options, PROMPTS, [5, 3, 4])
+    assert runner.late_compiles == 0
+    plain = ReferenceKernels(torch.float32)
+    model = DeepSeek.whole(checkpoint.config, plain, CheckpointReader(checkpoint), 64)
+    for prompt, answer in zip(PROMPTS, answers, strict=True):
+        tokens = list(prompt)
+        for token in answer:
+            tokens.append(token.id)
+            assert abs(token.logprob - reference_logprob(model, tokens)) <= tolerance

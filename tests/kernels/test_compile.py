@@ -1,0 +1,181 @@
+"""Compiling for GPUs with none here, and the cache of what was compiled."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from splitserve.kernels.gpu.store import KernelStore
+from splitserve.kernels.gpu.targets import TARGETS
+from tests.support.checkpoints import FP8_SETTINGS
+from tests.support.cluster import COMMAND, run, wait_for
+
+SHARED = {
+    "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128,
+    "max_position_embeddings": 163840,
+}  # fmt: skip
+CONFIGS = {
+    "r1": SHARED | {
+        "model_type": "deepseek_v3", "vocab_size": 129280, "hidden_size": 7168, "q_lora_rank": 1536,
+        "intermediate_size": 18432, "moe_intermediate_size": 2048, "num_hidden_layers": 61,
+        "num_attention_heads": 128, "n_routed_experts": 256, "n_shared_experts": 1, "n_group": 8,
+        "topk_group": 4, "num_experts_per_tok": 8, "first_k_dense_replace": 3,
+        "quantization_config": FP8_SETTINGS,
+    },
+    "v2-lite": SHARED | {
+        "model_type": "deepseek_v2", "vocab_size": 102400, "hidden_size": 2048,
+        "intermediate_size": 10944, "moe_intermediate_size": 1408, "num_hidden_layers": 27,
+        "num_attention_heads": 16, "n_routed_experts": 64, "n_shared_experts": 2,
+        "num_experts_per_tok": 6, "first_k_dense_replace": 1,
+    },
+}  # fmt: skip
+FIVE = ["sm_80", "sm_89", "sm_90", "sm_100", "gfx942"]
+
+
+def compile_for(folder, model, target, *flags):
+    (config := folder / f"{model}.json").write_text(json.dumps(CONFIGS[model]))
+    arguments = ["kernels", "compile", config, "--target", target, "--json", *flags]
+    done = subprocess.run(
+        [*COMMAND, *map(str, arguments), f"--kernel-cache={folder}/cache"], capture_output=True
+    )
+    assert done.returncode == 0, done.stderr.decode()
+    kernels = json.loads(done.stdout)["kernels"]
+    for kernel in kernels:
+        assert kernel["shared_bytes"] <= TARGETS[target].shared_bytes and kernel["registers"]
+        assert Path(kernel["binary"]).read_bytes()[:4] == b"\x7fELF"
+        if target == "sm_90":
+            is_large = any(f" {rows}x" in kernel["name"] for rows in (64, 128))
+            assert ("wgmma" in Path(kernel["assembly"]).read_text()) == is_large, kernel
+            assert not kernel["spill_bytes"], kernel
+    return kernels
+
+
+def test_r1_on_sm_90_fits_uses_wgmma_and_never_spills(tmp_path):
+    kernels = compile_for(tmp_path, "r1", "sm_90", "--layout=dp=32")
+    assert len({kernel["name"].split()[0] for kernel in kernels}) == 15
+
+
+@pytest.mark.parametrize("target", ["sm_80", "gfx942"])
+def test_fp8_compiles_for_cards_with_none_or_their_own(tmp_path, target):
+    assert len(compile_for(tmp_path, "r1", target, "--layout=dp=32", "--only=16x32x128")) >= 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", FIVE)
+def test_every_variant_of_r1_and_v2_lite(tmp_path, target):
+    counts = [
+        len(compile_for(tmp_path, model, target, f"--layout={layout}", f"--kv-cache-dtype={cache}"))
+        for model, layout in [("r1", "tp=8"), ("v2-lite", "tp=1")]
+        for cache in ("auto", "fp8")
+    ]
+    print(target, counts)
+
+
+def test_an_unknown_target_is_refused_with_the_known_ones(checkpoints):
+    assert "sm_90, sm_100" in run("kernels", "compile", checkpoints["v2"], "--target=sm_75").stderr
+
+
+# Each compile is noted in a file. One process stops after writing the first of an entry's files.
+RANK = """
+import os, pathlib, signal, sys, time
+from splitserve.kernels.gpu.store import KernelStore
+
+folder, role = pathlib.Path(sys.argv[1]), sys.argv[2]
+if role == "victim":
+    write = pathlib.Path.write_bytes
+    pathlib.Path.write_bytes = lambda *a: (write(*a), os.kill(os.getpid(), signal.SIGSTOP))
+
+def compile(name):
+    with open(folder / "compiles", "a") as notes:
+        notes.write(f"{role} {name}\\n")
+    time.sleep(0.05)
+    return {"kernel.cubin": name.encode() * 9999, "kernel.json": b"{}"}
+
+(folder / f"started-{os.getpid()}").touch()
+for name in "abcd":
+    entry = KernelStore(folder / "cache").get(name, lambda: compile(name))
+    assert (entry / "kernel.cubin").read_bytes() == name.encode() * 9999
+    assert (entry / "kernel.json").exists()
+"""
+
+
+def test_s6_sixteen_ranks_one_killed_and_one_entry_cut_compile_each_kernel_once(tmp_path):
+    def start(role):
+        return subprocess.Popen([sys.executable, "-c", RANK, tmp_path, role])
+
+    store = KernelStore(tmp_path / "cache")
+    os.truncate(store.get("c", lambda: {"kernel.cubin": b"c" * 9999}) / "kernel.cubin", 100)
+    victim = start("victim")
+    os.waitpid(victim.pid, os.WUNTRACED)
+    ranks = [start("rank") for _ in range(15)]
+    wait_for(lambda: len(list(tmp_path.glob("started-*"))) == 16)
+    victim.send_signal(signal.SIGKILL)
+    assert [rank.wait(60) for rank in ranks] == [0] * 15 and victim.wait() == -signal.SIGKILL
+    compiles = (tmp_path / "compiles").read_text().splitlines()
+    assert compiles == ["victim a", "rank a", "rank b", "rank c", "rank d"]
+    assert not list(store.folder.glob("*.partial"))
+
+
+# Triton's driver is all that is replaced: it takes the binary, and notes what is launched.
+LOAD = """
+import pathlib, sys, types, torch, triton
+from triton.backends.compiler import GPUTarget
+from splitserve.kernels.gpu.backend import TritonKernels
+from splitserve.kernels.gpu.compiler import Compiler
+from splitserve.kernels.gpu.launch import Launcher
+from splitserve.kernels.gpu.store import KernelStore
+from splitserve.kernels.gpu.targets import TARGETS
+
+def launcher(source, metadata):
+    def launch(x, y, z, stream, function, packed, meta, enter, leave, *arguments):
+        assert len(arguments) == len(source.signature) and function[:4] == b"\\x7fELF"
+        print(x, y, z, metadata.name)
+    return launch
+
+triton.runtime.driver.set_active(types.SimpleNamespace(
+    get_current_device=lambda: 0, get_current_stream=lambda device: 0, launcher_cls=launcher,
+    get_current_target=lambda: GPUTarget("cuda", 90, 32),
+    utils=types.SimpleNamespace(
+        load_binary=lambda name, binary, shared, device: (1, binary, 0, 0, 1024),
+        get_device_properties=lambda device: {"max_shared_mem": 227 << 10},
+    ),
+))
+store, target = KernelStore(pathlib.Path(sys.argv[1])), TARGETS["sm_90"]
+launch = Launcher(Compiler(target, store).load)
+kernels = TritonKernels(target, torch.bfloat16, torch.device("cpu"), launch)
+for rows in (1, 16, 33):
+    kernels.rms_norm(torch.ones(rows, 64).bfloat16(), torch.ones(64), 1e-6)
+print(store.compiled)
+"""
+
+
+def test_s6_a_real_kernel_loads_from_a_moved_cache_and_heals_when_cut(tmp_path):
+    def load(folder):
+        command = [sys.executable, "-c", LOAD, tmp_path / folder]
+        env = os.environ | {"TRITON_INTERPRET": "0"}
+        *launches, compiled = subprocess.check_output(command, env=env, text=True).splitlines()
+        assert launches == [f"{rows} 1 1 rms_norm" for rows in (1, 16, 33)]
+        return int(compiled)
+
+    assert load("first") == 1
+    shutil.move(tmp_path / "first", tmp_path / "moved")
+    assert load("moved") == 0
+    os.truncate(next(tmp_path.glob("moved/*/kernel.cubin")), 100)
+    assert load("moved") == 1
+
+
+def test_gpu_check_imports_nothing_that_a_bare_gpu_machine_lacks():
+    lacking = ["pydantic", "xxhash", "psutil", "grpc", "google", "transformers", "hypothesis"]
+    lacking += ["typer", "rich", "tokenizers", "fastapi", "huggingface_hub", "nixl_cu13"]
+    code = (
+        f"import sys; sys.modules.update(dict.fromkeys({lacking}));"
+        "import pytest, splitserve.bench.gpu;"
+        "sys.exit(pytest.main(['tests/gpu', '--confcutdir=tests/gpu', '-k', 'tcp']))"
+    )
+    env = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], env=env, check=True)

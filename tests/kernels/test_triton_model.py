@@ -1,0 +1,200 @@
+"""Whole models on the Triton backend: interpreted against transformers, and with no data at all."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from splitserve.bench.random_model import BENCH_CONFIG
+from splitserve.engine.graphs import DecodeGraphs
+from splitserve.engine.runner import Runner
+from splitserve.engine.sampling import Draw, Sampling
+from splitserve.engine.sequence import Chunk
+from splitserve.engine.variants import empty_model, list_variants
+from splitserve.kernels.fp8 import quantised
+from splitserve.kernels.gpu.local import local_kernels
+from splitserve.kernels.gpu.targets import TARGETS
+from splitserve.layout import Layout, Place
+from splitserve.model.batch import Round
+from splitserve.model.cache import KvCache
+from splitserve.model.checkpoint import open_checkpoint
+from splitserve.model.share import Share
+from splitserve.planner.devices import GIB, Device
+from splitserve.planner.options import Options
+from splitserve.planner.plan import make_plan
+from tests.support.checkpoints import (
+    TOLERANCE,
+    make_checkpoint,
+    reference_logprobs,
+    reference_model,
+)
+from tests.support.cluster import random_prompt
+from tests.support.devices import device_runner, generate
+from tests.support.models import load
+
+OPTIONS = Options("float32", max_num_seqs=4, max_num_batched_tokens=48)
+GPU_CONFIG = replace(BENCH_CONFIG, is_fp8=True, num_hidden_layers=2)
+
+
+class Tape(TorchDispatchMode):
+    """Stands in for a CUDA graph: it repeats operations on the same memory, and runs no Python."""
+
+    def __init__(self, launcher):
+        super().__init__()
+        self.launcher, self.entries, self.is_in_kernel = launcher, [], False
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        result = operation(*arguments, **keywords or {})
+        if not self.is_in_kernel:
+            assert all(torch.is_tensor(leaf) for leaf in tree_leaves(result)), "the host read data"
+            first, source = tree_leaves(result)[0], arguments[0]
+            is_view = operation.is_view and first.untyped_storage() is source.untyped_storage()
+            if not is_view and "empty" not in operation.name():
+                self.entries.append((lambda: operation(*arguments, **keywords or {}), result))
+        return result
+
+    def capture(self, work):
+        def taped(run):
+            def launch(*arguments):
+                self.is_in_kernel = True
+                run(*arguments)
+                self.is_in_kernel = False
+                self.entries.append((lambda: run(*arguments), ()))
+
+            return launch
+
+        variants, self.entries = self.launcher.variants, (entries := [])
+        self.launcher.variants = {variant: taped(run) for variant, run in variants.items()}
+        with self:
+            work()
+        self.launcher.variants = variants
+
+        def replay():
+            for again, results in entries:
+                for old, new in zip(tree_leaves(results), tree_leaves(again()), strict=False):
+                    old.copy_(new)
+
+        return replay
+
+
+def test_v3_generates_through_replayed_graphs_and_matches_transformers(tmp_path):
+    folder, kernels = make_checkpoint(tmp_path, num_hidden_layers=2), local_kernels(torch.float32)
+    runner = device_runner(open_checkpoint(folder), kernels, OPTIONS, Tape(kernels.launch).capture)
+    prompts, lengths = [random_prompt(n, "triton") for n in (15, 2, 53)], [6, 4, 3]
+    for prompt, answer in zip(prompts, generate(runner, OPTIONS, prompts, lengths), strict=True):
+        rows = reference_logprobs(folder, prompt + [token.id for token in answer])
+        for row, token in zip(rows[len(prompt) - 1 :], answer, strict=False):
+            assert max(abs(row[token.id] - token.logprob), row.max() - row[token.id]) <= TOLERANCE
+    computed = sum(map(len, prompts)) + sum(lengths) - 3
+    assert runner.model.expert_counts()[1].sum() == 2 * computed  # and none for padding
+
+
+class Fp8Inputs(TorchFunctionMode):
+    """Makes transformers round the inputs of its FP8 products, but for the absorbed `kv_b_proj`."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.storages = {
+            weight.untyped_storage().data_ptr()
+            for name, weight in model.named_parameters()
+            if "_proj" in name and "kv_b" not in name
+        }
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        if function is torch.nn.functional.linear:
+            x, weight, *rest = arguments
+            if weight.untyped_storage().data_ptr() in self.storages:
+                arguments = quantised(x.flatten(0, -2)).view(x.shape), weight, *rest
+        return function(*arguments, **keywords or {})
+
+
+def test_fp8_weights_and_activations_match_transformers_quantising_the_same_way(fp8_checkpoints):
+    """A sum that rounds the other way moves an FP8 input by 6%, and its sequence's logprobs by
+    about 0.1. That is rare, so the tolerance is 2e-3 for the median of independent sequences."""
+    (folder, expanded), prompts = fp8_checkpoints, [random_prompt(2, i) for i in range(7)]
+    options = replace(OPTIONS, enforce_eager=True)
+    runner = device_runner(open_checkpoint(folder), local_kernels(torch.float32), options)
+    batch = runner.make_batch([Chunk(prompt, 0, [i], True) for i, prompt in enumerate(prompts)])
+    ours, judge = (
+        runner.model.forward(batch, runner.cache).log_softmax(1),
+        reference_model(expanded),
+    )
+
+    def gaps():
+        return (
+            (ours - torch.stack([reference_logprobs(expanded, p)[-1] for p in prompts]))
+            .abs()
+            .amax(1)
+        )
+
+    judge.set_experts_implementation("eager")
+    assert gaps().min() > 0.1
+    with Fp8Inputs(judge):
+        assert gaps().median() <= TOLERANCE
+
+
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_padded_steps_equal_plain_ones_and_write_only_the_spare_block(checkpoints, backend):
+    plain, padded = (load(checkpoints["v3"], backend, blocks=30) for _ in "ab")
+    graphs = DecodeGraphs(padded.model, padded.cache, [1, 2, 4, 8], 64, lambda work: work)
+    prompts = [random_prompt(5 + 6 * i, i) for i in range(7)]
+    tables = [list(range(4 * i, 4 * i + 4)) for i in range(7)]
+    for runner in (plain, padded):
+        runner.run(
+            [Chunk(prompt, 0, table, None) for prompt, table in zip(prompts, tables, strict=True)]
+        )
+    for count in (7, 3, 5, 1):  # a smaller step follows a larger one's leftovers
+        chunks = [Chunk([9], len(prompts[i]), tables[i], True) for i in range(7 - count, 7)]
+        expected = plain.model.forward(plain.make_batch(chunks), plain.cache)
+        logits = graphs.run(chunks, Round(count, False, True), lambda tokens: None)
+        torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
+        for prompt in prompts[7 - count :]:
+            prompt.append(9)
+    was_written = [(r.cache.memory.view(torch.int32) != -1)[:-1] for r in (plain, padded)]
+    assert torch.equal(*was_written)
+
+
+def empty_runner(config, options, target):
+    """Tensors with no data cannot be read, so whatever runs on them never waits for a device."""
+    model = empty_model(config, Share.whole(config), options, target)
+    model.kernels.launch.add(list_variants(config, Place(), options, target))
+    model.kernels.launch.is_sealed = True
+    spec = config.cache_spec(options.cache_dtype(config), 16)
+    return Runner(model, KvCache(spec, range(config.num_hidden_layers), 9, model.kernels.device))
+
+
+@pytest.mark.parametrize(
+    ("target", "changes", "cache"),
+    [("sm_90", {}, "fp8"), ("sm_80", {"q_lora_rank": None, "is_fp8": False}, "auto")],
+)
+def test_s7_thirty_new_lengths_and_batch_sizes_need_no_new_variant(target, changes, cache, caplog):
+    config, source = replace(GPU_CONFIG, **changes), random.Random(0)
+    runner = empty_runner(config, Options(kv_cache_dtype=cache), TARGETS[target])
+    model, draw = runner.model, Draw(Sampling(1), 0, 0, [])
+    for _ in range(30):
+        lengths = [1] * int(2 ** source.uniform(-1, 8))
+        lengths += [int(2 ** source.uniform(1, 8.5)) for _ in range(source.randint(not lengths, 2))]
+        starts = [int(2 ** source.uniform(0, 12.5)) - 1 for _ in lengths]
+        chunks = [
+            Chunk([0] * n, s, [0] * ((s + n) // 16 + 1), draw)
+            for n, s in zip(lengths, starts, strict=True)
+        ]
+        model.forward(runner.make_batch(chunks), runner.cache)
+    assert model.kernels.launch.late_compiles == 0 and not caplog.text
+    model.kernels.rms_norm(model.new_hidden(1)[:, :48], model.norm[:48], 1e-6)
+    assert model.kernels.launch.late_compiles == 1 and "compiled late" in caplog.text
+
+
+def test_the_plan_has_the_gpus_weights_and_graphs():
+    options, card = Options(max_num_seqs=100), Device(80 * GIB, True)
+    plan = make_plan(GPU_CONFIG, Layout(), options, card)
+    model = empty_model(GPU_CONFIG, Share.whole(GPU_CONFIG), options, TARGETS["sm_90"])
+    assert plan.ranks[0].weight_bytes == model.weight_bytes
+    assert options.graph_sizes == [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 100]
+    eager = make_plan(GPU_CONFIG, Layout(), replace(options, enforce_eager=True), card)
+    saved = plan.ranks[0].workspace_bytes - eager.ranks[0].workspace_bytes
+    assert saved > 100 * 4 * GPU_CONFIG.vocab_size and eager.blocks > plan.blocks
