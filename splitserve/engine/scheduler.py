@@ -85,6 +85,8 @@ class Scheduler:
     def has_room(self, steps_in_flight: int) -> bool:
         if not (self.limits.looks_ahead and steps_in_flight == 1):
             return steps_in_flight < self.limits.stages
+        if not self.pool.available:  # a preemption must be able to choose among all
+            return False
         # Penalties need the token on the host. All wait, or its stream would run at half speed.
         return not any(
             s.sampling and s.sampling.has_penalties and _is_drawing(s) for s in self.active
@@ -158,11 +160,14 @@ class Scheduler:
             if len(sequence.blocks) == self._blocks_needed(sequence):
                 return True
             if self.pool.available:
-                sequence.blocks += self.pool.allocate(1)
+                self._add_block(sequence)
             else:
                 self.preemptions += 1
                 self.requeue(self._runnable()[-1])
         return False
+
+    def _add_block(self, sequence: Sequence) -> None:
+        sequence.blocks = sequence.blocks + self.pool.allocate(1)  # a step may be reading the old
 
     def _has_twin_at_work(self, sequence: Sequence) -> bool:
         """Another is computing a block that this one needs, so waiting for it saves the work."""
@@ -222,7 +227,7 @@ class Scheduler:
         if start == len(sequence.blocks) * self.limits.block_size:
             if not self.pool.available:
                 return 0
-            sequence.blocks += self.pool.allocate(1)
+            self._add_block(sequence)
         draw = Draw(sequence.sampling, start + 1, sequence.prompt_length, [])
         sequence.in_flight += 1
         step.sequences.append(sequence)

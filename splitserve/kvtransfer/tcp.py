@@ -55,6 +55,8 @@ class StagedPool:
             self._copy(piece, staged)
 
     def _staging(self, piece: Tensor) -> Tensor:
+        if piece.is_cuda:  # or this thread would make itself a context on GPU 0
+            torch.cuda.set_device(piece.device)
         return torch.empty(len(piece), dtype=torch.uint8, pin_memory=piece.is_cuda)
 
     def _copy(self, target: Tensor, source: Tensor) -> None:

@@ -108,4 +108,7 @@ class Rank:
 
     def _activity(self) -> Activity:
         collectives = self._runner.model.collectives
-        return (collectives.pulse, collectives.waiting_in) if self._at_work else None
+        # NCCL's calls return at once, so a rank that waits for its GPU may be waiting for a peer.
+        may_be_a_peer = self._runner.device.type == "cuda" and collectives.place.layout.ranks > 1
+        waiting_in = "its GPU or a collective" if may_be_a_peer else collectives.waiting_in
+        return (collectives.pulse, waiting_in) if self._at_work else None

@@ -98,10 +98,13 @@ def start_rank(
             f"The weights in {checked.checkpoint.folder} give NaN, so they are damaged. "
             "Download or copy the checkpoint again."
         )
+    cache.memory[0] = 0  # its streams raced for the same slots
     for counts in model.expert_counts().values():
         counts.zero_()
     if triton:
         triton.launch.is_sealed = True
+    if cache.memory.is_cuda:
+        torch.cuda.synchronize()
 
     status = RankStatus(
         rank=place.rank,

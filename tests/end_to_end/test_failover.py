@@ -132,8 +132,8 @@ def test_a_request_that_kills_workers_is_stopped_after_three(site):
     with site.fault("poison"):
         response = site.post([5, 1, 5])
     assert response.status_code == 500 and "not tried again" in response.json()["error"]["message"]
-    assert sum(worker.process.poll() is None for worker in site.decodes) == 1
     site.matches([5, 6])
+    wait_for(lambda: sum(worker.process.poll() is None for worker in site.decodes) == 1)
 
 
 def test_a_stream_with_no_spare_waits_for_one(site):

@@ -87,7 +87,7 @@ def test_random_traffic_loses_no_block_and_no_token(seed, ahead):
     world = World(*sizes, 1 if ahead else source.randint(1, 3), ahead)
     scheduler, room = world.scheduler, world.pool.total * BLOCK
     stems = [[source.randrange(3) for _ in range(room)] for _ in range(3)]
-    arrivals, in_flight, cancelled = 30, [], set()
+    arrivals, in_flight, cancelled, tables = 30, [], set(), []
     for _ in range(20_000):
         live = [s for s in world.sequences if s.state is not State.FINISHED]
         if not (arrivals or live or in_flight):
@@ -116,12 +116,14 @@ def test_random_traffic_loses_no_block_and_no_token(seed, ahead):
             for draw in (chunk.draw for chunk in step.chunks if chunk.draw):
                 assert len(draw.history) == draw.position * draw.sampling.has_penalties
             in_flight.append(step)
+            tables += [(chunk.blocks, list(chunk.blocks)) for chunk in step.chunks]
         if in_flight and source.random() < 0.7:
             world.finish(in_flight.pop(0))
         world.check_ownership()
     else:
         pytest.fail("the scheduler stopped making progress")
 
+    assert all(now == then for now, then in tables)  # another thread reads them
     assert world.pool.available == world.pool.total
     assert not scheduler.active and not scheduler.waiting
     for s in world.sequences:
