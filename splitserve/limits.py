@@ -6,6 +6,9 @@ from splitserve.errors import InvalidRequestError
 from splitserve.v1.decode_pb2 import Sampling
 
 MAX_LOGPROBS = 20
+MAX_TOOLS = 128
+MAX_SCHEMA_BYTES = 256 << 10
+MAX_JSON_DEPTH = 64
 
 
 def check_range(name: str, value: float, least: float, most: float) -> None:

@@ -13,6 +13,7 @@ from grpc_reflection.v1alpha import reflection
 
 from splitserve.errors import UserError
 from splitserve.network import join_address, listen
+from splitserve.security import Security
 
 _OPTIONS: list[tuple[str, Any]] = [
     ("grpc.max_receive_message_length", 256 << 20),  # a tokenizer, or a snapshot of a large cache
@@ -40,8 +41,11 @@ CHANNEL_OPTIONS: list[tuple[str, Any]] = [
 ]
 
 
-def open_channel(address: str) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+def open_channel(address: str, security: Security) -> grpc.aio.Channel:
+    if security.ssl_ca_certs is None:
+        return grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+    trust = grpc.ssl_channel_credentials(security.ssl_ca_certs.read_bytes())
+    return grpc.aio.secure_channel(address, trust, CHANNEL_OPTIONS)
 
 
 class CallError(Exception):
@@ -118,7 +122,9 @@ class ChannelPool:
 
     IDLE_SECONDS = 60.0
 
-    def __init__(self) -> None:
+    def __init__(self, security: Security) -> None:
+        self.metadata = security.metadata  # for every call
+        self._security = security
         self._channels: dict[str, grpc.aio.Channel] = {}
         self._users: Counter[str] = Counter()
         self._timers: dict[str, asyncio.Task[None]] = {}
@@ -128,7 +134,7 @@ class ChannelPool:
         if timer := self._timers.pop(address, None):
             timer.cancel()
         if address not in self._channels:
-            self._channels[address] = open_channel(address)
+            self._channels[address] = open_channel(address, self._security)
         self._users[address] += 1
         try:
             yield self._channels[address]
@@ -143,17 +149,48 @@ class ChannelPool:
         await self._channels.pop(address).close(None)
 
 
+class _Guard(grpc.aio.ServerInterceptor):
+    """Health is open to all, and the Router service and reflection to holders of the API key."""
+
+    def __init__(self, security: Security, has_clients: bool) -> None:
+        self._security = security
+        self._public = ("/splitserve.v1.Router/", "/grpc.reflection.") * has_clients
+
+    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        method, metadata = handler_call_details.method, handler_call_details.invocation_metadata
+        is_public = method.startswith(self._public)
+        key = dict(metadata or ()).get("authorization")
+        if method.startswith("/grpc.health.") or self._security.admits(key, is_public):
+            return await continuation(handler_call_details)
+
+        async def refuse(requests: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:
+            flag = "--api-key" if is_public else "--secret"
+            message = f"This call needs the server's {flag}, as 'authorization: Bearer KEY'."
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, message)
+
+        return grpc.stream_stream_rpc_method_handler(refuse)
+
+
 class Server:
     """Offers health checking and reflection beside the named services."""
 
-    def __init__(self, host: str, port: int, services: list[str]) -> None:
+    def __init__(self, host: str, port: int, services: list[str], security: Security) -> None:
         listen(host, port, "--grpc-port").close()  # gRPC's own error does not say why
-        # Sharing a port would let a second server take half of the first one's calls.
-        self.grpc = grpc.aio.server(options=[*_SERVER_OPTIONS, ("grpc.so_reuseport", 0)])
+        is_guarded = bool(security.api_key or security.secret)
+        self.grpc = grpc.aio.server(
+            interceptors=[_Guard(security, "Router" in services)] * is_guarded,
+            # Sharing a port would let a second server take half of the first one's calls.
+            options=[*_SERVER_OPTIONS, ("grpc.so_reuseport", 0)],
+        )
+        address, chain = join_address(host, port), security.ssl_certfile
         try:
-            self.port = self.grpc.add_insecure_port(join_address(host, port))
+            if chain:
+                pair = (security.ssl_keyfile or chain).read_bytes(), chain.read_bytes()
+                self.port = self.grpc.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+            else:
+                self.port = self.grpc.add_insecure_port(address)
         except RuntimeError:
-            raise UserError(f"Cannot listen on {join_address(host, port)}.") from None
+            raise UserError(f"Cannot listen on {address}.") from None
         self._services = [f"splitserve.v1.{name}" for name in services]
         self._health: Any = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)

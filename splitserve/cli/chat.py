@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from splitserve.cli import flags
 from splitserve.errors import UserError
+from splitserve.security import Security
 
 
 def chat(
@@ -17,39 +18,37 @@ def chat(
     router: Annotated[str, Option(help="The router's HOST:PORT.")] = flags.DEFAULT_ROUTER,
     system: Annotated[str | None, Option(help="A system message.")] = None,
     temperature: Annotated[float, Option(help="0 is greedy.")] = 0.6,
+    api_key: flags.ApiKey = None,
+    ssl_ca_certs: flags.CaCerts = None,
     max_tokens: Annotated[
         int | None, Option(min=1, max=2**31 - 1, show_default="the rest of the context")
     ] = None,
 ) -> None:
     """Stream an answer over gRPC."""
-    import grpc
-
-    from splitserve.rpc import CHANNEL_OPTIONS
-    from splitserve.v1.router_pb2 import GenerateRequest
-    from splitserve.v1.router_pb2_grpc import RouterStub
+    from splitserve.client import Client, Error, Message
 
     address = flags.router_addresses([router])[0]
-    request = GenerateRequest(temperature=temperature, max_tokens=max_tokens)
-    if system:
-        request.messages.add(role="system", content=_encodable(system))
+    messages: list[Message] = [{"role": "system", "content": _encodable(system)}] if system else []
     is_conversation = prompt is None and sys.stdin.isatty()
-    with grpc.insecure_channel(address, CHANNEL_OPTIONS) as channel:
+    Security(api_key, ssl_ca_certs=ssl_ca_certs)  # checks them
+    with Client(address, api_key, tls=ssl_ca_certs or False) as client:
         for question in _questions() if prompt is None else [prompt]:
-            request.messages.add(role="user", content=_encodable(question))
+            messages.append({"role": "user", "content": _encodable(question)})
             try:
-                answer = _print_answer(RouterStub(channel).Generate(request), is_conversation)
-            except grpc.RpcError as error:
-                if "failed to connect" in (error.details() or ""):
+                replies = client.stream(messages, temperature=temperature, max_tokens=max_tokens)
+                answer = _print_answer(replies, is_conversation)
+            except Error as error:
+                if "failed to connect" in str(error):
                     raise UserError(
                         f"No router answers at {address}. Start one with `splitserve up`, "
                         "or give its address with --router."
                     ) from None
                 if not is_conversation:
-                    raise UserError(error.details()) from None
-                print(f"Error: {error.details()}", file=sys.stderr)
-                request.messages.pop()
+                    raise UserError(str(error)) from None
+                print(f"Error: {error}", file=sys.stderr)
+                messages.pop()
             else:
-                request.messages.add(role="assistant", content=answer)
+                messages.append({"role": "assistant", "content": answer})
 
 
 def _encodable(text: str) -> str:
@@ -79,9 +78,10 @@ def _print_answer(call: Any, is_conversation: bool) -> str:
     try:
         for reply in call:
             answer += reply.text
+            print(reply.reasoning, end="", file=sys.stderr, flush=True)
             print(reply.text, end="", flush=True)
     except KeyboardInterrupt:
-        call.cancel()
+        call.close()
         print()
         if not is_conversation:
             raise

@@ -2,16 +2,20 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from splitserve.errors import UserError
+from splitserve.logs import LogFormat, set_up_logging
 from splitserve.planner.options import CacheDTypeChoice, DTypeChoice, Options
 from splitserve.router.policy import PolicyName
+from splitserve.security import Security
 from splitserve.worker.settings import KernelChoice, TransportName
 
 DEFAULT_HOST = "127.0.0.1"
@@ -30,11 +34,31 @@ Routers = Annotated[
     list[str] | None,
     Option(help="A router's HOST:PORT. Repeat it, or use commas.", show_default=DEFAULT_ROUTER),
 ]
-Url = Annotated[str, Option(help="The gateway's address.")]
 KernelCache = Annotated[
     Path | None, Option(help="A folder for compiled GPU kernels.", show_default="under /var/tmp")
 ]
 LauncherFd = Annotated[int | None, Option(hidden=True)]
+
+
+def parse_count(text: str | int) -> int:
+    """As in vLLM, 32k is 32,000 and 32K is 32,768."""
+    units = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20, "g": 10**9, "G": 2**30}
+    count = re.fullmatch(r"(\d{1,15}(?:\.\d+(?=[kKmMgG]))?)([kKmMgG]?)", str(text).strip())
+    if not count or (value := int(Decimal(count[1]) * units[count[2]])) < 1:
+        raise BadParameter(f"{text!r} is not a positive count, such as 4096, 32k or 32K.")
+    return value
+
+
+def _tokens(text: str, **settings: Any) -> Any:
+    return _memory(text, parser=parse_count, metavar="COUNT", **settings)
+
+
+def _secure(text: str) -> Any:
+    return Option(help=text, rich_help_panel="Security")
+
+
+def _vllm(text: str, *names: str, **settings: Any) -> Any:
+    return Option(*names, help=text, rich_help_panel="As in vLLM", **settings)
 
 
 def _engine(text: str, **settings: Any) -> Any:
@@ -52,15 +76,15 @@ class MemoryFlags:
         "auto"
     )
     kv_cache_tokens: Annotated[
-        int | None, _memory("Cache size for each cluster.", min=2, show_default="from free memory")
+        int | None, _tokens("Cache size for each cluster.", show_default="from free memory")
     ] = None
     block_size: Annotated[int, _memory("Tokens in a cache block.", min=1, max=1024)] = 16
     max_model_len: Annotated[
         int | None,
-        _memory("Most tokens in a prompt and its answer.", min=2, show_default="the model's"),
+        _tokens("Most tokens in a prompt and its answer.", show_default="the model's"),
     ] = None
     max_num_seqs: Annotated[int, _memory("Most sequences running at once.", min=1)] = 256
-    max_num_batched_tokens: Annotated[int, _memory("Most tokens in one step.", min=1)] = 1024
+    max_num_batched_tokens: Annotated[int, _tokens("Most tokens in one step.")] = 1024
     redundant_experts: Annotated[
         int, _memory("Extra copies of the busiest experts, in each layer.", min=0)
     ] = 0
@@ -72,6 +96,8 @@ class MemoryFlags:
     ] = False
 
     def options(self) -> Options:
+        if 1 in (self.kv_cache_tokens, self.max_model_len):
+            raise UserError("--kv-cache-tokens and --max-model-len must be at least 2.")
         return Options(**vars(self))
 
 
@@ -123,6 +149,63 @@ class RouterFlags:
     stall_timeout: Annotated[
         float, Option(min=1, help="Seconds without a token after which a request fails.")
     ] = 600
+
+
+ApiKey = Annotated[str | None, _secure("The key that clients show, as a bearer token.")]
+CaCerts = Annotated[Path | None, _secure("Call with TLS, trusting the certificates in this file.")]
+
+
+@dataclass(frozen=True)
+class ServiceFlags:
+    secret: Annotated[str | None, _secure("The key that the services show each other.")] = None
+    ssl_certfile: Annotated[Path | None, _secure("Listen with TLS, with this certificate.")] = None
+    ssl_keyfile: Annotated[Path | None, _secure("The certificate's private key.")] = None
+    log_format: Annotated[LogFormat, Option(help="json is one object a line.")] = "text"
+
+    def start(self, name: str, api_key: str | None, ca_certs: Path | None) -> Security:
+        set_up_logging(name, self.log_format)
+        return Security(api_key, self.secret, self.ssl_certfile, self.ssl_keyfile, ca_certs)
+
+
+@dataclass(frozen=True)
+class GatewayFlags:
+    """For commands that ask a running cluster."""
+
+    url: Annotated[str, Option(help="The gateway's address.")] = DEFAULT_URL
+    api_key: ApiKey = None
+    ssl_ca_certs: CaCerts = None
+
+
+@dataclass(frozen=True)
+class VllmFlags:
+    tensor_parallel_size: Annotated[
+        int | None, _vllm("tp", "--tensor-parallel-size", "-tp", min=1)
+    ] = None
+    pipeline_parallel_size: Annotated[
+        int | None, _vllm("pp", "--pipeline-parallel-size", "-pp", min=1)
+    ] = None
+    data_parallel_size: Annotated[int | None, _vllm("dp", "--data-parallel-size", "-dp", min=1)] = (
+        None
+    )
+    enable_expert_parallel: Annotated[
+        bool, _vllm("With those sizes, ep is dp x tp, not 1.", "--enable-expert-parallel")
+    ] = False
+    trust_remote_code: Annotated[
+        bool, _vllm("Ignored: no code in a checkpoint is run.", "--trust-remote-code")
+    ] = False
+
+    def layout(self, given: str | None, flag: str) -> str:
+        sizes = {
+            "tp": self.tensor_parallel_size,
+            "pp": self.pipeline_parallel_size,
+            "dp": self.data_parallel_size,
+        }
+        terms = [f"{name}={size}" for name, size in sizes.items() if size]
+        if not terms:
+            return given or "tp=1"
+        if given:
+            raise UserError(f"Give a layout with {flag} or with vLLM's parallel sizes, not both.")
+        return ",".join(terms if self.enable_expert_parallel else [*terms, "ep=1"])
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -2,23 +2,32 @@
 
 import http.client
 import json
+import ssl
 import urllib.error
 import urllib.request
 from typing import Any
 
+from splitserve.cli.flags import GatewayFlags
 from splitserve.errors import UserError
+from splitserve.security import Security
 
 
-def ask_gateway(url: str, path: str, expected_field: str, method: str = "GET") -> dict[str, Any]:
+def ask_gateway(
+    gateway: GatewayFlags, path: str, expected_field: str, method: str = "GET"
+) -> dict[str, Any]:
+    security, url = Security(gateway.api_key, ssl_ca_certs=gateway.ssl_ca_certs), gateway.url
     base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    handlers: list[urllib.request.BaseHandler] = [urllib.request.ProxyHandler({})]
+    if gateway.ssl_ca_certs:
+        trust = ssl.create_default_context(cafile=gateway.ssl_ca_certs)
+        handlers.append(urllib.request.HTTPSHandler(context=trust))
     try:
-        with direct.open(
-            urllib.request.Request(base + path, method=method), timeout=30
-        ) as response:
+        request = urllib.request.Request(base + path, None, dict(security.metadata), method=method)
+        with urllib.request.build_opener(*handlers).open(request, timeout=30) as response:
             answer = json.load(response)
     except urllib.error.HTTPError as error:
-        raise UserError(f"{base}{path} answered {error.code}: {_reason(error)}") from None
+        reason = "Give its --api-key." if error.code == 401 else _reason(error)
+        raise UserError(f"{base}{path} answered {error.code}: {reason}") from None
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise UserError(
             f"No gateway answers at {base} ({getattr(error, 'reason', error)}). "

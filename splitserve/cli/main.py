@@ -1,8 +1,8 @@
 """The command table, and the one place where errors become messages and exit codes."""
 
-import logging
 import os
 import sys
+from typing import Any
 
 import typer
 
@@ -10,9 +10,11 @@ from splitserve import __version__
 from splitserve.cli import (
     bench,
     chat,
+    doctor,
     drain,
     expert_load,
     gateway,
+    health,
     kernels,
     plan,
     router,
@@ -21,6 +23,7 @@ from splitserve.cli import (
     worker,
 )
 from splitserve.errors import UserError
+from splitserve.logs import set_up_logging
 
 app = typer.Typer(
     help="Serve DeepSeek-style models with prefill and decode apart.",
@@ -33,7 +36,7 @@ app = typer.Typer(
 )
 for command in (
     up.up, chat.chat, status.status, drain.drain, plan.plan,
-    expert_load.expert_load,
+    expert_load.expert_load, doctor.doctor, health.health,
     worker.prefill, worker.decode, router.router, gateway.gateway
 ):  # fmt: skip
     app.command()(command)
@@ -48,15 +51,18 @@ def _root(context: typer.Context, version: bool = typer.Option(False, "--version
         raise typer.Exit
     if context.invoked_subcommand is None:
         print(context.get_help())
-    _set_up_logging(context.invoked_subcommand or "splitserve")
+    set_up_logging(context.invoked_subcommand or "splitserve")
 
 
-def _set_up_logging(name: str) -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter(f"%(asctime)s {name}: %(message)s", "%H:%M:%S"))
-    logger = logging.getLogger("splitserve")
-    logger.handlers, logger.propagate = [handler], False
-    logger.setLevel(logging.INFO)
+def _with_variables(command: Any) -> Any:
+    """Lets every flag come from SPLITSERVE_ and its name, whichever command it belongs to."""
+    for parameter in command.params:
+        if not getattr(parameter, "hidden", False):
+            name = max(parameter.opts, key=len).lstrip("-").replace("-", "_")
+            parameter.envvar = f"SPLITSERVE_{name.upper()}"
+    for inner in getattr(command, "commands", {}).values():
+        _with_variables(inner)
+    return command
 
 
 def main() -> None:
@@ -65,7 +71,10 @@ def main() -> None:
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # the watchdog says it better
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     try:
-        code = app(prog_name="splitserve", standalone_mode=False)
+        command = typer.main.get_command(app)
+        for inner in command.commands.values():  # type: ignore[attr-defined]
+            _with_variables(inner)
+        code = command(prog_name="splitserve", standalone_mode=False)
     except UserError as error:
         sys.exit(f"Error: {error}")
     except typer.TyperException as error:

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from splitserve.cli import flags
-from splitserve.cli.flags import RouterFlags, with_flag_groups
+from splitserve.cli.flags import RouterFlags, ServiceFlags, with_flag_groups
 from splitserve.jsonfile import read_text
 from splitserve.lifecycle import Listener
 
@@ -14,11 +14,15 @@ from splitserve.lifecycle import Listener
 @with_flag_groups
 def router(
     routing: RouterFlags,
+    service: ServiceFlags,
     host: flags.Host = flags.DEFAULT_HOST,
     grpc_port: flags.GrpcPort = flags.DEFAULT_GRPC_PORT,
     wait_for_workers: Annotated[
         int, Option(min=0, help="Report healthy only once this many workers have joined.")
     ] = 0,
+    api_key: flags.ApiKey = None,
+    ssl_ca_certs: flags.CaCerts = None,
+    inner_port: Annotated[int | None, Option(hidden=True)] = None,
     launcher_fd: flags.LauncherFd = None,
 ) -> None:
     """Run a router: the public gRPC service, which workers join."""
@@ -38,6 +42,8 @@ def router(
             awaited_workers=wait_for_workers,
             redis=routing.redis,
             redis_namespace=routing.redis_namespace,
+            security=service.start("router", api_key, ssl_ca_certs),
+            inner_port=inner_port,
         )
         await serve_router(settings, listener)
 

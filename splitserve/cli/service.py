@@ -6,6 +6,7 @@ import ctypes
 import json
 import logging
 import os
+import resource
 import signal
 import socket
 import sys
@@ -96,6 +97,9 @@ def run_service(
             traceback.print_exc()
         _exit(1)
 
+    with contextlib.suppress(ValueError, OSError):  # the usual 1,024 is too few for the clients
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, lambda *_: _exit(0))
     uvloop.run(main())

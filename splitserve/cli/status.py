@@ -11,12 +11,13 @@ from splitserve.cli import flags
 from splitserve.cli.gateway_client import ask_gateway
 
 
+@flags.with_flag_groups
 def status(
-    url: flags.Url = flags.DEFAULT_URL,
+    gateway: flags.GatewayFlags,
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
     """Show the cluster's workers, requests and cache hits."""
-    cluster = ask_gateway(url, "/status", "workers")
+    cluster = ask_gateway(gateway, "/status", "workers")
     if as_json:
         print(json.dumps(cluster, indent=2))
     else:

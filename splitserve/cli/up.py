@@ -1,6 +1,8 @@
 """`splitserve up`."""
 
 import json
+import os
+import secrets
 import shlex
 import shutil
 import signal
@@ -27,6 +29,7 @@ from splitserve.cli.restarts import keep_running
 from splitserve.layout import Layout
 from splitserve.lifecycle import DRAIN_SECONDS
 from splitserve.network import listen
+from splitserve.security import Security
 from splitserve.worker.gpus import Gpu, choose_gpus, deal
 
 _EXAMPLE = {
@@ -47,6 +50,9 @@ def up(
     routing: RouterFlags,
     memory: MemoryFlags,
     engine: EngineFlags,
+    vllm: flags.VllmFlags,
+    service: flags.ServiceFlags,
+    api_key: flags.ApiKey = None,
     model: flags.Model = None,
     host: flags.Host = flags.DEFAULT_HOST,
     port: flags.Port = flags.DEFAULT_PORT,
@@ -65,8 +71,13 @@ def up(
     from splitserve.model.find import find_model
     from splitserve.worker.preflight import Host
 
-    workers = [("prefill", Layout.parse(text)) for text in prefill or ["tp=1"] if text != "none"]
-    workers += [("decode", Layout.parse(text)) for text in decode or ["tp=1"]]
+    workers = [
+        (role, Layout.parse(vllm.layout(text, f"--{role}")))
+        for role, texts in [("prefill", prefill), ("decode", decode)]
+        for text in texts or [""]
+        if (role, text) != ("prefill", "none")
+    ]
+    public = _pass_on(service.start("up", api_key, None), service.log_format)
     with listen(host, port, "--port"), listen(host, grpc_port, "--grpc-port"):
         pass  # a busy port should not wait for a download
     for stop in (signal.SIGINT, signal.SIGTERM):
@@ -87,11 +98,11 @@ def up(
         router = launcher.start(
             "router",
             [f"--host={host}", f"--grpc-port={grpc_port}", f"--wait-for-workers={len(workers)}",
-             *as_arguments(routing)],
+             *as_arguments(routing), *public, *["--inner-port=0"] * bool(service.ssl_certfile)],
         )  # fmt: skip
         launcher.wait_until_ready()
-        joining = f"--router={router.address}"
-        gateway = launcher.start("gateway", [joining, f"--host={host}", f"--port={port}"])
+        joining = f"--router={router.summary if service.ssl_certfile else router.address}"
+        gateway = launcher.start("gateway", [joining, f"--host={host}", f"--port={port}", *public])
         shared = [joining, f"--host-ranks={sum(ranks)}", *([] if model is None else ["--", model])]
         started = [
             launcher.start(
@@ -103,6 +114,21 @@ def up(
         bars.close()
         _print_welcome(gateway, router, started)
         _serve(launcher, gateway, router)
+
+
+def _pass_on(security: Security, log_format: str) -> list[str]:
+    """Sets the children's variables, and returns the flags of those that face clients.
+
+    Keys travel as variables, which other users cannot list. The rest are dropped, or every child
+    would take SPLITSERVE_GRPC_PORT, for one, as its own.
+    """
+    for name in [name for name in os.environ if name.startswith("SPLITSERVE_")]:
+        del os.environ[name]
+    secret = security.secret or (security.api_key and secrets.token_hex(16))
+    given = {"API_KEY": security.api_key, "SECRET": secret, "LOG_FORMAT": log_format}
+    os.environ.update({f"SPLITSERVE_{name}": value for name, value in given.items() if value})
+    files = {"--ssl-certfile": security.ssl_certfile, "--ssl-keyfile": security.ssl_keyfile}
+    return [f"{flag}={path}" for flag, path in files.items() if path]
 
 
 def _share(
@@ -120,6 +146,8 @@ def _serve(launcher: Launcher, gateway: Child, router: Child) -> None:
     # A restart must come back on the port that was picked, and need not wait for all workers.
     gateway.arguments.append(f"--port={_port(gateway)}")
     router.arguments += [f"--grpc-port={_port(router)}", "--wait-for-workers=0"]
+    if "--inner-port=0" in router.arguments:
+        router.arguments.append(f"--inner-port={router.summary.rpartition(':')[2]}")
 
     def wind_down(*_: object) -> None:
         for child in launcher.children:
@@ -139,16 +167,19 @@ def _port(child: Child) -> str:
 
 def _print_welcome(gateway: Child, router: Child, workers: list[Child]) -> None:
     chosen = "" if router.address == flags.DEFAULT_ROUTER else f" --router {router.address}"
+    key = '-H "Authorization: Bearer $KEY" ' if "SPLITSERVE_API_KEY" in os.environ else ""
+    chosen += ' --api-key "$KEY"' if key else ""
     lines = [
         *(worker.summary for worker in workers),
         "",
         "splitserve is ready. Ctrl-C stops it.",
         f"  HTTP  {gateway.address}",
         f"  gRPC  {router.address}",
+        f"Open {gateway.address}/ in a browser to watch it.",
         "",
         "Paste this into another terminal:",
         f"  curl {gateway.address}/v1/chat/completions -H 'Content-Type: application/json' "
-        f"-d '{json.dumps(_EXAMPLE)}'",
+        f"{key}-d '{json.dumps(_EXAMPLE)}'",
         "",
         f"Or chat there with: {_program()} chat{chosen}",
     ]

@@ -2,15 +2,17 @@
 
 import functools
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated
 
 from typer import Option
 
 from splitserve.cli import flags
-from splitserve.cli.flags import EngineFlags, MemoryFlags, with_flag_groups
+from splitserve.cli.flags import EngineFlags, MemoryFlags, ServiceFlags, VllmFlags, with_flag_groups
 from splitserve.layout import Layout
 from splitserve.lifecycle import Listener
+from splitserve.security import Security
 from splitserve.worker.gpus import choose_gpus, deal
 from splitserve.worker.settings import Launch, Role, WorkerSettings
 
@@ -19,7 +21,9 @@ from splitserve.worker.settings import Launch, Role, WorkerSettings
 class WorkerFlags:
     model: flags.Model = None
     router: flags.Routers = None
-    layout: Annotated[str, Option(help="How ranks divide the model.")] = "tp=1"
+    layout: Annotated[
+        str | None, Option(help="How ranks divide the model.", show_default="tp=1")
+    ] = None
     host: flags.Host = flags.DEFAULT_HOST
     grpc_port: flags.GrpcPort = 0
     advertise_host: Annotated[
@@ -37,35 +41,47 @@ class WorkerFlags:
             show_default="this worker's",
         ),
     ] = None
+    ssl_ca_certs: flags.CaCerts = None
     launcher_fd: flags.LauncherFd = None
 
 
-@with_flag_groups
-def prefill(worker: WorkerFlags, memory: MemoryFlags, engine: EngineFlags) -> None:
-    """Run a prefill worker, which computes prompts for decode workers."""
-    _run("prefill", worker, memory, engine)
+def _command(role: Role, summary: str) -> Callable[..., None]:
+    def command(
+        worker: WorkerFlags,
+        memory: MemoryFlags,
+        engine: EngineFlags,
+        vllm: VllmFlags,
+        service: ServiceFlags,
+    ) -> None:
+        from splitserve.cli.service import run_service
+
+        layout = Layout.parse(vllm.layout(worker.layout, "--layout"))
+        security = service.start(role, None, worker.ssl_ca_certs)
+        serve = functools.partial(_serve, role, worker, memory, engine, layout, security)
+        run_service(serve, worker.launcher_fd)
+
+    command.__name__, command.__doc__ = role, summary
+    return with_flag_groups(command)
 
 
-@with_flag_groups
-def decode(worker: WorkerFlags, memory: MemoryFlags, engine: EngineFlags) -> None:
-    """Run a decode worker, which generates tokens."""
-    _run("decode", worker, memory, engine)
-
-
-def _run(role: Role, worker: WorkerFlags, memory: MemoryFlags, engine: EngineFlags) -> None:
-    from splitserve.cli.service import run_service
-
-    run_service(functools.partial(_serve, role, worker, memory, engine), worker.launcher_fd)
+prefill = _command("prefill", "Run a prefill worker, which computes prompts for decode workers.")
+decode = _command("decode", "Run a decode worker, which generates tokens.")
 
 
 async def _serve(
-    role: Role, worker: WorkerFlags, memory: MemoryFlags, engine: EngineFlags, listener: Listener
+    role: Role,
+    worker: WorkerFlags,
+    memory: MemoryFlags,
+    engine: EngineFlags,
+    layout: Layout,
+    security: Security,
+    listener: Listener,
 ) -> None:
     from splitserve.cli.ranks import supervise_ranks
     from splitserve.model.find import find_model
     from splitserve.worker.preflight import Host, preflight
 
-    routers, layout = flags.router_addresses(worker.router), Layout.parse(worker.layout)
+    routers = flags.router_addresses(worker.router)
     given = Launch.from_environment(layout)
     launch = given or Launch(0, layout.ranks, 0, layout.ranks)
     (gpus,) = deal(choose_gpus(engine.devices, engine.kernels), [launch.local_ranks])
@@ -106,6 +122,7 @@ async def _serve(
         kernel_cache=engine.kernel_cache,
         gpu=gpus[launch.local_rank] if gpus else None,
         rank_timeout=engine.rank_timeout,
+        security=security,
     )
     add_decode = functools.partial(
         add_decode_service, local_prefill_tokens=engine.local_prefill_tokens

@@ -35,13 +35,13 @@ class Receipt:
 class HandoffReader:
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
-        self._channels = ChannelPool()
+        self._channels = ChannelPool(replica.security)
         self._quarantines: set[asyncio.Task[None]] = set()
 
     async def fill(self, sequence: Sequence, request: DecodeRequest) -> Receipt:
         """Fetches the entries of all the prompt's tokens but the last, or raises TransferError."""
         with self._channels.use(request.prefill.address) as channel:
-            call: Call = PrefillStub(channel).Handoff()
+            call: Call = PrefillStub(channel).Handoff(metadata=self._channels.metadata)
             try:
                 return await self._converse(call, sequence, request)
             except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
@@ -83,6 +83,7 @@ class HandoffReader:
                 self._replica.counters.checksum_failures += 1
                 raise TransferError("a block's checksum does not match")
             filled += len(ours)
+            self._replica.counters.transferred_bytes += len(ours) * self._replica.block_bytes
         await call.write(
             HandoffRequest(done=HandoffRequest.Done(transport=self._replica.transport))
         )

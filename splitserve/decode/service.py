@@ -5,19 +5,23 @@ offered a prefill worker, that fills the rest; otherwise, and after any failure,
 here. The last prompt token always runs here, so the first new token is no special case.
 """
 
+import asyncio
 import logging
 import time
 from contextlib import suppress
+from urllib.parse import quote
 
 import grpc
 
 from splitserve.blocks import BlockHashes
+from splitserve.decode.guide import AnswerGuide, Vocabulary
 from splitserve.decode.handoff import HandoffReader, Receipt
 from splitserve.engine.sampling import Sampling, Token
 from splitserve.engine.sequence import Finish, Sequence, State
 from splitserve.errors import InvalidRequestError
 from splitserve.kvtransfer.transport import TransferError
 from splitserve.limits import check_range, check_sampling, check_token_ids
+from splitserve.logs import log_request
 from splitserve.rpc import CallerGoneError, Server, send
 from splitserve.v1 import common_pb2, decode_pb2
 from splitserve.v1.decode_pb2 import DecodeReply, DecodeRequest
@@ -48,6 +52,7 @@ class DecodeService(DecodeServicer):
         self._replica = replica
         self._engine = replica.engine
         self._local_prefill_tokens = local_prefill_tokens
+        self._vocabulary = Vocabulary(replica.text, replica.info.vocab_size)
         self._handoffs = HandoffReader(replica)
 
     async def Decode(  # type: ignore[override]
@@ -56,11 +61,17 @@ class DecodeService(DecodeServicer):
         await self._replica.check_identity(request.worker_id, context)
         try:
             sequence = self._sequence(request)
+            if request.HasField("guidance"):
+                sequence.guide = await asyncio.to_thread(
+                    AnswerGuide, self._vocabulary, request.guidance
+                )
         except InvalidRequestError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         with suppress(CallerGoneError), self._engine.running(sequence):
             reply = await self._start(sequence, request)
             while True:
+                if sequence.guide and sequence.guide.failure:
+                    await context.abort(grpc.StatusCode.INVALID_ARGUMENT, sequence.guide.failure)
                 if sequence.finish in _FAILURES:
                     await context.abort(*_FAILURES[sequence.finish])
                 tokens, sequence.unsent, finish = sequence.unsent, [], sequence.finish
@@ -81,12 +92,14 @@ class DecodeService(DecodeServicer):
         check_range(
             "resumed_tokens", len(request.resumed_tokens), 0, request.sampling.max_tokens - 1
         )
+        hands_off = request.HasField("prefill") and not request.scores_prompt
         return Sequence(
             [*request.prompt, *request.resumed_tokens],
             BlockHashes(info.block_size, request.cache_salt),
             _sampling(request.sampling),
             len(request.prompt),
-            self._local_prefill_tokens if request.HasField("prefill") else None,
+            self._local_prefill_tokens if hands_off else None,
+            prompt_scores=[] if request.scores_prompt else None,
         )
 
     async def _has_news(self, sequence: Sequence) -> None:
@@ -121,6 +134,11 @@ class DecodeService(DecodeServicer):
         timings.prefill = (
             (receipt.computed_at if receipt else time.monotonic()) - started_at
         ) * 1000
+        reply.prompt_scores.extend(map(_scores, sequence.prompt_scores or ()))
+        log_request(
+            log, request.request_id, event="first_token", worker=trace.decode_worker,
+            transferred_tokens=trace.transferred_tokens,
+        )  # fmt: skip
         return reply
 
     async def _receive(self, sequence: Sequence, request: DecodeRequest) -> Receipt | None:
@@ -130,7 +148,7 @@ class DecodeService(DecodeServicer):
         except TransferError as error:
             log.warning(
                 "Request %s is computed here, as its hand-off from %s failed: %s",
-                request.request_id, request.prefill.worker_id, error,
+                quote(request.request_id), request.prefill.worker_id, error,
             )  # fmt: skip
             self._replica.counters.failed_handoffs += 1
             self._engine.scheduler.requeue(sequence)
@@ -153,8 +171,12 @@ def _add_tokens(reply: DecodeReply, tokens: list[Token]) -> None:
     for token in tokens:
         reply.tokens.append(token.id)
         if token.logprob is not None:
-            reply.scores.add(
-                logprob=token.logprob,
-                top_tokens=[other for other, _ in token.alternatives],
-                top_logprobs=[logprob for _, logprob in token.alternatives],
-            )
+            reply.scores.append(_scores(token))
+
+
+def _scores(token: Token) -> decode_pb2.Scores:
+    return decode_pb2.Scores(
+        logprob=token.logprob or 0,
+        top_tokens=[other for other, _ in token.alternatives],
+        top_logprobs=[logprob for _, logprob in token.alternatives],
+    )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from splitserve.engine.device_sampler import start_sampling
 from splitserve.engine.graphs import DecodeGraphs
-from splitserve.engine.runner import Collect, Runner, round_of, upload
+from splitserve.engine.runner import Collect, Runner, draws_of, round_of, upload
 from splitserve.engine.sampling import Token
 from splitserve.engine.sequence import Chunk
 from splitserve.kernels.gpu.backend import TritonKernels
@@ -38,7 +38,7 @@ class DeviceRunner(Runner):
         self.model.collectives.pulse += 1
         with torch.inference_mode():
             logits = self._forward(chunks, round or round_of(chunks))
-            if logits is not None and (draws := [chunk.draw for chunk in chunks if chunk.draw]):
+            if logits is not None and (draws := draws_of(chunks)):
                 self._drawn, collect = start_sampling(self._kernels, logits, draws)
         self.late_compiles = self._kernels.launch.late_compiles
         if not self._is_gpu:
@@ -63,7 +63,7 @@ class DeviceRunner(Runner):
             self._resolve(batch.tokens)
             return self.model.forward(batch, self.cache)
         logits = self.graphs.run(chunks, round, self._resolve)
-        rows = [row for row, chunk in enumerate(chunks) if chunk.draw]
+        rows = [row for row, chunk in enumerate(chunks) if chunk.draws]
         if logits is None or len(rows) == len(chunks):
             return logits
         return logits[upload(rows, np.int64, self.device)]

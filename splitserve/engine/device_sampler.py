@@ -21,12 +21,16 @@ def start_sampling(
         (s.temperature * (s.temperature >= GREEDY_BELOW), s.min_p, s.top_k, s.top_p) for s in asked
     ]
     seeds = np.array([(draw.sampling.seed, draw.position) for draw in draws], np.uint64)
+    scores = _masked(_adjusted(logits, draws), draws)
     tokens = kernels.sample(
-        _adjusted(logits, draws),
+        scores,
         upload(settings, np.float32, device),
         upload(seeds.view(np.int64), np.int64, device),
     )
-    results = [tokens, logits.amax(1).isfinite()]  # NaN counts as the largest
+    if any(draw.given is not None for draw in draws):
+        given = upload([-1 if d.given is None else d.given for d in draws], np.int64, device)
+        tokens = torch.where(given < 0, tokens, given)
+    results = [tokens, scores.amax(1).isfinite()]  # NaN counts as the largest
     if counts := [s.logprobs for s in asked if s.logprobs is not None]:
         logprobs = logits.log_softmax(1)
         results += [
@@ -50,6 +54,16 @@ def start_sampling(
         return answers
 
     return tokens, collect
+
+
+def _masked(scores: Tensor, draws: list[Draw]) -> Tensor:
+    if all(draw.allowed is None for draw in draws):
+        return scores
+    width, device = -(-scores.shape[1] // 8), scores.device
+    masks = bytearray().join((d.allowed or b"\xff" * width)[:width] for d in draws)
+    packed = upload(np.frombuffer(masks, np.uint8), np.uint8, device).view(-1, width, 1)
+    bits = (packed >> torch.arange(8, dtype=torch.uint8, device=device)) & 1
+    return scores.masked_fill(bits.flatten(1)[:, : scores.shape[1]] == 0, -torch.inf)
 
 
 def _adjusted(logits: Tensor, draws: list[Draw]) -> Tensor:

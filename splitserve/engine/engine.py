@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Protocol
 
 from splitserve.engine.sampling import Token
@@ -20,6 +21,16 @@ class Executor(Protocol):
 
     async def start(self, chunks: list[Chunk]) -> Answers | None:
         """Returns once the step has begun; None if no replica had anything to compute."""
+
+
+def _guided(step: Step) -> list[Chunk]:
+    chunks = []
+    for sequence, chunk in zip(step.sequences, step.chunks, strict=True):
+        if sequence.guide and chunk.draw:
+            allowed = sequence.guide.allowed(sequence.tokens[sequence.prompt_length :])
+            chunk = replace(chunk, draw=replace(chunk.draw, allowed=allowed))
+        chunks.append(chunk)
+    return chunks
 
 
 class Engine:
@@ -65,7 +76,9 @@ class Engine:
             # Watchers run only once this task waits, so the next step overlaps their sending.
             self._tell_watchers()
             if step.chunks or (has_room and self._executor.is_awaited):
-                if answers := await self._executor.start(step.chunks):
+                is_guided = any(sequence.guide for sequence in step.sequences)
+                chunks = await asyncio.to_thread(_guided, step) if is_guided else step.chunks
+                if answers := await self._executor.start(chunks):
                     answers.add_done_callback(lambda _: self.wake())
                     in_flight.append((step, answers))
             else:

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 
 from splitserve.engine.sampler import sample
-from splitserve.engine.sampling import Token
+from splitserve.engine.sampling import Draw, Token
 from splitserve.engine.sequence import Chunk
 from splitserve.kernels.interface import Pages
 from splitserve.model.batch import Batch, Round
@@ -29,7 +29,7 @@ class Runner:
         self.device = model.kernels.device
 
     def run(self, chunks: list[Chunk], round: Round | None = None) -> list[Token | None]:
-        """On the rank that samples, one answer for each chunk that has a draw, in order."""
+        """On the rank that samples, one answer for each draw, in order."""
         return self.start(chunks, round)()
 
     def start(self, chunks: list[Chunk], round: Round | None = None) -> Collect:
@@ -37,7 +37,7 @@ class Runner:
             logits = self.model.forward(self.make_batch(chunks, round), self.cache)
         if logits is None:
             return list
-        draws = [chunk.draw for chunk in chunks if chunk.draw]
+        draws = draws_of(chunks)
         return lambda: [sample(row, draw) for row, draw in zip(logits.numpy(), draws, strict=True)]
 
     def enter_thread(self) -> None:
@@ -64,10 +64,14 @@ class Runner:
             (absorbed if is_absorbed else expanded).append(chunk)
         ordered = absorbed + expanded
         ends = accumulate(len(chunk.tokens) for chunk in ordered)
-        last_row = {id(chunk): end - 1 for chunk, end in zip(ordered, ends, strict=True)}
+        end_of = {id(chunk): end for chunk, end in zip(ordered, ends, strict=True)}
         size = self.cache.spec.block_size
         slots = [c.blocks[p // size] * size + p % size for c in ordered for p in _positions(c)]
-        logit_rows = [last_row[id(chunk)] for chunk in chunks if chunk.draw]
+        logit_rows: list[int] = []
+        for chunk in chunks:
+            first = end_of[id(chunk)] - len(chunk.tokens)
+            logit_rows += range(first, first + len(chunk.scored))
+            logit_rows += [end_of[id(chunk)] - 1] * bool(chunk.draw)
         send = partial(upload, device=self.device)
         return Batch(
             tokens=send([token for chunk in ordered for token in chunk.tokens], np.int64),
@@ -82,7 +86,11 @@ class Runner:
 
 def round_of(chunks: list[Chunk]) -> Round:
     tokens = sum(len(chunk.tokens) for chunk in chunks)
-    return Round(tokens, tokens > len(chunks), any(chunk.draw for chunk in chunks))
+    return Round(tokens, tokens > len(chunks), any(c.draw or c.scored for c in chunks))
+
+
+def draws_of(chunks: list[Chunk]) -> list[Draw]:
+    return [draw for chunk in chunks for draw in chunk.draws]
 
 
 def make_pages(chunks: list[Chunk], device: torch.device) -> Pages:

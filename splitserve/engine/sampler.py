@@ -11,13 +11,17 @@ GREEDY_BELOW = 1e-5
 
 
 def sample(logits: Row, draw: Draw) -> Token | None:
-    """None if the logits are not all numbers: such a row must fail, not become text."""
+    """None if the logits are not all numbers, or no token is allowed: such a row must fail."""
     best = int(logits.argmax())  # NaN counts as the largest
     if not np.isfinite(logits[best]):
         return None
     sampling = draw.sampling
     scores = _adjusted(logits, draw)
-    if sampling.temperature >= GREEDY_BELOW:
+    if draw.allowed is not None and scores.max() == -np.inf:
+        return None
+    if draw.given is not None:
+        token = draw.given
+    elif sampling.temperature >= GREEDY_BELOW:
         token = _random_choice(scores, draw)
     else:
         token = best if scores is logits else int(scores.argmax())
@@ -32,6 +36,11 @@ def sample(logits: Row, draw: Draw) -> Token | None:
 def _adjusted(logits: Row, draw: Draw) -> Row:
     sampling = draw.sampling
     too_early = draw.position - draw.prompt_length < sampling.min_tokens
+    if draw.allowed is not None:
+        bits = np.unpackbits(
+            np.frombuffer(draw.allowed, np.uint8), count=len(logits), bitorder="little"
+        )
+        logits = np.where(bits, logits, np.float32(-np.inf))
     if not (too_early or sampling.logit_bias or sampling.has_penalties):
         return logits
     scores = logits.copy()

@@ -1,7 +1,8 @@
 """What a sequence asks of the sampler, and what it gets back."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,15 @@ class Draw:
     position: int
     prompt_length: int
     history: list[int]  # all tokens so far; left empty unless there are penalties
+    allowed: bytes | None = None  # a bit for each token, lowest first
+    given: int | None = None  # a token to score, where none is to be chosen
+
+
+class Guide(Protocol):
+    failure: str | None  # why it allowed no token
+
+    def allowed(self, made: Sequence[int]) -> bytes | None:
+        """None allows all. `made` extends that of earlier calls. It may take a while."""
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ later. Hand-offs are not preempted, but each ends by itself, so the pool cannot 
 
 from collections import deque
 from dataclasses import dataclass
-from itertools import islice
+from itertools import accumulate, islice
 
 from splitserve.blocks import blocks_for
 from splitserve.engine.block_pool import BlockPool
-from splitserve.engine.sampling import Draw, Token
+from splitserve.engine.sampling import Draw, Sampling, Token
 from splitserve.engine.sequence import Chunk, Finish, Sequence, State, Step
 
 
@@ -41,6 +41,8 @@ def _is_drawing(sequence: Sequence) -> bool:
 
 
 def _reusable_tokens(sequence: Sequence) -> int:
+    if sequence.is_scoring:
+        return len(sequence.prompt_scores or ())
     return len(sequence.tokens) - (sequence.sampling is not None)  # logits need a computed token
 
 
@@ -87,10 +89,8 @@ class Scheduler:
             return steps_in_flight < self.limits.stages
         if not self.pool.available:  # a preemption must be able to choose among all
             return False
-        # Penalties need the token on the host. All wait, or its stream would run at half speed.
-        return not any(
-            s.sampling and s.sampling.has_penalties and _is_drawing(s) for s in self.active
-        )
+        # All wait for such a stream, or it would run at half speed.
+        return not any(s.needs_its_tokens and _is_drawing(s) for s in self.active)
 
     def schedule(self) -> Step | None:
         if self.stuck_blocks:
@@ -120,19 +120,23 @@ class Scheduler:
                 break
             if sequence.state is State.RUNNING:
                 budget -= self._take(step, sequence, budget)
-        drawing = (s for s, chunk in zip(step.sequences, step.chunks, strict=True) if chunk.draw)
-        for row, sequence in enumerate(drawing):
-            sequence.draw_row = row
+        rows = accumulate(len(chunk.draws) for chunk in step.chunks)
+        for sequence, end in zip(step.sequences, rows, strict=True):
+            sequence.draw_row = end - 1
         return step if step.chunks else None
 
     def update(self, step: Step, tokens: list[Token | None]) -> None:
         """`tokens` answers the step's draws, in order."""
         answers = iter(tokens)
         for sequence, chunk in zip(step.sequences, step.chunks, strict=True):
+            scores = [score for score in islice(answers, len(chunk.scored)) if score]
             token = next(answers) if chunk.draw else None
+            if scores and sequence.prompt_scores is not None:
+                sequence.prompt_scores[chunk.start :] = scores
             sequence.in_flight -= len(chunk.tokens)
             self.computed_tokens += len(chunk.tokens)
-            end, has_failed = chunk.start + len(chunk.tokens), chunk.draw and token is None
+            end = chunk.start + len(chunk.tokens)
+            has_failed = (chunk.draw and token is None) or len(scores) < len(chunk.scored)
             if end <= len(sequence.tokens) and not has_failed:  # or its token was never taken
                 self._advance(sequence, end)
             if sequence.state is State.FINISHED:
@@ -209,15 +213,24 @@ class Scheduler:
     def _take(self, step: Step, sequence: Sequence, most: int) -> int:
         # A prompt's next chunk may follow the last down the pipeline, as stages keep their order.
         start, sampling = sequence.computed + sequence.in_flight, sequence.sampling
+        if sequence.is_scoring:  # the plan has room for one row of logits for each sequence
+            most = min(
+                most, max(0, self.limits.max_sequences - sum(len(c.draws) for c in step.chunks))
+            )
         if not (tokens := sequence.tokens[start : start + most]):
             return 0
         draw = None
         if sampling and start + len(tokens) == len(sequence.tokens):
             history = list(sequence.tokens) if sampling.has_penalties else []
             draw = Draw(sampling, len(sequence.tokens), sequence.prompt_length, history)
+        scored: tuple[Draw, ...] = ()
+        if sampling and sequence.is_scoring:
+            plain = Sampling(1, logprobs=sampling.logprobs or 0)
+            successors = sequence.tokens[start + 1 : sequence.prompt_length][: len(tokens)]
+            scored = tuple(Draw(plain, 0, 0, [], given=token) for token in successors)
         sequence.in_flight += len(tokens)
         step.sequences.append(sequence)
-        step.chunks.append(Chunk(tokens, start, sequence.blocks, draw))
+        step.chunks.append(Chunk(tokens, start, sequence.blocks, draw, scored))
         return len(tokens)
 
     def _take_unknown(self, step: Step, sequence: Sequence) -> int:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from splitserve.blocks import BlockHashes
-from splitserve.engine.sampling import Draw, Sampling, Token
+from splitserve.engine.sampling import Draw, Guide, Sampling, Token
 
 
 class State(Enum):
@@ -31,6 +31,8 @@ class Sequence:
     prompt_length: int
     # Wait for a hand-off if at least this many tokens are uncached. None computes them here.
     hand_off_from: int | None = None
+    guide: Guide | None = None
+    prompt_scores: list[Token] | None = None  # a list asks for them
 
     state: State = State.WAITING
     finish: Finish | None = None
@@ -42,6 +44,15 @@ class Sequence:
     cached_tokens: int | None = None  # the prefix hit when it first got blocks
     unsent: list[Token] = field(default_factory=list)
 
+    @property
+    def needs_its_tokens(self) -> bool:
+        """Its next draw cannot be set up until the host has seen the last."""
+        return self.guide is not None or bool(self.sampling and self.sampling.has_penalties)
+
+    @property
+    def is_scoring(self) -> bool:
+        return self.prompt_scores is not None and len(self.prompt_scores) < self.prompt_length - 1
+
 
 @dataclass(frozen=True)
 class Chunk:
@@ -50,7 +61,12 @@ class Chunk:
     tokens: list[int]  # ~i stands for the token that draw i of the step before is making
     start: int
     blocks: list[int]
-    draw: Draw | None
+    draw: Draw | None  # for the successor of its last token
+    scored: tuple[Draw, ...] = ()  # for the successors of its first tokens, which are known
+
+    @property
+    def draws(self) -> tuple[Draw, ...]:
+        return (*self.scored, self.draw) if self.draw else self.scored
 
 
 @dataclass(frozen=True)

@@ -1,46 +1,117 @@
 """The HTTP routes."""
 
+import asyncio
 import logging
 import secrets
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import uvicorn
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response
+from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from splitserve import __version__
+from splitserve.gateway.chat_requests import ChatBody, TokenizeBody
 from splitserve.gateway.errors import ApiError
 from splitserve.gateway.generation import GenerationResponse
+from splitserve.gateway.metrics import join_metrics
+from splitserve.gateway.page import page
 from splitserve.gateway.replies import ChatWriter, CompletionWriter
-from splitserve.gateway.requests import ChatBody, CompletionBody
+from splitserve.gateway.requests import (
+    MAX_BODY_BYTES,
+    Body,
+    CompletionBody,
+    DetokenizeBody,
+    GenerationBody,
+)
 from splitserve.gateway.routers import Routers
 from splitserve.lifecycle import DRAIN_SECONDS, Listener
+from splitserve.logs import log_request
 from splitserve.messages import to_json
 from splitserve.network import join_address, listen, local_name
-from splitserve.v1.router_pb2 import DrainRequest, ExpertLoadRequest, StatusRequest
+from splitserve.security import Security
+from splitserve.v1.router_pb2 import (
+    DetokenizeRequest,
+    DrainRequest,
+    ExpertLoadRequest,
+    MetricsRequest,
+    StatusRequest,
+)
 
 log = logging.getLogger(__name__)
 
-MAX_BODY_BYTES = 32 << 20
+_PARSE_INLINE_BYTES = 1 << 16
+
+Parsed = TypeVar("Parsed", bound=Body)
 
 
-def make_app(routers: Routers) -> FastAPI:
-    app = FastAPI(title="splitserve", version=__version__, openapi_url=None)
+class _Guard:
+    def __init__(self, app: ASGIApp, security: Security) -> None:
+        self._app, self._security = app, security
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        key, path = dict(scope["headers"]).get(b"authorization"), scope["path"]
+        if path == "/health" or self._security.admits(key, is_public=True):
+            return await self._app(scope, receive, send)
+        message = "This server needs its API key, as 'Authorization: Bearer KEY'."
+        refusal = (
+            page(401) if path == "/" else ApiError(401, message, code="invalid_api_key").response()
+        )
+        refusal.headers["WWW-Authenticate"] = "Bearer"
+        await refusal(scope, receive, send)
+
+
+def _takes(body: type[Body]) -> dict[str, Any]:
+    """Routes parse their own bodies, so OpenAPI has to be told of them."""
+    content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{body.__name__}"}}}
+    return {"requestBody": {"required": True, "content": content}}
+
+
+def make_app(routers: Routers, security: Security) -> FastAPI:
+    app = FastAPI(title="splitserve", version=__version__, docs_url=None, redoc_url=None)
     started = int(time.time())
+    if security.api_key:
+        app.add_middleware(_Guard, security)
 
-    @app.post("/v1/chat/completions")
+    @app.post("/v1/chat/completions", openapi_extra=_takes(ChatBody))
     async def chat(request: Request) -> Response:
-        body = ChatBody.parse(await _read_body(request))
+        body = await _parse(ChatBody, request)
         return GenerationResponse(routers, body, ChatWriter(body))
 
-    @app.post("/v1/completions")
+    @app.post("/v1/completions", openapi_extra=_takes(CompletionBody))
     async def complete(request: Request) -> Response:
-        body = CompletionBody.parse(await _read_body(request))
+        body = await _parse(CompletionBody, request)
         return GenerationResponse(routers, body, CompletionWriter(body))
+
+    @app.post("/tokenize", openapi_extra=_takes(TokenizeBody))
+    async def tokenize(request: Request) -> Response:
+        reply = await routers.ask("Tokenize", (await _parse(TokenizeBody, request)).to_grpc())
+        tokens = list(reply.token_ids)
+        return JSONResponse(
+            {"tokens": tokens, "count": len(tokens), "max_model_len": reply.max_model_len}
+        )
+
+    @app.post("/detokenize", openapi_extra=_takes(DetokenizeBody))
+    async def detokenize(request: Request) -> Response:
+        body = await _parse(DetokenizeBody, request)
+        asked = DetokenizeRequest(token_ids=body.tokens, model=body.model)
+        return JSONResponse({"prompt": (await routers.ask("Detokenize", asked)).text})
+
+    @app.get("/")
+    async def status_page() -> Response:
+        return page()
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        texts = [reply.text for reply in await routers.ask_all("Metrics", MetricsRequest())]
+        joined = await asyncio.to_thread(join_metrics, texts)
+        return Response(joined, media_type="text/plain; version=0.0.4")
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -83,7 +154,7 @@ def make_app(routers: Routers) -> FastAPI:
     @app.exception_handler(ApiError)
     async def refuse(request: Request, error: ApiError) -> Response:
         if request.url.path.endswith("/completions"):  # no router will hear of it
-            log.info("request=%s outcome=rejected status=%d", secrets.token_hex(8), error.status)
+            log_request(log, secrets.token_hex(8), outcome="rejected", status=error.status)
         return error.response()
 
     @app.exception_handler(HTTPException)
@@ -93,7 +164,21 @@ def make_app(routers: Routers) -> FastAPI:
         response.headers.update(error.headers or {})
         return response
 
+    bodies = ChatBody, CompletionBody, TokenizeBody, DetokenizeBody
+    _, schemas = models_json_schema(
+        [(body, "validation") for body in bodies], ref_template="#/components/schemas/{model}"
+    )
+    app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
     return app
+
+
+async def _parse(kind: type[Parsed], request: Request) -> Parsed:
+    data = await _read_body(request)
+    is_small = len(data) < _PARSE_INLINE_BYTES
+    body = kind.parse(data) if is_small else await asyncio.to_thread(kind.parse, data)
+    if isinstance(body, GenerationBody):
+        body.request_id = body.request_id or request.headers.get("x-request-id", "")
+    return body
 
 
 async def _read_body(request: Request) -> bytes:
@@ -114,11 +199,16 @@ class _Server(uvicorn.Server):
         yield  # the command handles signals, the same way for every service
 
 
-async def serve_gateway(host: str, port: int, routers: Sequence[str], listener: Listener) -> None:
+async def serve_gateway(
+    host: str, port: int, routers: Sequence[str], security: Security, listener: Listener
+) -> None:
+    security.warn_if_open(host, "--api-key")
     socket = listen(host, port, "--port")
     server = _Server(
         uvicorn.Config(
-            make_app(Routers(routers)),
+            make_app(Routers(routers, security), security),
+            ssl_certfile=security.ssl_certfile,
+            ssl_keyfile=security.ssl_keyfile,
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -127,6 +217,7 @@ async def serve_gateway(host: str, port: int, routers: Sequence[str], listener: 
         )
     )
     listener.on_terminate(lambda: setattr(server, "should_exit", True))
-    listener.ready(f"http://{join_address(local_name(host), socket.getsockname()[1])}", "gateway")
+    address = join_address(local_name(host), socket.getsockname()[1])
+    listener.ready(f"{'https' if security.ssl_certfile else 'http'}://{address}", "gateway")
     await server.serve([socket])
     listener.leave()

@@ -30,6 +30,8 @@ class ApiError(Exception):
 
     @classmethod
     def from_rpc(cls, error: grpc.aio.AioRpcError) -> "ApiError":
+        if error.code() == grpc.StatusCode.UNAUTHENTICATED:  # not the client's fault
+            return cls(502, "The router refused the gateway: give both the same --secret.")
         status = _HTTP_STATUS.get(error.code(), 500)
         code = {404: "not_found", 429: "rate_limit_exceeded"}.get(status)
         return cls(status, error.details() or error.code().name, code=code)

@@ -5,11 +5,13 @@ import json
 from collections.abc import AsyncIterator, Iterable
 from contextlib import aclosing
 from typing import Any
+from urllib.parse import quote
 
 from fastapi.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from splitserve.gateway.errors import ApiError
+from splitserve.gateway.prompts import generate_all
 from splitserve.gateway.replies import Writer
 from splitserve.gateway.requests import GenerationBody
 from splitserve.gateway.routers import Routers
@@ -27,8 +29,10 @@ class GenerationResponse(Response):
     def __init__(self, routers: Routers, body: GenerationBody, writer: Writer) -> None:
         super().__init__()
         self._routers = routers
-        self._request = body.to_grpc()
-        self._request.request_id = writer.id
+        self._requests = body.to_grpc()
+        for number, request in enumerate(self._requests):
+            request.request_id = writer.id + (f"-{number}" if len(self._requests) > 1 else "")
+        self._id_header = b"x-request-id", quote(writer.id).encode()
         self._streamed = body.stream
         self._writer = writer
 
@@ -45,7 +49,7 @@ class GenerationResponse(Response):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            async with aclosing(self._routers.generate(self._request)) as replies:
+            async with aclosing(generate_all(self._routers, self._requests)) as replies:
                 if self._streamed:
                     # Headers wait for the first reply, so that a refusal gets its own status.
                     await self._stream(await anext(replies), replies, send)
@@ -55,6 +59,7 @@ class GenerationResponse(Response):
             response = error.response()
         except TimeoutError:
             return  # the server closes a response that was left unfinished
+        response.raw_headers.append(self._id_header)
         await response(scope, receive, send)
 
     async def _stream(
@@ -67,7 +72,8 @@ class GenerationResponse(Response):
             async with asyncio.timeout(_UNREAD_SECONDS):
                 await send({"type": "http.response.body", "body": data.encode(), "more_body": True})
 
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        headers = [*_STREAM_HEADERS, self._id_header]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         await write(self._writer.chunks(first))
         try:
             async for reply in rest:

@@ -8,13 +8,21 @@ from collections.abc import Iterator
 from typing import Any
 
 from splitserve.gateway.requests import GenerationBody
-from splitserve.messages import to_json
-from splitserve.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
-from splitserve.v1.router_pb2 import GenerateReply, Logprob
+from splitserve.messages import join_answers, join_replies, to_json
+from splitserve.v1.common_pb2 import (
+    FINISH_REASON_LENGTH,
+    FINISH_REASON_STOP,
+    FINISH_REASON_TOOL_CALLS,
+)
+from splitserve.v1.router_pb2 import GenerateReply, Logprob, ToolCall
 
 Json = dict[str, Any]
 
-_FINISH_REASONS = {FINISH_REASON_STOP: "stop", FINISH_REASON_LENGTH: "length"}
+_FINISH_REASONS = {
+    FINISH_REASON_STOP: "stop",
+    FINISH_REASON_LENGTH: "length",
+    FINISH_REASON_TOOL_CALLS: "tool_calls",
+}
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
@@ -26,7 +34,7 @@ class Writer(ABC):
     chunk_object: str
 
     def __init__(self, body: GenerationBody) -> None:
-        self.id = f"{self.id_prefix}-{body.request_id or secrets.token_hex(12)}"
+        self.id = f"{self.id_prefix}-{body.request_id[:128] or secrets.token_hex(12)}"
         self._body = body
         self._created = int(time.time())
         self._model = ""
@@ -43,10 +51,7 @@ class Writer(ABC):
 
     def whole(self, replies: list[GenerateReply]) -> Json:
         self._model = replies[0].model
-        answers: dict[int, list[GenerateReply]] = {}
-        for reply in replies:
-            answers.setdefault(reply.index, []).append(reply)
-        choices = [self._choice(_joined(answers[i]), streamed=False) for i in sorted(answers)]
+        choices = [self._choice(answer, streamed=False) for answer in join_answers(replies)]
         ending = {"usage": _usage(replies[-1]), "splitserve": to_json(replies[-1].trace)}
         return self._envelope(self.whole_object, choices) | ending
 
@@ -87,7 +92,14 @@ class ChatWriter(Writer):
     def _content(self, reply: GenerateReply, streamed: bool) -> Json:
         role = {} if reply.index in self._begun else {"role": "assistant"}
         self._begun.add(reply.index)
-        return {"delta" if streamed else "message": role | {"content": reply.text}}
+        # Clients tell a turn that only reasoned or called tools by its null content.
+        is_other = reply.reasoning or reply.tool_calls
+        message: Json = role | {"content": reply.text or (None if is_other else "")}
+        if reply.reasoning:
+            message["reasoning_content"] = reply.reasoning
+        if reply.tool_calls:
+            message["tool_calls"] = [_tool_call(call, streamed) for call in reply.tool_calls]
+        return {"delta" if streamed else "message": message}
 
     def _logprobs(self, reply: GenerateReply) -> Json:
         def describe(entry: Logprob) -> Json:
@@ -106,6 +118,17 @@ class CompletionWriter(Writer):
     def __init__(self, body: GenerationBody) -> None:
         super().__init__(body)
         self._characters: Counter[int] = Counter()
+
+    def _choice(self, reply: GenerateReply, streamed: bool) -> Json:
+        if not reply.HasField("echo"):
+            return super()._choice(reply, streamed)
+        echo = GenerateReply(index=reply.index, text=reply.echo.text, logprobs=reply.echo.logprobs)
+        choice = super()._choice(join_replies([echo, reply]), streamed)
+        if logprobs := choice["logprobs"]:  # nothing predicts the first token
+            logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
+        if self._body.return_token_ids:
+            choice["prompt_token_ids"] = list(reply.echo.token_ids)
+        return choice
 
     def _content(self, reply: GenerateReply, streamed: bool) -> Json:
         return {"text": reply.text}
@@ -127,12 +150,12 @@ class CompletionWriter(Writer):
         }
 
 
-def _joined(replies: list[GenerateReply]) -> GenerateReply:
-    joined = GenerateReply()
-    for reply in replies:
-        joined.MergeFrom(reply)
-    joined.text = "".join(reply.text for reply in replies)
-    return joined
+def _tool_call(call: ToolCall, streamed: bool) -> Json:
+    entry: Json = {"index": call.index} if streamed else {}
+    if not call.id:
+        return entry | {"function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return entry | {"id": call.id, "type": "function", "function": function}
 
 
 def _spelling(entry: Logprob) -> str:
@@ -153,4 +176,5 @@ def _usage(reply: GenerateReply) -> Json:
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }

@@ -9,35 +9,39 @@ from pydantic import Field, StrictInt, StrictStr
 
 from splitserve.errors import describe_invalid
 from splitserve.gateway.errors import ApiError
-from splitserve.v1.router_pb2 import ChatMessage, GenerateRequest
+from splitserve.v1.router_pb2 import GenerateRequest
 
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 TokenId = Annotated[StrictInt, Field(ge=0, lt=2**31)]
 
+MAX_BODY_BYTES = 32 << 20
+MAX_PROMPTS = 512
+
 # Features that would change the answer, with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
     "functions": ([],),
-    "response_format": ({"type": "text"},),
+    "function_call": ("none",),
+    "audio": (),
+    "modalities": (["text"],),
+    "prediction": (),
+    "web_search_options": (),
     "structured_outputs": (),
     "guided_json": (),
     "guided_regex": (),
     "guided_choice": (),
     "guided_grammar": (),
-    "echo": (False,),
     "prompt_logprobs": (),
+    "prompt_embeds": (),
     "suffix": ("",),
     "best_of": (1,),
     "use_beam_search": (False,),
-    "continue_final_message": (False,),
-    "add_generation_prompt": (True,),
     "include_stop_str_in_output": (False,),
     "truncate_prompt_tokens": (),
     "allowed_token_ids": (),
     "bad_words": ([],),
+    "logits_processors": ([],),
     "chat_template": (),
-    "tool_calls": ([],),
+    "documents": ([],),
 }
 
 
@@ -55,9 +59,38 @@ class Body(pydantic.BaseModel):
                 raise ValueError(f"{name} is not supported")
         return fields
 
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        try:
+            return cls.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
+        except pydantic.ValidationError as error:
+            problems = error.errors()
+            param = str(problems[0]["loc"][0]) if problems[0]["loc"] else None
+            raise ApiError(400, f"{describe_invalid(problems)}.", param) from None
+
 
 class StreamOptions(Body):
     include_usage: bool = False
+
+
+class JsonSchema(Body):
+    value: dict[str, Any] = Field({}, alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    def as_schema(self) -> str:
+        if self.type != "json_schema":
+            return '{"type": "object"}' if self.type == "json_object" else ""
+        if self.json_schema is None:
+            raise ApiError(400, "response_format lacks its json_schema.", "response_format")
+        return to_text(self.json_schema.value)
+
+
+def to_text(value: dict[str, Any]) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 class GenerationBody(Body):
@@ -70,19 +103,21 @@ class GenerationBody(Body):
     max_tokens: Int32 | None = None
     max_completion_tokens: Int32 | None = None
     min_tokens: Int32 = 0
-    stop: list[str] = []
+    stop: str | list[str] = []
     stop_token_ids: list[TokenId] = []
     ignore_eos: bool = False
     temperature: float | None = None
-    top_k: Int32 = 0
+    top_k: Int32 | None = None
     top_p: float | None = None
-    min_p: float = 0
+    min_p: float | None = None
     presence_penalty: float = 0
     frequency_penalty: float = 0
     repetition_penalty: float | None = None
     logit_bias: dict[Int32, float] = {}
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
     skip_special_tokens: bool | None = None
+    add_special_tokens: bool | None = None
+    response_format: ResponseFormat | None = None
 
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -93,91 +128,48 @@ class GenerationBody(Body):
     def _one_or_many(cls, stop: Any) -> Any:
         return ([stop] if stop else []) if isinstance(stop, str) else stop
 
-    @classmethod
-    def parse(cls, body: bytes) -> Self:
-        try:
-            return cls.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
-        except pydantic.ValidationError as error:
-            problems = error.errors()
-            param = str(problems[0]["loc"][0]) if problems[0]["loc"] else None
-            raise ApiError(400, f"{describe_invalid(problems)}.", param) from None
-
-    def to_grpc(self) -> GenerateRequest:
+    def to_grpc(self) -> list[GenerateRequest]:
+        """One request for each prompt."""
         shared = GenerationBody.model_fields.keys() & GenerateRequest.DESCRIPTOR.fields_by_name
         request = GenerateRequest(**{name: getattr(self, name) for name in shared})
         if self.max_completion_tokens is not None:
             request.max_tokens = self.max_completion_tokens
-        return request
-
-
-class TextPart(Body):
-    type: Literal["text"]
-    text: str
-
-
-class Message(Body):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[TextPart] = []
-    name: str | None = None
-
-    @pydantic.field_validator("content", mode="before")
-    @classmethod
-    def _as_parts(cls, content: Any) -> Any:
-        return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-    @pydantic.model_validator(mode="after")
-    def _has_content(self) -> Self:
-        if self.role != "assistant" and "content" not in self.model_fields_set:
-            raise ValueError(f"a {self.role} message needs content")
-        return self
-
-    def to_grpc(self) -> ChatMessage:
-        role = "system" if self.role == "developer" else self.role
-        return ChatMessage(
-            role=role, content="\n".join(p.text for p in self.content), name=self.name
-        )
-
-
-class ChatBody(GenerationBody):
-    messages: Annotated[list[Message], Field(min_length=1)]
-    logprobs: bool = False
-    top_logprobs: Int32 = 0
-    chat_template_kwargs: dict[str, Any] = {}
-
-    def to_grpc(self) -> GenerateRequest:
-        if self.top_logprobs and not self.logprobs:
-            raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
-        request = super().to_grpc()
-        request.messages.extend(message.to_grpc() for message in self.messages)
-        request.chat_template_kwargs_json = json.dumps(self.chat_template_kwargs)
-        if self.logprobs:
-            request.logprobs = self.top_logprobs
-        return request
+        request.json_schema = self.response_format.as_schema() if self.response_format else ""
+        return [request]
 
 
 class CompletionBody(GenerationBody):
-    prompt: StrictStr | list[TokenId]
+    prompt: StrictStr | list[TokenId] | list[StrictStr] | list[list[TokenId]]
     max_tokens: Int32 | None = 16  # as in OpenAI's API
     logprobs: Int32 | None = None
+    echo: bool = False
 
     @pydantic.field_validator("prompt", mode="wrap")
     @classmethod
-    def _one_prompt(cls, prompt: Any, check: pydantic.ValidatorFunctionWrapHandler) -> Any:
-        if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
-            prompt = prompt[0]
+    def _explained(cls, prompt: Any, check: pydantic.ValidatorFunctionWrapHandler) -> Any:
         try:
             return check(prompt)
         except pydantic.ValidationError:
-            raise ValueError("should be one string or one list of token ids") from None
+            raise ValueError("should be a string, token ids, or a list of either") from None
 
-    def to_grpc(self) -> GenerateRequest:
-        request = super().to_grpc()
-        if isinstance(self.prompt, str):
-            request.prompt = self.prompt
-        elif self.prompt:
-            request.prompt_token_ids.extend(self.prompt)
-        else:
-            raise ApiError(400, "The prompt is empty.", "prompt")
-        if self.logprobs is not None:
-            request.logprobs = self.logprobs
-        return request
+    def to_grpc(self) -> list[GenerateRequest]:
+        given: Any = self.prompt
+        is_list = isinstance(given, list) and given and not isinstance(given[0], int)
+        prompts, (shared,) = given if is_list else [given], super().to_grpc()
+        if len(prompts) > 1 and len(prompts) * (self.n or 1) > MAX_PROMPTS:
+            raise ApiError(400, f"The prompts times n must be at most {MAX_PROMPTS}.", "prompt")
+        if len(prompts) * shared.ByteSize() > MAX_BODY_BYTES:
+            raise ApiError(400, "The settings are too large to repeat for each prompt.", "prompt")
+        requests = []
+        for prompt in prompts:
+            if prompt == []:
+                raise ApiError(400, "The prompt is empty.", "prompt")
+            own = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+            requests.append(GenerateRequest(**own, logprobs=self.logprobs, echo=self.echo))
+            requests[-1].MergeFrom(shared)
+        return requests
+
+
+class DetokenizeBody(Body):
+    model: str = ""
+    tokens: list[TokenId]

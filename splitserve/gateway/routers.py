@@ -8,13 +8,14 @@ import secrets
 import time
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any
-from urllib.parse import quote
 
 import grpc
 from google.protobuf.message import Message
 
 from splitserve.gateway.errors import ApiError
+from splitserve.logs import log_request
 from splitserve.rpc import RETRIES_KEY, VERDICT_KEY, OpenCalls, is_serving, open_channel
+from splitserve.security import Security
 from splitserve.v1.router_pb2 import GenerateReply, GenerateRequest, Resume
 from splitserve.v1.router_pb2_grpc import RouterStub
 
@@ -28,16 +29,19 @@ _LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
 
 class _Router:
-    def __init__(self, address: str) -> None:
-        self.channel = open_channel(address)
+    def __init__(self, address: str, security: Security) -> None:
+        self.channel, self.metadata = open_channel(address, security), security.metadata
         self.stub = RouterStub(self.channel)
         self.calls = OpenCalls()
         self._watching: asyncio.Task[None] | None = None
 
+    async def ask(self, method: str, request: Message, seconds: float) -> Any:
+        return await getattr(self.stub, method)(request, timeout=seconds, metadata=self.metadata)
+
     def generate(self, request: GenerateRequest) -> Any:
         if self._watching is None or self._watching.done():
             self._watching = asyncio.create_task(self._watch())
-        return self.stub.Generate(request, metadata=((RETRIES_KEY, "1"),))
+        return self.stub.Generate(request, metadata=(*self.metadata, (RETRIES_KEY, "1")))
 
     async def _watch(self) -> None:
         while self.calls:
@@ -48,8 +52,8 @@ class _Router:
 class Routers:
     """Keeps to one router until that fails, then goes on to the next."""
 
-    def __init__(self, addresses: Sequence[str]) -> None:
-        self._routers = [_Router(address) for address in addresses]
+    def __init__(self, addresses: Sequence[str], security: Security) -> None:
+        self._routers = [_Router(address, security) for address in addresses]
         self._outage_began: float | None = -math.inf  # none was ever reached
 
     async def any_serving(self) -> bool:
@@ -67,12 +71,18 @@ class Routers:
     async def ask(self, method: str, request: Message) -> Any:
         for router in list(self._routers):
             try:
-                return await getattr(router.stub, method)(request, timeout=_ASK_SECONDS)
+                return await router.ask(method, request, _ASK_SECONDS)
             except grpc.aio.AioRpcError as error:
                 failure = ApiError.from_rpc(error)
                 if error.code() in (*_LOST, grpc.StatusCode.DEADLINE_EXCEEDED):
                     self._demote(router)
         raise failure
+
+    async def ask_all(self, method: str, request: Message) -> list[Any]:
+        """The replies of those that answer soon."""
+        asking = (router.ask(method, request, 3) for router in self._routers)
+        replies = await asyncio.gather(*asking, return_exceptions=True)
+        return [reply for reply in replies if not isinstance(reply, BaseException)]
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateReply]:
         """Ends after the reply that has the usage, or raises ApiError."""
@@ -109,7 +119,7 @@ class Routers:
             elif deadline is None and self._outage_began is not None:
                 deadline = self._outage_began + RESUME_WAIT_SECONDS
             if sent.failovers > MOST_RESUMES or not (untried or now < (deadline or 0)):
-                log.info("request=%s outcome=failed code=UNAVAILABLE", quote(request.request_id))
+                log_request(log, request.request_id, outcome="failed", code="UNAVAILABLE")
                 raise failure
             if not untried:
                 await asyncio.sleep(0.5)

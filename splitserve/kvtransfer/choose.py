@@ -47,7 +47,7 @@ def choose_transport(wanted: str, host: str, ucx_devices: str | None) -> Transpo
             )
         log.warning("NIXL is not installed, so cache blocks travel over plain sockets, not UCX.")
         return TransportChoice("tcp")
-    rdma = _rdma_ports()
+    rdma = rdma_ports()
     if wanted == "rdma" and not rdma:
         raise UserError(
             "--transport rdma found no RDMA device in /sys/class/infiniband. Load its driver and, "
@@ -62,6 +62,6 @@ def choose_transport(wanted: str, host: str, ucx_devices: str | None) -> Transpo
     return TransportChoice("ucx", devices)
 
 
-def _rdma_ports() -> list[str]:
+def rdma_ports() -> list[str]:
     ports = sorted(Path("/sys/class/infiniband").glob("*/ports/*"))
     return [f"{port.parent.parent.name}:{port.name}" for port in ports]

@@ -4,6 +4,7 @@ A call's tokens wait for blocks, are computed in chunks, and stay pinned until t
 Each chunk's finished blocks are announced while the next is computed. See prefill.proto.
 """
 
+import logging
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
@@ -12,11 +13,14 @@ import grpc
 from splitserve.blocks import BlockHashes
 from splitserve.engine.sequence import Sequence, State
 from splitserve.errors import InvalidRequestError
+from splitserve.logs import log_request
 from splitserve.rpc import CallerGoneError, Server, send
 from splitserve.signature import first_difference
 from splitserve.v1.prefill_pb2 import HandoffReply, HandoffRequest, Source
 from splitserve.v1.prefill_pb2_grpc import PrefillServicer, add_PrefillServicer_to_server
 from splitserve.worker.replica import Replica
+
+log = logging.getLogger(__name__)
 
 Context = grpc.aio.ServicerContext[HandoffRequest, HandoffReply]
 
@@ -62,6 +66,10 @@ class PrefillService(PrefillServicer):
             self._replica.transport = done.done.transport
             self._replica.counters.handoffs += 1
             await send(context, HandoffReply(released=HandoffReply.Released()))
+            log_request(
+                log, request.request_id, event="handoff", worker=self._replica.info.worker_id,
+                tokens=len(tokens), cached_tokens=accepted.cached_tokens,
+            )  # fmt: skip
 
     async def _check(self, request: HandoffRequest.Open, context: Context) -> None:
         info = self._replica.info

@@ -11,6 +11,7 @@ import grpc
 
 from splitserve.lifecycle import run_together
 from splitserve.router.answer import Answer
+from splitserve.router.metrics import Metrics
 from splitserve.router.placement import Placement, Placer
 from splitserve.router.request import Job
 from splitserve.router.store import Booking, Member
@@ -38,6 +39,7 @@ class Generation:
         job: Job,
         placer: Placer,
         channels: ChannelPool,
+        metrics: Metrics,
         send: Callable[[GenerateReply], Awaitable[None]],
     ) -> None:
         self._answers = [Answer(job, index) for index in range(job.answers)]
@@ -52,11 +54,13 @@ class Generation:
         self._job = job
         self._placer = placer
         self._channels = channels
+        self._metrics = metrics
         self._send = send
         self._home: Member | None = None  # the answers stay together, where the prompt is cached
         self._lost: set[str] = set()
         self._lost_since_a_token: set[str] = set()
         self._first_token_at = 0.0
+        self._last_token_at: dict[int, float] = {}
         self._sending = asyncio.Lock()  # a call takes one write at a time
 
     @property
@@ -134,11 +138,16 @@ class Generation:
         """OK, or the reason to go on elsewhere."""
         worker = placement.decode
         with self._channels.use(worker.info.address) as channel:
-            call = DecodeStub(channel).Decode(self._request(answer, placement))
+            request = self._request(answer, placement)
+            call = DecodeStub(channel).Decode(request, metadata=self._channels.metadata)
             try:
                 with worker.calls.holding(call):
                     async for news in call:
                         reply = answer.take(news)
+                        self._time(answer, len(reply.token_ids))
+                        if self._job.echoes and not self.has_begun.is_set():
+                            echo = await asyncio.to_thread(answer.echo, news.prompt_scores)
+                            reply.echo.CopyFrom(echo)
                         if reply.finish_reason:
                             call.cancel()  # decode does not know of a stop string
                         await self._pass_on(reply, news, placement)
@@ -147,9 +156,18 @@ class Generation:
             except grpc.aio.AioRpcError as error:
                 if error.code() in _MOVABLE:
                     return error.code()
+                if error.code() == _Code.INVALID_ARGUMENT:  # only decode can try a grammar out
+                    raise CallError(error.code(), error.details() or "") from None
                 message = f"{worker.id.worker} failed: {error.details()}"
                 raise CallError(_Code.INTERNAL, message) from None
         raise CallError(_Code.INTERNAL, "The decode worker ended the answer early.")
+
+    def _time(self, answer: Answer, tokens: int) -> None:
+        now, before = time.monotonic(), self._last_token_at.get(answer.index)
+        self._last_token_at[answer.index] = now
+        self._metrics.generated.inc(tokens)
+        for _ in range(tokens if before else 0):
+            self._metrics.token_gap.observe((now - (before or now)) / tokens)
 
     def _request(self, answer: Answer, placement: Placement) -> DecodeRequest:
         job, decode, prefill = self._job, placement.decode.info, placement.prefill
@@ -160,6 +178,10 @@ class Generation:
             resumed_tokens=answer.tokens,
             cache_salt=job.cache_salt,
             sampling=job.sampling,
+            guidance=job.guidance,
+            scores_prompt=job.echoes
+            and job.sampling.HasField("logprobs")
+            and not self.has_begun.is_set(),
         )
         room = decode.max_model_len - len(job.prompt)
         request.sampling.max_tokens = min(job.sampling.max_tokens, room)
@@ -183,6 +205,7 @@ class Generation:
             self._unfinished -= bool(reply.finish_reason)
             if self.is_complete:
                 self.trace.timings_ms.decode += (time.monotonic() - self._first_token_at) * 1000
+                self.usage.reasoning_tokens = sum(a.reasoning_tokens for a in self._answers)
                 reply.usage.CopyFrom(self.usage)
                 reply.trace.CopyFrom(self.trace)
             await self._send(reply)
@@ -201,4 +224,5 @@ class Generation:
         if not self._job.is_resumed:  # or the router that began it has counted it
             self.usage.cached_tokens = news.cached_tokens
             self._placer.store.count_hits(self.usage.prompt_tokens, news.cached_tokens)
+            self._metrics.count_prompt(self.usage)
         self.has_begun.set()

@@ -19,6 +19,7 @@ from splitserve.router.status import describe_workers
 from splitserve.router.store import Member, ReplicaId, Store
 from splitserve.rpc import ChannelPool
 from splitserve.signature import first_difference
+from splitserve.text.chat import ChatFormat
 from splitserve.text.files import TextFiles
 from splitserve.text.template import ChatTemplate
 from splitserve.text.tokenizer import Tokenizer
@@ -138,21 +139,25 @@ class Membership:
         request = ProbeRequest(worker_id=info.worker_id, wants_text=wants_text)
         with self._channels.use(info.address) as channel:
             try:
-                return await WorkerStub(channel).Probe(request, timeout=_PROBE_PATIENCE_SECONDS)
+                return await WorkerStub(channel).Probe(
+                    request, timeout=_PROBE_PATIENCE_SECONDS, metadata=self._channels.metadata
+                )
             except grpc.aio.AioRpcError:
                 return None
 
     def _load_model(self, info: ReplicaInfo, text: ModelText) -> Model:
         template = self._overrides.chat_template or text.chat_template
+        special, defaults = dict(text.special_tokens), dict(text.sampling_defaults)
         files = TextFiles(
-            text.tokenizer_json, template, dict(text.special_tokens), list(text.eos_token_ids)
+            text.tokenizer_json, template, special, list(text.eos_token_ids), defaults
         )
         return Model(
             self._overrides.name or info.model_name,
             Tokenizer(files),
-            ChatTemplate(template, files.special_tokens),
+            ChatFormat(ChatTemplate(template, special)),
             info.vocab_size,
             info.block_size,
+            defaults,
         )
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:

@@ -1,16 +1,19 @@
 """Checks a request and turns it into tokens and sampling settings."""
 
-import json
 import secrets
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from splitserve.blocks import BlockHashes
 from splitserve.errors import InvalidRequestError
 from splitserve.limits import MAX_LOGPROBS, check_range, check_sampling, check_token_ids
-from splitserve.text.template import ChatTemplate
+from splitserve.router.chat import Toolbox, grammar_of, read_tools, render
+from splitserve.text.chat import ChatFormat, Prompt
+from splitserve.text.parser import Thinking
 from splitserve.text.tokenizer import Tokenizer
-from splitserve.v1.decode_pb2 import Sampling
+from splitserve.text.tools import Tool, ToolFormat
+from splitserve.v1.decode_pb2 import Guidance, Sampling
 from splitserve.v1.router_pb2 import GenerateRequest, Resume
 
 MAX_ANSWERS = 128
@@ -22,9 +25,10 @@ MAX_STOP_LENGTH = 1024
 class Model:
     name: str
     tokenizer: Tokenizer
-    template: ChatTemplate
+    chat: ChatFormat
     vocab_size: int
     block_size: int
+    defaults: Mapping[str, float]
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,14 @@ class Job:
     stops: list[str]
     skip_special_tokens: bool
     resume: Resume
+    thinking: Thinking
+    tools: ToolFormat | None
+    single_tool_call: bool
+    markers: frozenset[int]  # the tokens that the parser looks for
+    guidance: Guidance | None
+    echoes: bool
+    prompt_text: str  # if that is how it came
+    wants_no_tokens: bool  # only the echo
 
     @property
     def is_resumed(self) -> bool:
@@ -52,8 +64,13 @@ def prepare(request: GenerateRequest, model: Model, max_model_len: int) -> Job:
     check_range("The number of stop strings", len(request.stop), 0, MAX_STOPS)
     for stop in request.stop:
         check_range("The length of a stop string", len(stop), 1, MAX_STOP_LENGTH)
-    prompt = _prompt(request, model, max_model_len)
-    max_tokens = _max_tokens(request, len(prompt), max_model_len)
+    tools = read_tools(request, model.chat)
+    prompt, thinking = make_prompt(request, model, tools.offered, max_model_len)
+    if not prompt:
+        raise InvalidRequestError("The prompt is empty.")
+    max_tokens = _max_tokens(request, model, len(prompt), max_model_len)
+    guidance = _guidance(request, model, tools, thinking)
+    markers = map(model.tokenizer.id_of, model.chat.markers if request.messages else ())
     _check_resume(request.resume, answers, max_tokens, model)
     return Job(
         id=request.request_id,
@@ -62,12 +79,35 @@ def prepare(request: GenerateRequest, model: Model, max_model_len: int) -> Job:
         hashes=BlockHashes(model.block_size, request.cache_salt).of(prompt[:-1]),
         cache_salt=request.cache_salt,
         answers=answers,
-        sampling=_sampling(request, model, max_tokens),
-        least_room=_given(request, "max_tokens", max(1, request.min_tokens)),
+        sampling=_sampling(
+            request, model, max_tokens, must_end=bool(guidance and guidance.grammar)
+        ),
+        least_room=max(1, _given(request, "max_tokens", request.min_tokens)),
         stops=list(request.stop),
         skip_special_tokens=_given(request, "skip_special_tokens", True),
         resume=request.resume,
+        thinking=thinking,
+        tools=tools.form,
+        single_tool_call=request.single_tool_call,
+        markers=frozenset(token for token in markers if token is not None),
+        guidance=guidance,
+        echoes=request.echo and not request.resume.answers,
+        prompt_text=request.prompt,
+        wants_no_tokens=_given(request, "max_tokens", 1) == 0,
     )
+
+
+def _guidance(
+    request: GenerateRequest, model: Model, tools: Toolbox, thinking: Thinking
+) -> Guidance | None:
+    check_range("thinking_token_budget", request.thinking_token_budget, 0, 2**31)
+    budget = None if thinking == "closed" else _given(request, "thinking_token_budget", None)
+    grammar = grammar_of(request, model.tokenizer, tools, thinking)
+    if grammar and request.min_tokens:
+        raise InvalidRequestError("min_tokens cannot be combined with a schema or a required tool.")
+    if not grammar and budget is None:
+        return None
+    return Guidance(grammar=grammar, thinking=thinking, thinking_budget=budget)
 
 
 def _check_resume(resume: Resume, answers: int, max_tokens: int, model: Model) -> None:
@@ -84,46 +124,33 @@ def _given(request: GenerateRequest, field: Any, default: Any) -> Any:
     return getattr(request, field) if request.HasField(field) else default
 
 
-def _prompt(request: GenerateRequest, model: Model, max_model_len: int) -> list[int]:
+def make_prompt(
+    request: GenerateRequest, model: Model, tools: list[Tool], max_model_len: int
+) -> tuple[list[int], Thinking]:
     if request.HasField("prompt") + bool(request.messages) + bool(request.prompt_token_ids) != 1:
         raise InvalidRequestError("Give exactly one of prompt, messages and prompt_token_ids.")
-    if request.prompt_token_ids:
-        tokens = list(request.prompt_token_ids)
-    else:
-        text = _render(request, model) if request.messages else request.prompt
-        if len(text) > max_model_len * model.tokenizer.longest_token:  # too long to try
-            raise _too_long(max_model_len, f"the prompt has {len(text)} characters")
-        # A template writes its own special tokens.
-        tokens = model.tokenizer.encode(text, add_special_tokens=not request.messages)
-    if not tokens:
-        raise InvalidRequestError("The prompt is empty.")
+    text, thinking = (
+        render(request, model.chat, tools) if request.messages else Prompt(request.prompt, "closed")
+    )
+    if len(text) > max_model_len * model.tokenizer.longest_token:  # too long to try
+        raise _too_long(max_model_len, f"the prompt has {len(text)} characters")
+    # A template writes its own special tokens.
+    adds = _given(request, "add_special_tokens", not request.messages)
+    tokens = list(request.prompt_token_ids) or model.tokenizer.encode(text, adds)
     check_token_ids(tokens, model.vocab_size, "the prompt")
-    return tokens
+    return tokens, thinking
 
 
-def _render(request: GenerateRequest, model: Model) -> str:
-    try:
-        variables = json.loads(request.chat_template_kwargs_json or "{}")
-    except (ValueError, RecursionError):
-        variables = None
-    if not isinstance(variables, dict):
-        raise InvalidRequestError("chat_template_kwargs must be a JSON object.")
-    messages = [
-        {"role": m.role, "content": m.content} | ({"name": m.name} if m.HasField("name") else {})
-        for m in request.messages
-    ]
-    return model.template.render(messages, variables)
-
-
-def _max_tokens(request: GenerateRequest, prompt_length: int, max_model_len: int) -> int:
-    room = max_model_len - prompt_length
+def _max_tokens(request: GenerateRequest, model: Model, length: int, max_model_len: int) -> int:
+    room = max_model_len - length
     if room < 1:
-        raise _too_long(max_model_len, f"the prompt alone has {prompt_length}")
-    wanted: int = _given(request, "max_tokens", room)
+        raise _too_long(max_model_len, f"the prompt alone has {length}")
+    usual = max(request.min_tokens, int(model.defaults.get("max_tokens", room)))
+    wanted: int = _given(request, "max_tokens", min(room, usual))
     if wanted > room:
-        raise _too_long(max_model_len, f"the prompt has {prompt_length} and max_tokens is {wanted}")
-    check_range("max_tokens", wanted, 1, room)
-    return wanted
+        raise _too_long(max_model_len, f"the prompt has {length} and max_tokens is {wanted}")
+    check_range("max_tokens", wanted, 0 if request.echo else 1, room)
+    return max(1, wanted)
 
 
 def _too_long(max_model_len: int, finding: str) -> InvalidRequestError:
@@ -134,23 +161,27 @@ def _too_long(max_model_len: int, finding: str) -> InvalidRequestError:
     )
 
 
-def _sampling(request: GenerateRequest, model: Model, max_tokens: int) -> Sampling:
+def _sampling(request: GenerateRequest, model: Model, max_tokens: int, must_end: bool) -> Sampling:
+    def usual(field: str, default: float) -> Any:
+        return _given(request, field, model.defaults.get(field, default))
+
     check_range("min_tokens", request.min_tokens, 0, max_tokens)
     check_range("top_k", request.top_k, -1, 2**31)
     check_range("logprobs", request.logprobs, 0, MAX_LOGPROBS)
-    eos = [t for t in model.tokenizer.eos_tokens if t < model.vocab_size and not request.ignore_eos]
+    ends = must_end or not request.ignore_eos  # after a grammar, nothing else is allowed
+    eos = [token for token in model.tokenizer.eos_tokens if token < model.vocab_size and ends]
     sampling = Sampling(
         max_tokens=max_tokens,
         min_tokens=request.min_tokens,
         stop_tokens=[*request.stop_token_ids, *eos],
         seed=_given(request, "seed", secrets.randbits(64)) % 2**64,
-        temperature=_given(request, "temperature", 1.0),
-        top_k=max(0, request.top_k),
-        top_p=_given(request, "top_p", 1.0),
-        min_p=request.min_p,
+        temperature=usual("temperature", 1.0),
+        top_k=max(0, int(usual("top_k", 0))),
+        top_p=usual("top_p", 1.0),
+        min_p=usual("min_p", 0.0),
         presence_penalty=request.presence_penalty,
         frequency_penalty=request.frequency_penalty,
-        repetition_penalty=_given(request, "repetition_penalty", 1.0),
+        repetition_penalty=usual("repetition_penalty", 1.0),
         logit_bias=request.logit_bias,
         logprobs=_given(request, "logprobs", None),
     )

@@ -1,8 +1,11 @@
 """Puts a router together, and runs it until it is told to leave."""
 
 import asyncio
+import socket
 import time
 from dataclasses import dataclass
+
+import prometheus_client
 
 from splitserve.lifecycle import DRAIN_SECONDS, Listener, run_together
 from splitserve.network import join_address, local_name
@@ -14,6 +17,7 @@ from splitserve.router.registry import Registry
 from splitserve.router.service import RequestLimits, RouterService
 from splitserve.router.store import MemoryStore
 from splitserve.rpc import ChannelPool, Server
+from splitserve.security import Security
 from splitserve.v1.registry_pb2_grpc import add_RegistryServicer_to_server
 from splitserve.v1.router_pb2_grpc import add_RouterServicer_to_server
 
@@ -28,21 +32,32 @@ class RouterSettings:
     awaited_workers: int
     redis: str | None
     redis_namespace: str
+    security: Security
+    inner_port: int | None  # plain, on loopback, for the services that `up` starts
 
 
 async def serve_router(settings: RouterSettings, listener: Listener) -> None:
-    server = Server(settings.host, settings.grpc_port, ["Router", "Registry"])
+    prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+    server = Server(settings.host, settings.grpc_port, ["Router", "Registry"], settings.security)
+    inner = None
+    if settings.inner_port is not None:
+        inner = server.grpc.add_insecure_port(f"127.0.0.1:{settings.inner_port}")
+    settings.security.warn_if_open(settings.host, "--api-key", "--secret")
     shared = RedisStore(settings.redis, settings.redis_namespace) if settings.redis else None
-    store, channels = shared or MemoryStore(), ChannelPool()
+    store, channels = shared or MemoryStore(), ChannelPool(settings.security)
     membership = Membership(
         store, channels, settings.overrides, settings.awaited_workers, server.set_serving
     )
-    service = RouterService(membership, Placer(store, settings.policy), channels, settings.limits)
+    placer, name = Placer(store, settings.policy), f"{socket.gethostname()}:{server.port}"
+    service = RouterService(membership, placer, channels, settings.limits, name)
     add_RegistryServicer_to_server(Registry(store, membership), server.grpc)
     add_RouterServicer_to_server(service, server.grpc)
     await server.set_serving(False)
     await server.grpc.start()
-    listener.ready(join_address(local_name(settings.host), server.port), "router")
+    listener.ready(
+        join_address(local_name(settings.host), server.port),
+        f"127.0.0.1:{inner}" if inner else "router",
+    )
 
     async def leave_when_told() -> None:
         told = asyncio.Event()

@@ -9,19 +9,23 @@ import logging
 import secrets
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
-from urllib.parse import quote
+from typing import Any, TypeVar
 
 import grpc
 
 from splitserve.errors import InvalidRequestError
+from splitserve.limits import check_token_ids
+from splitserve.logs import log_request
 from splitserve.messages import to_json
+from splitserve.router.chat import read_tools
 from splitserve.router.generation import Generation
 from splitserve.router.membership import Membership
+from splitserve.router.metrics import Metrics
 from splitserve.router.placement import Placer
-from splitserve.router.request import Job, prepare
+from splitserve.router.request import Job, Model, make_prompt, prepare
 from splitserve.router.status import describe_workers, sum_expert_load
 from splitserve.rpc import (
     RETRIES_KEY,
@@ -41,10 +45,12 @@ from splitserve.v1.worker_pb2_grpc import WorkerStub
 log = logging.getLogger(__name__)
 
 _PREPARE_INLINE_BYTES = 2048  # below this, a thread costs more than the tokenizing
+_MOST_TOKENIZED = 1 << 20  # clients count tokens to learn that a prompt is too long
 _Code = grpc.StatusCode
 _REJECTIONS = (_Code.INVALID_ARGUMENT, _Code.NOT_FOUND, _Code.RESOURCE_EXHAUSTED)
 
 Context = grpc.aio.ServicerContext[Any, Any]
+Reply = TypeVar("Reply")
 
 
 @dataclass(frozen=True)
@@ -56,12 +62,18 @@ class RequestLimits:
 @dataclass(eq=False)
 class _Call:
     request: GenerateRequest
+    began: float
     generation: Generation | None = None
 
 
 class RouterService(RouterServicer):
     def __init__(
-        self, membership: Membership, placer: Placer, channels: ChannelPool, limits: RequestLimits
+        self,
+        membership: Membership,
+        placer: Placer,
+        channels: ChannelPool,
+        limits: RequestLimits,
+        name: str,
     ) -> None:
         self.counts: Counter[str] = Counter()
         self._membership = membership
@@ -70,10 +82,11 @@ class RouterService(RouterServicer):
         self._channels = channels
         self._limits = limits
         self._queued: set[_Call] = set()  # those that have no token yet
+        self._metrics = Metrics(name, self._status)
 
     async def Generate(self, request: GenerateRequest, context: Context) -> None:  # type: ignore[override]
         request.request_id = request.request_id[:200] or secrets.token_hex(8)
-        call, began, failure = _Call(request), time.monotonic(), None
+        call, failure = _Call(request, time.monotonic()), None
         self.counts.update(["received", "running"])
         try:
             await self._generate(call, context)
@@ -87,15 +100,53 @@ class RouterService(RouterServicer):
             if is_turned_away and RETRIES_KEY in dict(context.invocation_metadata() or ()):
                 self.counts.subtract(["received", "running"])  # its outcome comes elsewhere
             else:
-                self._account(call, failure, time.monotonic() - began)
+                self._account(call, failure, time.monotonic() - call.began)
         if failure:
             verdict = VERDICT_KEY, "elsewhere" if is_turned_away else "final"
             await context.abort(failure.code, str(failure)[:1000], (verdict,))
 
     async def Status(self, request: StatusRequest, context: Context) -> StatusReply:
+        return self._status()
+
+    async def Metrics(
+        self, request: router_pb2.MetricsRequest, context: Context
+    ) -> router_pb2.MetricsReply:
+        return router_pb2.MetricsReply(text=self._metrics.text())
+
+    async def Tokenize(
+        self, request: GenerateRequest, context: Context
+    ) -> router_pb2.TokenizeReply:
+        def tokenize(model: Model, limit: int) -> router_pb2.TokenizeReply:
+            tools = read_tools(request, model.chat).offered
+            tokens, _ = make_prompt(request, model, tools, _MOST_TOKENIZED)
+            return router_pb2.TokenizeReply(token_ids=tokens, max_model_len=limit)
+
+        return await self._with_model(request.model, tokenize, context)
+
+    async def Detokenize(
+        self, request: router_pb2.DetokenizeRequest, context: Context
+    ) -> router_pb2.DetokenizeReply:
+        def detokenize(model: Model, limit: int) -> router_pb2.DetokenizeReply:
+            check_token_ids(request.token_ids, model.vocab_size, "tokens")
+            text = model.tokenizer.decode(list(request.token_ids), skip_special_tokens=False)
+            return router_pb2.DetokenizeReply(text=text)
+
+        return await self._with_model(request.model, detokenize, context)
+
+    async def _with_model(
+        self, name: str, work: Callable[[Model, int], Reply], context: Context
+    ) -> Reply:
+        try:
+            return await asyncio.to_thread(work, *self._model(name))
+        except Exception as error:
+            failure = self._explain(error)
+        await context.abort(failure.code, str(failure)[:1000])
+
+    def _status(self) -> StatusReply:
         store, model = self._store, self._membership.model
         reply = StatusReply(
             workers=describe_workers(store.members.values()),
+            queued_requests=len(self._queued),
             requests=router_pb2.RequestCounts(**self.counts),
             prefix_cache=router_pb2.PrefixCacheCounts(
                 prompt_tokens=store.prompt_tokens, hit_tokens=store.hit_tokens
@@ -125,7 +176,9 @@ class RouterService(RouterServicer):
             await context.abort(_Code.NOT_FOUND, message[:2000])
         try:
             with self._channels.use(replicas[0].info.address) as channel:
-                await WorkerStub(channel).Drain(DrainWorkerRequest(), timeout=5)
+                await WorkerStub(channel).Drain(
+                    DrainWorkerRequest(), timeout=5, metadata=self._channels.metadata
+                )
         except grpc.aio.AioRpcError as error:
             await context.abort(_Code.UNAVAILABLE, f"The worker does not answer: {error.details()}")
         for member in replicas:
@@ -147,24 +200,32 @@ class RouterService(RouterServicer):
         async with asyncio.timeout(limits.stall_seconds) as stall:
 
             async def pass_on(reply: GenerateReply) -> None:
+                if call in self._queued and not call.request.HasField("resume"):
+                    self._metrics.first_token.observe(time.monotonic() - call.began)
                 self._queued.discard(call)
                 stall.reschedule(asyncio.get_running_loop().time() + limits.stall_seconds)
                 await send(context, reply)
 
             job = await self._prepare(call.request)
-            begin = partial(Generation, job, self._placer, self._channels, pass_on)
+            begin = partial(Generation, job, self._placer, self._channels, self._metrics, pass_on)
             # Resuming turns all the earlier tokens into text again.
             call.generation = await asyncio.to_thread(begin) if job.is_resumed else begin()
             await call.generation.run()
 
-    async def _prepare(self, request: GenerateRequest) -> Job:
+    def _model(self, name: str) -> tuple[Model, int]:
         model, limit = self._membership.model, self._membership.max_model_len
         if not (model and limit):
             raise TurnedAwayError("No decode worker is ready.")
-        if request.model not in ("", model.name):
-            message = f"The model {request.model[:200]!r} is not served here; {model.name!r} is."
+        if name not in ("", model.name):
+            message = f"The model {name[:200]!r} is not served here; {model.name!r} is."
             raise CallError(_Code.NOT_FOUND, message)
-        if request.ByteSize() < _PREPARE_INLINE_BYTES:
+        return model, limit
+
+    async def _prepare(self, request: GenerateRequest) -> Job:
+        model, limit = self._model(request.model)
+        if request.ByteSize() < _PREPARE_INLINE_BYTES and not (
+            request.json_schema or request.tools
+        ):
             return prepare(request, model, limit)
         return await asyncio.to_thread(prepare, request, model, limit)
 
@@ -183,7 +244,7 @@ class RouterService(RouterServicer):
     def _account(self, call: _Call, failure: CallError | None, seconds: float) -> None:
         """The line has no text of the request's, and no message that might quote some."""
         generation = call.generation
-        facts: dict[str, object] = {"seconds": f"{seconds:.3f}"}
+        facts: dict[str, object] = {"seconds": round(seconds, 3)}
         if failure:
             outcome = "rejected" if failure.code in _REJECTIONS else "failed"
             facts["code"] = failure.code.name
@@ -197,5 +258,6 @@ class RouterService(RouterServicer):
             }
         self.counts["running"] -= 1
         self.counts[outcome] += 1
-        details = " ".join(f"{name}={value}" for name, value in facts.items())
-        log.info("request=%s outcome=%s %s", quote(call.request.request_id), outcome, details)
+        if generation and outcome == "finished":
+            self._metrics.count_finished(generation.trace, seconds)
+        log_request(log, call.request.request_id, outcome=outcome, **facts)

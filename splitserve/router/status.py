@@ -55,7 +55,9 @@ def _state(replicas: list[Member]) -> str:
 async def sum_expert_load(members: list[Member], channels: ChannelPool) -> ExpertLoadReply:
     async def ask(member: Member) -> ExpertCounts:
         with channels.use(member.info.address) as channel:
-            return await WorkerStub(channel).CountExperts(CountExpertsRequest(), timeout=10)
+            return await WorkerStub(channel).CountExperts(
+                CountExpertsRequest(), timeout=10, metadata=channels.metadata
+            )
 
     reply = ExpertLoadReply()
     for member, counts in zip(members, await asyncio.gather(*map(ask, members)), strict=True):

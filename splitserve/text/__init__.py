@@ -1,1 +1,1 @@
-"""Text in and out: chat templates, the tokenizer, incremental decoding and stop strings."""
+"""Text in and out: chat templates, the tokenizer, incremental decoding, parsers and grammars."""

@@ -1,5 +1,7 @@
 """Turns tokens into text as they arrive, holding back half-finished characters."""
 
+from collections.abc import Collection
+
 from splitserve.text.tokenizer import Tokenizer
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
@@ -9,9 +11,17 @@ _PROMPT_CONTEXT = 4
 class Detokenizer:
     """Decodes new tokens behind the ones before, since a token's spacing can depend on those."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int], skip_special_tokens: bool) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: list[int],
+        skip_special_tokens: bool,
+        markers: Collection[int] = (),
+    ) -> None:
+        """`markers` are written even if they are special, for a parser to find."""
         self._tokenizer = tokenizer
-        self._skip_special_tokens = skip_special_tokens
+        self._skipped = tokenizer.special_tokens if skip_special_tokens else frozenset()
+        self._markers = markers
         self._context = prompt[-_PROMPT_CONTEXT:]
         if self._decode(self._context).endswith(_UNFINISHED):
             self._context = []
@@ -32,4 +42,5 @@ class Detokenizer:
         return self._decode(self._context + self._held)[self._context_length :]
 
     def _decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(tokens, self._skip_special_tokens)
+        kept = [token for token in tokens if token not in self._skipped or token in self._markers]
+        return self._tokenizer.decode(kept, skip_special_tokens=False)

@@ -15,6 +15,10 @@ TEXT_FILES = (
     "chat_template.jinja",
     "generation_config.json",
 )
+_DEFAULT_RANGES = {
+    "temperature": (0, 100), "top_p": (0, 1), "top_k": (-1, 2**31), "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100), "max_new_tokens": (1, 2**31),
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,7 @@ class TextFiles:
     chat_template: str  # empty if the model has none
     special_tokens: dict[str, str]  # such as bos_token, which templates use
     eos_token_ids: list[int]
+    sampling_defaults: dict[str, float]
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -42,7 +47,17 @@ class TextFiles:
             for token in _token_ids(optional(name).get("eos_token_id"), folder / name)
         }
         tokenizer = json.dumps(read_json_object(folder / "tokenizer.json"), separators=(",", ":"))
-        return cls(tokenizer, _chat_template(folder, settings), special, sorted(eos))
+        defaults = _sampling_defaults(optional("generation_config.json"), folder)
+        return cls(tokenizer, _chat_template(folder, settings), special, sorted(eos), defaults)
+
+
+def _sampling_defaults(settings: dict[str, Any], folder: Path) -> dict[str, float]:
+    given = {name: settings[name] for name in _DEFAULT_RANGES if settings.get(name) is not None}
+    for name, value in given.items():
+        least, most = _DEFAULT_RANGES[name]
+        if not (isinstance(value, int | float) and least <= value <= most):
+            raise UserError(f"{folder}/generation_config.json: {name} should be {least} to {most}.")
+    return {name.replace("_new_", "_"): value for name, value in given.items()}
 
 
 def _token_ids(value: Any, path: Path) -> list[int]:

@@ -26,6 +26,7 @@ class ChatTemplate:
             raise UserError(
                 f"The chat template is not valid Jinja at line {error.lineno}: {error.message}"
             ) from None
+        self.source = source
         self._special_tokens = dict(special_tokens)
 
     def render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:

@@ -27,11 +27,15 @@ class Tokenizer:
             raise UserError(f"tokenizer.json is damaged: {error}.") from None
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._added = {i: t.content for i, t in self._backend.get_added_tokens_decoder().items()}
+        added = self._backend.get_added_tokens_decoder()
+        self._added = {i: token.content for i, token in added.items()}
+        self.special_tokens = frozenset(i for i, token in added.items() if token.special)
         self._is_byte_level = isinstance(self._backend.decoder, tokenizers.decoders.ByteLevel)
-        self.longest_token: int = max(map(len, self._backend.get_vocab()), default=1)
-        self._bos = self._id_of(files.special_tokens.get("bos_token"))
-        eos = self._id_of(files.special_tokens.get("eos_token"))
+        vocabulary = self._backend.get_vocab()
+        self.size: int = max(vocabulary.values(), default=0) + 1
+        self.longest_token: int = max(map(len, vocabulary), default=1)
+        self._bos = self.id_of(files.special_tokens.get("bos_token"))
+        eos = self.id_of(files.special_tokens.get("eos_token"))
         self.eos_tokens = frozenset(files.eos_token_ids + ([] if eos is None else [eos]))
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
@@ -56,5 +60,5 @@ class Tokenizer:
             return bytes.fromhex(byte[1])
         return piece.replace("▁", " ").encode()
 
-    def _id_of(self, token: str | None) -> int | None:
+    def id_of(self, token: str | None) -> int | None:
         return self._backend.token_to_id(token) if token else None

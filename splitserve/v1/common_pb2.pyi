@@ -31,6 +31,8 @@ class _FinishReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FinishRe
     """An end-of-sequence token, a stop token or a stop string."""
     FINISH_REASON_LENGTH: _FinishReason.ValueType  # 2
     """`max_tokens`, or the end of the context."""
+    FINISH_REASON_TOOL_CALLS: _FinishReason.ValueType  # 3
+    """It stopped after calling tools."""
 
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper): ...
 
@@ -40,6 +42,8 @@ FINISH_REASON_STOP: FinishReason.ValueType  # 1
 """An end-of-sequence token, a stop token or a stop string."""
 FINISH_REASON_LENGTH: FinishReason.ValueType  # 2
 """`max_tokens`, or the end of the context."""
+FINISH_REASON_TOOL_CALLS: FinishReason.ValueType  # 3
+"""It stopped after calling tools."""
 Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
 
 @_typing.final
@@ -171,6 +175,7 @@ class WorkerCounters(_message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     HIT_TOKENS_FIELD_NUMBER: _builtins.int
     LATE_COMPILES_FIELD_NUMBER: _builtins.int
+    TRANSFERRED_BYTES_FIELD_NUMBER: _builtins.int
     computed_tokens: _builtins.int
     """Tokens that went through the model."""
     preemptions: _builtins.int
@@ -184,6 +189,8 @@ class WorkerCounters(_message.Message):
     hit_tokens: _builtins.int
     late_compiles: _builtins.int
     """GPU kernels that were compiled after it was ready. Any is a bug."""
+    transferred_bytes: _builtins.int
+    """Decode only: the bytes that its ranks read in hand-offs."""
     def __init__(
         self,
         *,
@@ -195,10 +202,11 @@ class WorkerCounters(_message.Message):
         prompt_tokens: _builtins.int = ...,
         hit_tokens: _builtins.int = ...,
         late_compiles: _builtins.int = ...,
+        transferred_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum_failures", b"checksum_failures", "computed_tokens", b"computed_tokens", "failed_handoffs", b"failed_handoffs", "handoffs", b"handoffs", "hit_tokens", b"hit_tokens", "late_compiles", b"late_compiles", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum_failures", b"checksum_failures", "computed_tokens", b"computed_tokens", "failed_handoffs", b"failed_handoffs", "handoffs", b"handoffs", "hit_tokens", b"hit_tokens", "late_compiles", b"late_compiles", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens", "transferred_bytes", b"transferred_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

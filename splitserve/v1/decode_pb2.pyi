@@ -32,10 +32,14 @@ class DecodeRequest(_message.Message):
     PREFILL_FIELD_NUMBER: _builtins.int
     RESUMED_TOKENS_FIELD_NUMBER: _builtins.int
     WORKER_ID_FIELD_NUMBER: _builtins.int
+    GUIDANCE_FIELD_NUMBER: _builtins.int
+    SCORES_PROMPT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     cache_salt: _builtins.str
     worker_id: _builtins.str
     """The worker that the caller means to reach, in case its address has a new owner."""
+    scores_prompt: _builtins.bool
+    """Computes the whole prompt here, and scores its tokens as `sampling.logprobs` asks."""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -48,6 +52,8 @@ class DecodeRequest(_message.Message):
     def resumed_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The answer so far, when it began on another worker."""
 
+    @_builtins.property
+    def guidance(self) -> Global___Guidance: ...
     def __init__(
         self,
         *,
@@ -58,14 +64,45 @@ class DecodeRequest(_message.Message):
         prefill: Global___PrefillOffer | None = ...,
         resumed_tokens: _abc.Iterable[_builtins.int] | None = ...,
         worker_id: _builtins.str = ...,
+        guidance: Global___Guidance | None = ...,
+        scores_prompt: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["prefill", b"prefill", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["guidance", b"guidance", "prefill", b"prefill", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "prefill", b"prefill", "prompt", b"prompt", "request_id", b"request_id", "resumed_tokens", b"resumed_tokens", "sampling", b"sampling", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "guidance", b"guidance", "prefill", b"prefill", "prompt", b"prompt", "request_id", b"request_id", "resumed_tokens", b"resumed_tokens", "sampling", b"sampling", "scores_prompt", b"scores_prompt", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DecodeRequest: _TypeAlias = DecodeRequest  # noqa: Y015
+
+@_typing.final
+class Guidance(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GRAMMAR_FIELD_NUMBER: _builtins.int
+    THINKING_FIELD_NUMBER: _builtins.int
+    THINKING_BUDGET_FIELD_NUMBER: _builtins.int
+    grammar: _builtins.str
+    """In llguidance's Lark syntax. It applies after the reasoning."""
+    thinking: _builtins.str
+    """Whether the prompt leaves the reasoning "open", "possible" or "closed"."""
+    thinking_budget: _builtins.int
+    def __init__(
+        self,
+        *,
+        grammar: _builtins.str = ...,
+        thinking: _builtins.str = ...,
+        thinking_budget: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_thinking_budget", b"_thinking_budget", "thinking_budget", b"thinking_budget"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_thinking_budget", b"_thinking_budget", "grammar", b"grammar", "thinking", b"thinking", "thinking_budget", b"thinking_budget"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__thinking_budget: _TypeAlias = _typing.Literal["thinking_budget"]  # noqa: Y015
+    _WhichOneofArgType__thinking_budget: _TypeAlias = _typing.Literal["_thinking_budget", b"_thinking_budget"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__thinking_budget) -> _WhichOneofReturnType__thinking_budget | None: ...
+
+Global___Guidance: _TypeAlias = Guidance  # noqa: Y015
 
 @_typing.final
 class PrefillOffer(_message.Message):
@@ -183,6 +220,7 @@ class DecodeReply(_message.Message):
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    PROMPT_SCORES_FIELD_NUMBER: _builtins.int
     finish_reason: _common_pb2.FinishReason.ValueType
     cached_tokens: _builtins.int
     @_builtins.property
@@ -195,6 +233,10 @@ class DecodeReply(_message.Message):
     def trace(self) -> _common_pb2.Trace:
         """In the first reply. `timings_ms.decode` runs to its first token."""
 
+    @_builtins.property
+    def prompt_scores(self) -> _containers.RepeatedCompositeFieldContainer[Global___Scores]:
+        """For each of the prompt's tokens but the first."""
+
     def __init__(
         self,
         *,
@@ -203,10 +245,11 @@ class DecodeReply(_message.Message):
         finish_reason: _common_pb2.FinishReason.ValueType = ...,
         trace: _common_pb2.Trace | None = ...,
         cached_tokens: _builtins.int = ...,
+        prompt_scores: _abc.Iterable[Global___Scores] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["trace", b"trace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "scores", b"scores", "tokens", b"tokens", "trace", b"trace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "prompt_scores", b"prompt_scores", "scores", b"scores", "tokens", b"tokens", "trace", b"trace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -39,6 +39,21 @@ class RouterStub:
                 request_serializer=splitserve_dot_v1_dot_router__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=splitserve_dot_v1_dot_router__pb2.GenerateReply.FromString,
                 _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/splitserve.v1.Router/Tokenize',
+                request_serializer=splitserve_dot_v1_dot_router__pb2.GenerateRequest.SerializeToString,
+                response_deserializer=splitserve_dot_v1_dot_router__pb2.TokenizeReply.FromString,
+                _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/splitserve.v1.Router/Detokenize',
+                request_serializer=splitserve_dot_v1_dot_router__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=splitserve_dot_v1_dot_router__pb2.DetokenizeReply.FromString,
+                _registered_method=True)
+        self.Metrics = channel.unary_unary(
+                '/splitserve.v1.Router/Metrics',
+                request_serializer=splitserve_dot_v1_dot_router__pb2.MetricsRequest.SerializeToString,
+                response_deserializer=splitserve_dot_v1_dot_router__pb2.MetricsReply.FromString,
+                _registered_method=True)
         self.Status = channel.unary_unary(
                 '/splitserve.v1.Router/Status',
                 request_serializer=splitserve_dot_v1_dot_router__pb2.StatusRequest.SerializeToString,
@@ -63,11 +78,32 @@ class RouterServicer:
         """Streams an answer. Cancelling the call stops the work and frees its cache.
 
         INVALID_ARGUMENT: the request can never be served; the message names the field or limit.
+        UNAUTHENTICATED: the metadata lacks "authorization: Bearer KEY", for the router's --api-key.
         NOT_FOUND: `model` is not the served one.
         RESOURCE_EXHAUSTED: too many requests are waiting; try again shortly.
         UNAVAILABLE: no decode worker is ready, or this router is lost; go on with `resume` elsewhere.
         DEADLINE_EXCEEDED: no token passed for the router's --stall-timeout.
         ABORTED: worker after worker died while serving it; do not try again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Tokenize(self, request, context):
+        """The prompt that Generate would make of a request.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Metrics(self, request, context):
+        """This router's metrics, in Prometheus's text format.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -101,6 +137,21 @@ def add_RouterServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=splitserve_dot_v1_dot_router__pb2.GenerateRequest.FromString,
                     response_serializer=splitserve_dot_v1_dot_router__pb2.GenerateReply.SerializeToString,
+            ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=splitserve_dot_v1_dot_router__pb2.GenerateRequest.FromString,
+                    response_serializer=splitserve_dot_v1_dot_router__pb2.TokenizeReply.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=splitserve_dot_v1_dot_router__pb2.DetokenizeRequest.FromString,
+                    response_serializer=splitserve_dot_v1_dot_router__pb2.DetokenizeReply.SerializeToString,
+            ),
+            'Metrics': grpc.unary_unary_rpc_method_handler(
+                    servicer.Metrics,
+                    request_deserializer=splitserve_dot_v1_dot_router__pb2.MetricsRequest.FromString,
+                    response_serializer=splitserve_dot_v1_dot_router__pb2.MetricsReply.SerializeToString,
             ),
             'Status': grpc.unary_unary_rpc_method_handler(
                     servicer.Status,
@@ -145,6 +196,87 @@ class Router:
             '/splitserve.v1.Router/Generate',
             splitserve_dot_v1_dot_router__pb2.GenerateRequest.SerializeToString,
             splitserve_dot_v1_dot_router__pb2.GenerateReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitserve.v1.Router/Tokenize',
+            splitserve_dot_v1_dot_router__pb2.GenerateRequest.SerializeToString,
+            splitserve_dot_v1_dot_router__pb2.TokenizeReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitserve.v1.Router/Detokenize',
+            splitserve_dot_v1_dot_router__pb2.DetokenizeRequest.SerializeToString,
+            splitserve_dot_v1_dot_router__pb2.DetokenizeReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Metrics(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitserve.v1.Router/Metrics',
+            splitserve_dot_v1_dot_router__pb2.MetricsRequest.SerializeToString,
+            splitserve_dot_v1_dot_router__pb2.MetricsReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -35,12 +35,18 @@ class RouterStub:
     """Streams an answer. Cancelling the call stops the work and frees its cache.
 
     INVALID_ARGUMENT: the request can never be served; the message names the field or limit.
+    UNAUTHENTICATED: the metadata lacks "authorization: Bearer KEY", for the router's --api-key.
     NOT_FOUND: `model` is not the served one.
     RESOURCE_EXHAUSTED: too many requests are waiting; try again shortly.
     UNAVAILABLE: no decode worker is ready, or this router is lost; go on with `resume` elsewhere.
     DEADLINE_EXCEEDED: no token passed for the router's --stall-timeout.
     ABORTED: worker after worker died while serving it; do not try again.
     """
+    Tokenize: _grpc.UnaryUnaryMultiCallable[_router_pb2.GenerateRequest, _router_pb2.TokenizeReply]
+    """The prompt that Generate would make of a request."""
+    Detokenize: _grpc.UnaryUnaryMultiCallable[_router_pb2.DetokenizeRequest, _router_pb2.DetokenizeReply]
+    Metrics: _grpc.UnaryUnaryMultiCallable[_router_pb2.MetricsRequest, _router_pb2.MetricsReply]
+    """This router's metrics, in Prometheus's text format."""
     Status: _grpc.UnaryUnaryMultiCallable[_router_pb2.StatusRequest, _router_pb2.StatusReply]
     """The served model, the workers and the counters."""
     ExpertLoad: _grpc.UnaryUnaryMultiCallable[_router_pb2.ExpertLoadRequest, _router_pb2.ExpertLoadReply]
@@ -55,12 +61,18 @@ class RouterAsyncStub(RouterStub):
     """Streams an answer. Cancelling the call stops the work and frees its cache.
 
     INVALID_ARGUMENT: the request can never be served; the message names the field or limit.
+    UNAUTHENTICATED: the metadata lacks "authorization: Bearer KEY", for the router's --api-key.
     NOT_FOUND: `model` is not the served one.
     RESOURCE_EXHAUSTED: too many requests are waiting; try again shortly.
     UNAVAILABLE: no decode worker is ready, or this router is lost; go on with `resume` elsewhere.
     DEADLINE_EXCEEDED: no token passed for the router's --stall-timeout.
     ABORTED: worker after worker died while serving it; do not try again.
     """
+    Tokenize: _aio.UnaryUnaryMultiCallable[_router_pb2.GenerateRequest, _router_pb2.TokenizeReply]  # type: ignore[assignment]
+    """The prompt that Generate would make of a request."""
+    Detokenize: _aio.UnaryUnaryMultiCallable[_router_pb2.DetokenizeRequest, _router_pb2.DetokenizeReply]  # type: ignore[assignment]
+    Metrics: _aio.UnaryUnaryMultiCallable[_router_pb2.MetricsRequest, _router_pb2.MetricsReply]  # type: ignore[assignment]
+    """This router's metrics, in Prometheus's text format."""
     Status: _aio.UnaryUnaryMultiCallable[_router_pb2.StatusRequest, _router_pb2.StatusReply]  # type: ignore[assignment]
     """The served model, the workers and the counters."""
     ExpertLoad: _aio.UnaryUnaryMultiCallable[_router_pb2.ExpertLoadRequest, _router_pb2.ExpertLoadReply]  # type: ignore[assignment]
@@ -78,12 +90,36 @@ class RouterServicer(metaclass=_abc_1.ABCMeta):
         """Streams an answer. Cancelling the call stops the work and frees its cache.
 
         INVALID_ARGUMENT: the request can never be served; the message names the field or limit.
+        UNAUTHENTICATED: the metadata lacks "authorization: Bearer KEY", for the router's --api-key.
         NOT_FOUND: `model` is not the served one.
         RESOURCE_EXHAUSTED: too many requests are waiting; try again shortly.
         UNAVAILABLE: no decode worker is ready, or this router is lost; go on with `resume` elsewhere.
         DEADLINE_EXCEEDED: no token passed for the router's --stall-timeout.
         ABORTED: worker after worker died while serving it; do not try again.
         """
+
+    @_abc_1.abstractmethod
+    def Tokenize(
+        self,
+        request: _router_pb2.GenerateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_router_pb2.TokenizeReply, _abc.Awaitable[_router_pb2.TokenizeReply]]:
+        """The prompt that Generate would make of a request."""
+
+    @_abc_1.abstractmethod
+    def Detokenize(
+        self,
+        request: _router_pb2.DetokenizeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_router_pb2.DetokenizeReply, _abc.Awaitable[_router_pb2.DetokenizeReply]]: ...
+
+    @_abc_1.abstractmethod
+    def Metrics(
+        self,
+        request: _router_pb2.MetricsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_router_pb2.MetricsReply, _abc.Awaitable[_router_pb2.MetricsReply]]:
+        """This router's metrics, in Prometheus's text format."""
 
     @_abc_1.abstractmethod
     def Status(

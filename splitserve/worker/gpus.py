@@ -30,9 +30,13 @@ class Gpu:
     processors: int
 
 
+def has_gpu_driver() -> bool:
+    return any(Path(name).exists() for name in _DRIVER_FILES)
+
+
 @cache
 def visible_gpus() -> list[Gpu]:
-    if not any(Path(name).exists() for name in _DRIVER_FILES):
+    if not has_gpu_driver():
         return []
     found = subprocess.run([sys.executable, "-P", "-c", _DESCRIBE], capture_output=True, text=True)
     if found.returncode:

@@ -9,6 +9,8 @@ import grpc
 from splitserve.engine.engine import Engine
 from splitserve.errors import InvalidRequestError
 from splitserve.limits import check_token_ids
+from splitserve.security import Security
+from splitserve.text.files import TextFiles
 from splitserve.v1.common_pb2 import BlockCounts, ExpertCounts, WorkerCounters
 from splitserve.v1.registry_pb2 import ModelText, ReplicaInfo, ReplicaLoad
 from splitserve.v1.worker_pb2 import (
@@ -29,6 +31,9 @@ class Replica:
     info: ReplicaInfo
     engine: Engine
     team: Team
+    text: TextFiles
+    security: Security
+    block_bytes: int  # on all its ranks together
     transport: str  # what carried the latest hand-off
     is_draining: bool = False
     counters: WorkerCounters = field(default_factory=WorkerCounters)

@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 _REPORT_GAP_SECONDS = 0.02
 _RETRY_SECONDS = 0.25
+_REFUSALS = (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.UNAUTHENTICATED)
 
 
 class _Link:
@@ -40,15 +41,17 @@ class Reporter:
         """Rejoins for ever. A refusal ends only a newcomer, or one stray worker that reached a
         restarted router first would stop all the others."""
         warned = False
-        async with open_channel(router) as channel:
+        security = self._replica.security
+        async with open_channel(router, security) as channel:
             while True:
                 link = self._links[router] = _Link()
                 try:
-                    async for _ in RegistryStub(channel).Join(self._reports(link)):
+                    reports = self._reports(link)
+                    async for _ in RegistryStub(channel).Join(reports, metadata=security.metadata):
                         self.joined.set()
                         warned = False
                 except grpc.aio.AioRpcError as error:
-                    is_refused = error.code() == grpc.StatusCode.FAILED_PRECONDITION
+                    is_refused = error.code() in _REFUSALS
                     if is_refused and not self.joined.is_set():
                         raise UserError(error.details()) from None
                     if not warned:

@@ -43,7 +43,8 @@ async def serve_rank(
     server = None
     if place.leads:
         port = settings.grpc_port and settings.grpc_port + place.replica
-        server = Server(settings.host, port, [settings.role.title(), "Worker"])
+        server = Server(settings.host, port, [settings.role.title(), "Worker"], settings.security)
+        settings.security.warn_if_open(settings.host, "--secret")
     try:
         async with asyncio.timeout(JOIN_TIME.total_seconds() + 60):  # then the watchdog takes over
             world = await asyncio.to_thread(
@@ -70,7 +71,15 @@ async def serve_rank(
         lockstep = None if group is None else Lockstep(world, group)
         team = Team(started.rank, links, place.layout.tp, started.sources, lockstep)
         info = _describe(settings, checked, started, join_address(host, server.port))
-        replica = Replica(info, _engine(settings, started, team), team, info.signature["transport"])
+        replica = Replica(
+            info,
+            _engine(settings, started, team),
+            team,
+            checked.text,
+            settings.security,
+            sum(checked.plan.ranks[rank].block_bytes for rank in place.replica_ranks),
+            info.signature["transport"],
+        )
         if lockstep:
             lockstep.on_awaited = replica.engine.wake
         add_service(replica, server)

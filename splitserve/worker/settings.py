@@ -8,6 +8,7 @@ from typing import Literal, Self
 from splitserve.errors import UserError
 from splitserve.layout import Layout
 from splitserve.planner.options import Options
+from splitserve.security import Security
 from splitserve.worker.gpus import Gpu
 
 Role = Literal["prefill", "decode"]
@@ -57,6 +58,7 @@ class WorkerSettings:
     kernel_cache: Path | None
     gpu: Gpu | None
     rank_timeout: float
+    security: Security
 
     @property
     def uses_triton(self) -> bool:

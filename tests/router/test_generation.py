@@ -8,11 +8,14 @@ import grpc
 import pytest
 
 from splitserve.router.generation import Generation
+from splitserve.router.metrics import Metrics
 from splitserve.router.placement import Placer
 from splitserve.router.request import Model, prepare
 from splitserve.router.store import Member, MemoryStore
 from splitserve.rpc import CallError
+from splitserve.text.chat import ChatFormat
 from splitserve.text.files import TextFiles
+from splitserve.text.template import ChatTemplate
 from splitserve.text.tokenizer import Tokenizer
 from splitserve.v1.decode_pb2 import DecodeReply
 from splitserve.v1.registry_pb2 import ROLE_DECODE, ReplicaInfo, ReplicaLoad
@@ -28,11 +31,18 @@ def run(checkpoints, replicas, dies, answers=1):
                 worker_id=worker, replica=replica, role=ROLE_DECODE, block_size=16, max_model_len=99
             )
             store.join(Member(info, ReplicaLoad()))
-    model = Model("m", Tokenizer(TextFiles.read(checkpoints["v3"])), None, 400, 16)
+    model = Model(
+        "m",
+        Tokenizer(TextFiles.read(checkpoints["v3"])),
+        ChatFormat(ChatTemplate("", {})),
+        400,
+        16,
+        {},
+    )
     job = prepare(GenerateRequest(prompt_token_ids=[5, 6], n=answers), model, 99)
 
     class Call:
-        def __init__(self, request):
+        def __init__(self, request, metadata):
             self.worker = request.worker_id
 
         def cancel(self):
@@ -47,8 +57,10 @@ def run(checkpoints, replicas, dies, answers=1):
                 yield DecodeReply(tokens=[7], finish_reason=finish)
 
     channel = SimpleNamespace(unary_stream=lambda *_, **__: Call)
-    channels = SimpleNamespace(use=lambda address: contextlib.nullcontext(channel))
-    generation = Generation(job, Placer(store, "cache-aware"), channels, lambda _: asyncio.sleep(0))
+    channels = SimpleNamespace(use=lambda address: contextlib.nullcontext(channel), metadata=())
+    generation = Generation(
+        job, Placer(store, "cache-aware"), channels, Metrics("r", None), lambda _: asyncio.sleep(0)
+    )
     with contextlib.suppress(CallError):
         asyncio.run(generation.run())
     return generation.is_complete, tried

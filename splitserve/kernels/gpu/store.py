@@ -54,6 +54,12 @@ class KernelStore:
             raise UserError(f"Cannot write to {self.folder}: {error}. {_REMEDY}") from None
         return entry
 
+    def survey(self) -> tuple[int, int]:
+        """The numbers of whole and of damaged entries."""
+        entries = [p for p in self.folder.glob(f"v{FORMAT_VERSION}-*") if not p.suffix]
+        whole = sum(map(_is_whole, entries))
+        return whole, len(entries) - whole
+
     def _write(self, entry: Path, files: Files) -> None:
         if entry.exists():
             log.warning("The compiled kernel in %s was damaged, and is replaced.", entry)

@@ -1,0 +1,30 @@
+"""`splitserve doctor`."""
+
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.text import Text
+from typer import Option
+
+from splitserve.cli import flags
+from splitserve.worker.settings import TransportName
+
+_STYLES = {"ok": "green", "note": "yellow", "fault": "red"}
+
+
+def doctor(
+    devices: Annotated[str | None, Option(help="GPUs, such as 0,1, or cpu.")] = None,
+    transport: Annotated[TransportName, Option(help="The one that workers will use.")] = "auto",
+    ucx_devices: Annotated[str | None, Option(help="Network devices for UCX.")] = None,
+    kernel_cache: flags.KernelCache = None,
+    redis: Annotated[str | None, Option(help="A URL to check.")] = None,
+) -> None:
+    """Check devices, UCX, collectives, the kernel cache and Redis. Fails if any has a fault."""
+    from splitserve.worker.checks import Checks
+
+    console, faults = Console(soft_wrap=True), 0
+    for name, level, finding in Checks(devices, transport, ucx_devices, kernel_cache, redis).run():
+        console.print(Text.assemble((f"{level:6}", _STYLES[level]), f"{name:13}", finding))
+        faults += level == "fault"
+    raise typer.Exit(1 if faults else 0)

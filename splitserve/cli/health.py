@@ -1,0 +1,32 @@
+"""`splitserve health`."""
+
+import asyncio
+from typing import Annotated
+
+from typer import Argument
+
+from splitserve.cli import flags
+from splitserve.cli.gateway_client import ask_gateway
+from splitserve.errors import UserError
+from splitserve.security import Security
+
+
+def health(
+    address: Annotated[
+        str, Argument(help="A gateway's URL, or a router's or worker's HOST:PORT.")
+    ] = flags.DEFAULT_URL,
+    ssl_ca_certs: flags.CaCerts = None,
+) -> None:
+    """Exit with 0 if a service is ready. For containers' health checks."""
+    if "://" in address:
+        ask_gateway(flags.GatewayFlags(address, None, ssl_ca_certs), "/health", "status")
+    elif not (answer := asyncio.run(_ask(address, Security(ssl_ca_certs=ssl_ca_certs)))):
+        raise UserError(f"{address} {'does not answer' if answer is None else 'is not ready'}.")
+    print("ready")
+
+
+async def _ask(address: str, security: Security) -> bool | None:
+    from splitserve.rpc import is_serving, open_channel
+
+    async with open_channel(address, security) as channel:
+        return await is_serving(channel)

@@ -1,0 +1,218 @@
+"""A client for the router's gRPC API. Replies are the messages of router.proto.
+
+with Client("127.0.0.1:50051") as client:
+    print(client.generate("Hello", max_tokens=8)[0].text)
+"""
+
+import json
+from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, NotRequired, Self, TypedDict, Unpack
+
+import grpc
+
+from splitserve.messages import join_answers
+from splitserve.v1.router_pb2 import GenerateReply, GenerateRequest, StatusReply, StatusRequest
+from splitserve.v1.router_pb2_grpc import RouterStub
+
+__all__ = ["AsyncClient", "Client", "Error", "Message", "Options", "Prompt", "Tool", "ToolCall"]
+
+_CHANNEL_OPTIONS = [
+    ("grpc.max_receive_message_length", 256 << 20),  # an echo with logprobs
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.enable_http_proxy", 0),
+]
+
+
+class ToolCall(TypedDict):
+    id: str
+    name: str
+    arguments: str
+
+
+class Message(TypedDict):
+    role: str
+    content: NotRequired[str]
+    name: NotRequired[str]
+    reasoning: NotRequired[str]
+    tool_calls: NotRequired[Sequence[ToolCall]]
+    tool_call_id: NotRequired[str]
+
+
+class Tool(TypedDict):
+    name: str
+    description: NotRequired[str]
+    parameters: NotRequired[Mapping[str, Any]]
+
+
+class Options(TypedDict, total=False):
+    """GenerateRequest's fields, with JSON as Python values, and a deadline in seconds."""
+
+    timeout: float
+    model: str
+    request_id: str
+    cache_salt: str
+    n: int
+    max_tokens: int | None
+    min_tokens: int
+    stop: str | Sequence[str]
+    stop_token_ids: Sequence[int]
+    ignore_eos: bool
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    presence_penalty: float
+    frequency_penalty: float
+    repetition_penalty: float
+    logit_bias: Mapping[int, float]
+    seed: int
+    logprobs: int
+    echo: bool
+    skip_special_tokens: bool
+    add_special_tokens: bool
+    add_generation_prompt: bool
+    continue_final_message: bool
+    chat_template_kwargs: Mapping[str, Any]
+    thinking_token_budget: int
+    json_schema: Mapping[str, Any]
+    tools: Sequence[Tool]
+    tool_choice: Literal["auto", "none", "required"]
+    required_tool: str
+    single_tool_call: bool
+
+
+Prompt = str | Sequence[int] | Sequence[Message]
+
+
+class Error(Exception):
+    def __init__(self, code: grpc.StatusCode, message: str | None) -> None:
+        super().__init__(message or code.name)
+        self.code = code
+
+
+class _Base:
+    _channel: Any
+
+    def __init__(
+        self,
+        address: str = "127.0.0.1:50051",
+        api_key: str | None = None,
+        tls: bool | str | Path = False,
+    ) -> None:
+        """`tls` is true to trust the system's certificates, or names a file of others."""
+        library: Any = grpc.aio if isinstance(self, AsyncClient) else grpc
+        if tls:
+            trust = grpc.ssl_channel_credentials(None if tls is True else Path(tls).read_bytes())
+            self._channel = library.secure_channel(address, trust, _CHANNEL_OPTIONS)
+        else:
+            self._channel = library.insecure_channel(address, _CHANNEL_OPTIONS)
+        self._stub: Any = RouterStub(self._channel)
+        self._metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
+
+    def _generate(self, prompt: Any, options: Options) -> Any:
+        fields: dict[str, Any] = dict(options)
+        timeout = fields.pop("timeout", None)
+        if isinstance(prompt, str):
+            fields["prompt"] = prompt
+        else:
+            fields["messages" if prompt and isinstance(prompt[0], dict) else "prompt_token_ids"] = (
+                prompt
+            )
+        if isinstance(fields.get("stop"), str):
+            fields["stop"] = [fields["stop"]]
+        if "json_schema" in fields:
+            fields["json_schema"] = json.dumps(fields["json_schema"])
+        fields["chat_template_kwargs_json"] = json.dumps(fields.pop("chat_template_kwargs", {}))
+        fields["tools"] = [
+            {
+                "name": tool["name"],
+                "description": tool.get("description"),
+                "parameters_json": json.dumps(tool.get("parameters", {})),
+            }
+            for tool in options.get("tools", ())
+        ]
+        return self._stub.Generate(
+            GenerateRequest(**fields), timeout=timeout, metadata=self._metadata
+        )
+
+    def _status(self, timeout: float) -> Any:
+        return self._stub.Status(StatusRequest(), timeout=timeout, metadata=self._metadata)
+
+
+def _whole(replies: list[GenerateReply]) -> list[GenerateReply]:
+    answers = join_answers(replies)
+    for answer in answers:
+        answer.usage.CopyFrom(replies[-1].usage)
+        answer.trace.CopyFrom(replies[-1].trace)
+    return answers
+
+
+class Client(_Base):
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def stream(
+        self, prompt: Prompt, **options: Unpack[Options]
+    ) -> Generator[GenerateReply, None, None]:
+        """Closing it cancels the request."""
+        call = self._generate(prompt, options)
+        try:
+            yield from call
+        except grpc.RpcError as error:
+            raise Error(error.code(), error.details()) from None
+        finally:
+            call.cancel()
+
+    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> list[GenerateReply]:
+        """The `n` whole answers. Each has the usage of them all."""
+        return _whole(list(self.stream(prompt, **options)))
+
+    def status(self, timeout: float = 10) -> StatusReply:
+        try:
+            reply: StatusReply = self._status(timeout)
+        except grpc.RpcError as error:
+            raise Error(error.code(), error.details()) from None
+        return reply
+
+
+class AsyncClient(_Base):
+    """The same as Client. Create it inside the event loop."""
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def stream(
+        self, prompt: Prompt, **options: Unpack[Options]
+    ) -> AsyncGenerator[GenerateReply]:
+        call = self._generate(prompt, options)
+        try:
+            async for reply in call:
+                yield reply
+        except grpc.RpcError as error:
+            raise Error(error.code(), error.details()) from None
+        finally:
+            call.cancel()
+
+    async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> list[GenerateReply]:
+        return _whole([reply async for reply in self.stream(prompt, **options)])
+
+    async def status(self, timeout: float = 10) -> StatusReply:
+        try:
+            reply: StatusReply = await self._status(timeout)
+        except grpc.RpcError as error:
+            raise Error(error.code(), error.details()) from None
+        return reply

@@ -1,0 +1,33 @@
+"""Joins the routers' metrics. Each reports the same workers, so the first to name one is kept."""
+
+from collections.abc import Iterable
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.registry import Collector
+
+
+class _Joined(Collector):
+    def __init__(self, texts: list[str]) -> None:
+        self._texts = texts
+
+    def collect(self) -> Iterable[Metric]:
+        families: dict[str, Metric] = {}
+        seen = set()
+        for text in self._texts:
+            for family in text_string_to_metric_families(text):
+                samples, family.samples = family.samples, []
+                joined = families.setdefault(family.name, family)
+                for sample in samples:
+                    if (key := (sample.name, *sample.labels.items())) not in seen:
+                        seen.add(key)
+                        joined.samples.append(sample)
+        routers = GaugeMetricFamily("splitserve_routers", "Those that answered.", len(self._texts))
+        return [routers, *families.values()]
+
+
+def join_metrics(texts: list[str]) -> bytes:
+    registry = CollectorRegistry()
+    registry.register(_Joined(texts))
+    return generate_latest(registry)

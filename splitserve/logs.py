@@ -1,0 +1,39 @@
+"""Log lines, as text or as JSON."""
+
+import json
+import logging
+from datetime import UTC, datetime
+from typing import Literal
+from urllib.parse import quote
+
+LogFormat = Literal["text", "json"]
+
+
+def set_up_logging(service: str, form: LogFormat = "text") -> None:
+    handler = logging.StreamHandler()
+    plain = logging.Formatter(f"%(asctime)s {service}: %(message)s", "%H:%M:%S")
+    handler.setFormatter(_JsonFormatter(service) if form == "json" else plain)
+    logger = logging.getLogger("splitserve")
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)
+
+
+def log_request(log: logging.Logger, request_id: str, **facts: object) -> None:
+    """Clients choose the id, so in text every value is escaped and cannot forge a line."""
+    fields = {"request": request_id, **facts}
+    line = " ".join(f"{name}={quote(str(value))}" for name, value in fields.items())
+    log.info("%s", line, extra={"fields": fields})
+
+
+class _JsonFormatter(logging.Formatter):
+    def __init__(self, service: str) -> None:
+        super().__init__()
+        self._service = service
+
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "service": self._service,
+        }
+        return json.dumps(entry | getattr(record, "fields", {"message": super().format(record)}))

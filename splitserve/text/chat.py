@@ -1,0 +1,107 @@
+"""Turns a conversation into a prompt, by what a model's template shows of its ways."""
+
+import contextlib
+import json
+import secrets
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from splitserve.errors import InvalidRequestError
+from splitserve.text.parser import THINK_BEGIN, THINK_END, Thinking
+from splitserve.text.template import ChatTemplate
+from splitserve.text.tools import FORMATS, Tool, ToolFormat
+
+Message = dict[str, Any]  # as in OpenAI's API, with a call's arguments as JSON text
+
+_QUESTION = {"role": "user", "content": "?"}
+_SAMPLE_NAME, _SAMPLE_ARGUMENTS = "sample_tool", '{"key": 1}'
+
+
+class Prompt(NamedTuple):
+    text: str
+    thinking: Thinking
+
+
+class ChatFormat:
+    def __init__(self, template: ChatTemplate) -> None:
+        self._template = template
+        self._can_think = THINK_END in template.source
+        self.tools, self._parses_arguments = self._detect_tools()
+        self._lists_tools = _SAMPLE_NAME in self._try(
+            [_QUESTION], tools=_as_openai([Tool(_SAMPLE_NAME, "", {})])
+        )
+        self.markers = [THINK_BEGIN, THINK_END] * self._can_think
+        self.markers += self.tools.markers if self.tools else ()
+
+    def render(
+        self,
+        messages: list[Message],
+        tools: list[Tool],
+        variables: Mapping[str, Any],
+        continues: bool = False,
+    ) -> Prompt:
+        """With `continues`, the prompt ends inside the last message."""
+        if self._parses_arguments:
+            messages = [_with_parsed_arguments(message) for message in messages]
+        if tools and self._lists_tools:
+            variables = {**variables, "tools": _as_openai(tools)}
+        elif tools and self.tools:
+            messages = _with_system_text(messages, self.tools.instructions(tools))
+        if not continues:
+            text = self._template.render(messages, variables)
+            return Prompt(text, self._thinking(text.rstrip()[-len(THINK_END) :], is_new=True))
+        end, last = secrets.token_hex(16), messages[-1]
+        marked = last | {"content": last["content"] + end, "prefix": True}
+        whole = self._template.render(
+            [*messages[:-1], marked], {**variables, "add_generation_prompt": False}
+        )
+        text, found, _ = whole.partition(end)
+        if not found:
+            raise InvalidRequestError("The chat template leaves out the message to continue.")
+        own = text[-len(last["content"]) - len(THINK_END) - 2 :]
+        return Prompt(text, self._thinking(own, is_new=not last["content"]))
+
+    def _thinking(self, ending: str, is_new: bool) -> Thinking:
+        """Only the prompt's ending counts, as a user may well write of these tags."""
+        if ending.rfind(THINK_BEGIN) > ending.rfind(THINK_END):
+            return "open"
+        return "possible" if self._can_think and is_new and THINK_END not in ending else "closed"
+
+    def _detect_tools(self) -> tuple[ToolFormat | None, bool]:
+        """Some templates paste a call's arguments in, and some encode them first."""
+        function = {"name": _SAMPLE_NAME, "arguments": _SAMPLE_ARGUMENTS}
+        call = {"id": "call_0", "type": "function", "function": function}
+        as_text = {"role": "assistant", "content": "", "tool_calls": [call]}
+        for parses, message in [(False, as_text), (True, _with_parsed_arguments(as_text))]:
+            rendered = self._try([_QUESTION, message])
+            for known in FORMATS:
+                if known.call(_SAMPLE_NAME, _SAMPLE_ARGUMENTS) in rendered:
+                    return known, parses
+        return None, True  # as transformers' own templates expect
+
+    def _try(self, messages: list[Message], **variables: Any) -> str:
+        with contextlib.suppress(InvalidRequestError):
+            return self._template.render(messages, variables)
+        return ""
+
+
+def _as_openai(tools: list[Tool]) -> list[dict[str, Any]]:
+    return [{"type": "function", "function": tool._asdict()} for tool in tools]
+
+
+def _with_parsed_arguments(message: Message) -> Message:
+    def parsed(call: dict[str, Any]) -> dict[str, Any]:
+        with contextlib.suppress(ValueError, RecursionError):  # a model may have written anything
+            arguments = json.loads(call["function"]["arguments"] or "{}")
+            return call | {"function": call["function"] | {"arguments": arguments}}
+        return call
+
+    calls = message.get("tool_calls")
+    return message | {"tool_calls": list(map(parsed, calls))} if calls else message
+
+
+def _with_system_text(messages: list[Message], text: str) -> list[Message]:
+    first = messages[0]
+    if first["role"] != "system":
+        return [{"role": "system", "content": text}, *messages]
+    return [first | {"content": f"{first['content']}\n\n{text}"}, *messages[1:]]
