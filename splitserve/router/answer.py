@@ -89,6 +89,7 @@ class Answer:
                     reply.finish_reason = FINISH_REASON_STOP
             elif part is Part.NAME:
                 reply.text += self._stops.rest()
+                self._stops = StopStrings(self._job.stops)
                 reply.tool_calls.add(
                     index=self._calls, id=f"call_{secrets.token_hex(12)}", name=text
                 )

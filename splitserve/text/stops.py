@@ -24,8 +24,7 @@ class StopStrings:
         return text[:safe]
 
     def rest(self) -> str:
-        held, self._held = self._held, ""
-        return held
+        return self._held
 
 
 def start_of_partial(text: str, stop: str) -> int:

@@ -15,7 +15,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 from splitserve.v1.router_pb2 import GenerateRequest
 from splitserve.v1.router_pb2_grpc import RouterStub
-from tests.support.checkpoints import BOS, EOS, TOLERANCE
+from tests.support.checkpoints import BOS, EOS, TOLERANCE, reference_logprobs
 from tests.support.cluster import cached_tokens, in_parallel, random_prompt, run
 
 HELLO = [{"role": "user", "content": "the quick brown fox"}]
@@ -183,7 +183,7 @@ def test_t7_too_long_is_a_400_that_names_the_limit_before_any_work(cluster, body
 BAD_FIELDS = [
     ("prompt", {"prompt": None}), ("prompt", {"prompt": []}), ("prompt", {"prompt": [1.5]}),
     ("prompt", {"prompt": [-1]}), ("prompt", {"prompt": [400]}), ("prompt", {"prompt": [2**40]}),
-    ("prompt", {"prompt": ["a", "b"]}), ("max_tokens", {"max_tokens": 0}),
+    ("prompt", {"prompt": ["a", 5]}), ("max_tokens", {"max_tokens": 0}),
     ("max_tokens", {"max_tokens": -1}), ("max_tokens", {"max_tokens": 2**70}),
     ("min_tokens", {"min_tokens": 7}), ("temperature", {"temperature": -1}),
     ("temperature", {"temperature": "hot"}), ("temperature", {"temperature": "NaN"}),
@@ -284,3 +284,58 @@ def test_the_status_command(cluster):
     assert json.loads(run("status", "--json", "--url", cluster.url).stdout) == status
     table = run("status", "--url", cluster.url).stdout
     assert all(worker["id"] in table for worker in status["workers"])
+
+
+@pytest.mark.parametrize("length", [1, 2, 300])
+def test_echo_scores_the_prompt_as_transformers_does_even_if_it_is_cached(cluster, length):
+    prompt = random_prompt(length, "echo")
+    plain = cluster.complete(prompt, max_tokens=2)["choices"][0]
+    expected = reference_logprobs(cluster.model, prompt + plain["token_ids"])
+    for ask, made in [(cluster.complete, 0), (cluster.complete, 2), (cluster.stream, 2)]:
+        reply = ask(prompt, echo=True, max_tokens=made, n=2)
+        assert reply["usage"]["completion_tokens"] == 2 * made and len(reply["choices"]) == 2
+        for choice in reply["choices"]:
+            first, *scores = choice["logprobs"]["token_logprobs"]
+            tokens = (prompt + plain["token_ids"][:made])[1:]
+            wanted = [float(row[token]) for row, token in zip(expected, tokens, strict=False)]
+            assert first is None and scores == pytest.approx(wanted, abs=TOLERANCE)
+
+
+def test_echo_puts_the_prompt_before_the_text(sdk):
+    fields = {"model": "tiny", "prompt": "狐 fox", "max_tokens": 4, "temperature": 0}
+    plain, echoed = (sdk.completions.create(**fields, echo=echo) for echo in (False, True))
+    assert echoed.choices[0].text == "狐 fox" + plain.choices[0].text
+
+
+@pytest.mark.parametrize("prompts", [["fox", "the dog", "fox"], [[5, 6], [7]]], ids=str)
+def test_a_list_of_prompts_gives_each_ones_answers_in_order(cluster, prompts):
+    fields = {"n": 2, "seed": 1, "temperature": 1}
+    alone = [cluster.complete(prompt, **fields) for prompt in prompts]
+    for reply in (cluster.complete(prompts, **fields), cluster.stream(prompts, **fields)):
+        assert [c["index"] for c in reply["choices"]] == list(range(2 * len(prompts)))
+        assert [c["text"] for c in reply["choices"]] == [
+            c["text"] for a in alone for c in a["choices"]
+        ]
+        assert reply["usage"]["total_tokens"] == sum(a["usage"]["total_tokens"] for a in alone)
+    assert cluster.post([[5], [400]]).status_code == 400
+    cluster.wait_until_clean()
+
+
+def test_tokenize_gives_the_prompt_that_is_served_and_detokenize_undoes_it(cluster, sdk):
+    def post(path, **body):
+        return cluster.http.post(path, json=body).json()
+
+    text = "Лиса 狐 🦊 ثعلب\r\n"
+    tokens = post("/tokenize", prompt=text, add_special_tokens=False)["tokens"]
+    assert post("/detokenize", tokens=tokens) == {"prompt": text}
+    assert post("/tokenize", prompt=text)["tokens"] == [0, *tokens]
+    chat = sdk.chat.completions.create(model="tiny", messages=HELLO, max_tokens=1)
+    assert post("/tokenize", messages=HELLO)["count"] == chat.usage.prompt_tokens
+    assert "from 0 to 399" in post("/detokenize", tokens=[400])["error"]["message"]
+
+
+def test_one_request_id_runs_through_every_services_log_and_cannot_forge_a_line(cluster):
+    response = cluster.post(random_prompt(60, "id"), request_id="a\nb outcome=x")
+    assert response.headers["x-request-id"] == "cmpl-a%0Ab%20outcome%3Dx"
+    for service in ("router", "decode", "prefill"):
+        cluster.expect(f"{service}: request=cmpl-a%0Ab%20outcome%3Dx ")

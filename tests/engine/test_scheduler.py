@@ -55,6 +55,7 @@ class World:
                 self.memory[chunk.blocks[p // BLOCK], p % BLOCK] = tokens[: p + 1]
             self.check_entries(sequence, chunk.blocks, end - was_dropped)
             assert not chunk.draw or chunk.draw.position == end
+            answers += [Token(d.given, chunk.start + i) for i, d in enumerate(chunk.scored)]
             answers += [Token(next_token(tokens))] if chunk.draw else []
         self.drawn = [token.id for token in answers]
         self.scheduler.update(step, answers)
@@ -101,6 +102,8 @@ def test_random_traffic_loses_no_block_and_no_token(seed, ahead):
             world.add(
                 make_sequence(prompt, wanted, hand_off, stop_tokens=stops, presence_penalty=penalty)
             )
+            if wanted and hand_off is None and source.random() < 0.3:
+                world.sequences[-1].prompt_scores = []
         if live and source.random() < 0.02:
             cancelled.add(victim := source.choice(live))
             scheduler.remove(victim)
@@ -128,6 +131,9 @@ def test_random_traffic_loses_no_block_and_no_token(seed, ahead):
     assert not scheduler.active and not scheduler.waiting
     for s in world.sequences:
         if s.sampling and s not in cancelled:
+            if s.prompt_scores is not None:
+                scored = [(score.logprob, score.id) for score in s.prompt_scores]
+                assert scored == list(enumerate(s.tokens[1 : s.prompt_length]))
             stops = [token.id in s.sampling.stop_tokens for token in s.unsent]
             assert not any(stops[:-1]) and s.finish is (Finish.STOP if stops[-1] else Finish.LENGTH)
             assert stops[-1] or len(stops) == s.sampling.max_tokens

@@ -67,3 +67,12 @@ def test_draws_follow_the_distribution_and_depend_only_on_seed_and_position():
 def test_cuts(settings, kept):
     draws = [Draw(Sampling(9, temperature=1, **settings), i, 0, []) for i in range(12)]
     assert {token.id for token in on_device(LOGITS.repeat(12, 1), draws)} == kept
+
+
+def test_masks_and_given_tokens():
+    plain = Sampling(9, logprobs=0)
+    draws = [Draw(plain, 1, 1, [], allowed=mask) for mask in (b"\x14\x01", None, b"\0\0")]
+    draws.append(Draw(plain, 1, 1, [], given=6))
+    masked, free, impossible, given = on_device(LOGITS.repeat(4, 1), draws)
+    assert (masked.id, free.id, impossible, given.id) == (4, 1, None, 6)
+    assert given.logprob == pytest.approx(float(LOGITS.log_softmax(0)[6]), abs=1e-5)

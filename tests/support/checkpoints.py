@@ -18,6 +18,26 @@ TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{{ opening | default('') }}{% endif %}"
 )
+MARKERS = [
+    "<think>", "</think>", "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>",
+    "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>", "<｜tool▁sep｜>",
+]  # fmt: skip
+# Small templates with the habits of DeepSeek's: they leave the tools out, R1's pastes arguments in
+# and always thinks, and V3.1's encodes them and thinks when asked.
+_TURNS = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ '' + m.content }}"
+    "{% if 'tool_calls' in m %}<｜tool▁calls▁begin｜>{% for call in m.tool_calls %}"
+    "<｜tool▁call▁begin｜>CALL<｜tool▁call▁end｜>{% endfor %}<｜tool▁calls▁end｜>{% endif %};"
+    "{% endfor %}{# </think> #}{% if add_generation_prompt %}[assistant]OPENING{% endif %}"
+)
+R1_TEMPLATE = _TURNS.replace("OPENING", "<think>\n").replace(
+    "CALL",
+    "function<｜tool▁sep｜>{{ call.function.name }}"
+    "\n```json\n{{ '' + call.function.arguments }}\n```",
+)
+V3_1_TEMPLATE = _TURNS.replace("OPENING", "<think>{{ '' if thinking else '</think>' }}").replace(
+    "CALL", "{{ call.function.name }}<｜tool▁sep｜>{{ call.function.arguments | tojson }}"
+)
 FP8_SETTINGS = {
     "activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8",
     "weight_block_size": [128, 128],
@@ -71,14 +91,14 @@ def make_checkpoint(folder, kind="v3", seed=0, stored=torch.bfloat16, shard_size
     return folder
 
 
-def write_tokenizer(folder):
+def write_tokenizer(folder, markers=(), template=TEMPLATE):
     """Byte-level and adding BOS, as DeepSeek's is, under the class name that misleads loaders."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=VOCABULARY,
-        special_tokens=["<bos>", "<eos>"],
+        special_tokens=["<bos>", "<eos>", *markers],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
@@ -91,7 +111,7 @@ def write_tokenizer(folder):
         "tokenizer_class": "LlamaTokenizerFast",
         "bos_token": {"__type": "AddedToken", "content": "<bos>"},
         "eos_token": "<eos>",
-        "chat_template": TEMPLATE,
+        "chat_template": template,
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 

@@ -63,7 +63,7 @@ function showHistogram(id, metrics, name) {
     totals.set(bound, (totals.get(bound) ?? 0) + Number(value));
   }
   const counts = [...totals.values()].map((total, i, all) => total - (all[i - 1] ?? 0));
-  const labels = [...totals.keys()].map((bound) => (bound === "+Inf" ? "more" : `≤${duration(bound * 1000).replace(" ", "")}`));
+  const labels = [...totals.keys()].map((bound) => (bound === "+Inf" ? "more" : duration(bound * 1000).replace(/ (ms)?/, "")));
   const first = Math.max(0, counts.findIndex(Boolean) - 1);
   const end = Math.max(first + 6, counts.findLastIndex(Boolean) + 1);
   plot(id, counts.slice(first, end), labels.slice(first, end));
@@ -117,7 +117,7 @@ async function* events(response) {
 
 async function ask(signal) {
   const messages = [{ role: "user", content: $("prompt").value }];
-  const body = JSON.stringify({ messages, stream: true, stream_options: { include_usage: true }, max_tokens: 128 });
+  const body = JSON.stringify({ messages, stream: true, stream_options: { include_usage: true }, max_tokens: 128, temperature: 0 });
   for await (const event of events(await call("v1/chat/completions", { method: "POST", body, signal }))) {
     if (event.error) throw new Error(event.error.message);
     $("reasoning").append(event.choices[0]?.delta.reasoning_content ?? "");

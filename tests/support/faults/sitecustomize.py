@@ -65,6 +65,23 @@ def disturb_steps():
     LatentAttention.store = disturbed
 
 
+def follow_scripts():
+    """A random model says nothing worth parsing, so a test can dictate its tokens, by seed."""
+    from splitserve.engine import runner
+
+    sample = runner.sample
+
+    def scripted(logits, draw):
+        script = Path(os.environ["TEST_FAULTS"]) / f"script-{draw.sampling.seed}"
+        if script.exists():
+            logits = logits.copy()
+            made = draw.position - draw.prompt_length
+            logits[[int(token) for token in script.read_text().split()][made : made + 1]] += 1000
+        return sample(logits, draw)
+
+    runner.sample = scripted
+
+
 def hang_event_loops():
     from splitserve import rpc
 
@@ -123,6 +140,7 @@ if (
 ):
     fill_caches_with_nan()
     disturb_steps()
+    follow_scripts()
     if "prefill" in sys.orig_argv:
         corrupt_announced_blocks()
         relay_the_socket_transport()

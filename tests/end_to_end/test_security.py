@@ -1,0 +1,178 @@
+"""A cluster with keys and TLS, configured through variables, and its status page."""
+
+import json
+import re
+import shutil
+import ssl
+import subprocess
+
+import grpc
+import httpx
+import psutil
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from tokenizers import Tokenizer
+
+from splitserve.client import Client
+from splitserve.errors import UserError
+from splitserve.security import Security
+from splitserve.v1 import decode_pb2, prefill_pb2, registry_pb2, router_pb2, worker_pb2
+from tests.support.cluster import Cluster, Service, random_prompt, run
+
+KEY, SECRET = "client-key", "inner-secret"
+NAME = "<img src=x onerror=document.title='run'>"
+
+
+@pytest.fixture(scope="module")
+def certificate(tmp_path_factory):
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl")
+    folder = tmp_path_factory.mktemp("tls")
+    command = (
+        "openssl req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=test"
+    )
+    subprocess.run(
+        [*command.split(), "-addext", "subjectAltName=IP:127.0.0.1"], cwd=folder, check=True
+    )
+    return folder / "cert.pem", folder / "key.pem"
+
+
+@pytest.fixture(scope="module")
+def locked(checkpoints, certificate, tmp_path_factory):
+    variables = {
+        "API_KEY": KEY, "SECRET": SECRET, "SSL_CERTFILE": certificate[0], "LOG_FORMAT": "json",
+        "SSL_KEYFILE": certificate[1], "MODEL": checkpoints["v3"], "DTYPE": "float32",
+        "MAX_MODEL_LEN": "1K", "KV_CACHE_TOKENS": "2k", "SERVED_MODEL_NAME": NAME, "GRPC_PORT": 1,
+    }  # fmt: skip
+    env = {f"SPLITSERVE_{name}": str(value) for name, value in variables.items()}
+    with Cluster(
+        tmp_path_factory.mktemp("locked"), None, "--trust-remote-code", env=env
+    ) as cluster:
+        trust = ssl.create_default_context(cafile=certificate[0])
+        cluster.model = checkpoints["v3"]
+        cluster.http = httpx.Client(base_url=cluster.url, verify=trust, trust_env=False, timeout=60)
+        cluster.http.headers["Authorization"] = f"Bearer {KEY}"
+        yield cluster
+
+
+def test_with_the_key_it_serves_and_logs_json_without_any_key(locked, certificate):
+    reply = locked.matches(random_prompt(80, "tls"))
+    assert locked.url.startswith("https") and reply["splitserve"]["transferred_tokens"] == 79
+    with Client(locked.router, KEY, tls=certificate[0]) as client:
+        assert client.status().model.max_model_len == 1024
+    flags = ["--url", locked.url, "--ssl-ca-certs", certificate[0]]
+    assert "--api-key" in run("status", *flags).stderr
+    assert run("status", *flags, "--api-key", KEY).returncode == 0
+    lines = [json.loads(line) for line in locked.output.splitlines() if line.startswith("{")]
+    services = {line["service"] for line in lines if line.get("request") == reply["id"]}
+    assert services == {"router", "prefill", "decode"}
+    visible = locked.output + str([process.cmdline() for process in locked.family()])
+    assert KEY not in visible and SECRET not in visible
+
+
+@pytest.mark.parametrize("header", ["", "Bearer wrong", KEY, f"Bearer {KEY}x"])
+def test_every_route_but_health_needs_the_key(locked, header):
+    routes = locked.http.get("/openapi.json").json()["paths"] | {"/openapi.json": ["get"]}
+    assert len(routes) == 12
+    for path, (method,) in routes.items():
+        response = locked.http.request(method, path, headers={"Authorization": header})
+        assert response.status_code == (200 if path == "/health" else 401), path
+
+
+def code_of(channel, method, key):
+    metadata = [("authorization", f"Bearer {key}")] if key else []
+    try:
+        list(channel.stream_stream(method)(iter([b""]), metadata=metadata, timeout=20))
+    except grpc.RpcError as error:
+        return error.code()
+    return grpc.StatusCode.OK
+
+
+def methods(*modules):
+    services = [s for module in modules for s in module.DESCRIPTOR.services_by_name.values()]
+    return [
+        f"/{service.full_name}/{method.name}" for service in services for method in service.methods
+    ]
+
+
+def test_every_call_but_health_needs_its_key(locked, certificate):
+    refused, reflection = (
+        grpc.StatusCode.UNAUTHENTICATED,
+        "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
+    )
+    trust = grpc.ssl_channel_credentials(certificate[0].read_bytes())
+    with grpc.secure_channel(locked.router, trust) as router:
+        for method in [*methods(router_pb2), reflection]:
+            assert code_of(router, method, None) == code_of(router, method, "wrong") == refused
+            assert code_of(router, method, KEY) != refused
+        (join,) = methods(registry_pb2)
+        assert code_of(router, join, None) == code_of(router, join, KEY) == refused
+        assert code_of(router, "/grpc.health.v1.Health/Check", None) == grpc.StatusCode.OK
+    with grpc.insecure_channel(locked.router) as plain:
+        assert code_of(plain, "/grpc.health.v1.Health/Check", None) == grpc.StatusCode.UNAVAILABLE
+
+    for role, own in [("prefill", prefill_pb2), ("decode", decode_pb2)]:
+        listening = psutil.Process(locked.workers(role)[0]["pids"][0]).net_connections("tcp6")
+        (port,) = {socket.laddr.port for socket in listening if socket.status == "LISTEN"}
+        with grpc.insecure_channel(f"127.0.0.1:{port}") as worker:
+            for method in methods(own, worker_pb2):
+                assert code_of(worker, method, None) == code_of(worker, method, KEY) == refused
+
+
+def test_a_worker_joins_over_tls_only_with_the_secret(locked, certificate, tmp_path):
+    flags = ["--router", locked.router, "--ssl-ca-certs", certificate[0], "--dtype=float32"]
+    with Service(tmp_path, "decode", locked.model, *flags, "--kv-cache-tokens=64") as worker:
+        assert worker.process.wait(120) == 1 and "--secret" in worker.output
+
+
+def test_listening_beyond_loopback_without_a_key_is_warned_of(caplog):
+    Security().warn_if_open("127.0.0.1", "--api-key")
+    Security("key").warn_if_open("0.0.0.0", "--api-key")
+    assert not caplog.text
+    Security("key").warn_if_open("0.0.0.0", "--api-key", "--secret")
+    assert "without --secret" in caplog.text
+
+
+def test_unusable_keys_and_certificates_are_refused_at_once(certificate):
+    for fields in [
+        {"api_key": ""},
+        {"secret": "a b"},
+        {"ssl_certfile": certificate[0]},
+        {"ssl_ca_certs": certificate[1]},
+    ]:
+        with pytest.raises(UserError):
+            Security(**fields)
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+def test_the_status_page(locked):
+    markup, problems, asked = "<script>document.title='run'</script>", [], set()
+    tokens = Tokenizer.from_file(f"{locked.model}/tokenizer.json").encode(markup).ids[1:]
+    (locked.faults / "script-7").write_text(" ".join(map(str, [*tokens, 1])))
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(ignore_https_errors=True)
+        expect.set_options(timeout=30_000)
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("request", lambda request: asked.add(request.url))
+        page.route(
+            "**/chat/completions",
+            lambda route: route.continue_(post_data=route.request.post_data_json | {"seed": 7}),
+        )
+        page.goto(locked.url)
+        expect(page.locator("#state")).to_have_text("locked")
+        page.fill("#key", KEY)
+        page.click("#login button")
+        expect(page.locator("#workers tr")).to_have_count(2)
+        expect(page.locator("#model")).to_contain_text(NAME)
+        page.click("#send")
+        expect(page.locator("#stages")).to_have_text(
+            re.compile("queue .*prefill .*transfer .*decode ")
+        )
+        expect(page.locator("#answer")).to_have_text(markup)
+        expect(page.locator("#route")).to_contain_text("over ucx")
+        expect(page.locator("#token-gap .column[style*='78px']").first).to_be_visible()
+        assert page.locator("#timeline .prefill").bounding_box()["width"] >= 2
+        assert page.title() == "splitserve" and not problems
+        assert all(url.startswith(locked.url) for url in asked)
+        browser.close()
