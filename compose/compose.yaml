@@ -1,4 +1,4 @@
-# docker compose -f compose/compose.yaml up --build [--scale decode=2] [--profile monitoring]
+# docker compose -f compose/compose.yaml [--profile monitoring] up --build [--scale decode=2]
 name: splitserve
 
 x-service: &service

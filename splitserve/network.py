@@ -1,7 +1,9 @@
 """Addresses and listening sockets."""
 
+import contextlib
 import errno
 import ipaddress
+import resource
 import socket
 
 from splitserve.errors import UserError
@@ -27,6 +29,12 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def allow_many_connections() -> None:
+    with contextlib.suppress(ValueError, OSError):  # the usual 1,024 open files are too few
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:

@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import grpc
@@ -12,6 +13,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from splitserve.errors import UserError
+from splitserve.multiplex import Call, Caller, Reply
 from splitserve.network import join_address, listen
 from splitserve.security import Security
 
@@ -76,14 +78,14 @@ class OpenCalls:
     MOST_MISSED_PROBES = 4
 
     def __init__(self) -> None:
-        self._is_cut: dict[grpc.aio.Call, bool] = {}
+        self._is_cut: dict[Call[Any], bool] = {}
         self._missed = 0
 
     def __bool__(self) -> bool:
         return bool(self._is_cut)
 
     @contextmanager
-    def holding(self, call: grpc.aio.Call) -> Iterator[None]:
+    def holding(self, call: Call[Any]) -> Iterator[None]:
         """Cancels the call on the way out. One that was cut raises UNAVAILABLE."""
         self._is_cut[call] = False
         try:
@@ -123,9 +125,11 @@ class ChannelPool:
     IDLE_SECONDS = 60.0
 
     def __init__(self, security: Security) -> None:
-        self.metadata = security.metadata  # for every call
+        # For every call. A worker is never shown the clients' key.
+        self.metadata = replace(security, api_key=None).metadata
         self._security = security
         self._channels: dict[str, grpc.aio.Channel] = {}
+        self._callers: dict[str, Caller[Any]] = {}
         self._users: Counter[str] = Counter()
         self._timers: dict[str, asyncio.Task[None]] = {}
 
@@ -143,9 +147,18 @@ class ChannelPool:
             if not self._users[address]:
                 self._timers[address] = asyncio.create_task(self._close_later(address))
 
+    @contextmanager
+    def call(self, address: str, request: Message, kind: type[Reply]) -> Iterator[Call[Reply]]:
+        """Starts a multiplexed call, whose replies are of this kind."""
+        with self.use(address) as channel:
+            if address not in self._callers:
+                self._callers[address] = Caller(channel, self.metadata, kind)
+            yield self._callers[address].call(request)
+
     async def _close_later(self, address: str) -> None:
         await asyncio.sleep(self.IDLE_SECONDS)
         del self._timers[address], self._users[address]
+        self._callers.pop(address, None)
         await self._channels.pop(address).close(None)
 
 
@@ -154,7 +167,8 @@ class _Guard(grpc.aio.ServerInterceptor):
 
     def __init__(self, security: Security, has_clients: bool) -> None:
         self._security = security
-        self._public = ("/splitserve.v1.Router/", "/grpc.reflection.") * has_clients
+        public = "/splitserve.v1.Router/", "/splitserve.v1.Multiplex/", "/grpc.reflection."
+        self._public = public * has_clients
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
         method, metadata = handler_call_details.method, handler_call_details.invocation_metadata

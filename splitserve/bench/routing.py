@@ -1,25 +1,19 @@
 """The router's policy and index alone: how fast they decide, and how well on a recorded trace."""
 
 import heapq
-import json
 import random
 import statistics
 import time
 import tracemalloc
 from collections import OrderedDict
-from dataclasses import dataclass
-from pathlib import Path
 
+from splitserve.bench.datasets import TRACE_BLOCK_TOKENS, Arrival
 from splitserve.blocks import HASH_BYTES, BlockHashes
-from splitserve.errors import UserError
-from splitserve.jsonfile import read_text
 from splitserve.router.placement import Placement, Placer
 from splitserve.router.policy import PolicyName
 from splitserve.router.store import Member, MemoryStore
 from splitserve.v1.common_pb2 import BlockCounts
 from splitserve.v1.registry_pb2 import ROLE_DECODE, ROLE_PREFILL, ReplicaInfo, ReplicaLoad, Role
-
-TRACE_BLOCK_TOKENS = 512
 
 _LOAD = ReplicaLoad(kv_blocks=BlockCounts(free=1 << 30))
 
@@ -58,28 +52,6 @@ def time_decisions(workers: int, blocks: int, prompt_tokens: int, rounds: int) -
         "p99_ms": statistics.quantiles(times, n=100)[-1],
         "index_mib": index_bytes / 2**20,
     }
-
-
-@dataclass(frozen=True)
-class Arrival:
-    seconds: float
-    blocks: list[bytes]
-
-
-def read_trace(path: Path) -> list[Arrival]:
-    """Mooncake's format: a JSON object a line, with `timestamp` in ms and `hash_ids`."""
-    trace = []
-    for number, line in enumerate(read_text(path).splitlines(), 1):
-        try:
-            if line.strip():
-                record = json.loads(line)
-                blocks = [str(int(block)).encode() for block in record["hash_ids"]]
-                trace.append(Arrival(float(record["timestamp"]) / 1000, blocks))
-        except (ValueError, LookupError, TypeError):
-            raise UserError(f"{path}, line {number}: expected timestamp and hash_ids.") from None
-    if not any(arrival.blocks for arrival in trace):
-        raise UserError(f"{path} has no requests.")
-    return sorted(trace, key=lambda arrival: arrival.seconds)
 
 
 class _LruCache:

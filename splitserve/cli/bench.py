@@ -1,6 +1,9 @@
 """`splitserve bench`."""
 
 import json
+import logging
+import os
+import subprocess
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,11 +12,14 @@ from rich.console import Console
 from rich.table import Table
 from typer import Argument, Option
 
-from splitserve.cli import flags
+from splitserve.cli import bench_serve, flags
 from splitserve.errors import UserError
 from splitserve.jsonfile import read_text
+from splitserve.network import allow_many_connections
 
 app = typer.Typer(help="Measure speed.")
+app.command()(bench_serve.serve)
+app.command()(bench_serve.plot)
 
 
 @app.command()
@@ -24,7 +30,7 @@ def kernels(
     threads: Annotated[int | None, Option(min=1, max=1024, show_default="all cores")] = None,
     instruction_set: Annotated[str | None, Option(show_default="the fastest")] = None,
     rounds: Annotated[int, Option(min=1, help="Each figure is the median of this many.")] = 7,
-    as_json: Annotated[bool, Option("--json", help="Print JSON instead of tables.")] = False,
+    as_json: flags.AsJson = False,
 ) -> None:
     """Time the native kernels beside plain torch and this machine's ceilings."""
     from splitserve.bench.kernels import measure
@@ -52,6 +58,66 @@ def kernels(
         print(json.dumps(report, indent=2))
     else:
         _print_tables(report)
+
+
+@app.command()
+def transfer(
+    blocks: Annotated[int, Option(min=1, max=4096, help="Scattered blocks in a read.")] = 256,
+    block_kib: Annotated[int, Option(min=1, max=4096, help="The size of each.")] = 72,
+    rounds: Annotated[int, Option(min=1, help="Each figure is the median of this many.")] = 31,
+    as_json: flags.AsJson = False,
+) -> None:
+    """Time the transports between two processes here, beside a copy within one."""
+    from splitserve.bench.transfer import CEILING, measure
+
+    rates = measure(blocks, block_kib << 10, rounds)
+    table = Table(f"{blocks} blocks of {block_kib} KiB", "GB/s", "of the ceiling", box=None)
+    for name, rate in rates.items():
+        table.add_row(name, f"{rate:.1f}", f"{rate / rates[CEILING]:.0%}")
+    if as_json:
+        print(json.dumps({"gb_per_s": rates}, indent=2))
+    else:
+        Console().print(table)
+
+
+@app.command()
+def overhead(
+    model: Annotated[str | None, Argument(help="For its tokenizer. Without it, the demo.")] = None,
+    streams: Annotated[int, Option(min=1, max=2000, help="Open at once in each wave.")] = 1000,
+    as_json: flags.AsJson = False,
+) -> None:
+    """Time a gateway and a router on one core, before a worker that does no model work."""
+    import uvloop
+
+    from splitserve.bench.overhead import measure, split_cores
+    from splitserve.cli.launcher import Launcher
+    from splitserve.model.find import find_model
+    from splitserve.text.files import TextFiles
+
+    theirs, ours = split_cores()
+    _, checkpoint = find_model(model, lambda config: None)
+    allow_many_connections()
+    logging.disable(logging.INFO)
+    os.sched_setaffinity(0, theirs)
+    with Launcher(lambda *_: None) as launcher:
+        router = launcher.start("router", ["--grpc-port=0"], stderr=subprocess.DEVNULL)
+        launcher.wait_until_ready()
+        gateway = launcher.start("gateway", ["--port=0", f"--router={router.address}"])
+        launcher.wait_until_ready()
+        os.sched_setaffinity(0, ours)
+        report = uvloop.run(
+            measure(
+                str(gateway.address), str(router.address),
+                [child.process.pid for child in launcher.children],
+                TextFiles.read(checkpoint.folder), checkpoint.config.vocab_size, streams,
+            )
+        )  # fmt: skip
+    lines = (
+        "A one-token request takes {request_ms:.1f} ms, with the client's and the worker's share.\n"
+        "128 streams pass {tokens_per_s:,.0f} tokens a second, in {events_per_s:,.0f} events.\n"
+        "MiB resident after each wave of {streams:,} streams: "
+    ).format(**report) + ", ".join(f"{size:.0f}" for size in report["resident_mib"])
+    print(json.dumps(report, indent=2) if as_json else lines)
 
 
 @app.command()
@@ -96,7 +162,8 @@ def routing(
     blocks: Annotated[int, Option(min=1, help="Blocks of the trace that each caches.")] = 6000,
 ) -> None:
     """Time routing decisions, and compare the policies' cache hits on a trace."""
-    from splitserve.bench.routing import read_trace, replay, time_decisions
+    from splitserve.bench.datasets import read_trace
+    from splitserve.bench.routing import replay, time_decisions
 
     arrivals = read_trace(trace) if trace else None
     print(

@@ -37,6 +37,7 @@ Routers = Annotated[
 KernelCache = Annotated[
     Path | None, Option(help="A folder for compiled GPU kernels.", show_default="under /var/tmp")
 ]
+AsJson = Annotated[bool, Option("--json", help="Print JSON instead of tables.")]
 LauncherFd = Annotated[int | None, Option(hidden=True)]
 
 

@@ -74,6 +74,7 @@ class Launcher:
         name: str | None = None,
         variables: Mapping[str, str] | None = None,
         descriptors: Sequence[int] = (),
+        stderr: int | None = None,
     ) -> Child:
         inherited = {key: value for key, value in os.environ.items() if key not in RANK_VARIABLES}
         ours, theirs = socket.socketpair()
@@ -83,6 +84,7 @@ class Launcher:
             process = subprocess.Popen(
                 [*program, f"--launcher-fd={theirs.fileno()}", *arguments],
                 stdin=subprocess.DEVNULL,
+                stderr=stderr,
                 pass_fds=[theirs.fileno(), *descriptors],
                 env={**inherited, **(variables or {})},
                 start_new_session=True,  # Ctrl-C reaches the launcher alone, which stops the rest

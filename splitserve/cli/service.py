@@ -6,7 +6,6 @@ import ctypes
 import json
 import logging
 import os
-import resource
 import signal
 import socket
 import sys
@@ -20,6 +19,7 @@ import uvloop
 from splitserve.cli.progress import LoadingBars
 from splitserve.errors import UserError
 from splitserve.lifecycle import Listener
+from splitserve.network import allow_many_connections
 
 log = logging.getLogger(__name__)
 
@@ -97,9 +97,7 @@ def run_service(
             traceback.print_exc()
         _exit(1)
 
-    with contextlib.suppress(ValueError, OSError):  # the usual 1,024 is too few for the clients
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    allow_many_connections()
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, lambda *_: _exit(0))
     uvloop.run(main())

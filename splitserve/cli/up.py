@@ -77,7 +77,7 @@ def up(
         for text in texts or [""]
         if (role, text) != ("prefill", "none")
     ]
-    public = _pass_on(service.start("up", api_key, None), service.log_format)
+    public = _pass_on(service.start("up", api_key, None), service.log_format, routing.redis)
     with listen(host, port, "--port"), listen(host, grpc_port, "--grpc-port"):
         pass  # a busy port should not wait for a download
     for stop in (signal.SIGINT, signal.SIGTERM):
@@ -98,7 +98,8 @@ def up(
         router = launcher.start(
             "router",
             [f"--host={host}", f"--grpc-port={grpc_port}", f"--wait-for-workers={len(workers)}",
-             *as_arguments(routing), *public, *["--inner-port=0"] * bool(service.ssl_certfile)],
+             *as_arguments(replace(routing, redis=None)), *public,
+             *["--inner-port=0"] * bool(service.ssl_certfile)],
         )  # fmt: skip
         launcher.wait_until_ready()
         joining = f"--router={router.summary if service.ssl_certfile else router.address}"
@@ -116,16 +117,21 @@ def up(
         _serve(launcher, gateway, router)
 
 
-def _pass_on(security: Security, log_format: str) -> list[str]:
+def _pass_on(security: Security, log_format: str, redis: str | None) -> list[str]:
     """Sets the children's variables, and returns the flags of those that face clients.
 
-    Keys travel as variables, which other users cannot list. The rest are dropped, or every child
-    would take SPLITSERVE_GRPC_PORT, for one, as its own.
+    Keys and passwords travel as variables, which other users cannot list. The rest are dropped, or
+    every child would take SPLITSERVE_GRPC_PORT, for one, as its own.
     """
     for name in [name for name in os.environ if name.startswith("SPLITSERVE_")]:
         del os.environ[name]
     secret = security.secret or (security.api_key and secrets.token_hex(16))
-    given = {"API_KEY": security.api_key, "SECRET": secret, "LOG_FORMAT": log_format}
+    given = {
+        "API_KEY": security.api_key,
+        "SECRET": secret,
+        "LOG_FORMAT": log_format,
+        "REDIS": redis,
+    }
     os.environ.update({f"SPLITSERVE_{name}": value for name, value in given.items() if value})
     files = {"--ssl-certfile": security.ssl_certfile, "--ssl-keyfile": security.ssl_keyfile}
     return [f"{flag}={path}" for flag, path in files.items() if path]

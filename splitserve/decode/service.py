@@ -22,10 +22,12 @@ from splitserve.errors import InvalidRequestError
 from splitserve.kvtransfer.transport import TransferError
 from splitserve.limits import check_range, check_sampling, check_token_ids
 from splitserve.logs import log_request
+from splitserve.multiplex import MultiplexService
 from splitserve.rpc import CallerGoneError, Server, send
 from splitserve.v1 import common_pb2, decode_pb2
 from splitserve.v1.decode_pb2 import DecodeReply, DecodeRequest
 from splitserve.v1.decode_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
+from splitserve.v1.multiplex_pb2_grpc import add_MultiplexServicer_to_server
 from splitserve.worker.replica import Replica
 
 log = logging.getLogger(__name__)
@@ -44,7 +46,9 @@ _FAILURES = {
 
 
 def add_decode_service(replica: Replica, server: Server, local_prefill_tokens: int) -> None:
-    add_DecodeServicer_to_server(DecodeService(replica, local_prefill_tokens), server.grpc)
+    service = DecodeService(replica, local_prefill_tokens)
+    add_DecodeServicer_to_server(service, server.grpc)
+    add_MultiplexServicer_to_server(MultiplexService(service.Decode, DecodeRequest), server.grpc)
 
 
 class DecodeService(DecodeServicer):

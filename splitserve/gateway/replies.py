@@ -123,6 +123,10 @@ class CompletionWriter(Writer):
         if not reply.HasField("echo"):
             return super()._choice(reply, streamed)
         echo = GenerateReply(index=reply.index, text=reply.echo.text, logprobs=reply.echo.logprobs)
+        if echo.logprobs and not echo.text.encode().startswith(
+            bos := echo.logprobs[0].chosen.token
+        ):
+            self._characters[reply.index] -= _characters(bos)  # the tokenizer added it
         choice = super()._choice(join_replies([echo, reply]), streamed)
         if logprobs := choice["logprobs"]:  # nothing predicts the first token
             logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
@@ -136,9 +140,8 @@ class CompletionWriter(Writer):
     def _logprobs(self, reply: GenerateReply) -> Json:
         offsets = []
         for token in reply.logprobs:
-            offsets.append(self._characters[reply.index])
-            # Every byte that is not a continuation starts a character.
-            self._characters[reply.index] += sum(b & 0xC0 != 0x80 for b in token.chosen.token)
+            offsets.append(max(0, self._characters[reply.index]))
+            self._characters[reply.index] += _characters(token.chosen.token)
         return {
             "tokens": [_spelling(token.chosen) for token in reply.logprobs],
             "token_logprobs": [_value(token.chosen) for token in reply.logprobs],
@@ -148,6 +151,10 @@ class CompletionWriter(Writer):
             ],
             "text_offset": offsets,
         }
+
+
+def _characters(token: bytes) -> int:
+    return sum(byte & 0xC0 != 0x80 for byte in token)  # all but continuation bytes start one
 
 
 def _tool_call(call: ToolCall, streamed: bool) -> Json:

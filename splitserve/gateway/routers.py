@@ -14,6 +14,7 @@ from google.protobuf.message import Message
 
 from splitserve.gateway.errors import ApiError
 from splitserve.logs import log_request
+from splitserve.multiplex import Call, Caller
 from splitserve.rpc import RETRIES_KEY, VERDICT_KEY, OpenCalls, is_serving, open_channel
 from splitserve.security import Security
 from splitserve.v1.router_pb2 import GenerateReply, GenerateRequest, Resume
@@ -33,20 +34,21 @@ class _Router:
         self.channel, self.metadata = open_channel(address, security), security.metadata
         self.stub = RouterStub(self.channel)
         self.calls = OpenCalls()
+        self._caller = Caller(self.channel, (*self.metadata, (RETRIES_KEY, "1")), GenerateReply)
         self._watching: asyncio.Task[None] | None = None
 
     async def ask(self, method: str, request: Message, seconds: float) -> Any:
         return await getattr(self.stub, method)(request, timeout=seconds, metadata=self.metadata)
 
-    def generate(self, request: GenerateRequest) -> Any:
+    def generate(self, request: GenerateRequest) -> Call[GenerateReply]:
         if self._watching is None or self._watching.done():
             self._watching = asyncio.create_task(self._watch())
-        return self.stub.Generate(request, metadata=(*self.metadata, (RETRIES_KEY, "1")))
+        return self._caller.call(request)
 
     async def _watch(self) -> None:
         while self.calls:
-            self.calls.note_probe(await is_serving(self.channel) is not None)
             await asyncio.sleep(0.5)
+            self.calls.note_probe(await is_serving(self.channel) is not None)
 
 
 class Routers:
@@ -69,6 +71,7 @@ class Routers:
                 task.cancel()
 
     async def ask(self, method: str, request: Message) -> Any:
+        refusal = None  # says more than the loss of another router
         for router in list(self._routers):
             try:
                 return await router.ask(method, request, _ASK_SECONDS)
@@ -76,7 +79,9 @@ class Routers:
                 failure = ApiError.from_rpc(error)
                 if error.code() in (*_LOST, grpc.StatusCode.DEADLINE_EXCEEDED):
                     self._demote(router)
-        raise failure
+                else:
+                    refusal = refusal or failure
+        raise refusal or failure
 
     async def ask_all(self, method: str, request: Message) -> list[Any]:
         """The replies of those that answer soon."""

@@ -30,6 +30,7 @@ class Answer:
         self._parser = AnswerParser(job.thinking, job.tools)
         self._stops = StopStrings(job.stops)
         self._calls = 0
+        self._is_in_the_gap = job.thinking == "open"  # between the reasoning and the answer
         self.is_finished = False
         if earlier := job.resume.answers.get(index):
             # The same tokens leave the same text held back, so the caller sees no gap or repeat.
@@ -81,7 +82,12 @@ class Answer:
                 return
             if part is Part.REASONING:
                 reply.reasoning += text
+                self._is_in_the_gap = True
             elif part is Part.TEXT:
+                if self._is_in_the_gap:  # whose blank lines must not count as a stop string
+                    blank, text = text.removesuffix(text.lstrip()), text.lstrip()
+                    reply.text += blank
+                    self._is_in_the_gap = not text
                 reply.text += self._stops.push(
                     text, len(self.tokens) > self._job.sampling.min_tokens
                 )

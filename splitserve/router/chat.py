@@ -8,12 +8,13 @@ from splitserve.errors import InvalidRequestError
 from splitserve.limits import MAX_JSON_DEPTH, MAX_SCHEMA_BYTES, MAX_TOOLS, check_range
 from splitserve.text.chat import ChatFormat, Message, Prompt
 from splitserve.text.grammar import Grammar
-from splitserve.text.parser import Thinking
+from splitserve.text.parser import THINK_END, Thinking
 from splitserve.text.tokenizer import Tokenizer
 from splitserve.text.tools import Tool, ToolFormat
 from splitserve.v1.router_pb2 import ChatMessage, GenerateRequest
 
 _TOOL_NAME = re.compile(r"[\w.:-]{1,128}")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _CHOICES = ("", "auto", "none", "required")
 
 
@@ -87,7 +88,13 @@ def grammar_of(
     if tools.form and (tools.required or request.json_schema):
         just_one = request.single_tool_call or bool(request.required_tool)
         grammar.add_calls(tools.form, tools.required or tools.offered, just_one)
-    return grammar.source(follows_reasoning=thinking != "closed")
+    source = grammar.source(follows_reasoning=thinking != "closed")
+    is_continued = request.continue_final_message and request.messages and thinking != "open"
+    if source and is_continued and request.messages[-1].content.rpartition(THINK_END)[2].strip():
+        raise InvalidRequestError(
+            "A schema or a required tool cannot apply to a continued answer that has begun."
+        )
+    return source
 
 
 def _message(given: ChatMessage) -> Message:
@@ -102,5 +109,7 @@ def _message(given: ChatMessage) -> Message:
         "tool_call_id": given.tool_call_id,
         "reasoning_content": given.reasoning,
     }
+    if given.role not in _ROLES:
+        raise InvalidRequestError(f"A message's role must be one of {', '.join(_ROLES)}.")
     role = "system" if given.role == "developer" else given.role
     return {"role": role, "content": given.content} | {k: v for k, v in optional.items() if v}

@@ -18,7 +18,6 @@ from splitserve.router.store import Booking, Member
 from splitserve.rpc import CallError, ChannelPool, TurnedAwayError
 from splitserve.v1.common_pb2 import Trace
 from splitserve.v1.decode_pb2 import DecodeReply, DecodeRequest, PrefillOffer
-from splitserve.v1.decode_pb2_grpc import DecodeStub
 from splitserve.v1.registry_pb2 import ROLE_DECODE
 from splitserve.v1.router_pb2 import GenerateReply, Usage
 
@@ -137,9 +136,8 @@ class Generation:
     async def _stream(self, answer: Answer, placement: Placement) -> grpc.StatusCode:
         """OK, or the reason to go on elsewhere."""
         worker = placement.decode
-        with self._channels.use(worker.info.address) as channel:
-            request = self._request(answer, placement)
-            call = DecodeStub(channel).Decode(request, metadata=self._channels.metadata)
+        request = self._request(answer, placement)
+        with self._channels.call(worker.info.address, request, DecodeReply) as call:
             try:
                 with worker.calls.holding(call):
                     async for news in call:
@@ -148,7 +146,7 @@ class Generation:
                         if self._job.echoes and not self.has_begun.is_set():
                             echo = await asyncio.to_thread(answer.echo, news.prompt_scores)
                             reply.echo.CopyFrom(echo)
-                        if reply.finish_reason:
+                        if reply.finish_reason and not news.finish_reason:
                             call.cancel()  # decode does not know of a stop string
                         await self._pass_on(reply, news, placement)
                         if reply.finish_reason:

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 
 import prometheus_client
 
+from splitserve.errors import UserError
 from splitserve.lifecycle import DRAIN_SECONDS, Listener, run_together
-from splitserve.network import join_address, local_name
+from splitserve.multiplex import MultiplexService
+from splitserve.network import is_loopback, join_address, local_name
 from splitserve.router.membership import Membership, ModelOverrides
 from splitserve.router.placement import Placer
 from splitserve.router.policy import PolicyName
@@ -18,7 +20,9 @@ from splitserve.router.service import RequestLimits, RouterService
 from splitserve.router.store import MemoryStore
 from splitserve.rpc import ChannelPool, Server
 from splitserve.security import Security
+from splitserve.v1.multiplex_pb2_grpc import add_MultiplexServicer_to_server
 from splitserve.v1.registry_pb2_grpc import add_RegistryServicer_to_server
+from splitserve.v1.router_pb2 import GenerateRequest
 from splitserve.v1.router_pb2_grpc import add_RouterServicer_to_server
 
 
@@ -37,6 +41,11 @@ class RouterSettings:
 
 
 async def serve_router(settings: RouterSettings, listener: Listener) -> None:
+    if settings.security.api_key and not (settings.security.secret or is_loopback(settings.host)):
+        raise UserError(
+            "Beyond loopback, --api-key needs --secret too, or anyone could join as a worker and "
+            "be sent the prompts. Give every service the same one."
+        )
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     server = Server(settings.host, settings.grpc_port, ["Router", "Registry"], settings.security)
     inner = None
@@ -52,6 +61,9 @@ async def serve_router(settings: RouterSettings, listener: Listener) -> None:
     service = RouterService(membership, placer, channels, settings.limits, name)
     add_RegistryServicer_to_server(Registry(store, membership), server.grpc)
     add_RouterServicer_to_server(service, server.grpc)
+    add_MultiplexServicer_to_server(
+        MultiplexService(service.Generate, GenerateRequest), server.grpc
+    )
     await server.set_serving(False)
     await server.grpc.start()
     listener.ready(

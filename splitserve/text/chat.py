@@ -4,6 +4,7 @@ import contextlib
 import json
 import secrets
 from collections.abc import Mapping
+from itertools import product
 from typing import Any, NamedTuple
 
 from splitserve.errors import InvalidRequestError
@@ -26,7 +27,7 @@ class ChatFormat:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
         self._can_think = THINK_END in template.source
-        self.tools, self._parses_arguments = self._detect_tools()
+        self.tools, self._parses_arguments, self._no_content = self._detect_tools()
         self._lists_tools = _SAMPLE_NAME in self._try(
             [_QUESTION], tools=_as_openai([Tool(_SAMPLE_NAME, "", {})])
         )
@@ -43,6 +44,8 @@ class ChatFormat:
         """With `continues`, the prompt ends inside the last message."""
         if self._parses_arguments:
             messages = [_with_parsed_arguments(message) for message in messages]
+        if self._no_content is None:
+            messages = [m | {"content": None} if "tool_calls" in m else m for m in messages]
         if tools and self._lists_tools:
             variables = {**variables, "tools": _as_openai(tools)}
         elif tools and self.tools:
@@ -50,16 +53,26 @@ class ChatFormat:
         if not continues:
             text = self._template.render(messages, variables)
             return Prompt(text, self._thinking(text.rstrip()[-len(THINK_END) :], is_new=True))
-        end, last = secrets.token_hex(16), messages[-1]
-        marked = last | {"content": last["content"] + end, "prefix": True}
+        return self._continued(messages, variables)
+
+    def _continued(self, messages: list[Message], variables: Mapping[str, Any]) -> Prompt:
+        """Templates drop a turn's reasoning, so the last message is written here instead."""
+        mark, last = secrets.token_hex(16), messages[-1]
+        marked = {"role": last["role"], "content": mark, "prefix": True}
         whole = self._template.render(
             [*messages[:-1], marked], {**variables, "add_generation_prompt": False}
         )
-        text, found, _ = whole.partition(end)
+        before, found, _ = whole.partition(mark)
         if not found:
             raise InvalidRequestError("The chat template leaves out the message to continue.")
-        own = text[-len(last["content"]) - len(THINK_END) - 2 :]
-        return Prompt(text, self._thinking(own, is_new=not last["content"]))
+        own, opening = last["content"] or "", before.rstrip()[-len(THINK_END) :]
+        if self._can_think and (thought := last.get("reasoning_content")):
+            own = THINK_BEGIN + thought + (THINK_END + own if own else "")
+        if opening.endswith(THINK_BEGIN):
+            own = own.removeprefix(THINK_BEGIN)
+        elif opening == THINK_END:
+            own = own.rpartition(THINK_END)[2]
+        return Prompt(before + own, self._thinking(opening + own, is_new=not own))
 
     def _thinking(self, ending: str, is_new: bool) -> Thinking:
         """Only the prompt's ending counts, as a user may well write of these tags."""
@@ -67,17 +80,20 @@ class ChatFormat:
             return "open"
         return "possible" if self._can_think and is_new and THINK_END not in ending else "closed"
 
-    def _detect_tools(self) -> tuple[ToolFormat | None, bool]:
-        """Some templates paste a call's arguments in, and some encode them first."""
+    def _detect_tools(self) -> tuple[ToolFormat | None, bool, str | None]:
+        """Some templates paste a call's arguments in, and some encode them first. Some write calls
+        only for a turn whose content is null."""
         function = {"name": _SAMPLE_NAME, "arguments": _SAMPLE_ARGUMENTS}
         call = {"id": "call_0", "type": "function", "function": function}
-        as_text = {"role": "assistant", "content": "", "tool_calls": [call]}
-        for parses, message in [(False, as_text), (True, _with_parsed_arguments(as_text))]:
-            rendered = self._try([_QUESTION, message])
+        for content, parses in product(["", None], [False, True]):
+            message = {"role": "assistant", "content": content, "tool_calls": [call]}
+            rendered = self._try(
+                [_QUESTION, _with_parsed_arguments(message) if parses else message]
+            )
             for known in FORMATS:
                 if known.call(_SAMPLE_NAME, _SAMPLE_ARGUMENTS) in rendered:
-                    return known, parses
-        return None, True  # as transformers' own templates expect
+                    return known, parses, content
+        return None, True, ""  # as transformers' own templates expect
 
     def _try(self, messages: list[Message], **variables: Any) -> str:
         with contextlib.suppress(InvalidRequestError):
@@ -93,6 +109,7 @@ def _with_parsed_arguments(message: Message) -> Message:
     def parsed(call: dict[str, Any]) -> dict[str, Any]:
         with contextlib.suppress(ValueError, RecursionError):  # a model may have written anything
             arguments = json.loads(call["function"]["arguments"] or "{}")
+            json.dumps(arguments, ensure_ascii=False).encode()  # refuses half a character
             return call | {"function": call["function"] | {"arguments": arguments}}
         return call
 

@@ -28,3 +28,9 @@ def test_the_kernel_report_counts_two_operations_for_each_weight_and_row(checkpo
         dense[work]["gflop_per_s"] / dense[work]["gb_per_s"] for work in ("1 stream", "16 streams")
     )
     assert 0.5 < one <= 1 and many == pytest.approx(16 * one)  # padding makes it less than 1
+
+
+def test_every_transport_is_measured_beside_the_ceiling():
+    report = json.loads(run("bench", "transfer", "--blocks=4", "--rounds=1", "--json").stdout)
+    names = [name.partition("/")[0] for name in report["gb_per_s"]]
+    assert names == ["scattered memcpy", "ucx", "tcp", "checksums"]

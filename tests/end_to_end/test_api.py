@@ -339,3 +339,9 @@ def test_one_request_id_runs_through_every_services_log_and_cannot_forge_a_line(
     assert response.headers["x-request-id"] == "cmpl-a%0Ab%20outcome%3Dx"
     for service in ("router", "decode", "prefill"):
         cluster.expect(f"{service}: request=cmpl-a%0Ab%20outcome%3Dx ")
+
+
+def test_echoed_offsets_point_into_the_text_though_a_bos_was_added(cluster):
+    (choice,) = cluster.complete("the quick fox", echo=True, max_tokens=0)["choices"]
+    bos, *tokens = zip(choice["logprobs"]["tokens"], choice["logprobs"]["text_offset"], strict=True)
+    assert bos == ("<bos>", 0) and all(choice["text"].startswith(t, at) for t, at in tokens)

@@ -97,6 +97,8 @@ def chat(site, **fields):
 def test_t1_t2_reasoning_is_split_out_and_stop_strings_act_only_after_it(site):
     seed = dictate(site, "the fox 狐 END</think>a dog END more")
     assert chat(site, seed=seed, stop=["END"])[:4] == ("the fox 狐 END", "a dog ", [], "stop")
+    spaced = dictate(site, "so</think>\n\na dog\nmore")
+    assert chat(site, seed=spaced, stop=["\n"])[:2] == ("so", "\n\na dog")
     assert chat(site, seed=seed, max_tokens=2) == ("the fox", "", [], "length", (2, 2))
 
 

@@ -16,7 +16,14 @@ from tokenizers import Tokenizer
 from splitserve.client import Client
 from splitserve.errors import UserError
 from splitserve.security import Security
-from splitserve.v1 import decode_pb2, prefill_pb2, registry_pb2, router_pb2, worker_pb2
+from splitserve.v1 import (
+    decode_pb2,
+    multiplex_pb2,
+    prefill_pb2,
+    registry_pb2,
+    router_pb2,
+    worker_pb2,
+)
 from tests.support.cluster import Cluster, Service, random_prompt, run
 
 KEY, SECRET = "client-key", "inner-secret"
@@ -102,7 +109,7 @@ def test_every_call_but_health_needs_its_key(locked, certificate):
     )
     trust = grpc.ssl_channel_credentials(certificate[0].read_bytes())
     with grpc.secure_channel(locked.router, trust) as router:
-        for method in [*methods(router_pb2), reflection]:
+        for method in [*methods(router_pb2, multiplex_pb2), reflection]:
             assert code_of(router, method, None) == code_of(router, method, "wrong") == refused
             assert code_of(router, method, KEY) != refused
         (join,) = methods(registry_pb2)
@@ -115,7 +122,7 @@ def test_every_call_but_health_needs_its_key(locked, certificate):
         listening = psutil.Process(locked.workers(role)[0]["pids"][0]).net_connections("tcp6")
         (port,) = {socket.laddr.port for socket in listening if socket.status == "LISTEN"}
         with grpc.insecure_channel(f"127.0.0.1:{port}") as worker:
-            for method in methods(own, worker_pb2):
+            for method in methods(own, worker_pb2, multiplex_pb2):
                 assert code_of(worker, method, None) == code_of(worker, method, KEY) == refused
 
 
@@ -176,3 +183,8 @@ def test_the_status_page(locked):
         assert page.title() == "splitserve" and not problems
         assert all(url.startswith(locked.url) for url in asked)
         browser.close()
+
+
+def test_a_router_with_a_key_does_not_let_strangers_join():
+    refused = run("router", "--host=0.0.0.0", "--grpc-port=0", f"--api-key={KEY}")
+    assert refused.returncode == 1 and "needs --secret" in refused.stderr

@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from splitserve.bench.routing import pooled_hits, read_trace
+from splitserve.bench.datasets import read_trace
+from splitserve.bench.routing import pooled_hits
 from tests.support.checkpoints import make_checkpoint
 from tests.support.cluster import cached_tokens
 from tests.support.site import TRACE, Site

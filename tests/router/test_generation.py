@@ -42,7 +42,7 @@ def run(checkpoints, replicas, dies, answers=1):
     job = prepare(GenerateRequest(prompt_token_ids=[5, 6], n=answers), model, 99)
 
     class Call:
-        def __init__(self, request, metadata):
+        def __init__(self, request):
             self.worker = request.worker_id
 
         def cancel(self):
@@ -56,8 +56,7 @@ def run(checkpoints, replicas, dies, answers=1):
                     raise grpc.aio.AioRpcError(grpc.StatusCode.UNAVAILABLE, None, None)
                 yield DecodeReply(tokens=[7], finish_reason=finish)
 
-    channel = SimpleNamespace(unary_stream=lambda *_, **__: Call)
-    channels = SimpleNamespace(use=lambda address: contextlib.nullcontext(channel), metadata=())
+    channels = SimpleNamespace(call=lambda _, request, kind: contextlib.nullcontext(Call(request)))
     generation = Generation(
         job, Placer(store, "cache-aware"), channels, Metrics("r", None), lambda _: asyncio.sleep(0)
     )

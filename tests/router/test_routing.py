@@ -8,7 +8,8 @@ from itertools import count, islice
 
 import pytest
 
-from splitserve.bench.routing import Arrival, read_trace, replay
+from splitserve.bench.datasets import Arrival, read_trace
+from splitserve.bench.routing import replay
 from splitserve.blocks import BlockHashes
 from splitserve.router.placement import Placer
 from splitserve.router.store import Member, MemoryStore

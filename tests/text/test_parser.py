@@ -116,3 +116,25 @@ def test_a_continued_turn_ends_the_prompt(variables, thinking):
     begun = {"role": "assistant", "content": "It means "}
     prompt = chat_format("V3.1").render([QUESTION, begun], [], variables, continues=True)
     assert prompt.text.endswith("think>It means ") and prompt.thinking == thinking
+
+
+@pytest.mark.parametrize(
+    "begun",
+    [{"content": "<think>so</think>It is"}, {"reasoning_content": "so", "content": "It is"}],
+)
+@pytest.mark.parametrize("name", ["V3.1", "R1-like"])
+def test_a_continued_turn_keeps_its_finished_reasoning(name, begun):
+    messages = [QUESTION, {"role": "assistant"} | begun]
+    prompt = chat_format(name).render(messages, [], {"thinking": True}, continues=True)
+    assert prompt.text.endswith("<think>so</think>It is") and prompt.thinking == "closed"
+
+
+def test_t4_a_template_that_wants_null_content_and_arguments_with_half_a_character():
+    source = V3_1_TEMPLATE.replace("'' + m.content", "m.content or ''")
+    source = source.replace("'tool_calls' in m", "m.content is none")
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": r'["\ud83d"]'}}
+    chat = ChatFormat(ChatTemplate(source, {}))
+    prompt = chat.render(
+        [QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}], [], {}
+    )
+    assert chat.tools is V3_1 and b"ud83d" in prompt.text.encode()

@@ -1,0 +1,111 @@
+"""What a gateway and a router cost: real ones on one core, before a worker with no model."""
+
+import asyncio
+import os
+import random
+import statistics
+from dataclasses import asdict
+from typing import Any, cast
+
+import psutil
+
+from splitserve.bench.load import Outcome, Server, run_load
+from splitserve.bench.workloads import FIRST_TOKEN, Workload
+from splitserve.blocks import blocks_for
+from splitserve.decode.service import add_decode_service
+from splitserve.engine.block_pool import BlockPool
+from splitserve.engine.engine import Answers, Engine
+from splitserve.engine.sampling import Token
+from splitserve.engine.scheduler import Limits, Scheduler
+from splitserve.engine.sequence import Chunk
+from splitserve.errors import UserError
+from splitserve.rpc import Server as GrpcServer
+from splitserve.security import Security
+from splitserve.text.files import TextFiles
+from splitserve.v1.registry_pb2 import ROLE_DECODE, ModelText, ReplicaInfo
+from splitserve.v1.worker_pb2_grpc import add_WorkerServicer_to_server
+from splitserve.worker.replica import Replica, WorkerService
+from splitserve.worker.reporter import Reporter
+from splitserve.worker.team import Team
+
+_BLOCK_SIZE, _CONTEXT, _WAVES = 16, 512, 5
+
+
+class _NoModel:
+    is_awaited = False
+    late_compiles = 0
+
+    def __init__(self, vocab_size: int) -> None:
+        self._tokens = [Token(token) for token in range(FIRST_TOKEN, vocab_size)]
+
+    async def start(self, chunks: list[Chunk]) -> Answers:
+        loop = asyncio.get_running_loop()
+        tokens: Any = random.choices(self._tokens, k=sum(bool(chunk.draw) for chunk in chunks))
+        answers: Answers = loop.create_future()
+        loop.call_soon(answers.set_result, tokens)
+        return answers
+
+
+async def _join(router: str, text: TextFiles, vocab_size: int, streams: int) -> list[Any]:
+    """Returns what must be kept for the worker to go on."""
+    server, security = GrpcServer("127.0.0.1", 0, ["Decode", "Worker"], Security()), Security()
+    info = ReplicaInfo(
+        worker_id="decode-no-model", replicas=1, role=ROLE_DECODE, model_name="none",
+        address=f"127.0.0.1:{server.port}", vocab_size=vocab_size, block_size=_BLOCK_SIZE,
+        max_model_len=_CONTEXT,
+    )  # fmt: skip
+    pool, model = BlockPool(streams * blocks_for(_CONTEXT, _BLOCK_SIZE)), _NoModel(vocab_size)
+    most = streams * _CONTEXT
+    engine = Engine(Scheduler(pool, Limits(_BLOCK_SIZE, streams, most, 1, most)), model)
+    replica, sent = (
+        Replica(info, engine, cast(Team, model), text, security, 0, "none"),
+        asdict(text),
+    )
+    add_decode_service(replica, server, 0)
+    add_WorkerServicer_to_server(
+        WorkerService(replica, ModelText(**sent), lambda: None), server.grpc
+    )
+    await server.grpc.start()
+    reporter = Reporter(replica, ModelText(**sent))
+    tasks = [asyncio.create_task(work) for work in (engine.run(), reporter.stay_joined(router))]
+    await reporter.joined.wait()
+    return [server, tasks]
+
+
+async def measure(
+    url: str, router: str, pids: list[int], text: TextFiles, vocab_size: int, streams: int
+) -> dict[str, Any]:
+    worker = await _join(router, text, vocab_size, streams)
+    services = list(map(psutil.Process, pids))
+
+    async def run(requests: int, concurrency: int, tokens: int) -> tuple[list[Outcome], float]:
+        workload = Workload(
+            requests=requests, concurrency=concurrency, input_len=32, output_len=tokens,
+            vocab_size=vocab_size, seed=random.getrandbits(32),
+        )  # fmt: skip
+        outcomes, seconds = await run_load(Server(url), workload.lanes(), None)
+        if failure := next((outcome.failure for outcome in outcomes if outcome.failure), None):
+            raise UserError(f"A request failed: {failure}")
+        return outcomes, seconds
+
+    alone, _ = await run(200, 1, 1)
+    outcomes, seconds = await run(512, 128, 128)
+    resident = []
+    for _ in range(_WAVES):
+        await run(streams, streams, 64)
+        resident.append(sum(service.memory_info().rss for service in services) / 2**20)
+    await worker[0].grpc.stop(None)
+    return {
+        "request_ms": 1000 * statistics.median(o.event_times[0] - o.sent_at for o in alone),
+        "tokens_per_s": sum(outcome.output_tokens for outcome in outcomes) / seconds,
+        "events_per_s": sum(len(outcome.event_times) for outcome in outcomes) / seconds,
+        "streams": streams,
+        "resident_mib": resident,
+    }
+
+
+def split_cores() -> tuple[set[int], set[int]]:
+    """One for the gateway and the router, and the others for the worker and the clients."""
+    if not hasattr(os, "sched_getaffinity") or len(cores := os.sched_getaffinity(0)) < 2:
+        raise UserError("This benchmark needs Linux and two cores.")
+    return {min(cores)}, cores - {min(cores)}
