@@ -48,7 +48,8 @@ async def run_load(
     """An outcome for each request sent, and the time until the last ended."""
     outcomes: list[Outcome] = []
     async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),  # before servers close them
+        # Some servers close a connection after a stream, which would fail the next request on it.
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
         timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=server.timeout),
         headers={"Authorization": f"Bearer {server.api_key}"} if server.api_key else None,
         read_bufsize=1 << 20,
