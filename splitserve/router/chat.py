@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from splitserve.errors import InvalidRequestError
 from splitserve.limits import MAX_JSON_DEPTH, MAX_SCHEMA_BYTES, MAX_TOOLS, check_range
-from splitserve.text.chat import ChatFormat, Message, Prompt
+from splitserve.text.chat import ChatFormat, Prompt
 from splitserve.text.grammar import Grammar
+from splitserve.text.history import Message
 from splitserve.text.parser import THINK_END, Thinking
 from splitserve.text.tokenizer import Tokenizer
 from splitserve.text.tools import Tool, ToolFormat
@@ -59,7 +60,8 @@ def read_tools(request: GenerateRequest, chat: ChatFormat) -> Toolbox:
     if tools and not (request.messages and chat.tools):
         raise InvalidRequestError(
             "tools need messages, and a chat template that writes calls in a form that splitserve "
-            "knows: DeepSeek-V3's or V3.1's. Send none, or start the server with --chat-template."
+            "knows: DeepSeek's, from V3 to V4, or Kimi-K2's. Send none, or start the server with "
+            "--chat-template."
         )
     named = request.required_tool
     required = [tool for tool in tools if named in ("", tool.name)]

@@ -8,11 +8,10 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from splitserve.errors import InvalidRequestError
+from splitserve.text.history import Message, with_call_ids, with_results_in_order
 from splitserve.text.parser import THINK_BEGIN, THINK_END, Thinking
 from splitserve.text.template import ChatTemplate
-from splitserve.text.tools import FORMATS, Tool, ToolFormat
-
-Message = dict[str, Any]  # as in OpenAI's API, with a call's arguments as JSON text
+from splitserve.text.tools import FORMATS, DsmlFormat, NumberedFormat, Tool, ToolFormat
 
 _QUESTION = {"role": "user", "content": "?"}
 _SAMPLE_NAME, _SAMPLE_ARGUMENTS = "sample_tool", '{"key": 1}'
@@ -42,13 +41,14 @@ class ChatFormat:
         continues: bool = False,
     ) -> Prompt:
         """With `continues`, the prompt ends inside the last message."""
+        messages = _with_calls_tied(messages, self.tools)
         if self._parses_arguments:
             messages = [_with_parsed_arguments(message) for message in messages]
         if self._no_content is None:
             messages = [m | {"content": None} if "tool_calls" in m else m for m in messages]
-        if tools and self._lists_tools:
+        if tools:
             variables = {**variables, "tools": _as_openai(tools)}
-        elif tools and self.tools:
+        if tools and self.tools and not self._lists_tools:
             messages = _with_system_text(messages, self.tools.instructions(tools))
         if not continues:
             text = self._template.render(messages, variables)
@@ -87,11 +87,11 @@ class ChatFormat:
         call = {"id": "call_0", "type": "function", "function": function}
         for content, parses in product(["", None], [False, True]):
             message = {"role": "assistant", "content": content, "tool_calls": [call]}
-            rendered = self._try(
-                [_QUESTION, _with_parsed_arguments(message) if parses else message]
-            )
+            history = [_QUESTION, _with_parsed_arguments(message) if parses else message]
             for known in FORMATS:
-                if known.call(_SAMPLE_NAME, _SAMPLE_ARGUMENTS) in rendered:
+                rendered = self._try(_with_calls_tied(history, known))
+                written = known.calls_begin, known.call(_SAMPLE_NAME, _SAMPLE_ARGUMENTS)
+                if all(part in rendered for part in written):
                     return known, parses, content
         return None, True, ""  # as transformers' own templates expect
 
@@ -103,6 +103,12 @@ class ChatFormat:
 
 def _as_openai(tools: list[Tool]) -> list[dict[str, Any]]:
     return [{"type": "function", "function": tool._asdict()} for tool in tools]
+
+
+def _with_calls_tied(messages: list[Message], form: ToolFormat | None) -> list[Message]:
+    if isinstance(form, NumberedFormat):  # the model copies the form of the ids that it sees
+        return with_call_ids(messages, form.call_id)
+    return with_results_in_order(messages) if isinstance(form, DsmlFormat) else messages
 
 
 def _with_parsed_arguments(message: Message) -> Message:

@@ -7,14 +7,17 @@ from typing import Any, Self
 
 from splitserve.errors import UserError
 from splitserve.jsonfile import read_json_object, read_text
+from splitserve.text import tiktoken_model
 
 TEXT_FILES = (
     "tokenizer.json",
+    "tiktoken.model",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "generation_config.json",
 )
+_BUILT_IN_CHATS = ("deepseek_v32", "deepseek_v4")  # published as Python, which is never run
 _DEFAULT_RANGES = {
     "temperature": (0, 100), "top_p": (0, 1), "top_k": (-1, 2**31), "min_p": (0, 1),
     "repetition_penalty": (0.01, 100), "max_new_tokens": (1, 2**31),
@@ -46,9 +49,17 @@ class TextFiles:
             for name in ("config.json", "generation_config.json")
             for token in _token_ids(optional(name).get("eos_token_id"), folder / name)
         }
-        tokenizer = json.dumps(read_json_object(folder / "tokenizer.json"), separators=(",", ":"))
+        tokenizer = json.dumps(_tokenizer(folder, settings), separators=(",", ":"))
         defaults = _sampling_defaults(optional("generation_config.json"), folder)
-        return cls(tokenizer, _chat_template(folder, settings), special, sorted(eos), defaults)
+        template = _chat_template(folder, settings) or _built_in_template(optional("config.json"))
+        return cls(tokenizer, template, special, sorted(eos), defaults)
+
+
+def _tokenizer(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    usual, ranks = folder / "tokenizer.json", folder / "tiktoken.model"
+    if ranks.exists() and not usual.exists():
+        return tiktoken_model.convert(ranks, settings.get("added_tokens_decoder"))
+    return read_json_object(usual)
 
 
 def _sampling_defaults(settings: dict[str, Any], folder: Path) -> dict[str, float]:
@@ -75,3 +86,10 @@ def _chat_template(folder: Path, settings: dict[str, Any]) -> str:
         named = {t.get("name"): t.get("template") for t in template if isinstance(t, dict)}
         template = named.get("default")
     return template if isinstance(template, str) else ""
+
+
+def _built_in_template(config: dict[str, Any]) -> str:
+    if (model_type := config.get("model_type")) not in _BUILT_IN_CHATS:
+        return ""
+    source = read_text(Path(__file__).with_name("deepseek.jinja"))
+    return f"{{% set model_type = '{model_type}' %}}\n{source}"

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from typing import Literal
 
+from splitserve.text.dsml import Output, ParameterReader
 from splitserve.text.stops import start_of_partial
-from splitserve.text.tools import ToolFormat
+from splitserve.text.tools import DsmlFormat, ToolFormat
 
 THINK_BEGIN, THINK_END = "<think>", "</think>"
 
@@ -35,10 +36,13 @@ class AnswerParser:
     def __init__(self, thinking: Thinking, tools: ToolFormat | None) -> None:
         self.part = _FIRST_PARTS[thinking]
         self._held = ""
+        self._tools = tools
+        self._parameters: ParameterReader | None = None  # while in a call that is not JSON
         self._exits = {Part.REASONING: {THINK_END: Part.TEXT}, Part.TEXT: {}}
         if tools:
+            openings = tools.calls_begin, tools.lead + tools.calls_begin
             self._exits |= {
-                Part.TEXT: {tools.calls_begin: Part.BETWEEN_CALLS},
+                Part.TEXT: dict.fromkeys(openings, Part.BETWEEN_CALLS),
                 Part.BETWEEN_CALLS: {tools.before_name: Part.NAME, tools.calls_end: Part.TEXT},
                 Part.NAME: {tools.after_name: Part.ARGUMENTS},
                 Part.ARGUMENTS: dict.fromkeys(tools.endings, Part.BETWEEN_CALLS),
@@ -52,7 +56,10 @@ class AnswerParser:
             at, marker = found
             yield from self._release(at)
             if self.part is Part.ARGUMENTS:
+                yield from self._end_parameters(is_whole=True)
                 yield Part.BETWEEN_CALLS, ""
+            elif self.part is Part.NAME and isinstance(self._tools, DsmlFormat):
+                self._parameters = ParameterReader()
             self._held, self.part = self._held[len(marker) :], self._exits[self.part][marker]
         if self.part not in (Part.BETWEEN_CALLS, Part.NAME):
             partials = (start_of_partial(self._held, marker) for marker in self._exits[self.part])
@@ -63,6 +70,12 @@ class AnswerParser:
         if self.part in (Part.UNDECIDED, Part.NAME):
             self.part = Part.TEXT
         yield from self._release(len(self._held))
+        yield from self._end_parameters(is_whole=False)
+
+    def _end_parameters(self, is_whole: bool) -> Iterator[Piece]:
+        if self._parameters:
+            yield from map(_as_piece, self._parameters.rest(is_whole))
+            self._parameters = None
 
     def _decide(self) -> bool:
         opening = self._held.lstrip()
@@ -78,10 +91,16 @@ class AnswerParser:
 
     def _release(self, length: int) -> Iterator[Piece]:
         text, self._held = self._held[:length], self._held[length:]
-        if self.part is Part.NAME:
-            yield Part.NAME, text.strip()
+        if self._parameters:
+            yield from map(_as_piece, self._parameters.push(text))
+        elif self._tools and self.part is Part.NAME:
+            yield Part.NAME, self._tools.name_in(text)
         elif self.part is Part.BETWEEN_CALLS:
             if text.strip():
                 yield Part.TEXT, text
         elif text:
             yield self.part, text
+
+
+def _as_piece(output: Output) -> Piece:
+    return Part.TEXT if output.is_stray else Part.ARGUMENTS, output.text

@@ -5,17 +5,9 @@ import re
 import tokenizers
 
 from splitserve.errors import UserError
+from splitserve.text.byte_level import BYTE_OF
 from splitserve.text.files import TextFiles
 
-
-def _byte_of_character() -> dict[str, int]:
-    """Byte-level vocabularies spell printable bytes as themselves and the rest from U+0100 up."""
-    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    others = [byte for byte in range(256) if byte not in printable]
-    return {chr(b): b for b in printable} | {chr(0x100 + i): b for i, b in enumerate(others)}
-
-
-_BYTE_OF = _byte_of_character()
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -55,7 +47,7 @@ class Tokenizer:
             return str(self._added[token]).encode()
         piece: str = self._backend.id_to_token(token) or ""
         if self._is_byte_level:
-            return b"".join(bytes([_BYTE_OF[c]]) if c in _BYTE_OF else c.encode() for c in piece)
+            return b"".join(bytes([BYTE_OF[c]]) if c in BYTE_OF else c.encode() for c in piece)
         if byte := _FALLBACK_BYTE.fullmatch(piece):
             return bytes.fromhex(byte[1])
         return piece.replace("▁", " ").encode()

@@ -8,7 +8,8 @@ import openai
 import pytest
 from tokenizers import Tokenizer
 
-from splitserve.text.tools import V3, V3_1
+from splitserve.text.files import TextFiles
+from splitserve.text.tools import V3, V3_1, V4
 from tests.support.checkpoints import EOS, MARKERS, R1_TEMPLATE, V3_1_TEMPLATE, write_tokenizer
 from tests.support.cluster import in_parallel
 from tests.support.site import Site
@@ -212,3 +213,24 @@ def test_a_schema_survives_failover_and_preemption(site):
         jsonschema.validate(json.loads(reply.choices[0].message.content), SCHEMA)
     site.wait_until_clean()
     assert site.counter("decode", "preemptions") > 0
+
+
+def test_dsml_calls_reach_the_client_as_json(checkpoints, tmp_path):
+    write_tokenizer(tmp_path, template="")
+    (tmp_path / "config.json").write_text('{"model_type": "deepseek_v4"}')
+    model = shutil.copytree(checkpoints["v3"], tmp_path / "model")
+    write_tokenizer(
+        model, ["<think>", "</think>", *V4.markers], TextFiles.read(tmp_path).chat_template
+    )
+    with Site(tmp_path, model, worker_flags=["--kv-cache-tokens=2048"]) as site:
+        site.add_workers("decode")
+        site.tokenizer = Tokenizer.from_file(f"{model}/tokenizer.json")
+        site.sdk = openai.OpenAI(base_url=f"{site.url}/v1", api_key="none", max_retries=0)
+        call = "go", json.dumps({"city": '"東京" <b>\n' * 2 + "..", "days": 2}, ensure_ascii=False)
+        block = V4.lead + V4.calls(V4.call(*call))
+        seed = dictate(site, f"hm</think>Sure.{block}")
+        assert chat(site, seed=seed, tools=TOOLS)[:4] == ("hm", "Sure.", [call], "tool_calls")
+        # The model tries to say more than the grammar allows.
+        seed = dictate(site, f"hm</think>{block} and more")
+        required = chat(site, seed=seed, tools=TOOLS, tool_choice="required")
+        assert required[:4] == ("hm", "", [call], "tool_calls")
