@@ -3,10 +3,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PROTOS := $(wildcard proto/splitserve/v1/*.proto)
+FAMILY_TESTS := tests/end_to_end/test_family_handoffs.py tests/end_to_end/test_drafting.py
 PROTOC = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto $(PROTOS) \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
-.PHONY: run test chaos compile-check gpu-check lint format proto install
+.PHONY: run test chaos family-check compile-check gpu-check lint format proto install
 
 run: $(INSTALLED)
 	@exec $(BIN)/splitserve up $(ARGS)
@@ -15,7 +16,11 @@ test: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
 chaos: $(INSTALLED)
-	$(BIN)/python -m pytest -m slow --timeout=1200 --capture=no tests/end_to_end $(ARGS)
+	$(BIN)/python -m pytest -m slow --timeout=1200 --capture=no tests/end_to_end \
+		$(addprefix --ignore=,$(FAMILY_TESTS)) $(ARGS)
+
+family-check: $(INSTALLED)
+	$(BIN)/python -m pytest -m "slow or not slow" --timeout=1200 $(FAMILY_TESTS) $(ARGS)
 
 compile-check: $(INSTALLED)
 	$(BIN)/python -m pytest -m slow --timeout=1200 --capture=no tests/kernels $(ARGS)

@@ -8,10 +8,13 @@ HASH_BYTES = 16  # cryptographic, as a crafted collision would serve one user an
 
 
 class BlockHashes:
-    """The hashes of a growing sequence's full blocks. Each covers the salt and all before it."""
+    """The hashes of a growing sequence's full blocks. Each covers the salt and all before it.
 
-    def __init__(self, block_size: int, salt: str = "") -> None:
-        self._block_size = block_size
+    With `lookahead`, a block's entries depend on that many later tokens, so its hash does too.
+    """
+
+    def __init__(self, block_size: int, salt: str = "", lookahead: int = 0) -> None:
+        self._block_size, self._lookahead = block_size, lookahead
         salted = blake2b(salt.encode(), digest_size=HASH_BYTES).digest()
         self._chain = blake2b(key=salted, digest_size=HASH_BYTES)
         self._hashes: list[bytes] = []
@@ -20,10 +23,11 @@ class BlockHashes:
         """`tokens` must extend those of earlier calls."""
         size, chain = self._block_size, self._chain
         start = len(self._hashes) * size
-        if len(tokens) >= start + size:
+        if len(tokens) >= start + size + self._lookahead:
             data, step = array("I", tokens[start:]).tobytes(), 4 * size
-            for end in range(step, len(data) + 1, step):
-                chain.update(data[end - step : end])
+            span = step + 4 * self._lookahead
+            for at in range(0, len(data) - span + 1, step):
+                chain.update(data[at : at + span])
                 self._hashes.append(chain.digest())
         return self._hashes
 

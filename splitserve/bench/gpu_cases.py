@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from splitserve.blocks import blocks_for
-from splitserve.engine.runner import make_pages
+from splitserve.engine.batches import make_pages
 from splitserve.engine.sequence import Chunk
 from splitserve.kernels.formats import FP8_BLOCK, ceil_div
 from splitserve.kernels.fp8 import FP8, Fp8Matrix, Matrix, encode_entries
@@ -17,7 +17,7 @@ from splitserve.kernels.gpu.backend import TritonKernels
 from splitserve.kernels.interface import Kernels, Pages
 
 _BLOCK = 16
-_GATE = Gate(256, 8, 8, 4, 2, True, True, 2.5)
+_GATE = Gate(256, 8, 8, 4, 2, "sigmoid", True, 2.5)
 
 Call = Callable[[], Tensor]
 

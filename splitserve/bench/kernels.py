@@ -16,12 +16,13 @@ from splitserve.engine.runner import Runner
 from splitserve.engine.sampling import Draw, Sampling
 from splitserve.engine.sequence import Chunk
 from splitserve.kernels.cpu import library
-from splitserve.kernels.cpu.backend import CpuKernels, PackedWeight, allocate
+from splitserve.kernels.cpu.backend import CpuKernels, PackedWeight
+from splitserve.kernels.cpu.memory import allocate
 from splitserve.kernels.interface import Kernels
 from splitserve.kernels.reference import ReferenceKernels
+from splitserve.model.assemble import whole_model
 from splitserve.model.cache import KvCache
 from splitserve.model.config import ModelConfig
-from splitserve.model.deepseek import DeepSeek
 from splitserve.model.weights import WeightReader
 
 BLOCK_SIZE = 16
@@ -126,7 +127,7 @@ def _runner(config: ModelConfig, kernels: Kernels[Any], read: WeightReader) -> R
         config.cache_spec("bfloat16", BLOCK_SIZE), range(config.num_hidden_layers), blocks
     )
     cache.memory.view(torch.bfloat16).normal_()
-    return Runner(DeepSeek.whole(config, kernels, read, config.context_length(None)), cache)
+    return Runner(whole_model(config, kernels, read, config.context_length(None)), cache)
 
 
 def measure(

@@ -58,7 +58,7 @@ async def _join(router: str, text: TextFiles, vocab_size: int, streams: int) -> 
     most = streams * _CONTEXT
     engine = Engine(Scheduler(pool, Limits(_BLOCK_SIZE, streams, most, 1, most)), model)
     replica, sent = (
-        Replica(info, engine, cast(Team, model), text, security, 0, "none"),
+        Replica(info, engine, cast(Team, model), text, security, (), "none"),
         asdict(text),
     )
     add_decode_service(replica, server, 0)

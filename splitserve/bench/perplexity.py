@@ -11,13 +11,13 @@ from splitserve.engine.sequence import Chunk
 from splitserve.model.batch import Round
 from splitserve.model.cache import KvCache
 from splitserve.model.cache_spec import CacheDType
-from splitserve.model.deepseek import DeepSeek
+from splitserve.model.decoder import Decoder
 
 _BLOCK_SIZE = 16
 _STEP_TOKENS = 256
 
 
-def perplexity(model: DeepSeek, cache_dtype: CacheDType, tokens: list[int], window: int) -> float:
+def perplexity(model: Decoder, cache_dtype: CacheDType, tokens: list[int], window: int) -> float:
     """Each window of the text starts from an empty cache."""
     blocks = list(range(blocks_for(window, _BLOCK_SIZE)))
     spec = model.config.cache_spec(cache_dtype, _BLOCK_SIZE)

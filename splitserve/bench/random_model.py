@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from splitserve.model.config import ModelConfig, RopeConfig
+from splitserve.model.families.latent import LatentConfig
 from splitserve.model.tensors import expected_tensors
 from splitserve.model.weights import WeightReader
 
-BENCH_CONFIG = ModelConfig(
+BENCH_CONFIG = LatentConfig(
     model_type="deepseek_v3",
     vocab_size=49152,
     hidden_size=1024,

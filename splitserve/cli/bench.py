@@ -36,6 +36,7 @@ def kernels(
     from splitserve.bench.kernels import measure
     from splitserve.bench.random_model import BENCH_CONFIG, RandomWeights
     from splitserve.kernels.cpu.library import usable_instruction_sets
+    from splitserve.model.config import ModelConfig
     from splitserve.model.hub import find_checkpoint
     from splitserve.model.weights import CheckpointReader, WeightReader
     from splitserve.worker.resources import usable_cores
@@ -46,6 +47,7 @@ def kernels(
         raise UserError(f"--instruction-set must be one of {', '.join(usable)} on this machine.")
     with Console(stderr=True).status("Measuring, which takes about a minute"):
         read: WeightReader
+        config: ModelConfig
         if model is None:
             config, read = BENCH_CONFIG, RandomWeights(BENCH_CONFIG)
         else:
@@ -131,7 +133,7 @@ def perplexity(
 
     from splitserve.bench.perplexity import perplexity
     from splitserve.kernels.select import select_kernels
-    from splitserve.model.deepseek import DeepSeek
+    from splitserve.model.assemble import whole_model
     from splitserve.model.find import find_model
     from splitserve.model.weights import CheckpointReader
     from splitserve.text.files import TextFiles
@@ -145,7 +147,7 @@ def perplexity(
         raise UserError(f"{text} has fewer than two tokens.")
     config, backend = checkpoint.config, select_kernels("auto", torch.float32, usable_cores())
     window = min(window, config.context_length(None))
-    loaded = DeepSeek.whole(config, backend, CheckpointReader(checkpoint), window)
+    loaded = whole_model(config, backend, CheckpointReader(checkpoint), window)
     print(f"Perplexity of {len(tokens):,} tokens, in windows of {window:,}")
     for dtype in ("float32", "bfloat16", "fp8"):
         size, value = (

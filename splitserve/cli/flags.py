@@ -13,7 +13,7 @@ from typer import Argument, BadParameter, Option
 
 from splitserve.errors import UserError
 from splitserve.logs import LogFormat, set_up_logging
-from splitserve.planner.options import CacheDTypeChoice, DTypeChoice, Options
+from splitserve.planner.options import CacheDTypeChoice, DraftChoice, DTypeChoice, Options
 from splitserve.router.policy import PolicyName
 from splitserve.security import Security
 from splitserve.worker.settings import KernelChoice, TransportName
@@ -93,8 +93,14 @@ class MemoryFlags:
         float, _memory("The share of a GPU's memory to use.", min=0.01, max=1)
     ] = 0.9
     enforce_eager: Annotated[
-        bool, Option("--enforce-eager", help="Use no CUDA graphs.", rich_help_panel="Memory")
+        bool, Option("--enforce-eager", help="Replay no recorded steps.", rich_help_panel="Memory")
     ] = False
+    speculative_tokens: Annotated[
+        int, _engine("Tokens to draft for each step. Give prefill the same.", min=0, max=16)
+    ] = 0
+    speculative_method: Annotated[
+        DraftChoice, _engine("auto drafts with the MTP layer if there is one, else by lookup.")
+    ] = "auto"
 
     def options(self) -> Options:
         if 1 in (self.kv_cache_tokens, self.max_model_len):

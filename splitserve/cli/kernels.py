@@ -33,7 +33,7 @@ def compile_kernels(
 ) -> None:
     """Compile every GPU kernel that a worker with these flags needs. It needs no GPU."""
     from splitserve.kernels.gpu.store import KernelStore
-    from splitserve.model.config import read_config
+    from splitserve.model.families import read_config
     from splitserve.model.hub import find_config
     from splitserve.planner.plan import why_illegal
 

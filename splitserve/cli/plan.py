@@ -32,7 +32,7 @@ def plan(
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of tables.")] = False,
 ) -> None:
     """Show each rank's memory under a layout, from the config alone. Fails if it does not fit."""
-    from splitserve.model.config import read_config
+    from splitserve.model.families import read_config
     from splitserve.model.hub import find_config
     from splitserve.model.tensors import count_parameters
     from splitserve.planner.advice import refusal
@@ -55,9 +55,10 @@ def plan(
         if problem:
             problems.append(refusal(config, layout, options, lambda _: device, problem))
     problems = list(dict.fromkeys(problems))
+    spec = options.with_drafting(config).cache_spec(options.cache_dtype(config), options.block_size)
     report = {
         "parameters": count_parameters(config),
-        "kv_bytes_per_token": config.cache_spec(options.cache_dtype(config), 1).token_bytes,
+        "kv_bytes_per_token": spec.token_bytes,
         "fits": not problems,
         "problems": problems,
         "clusters": [_describe(role, plan) for role, plan in plans],
@@ -85,7 +86,7 @@ def _describe(role: str, plan: "Plan") -> dict[str, Any]:
                 "workspace_bytes": rank.workspace_bytes,
                 "graph_bytes": plan.footprint.graphs(Place(plan.layout, index)),  # of the workspace
                 "communication_bytes": rank.communication_bytes,
-                "kv_bytes": rank.block_bytes * plan.blocks,
+                "kv_bytes": rank.block_bytes * plan.blocks + rank.window_bytes,
             }
             for index, rank in enumerate(plan.ranks)
         ],

@@ -40,3 +40,9 @@ def _print_table(cluster: dict[str, Any]) -> None:
     print("\nRequests:", ", ".join(f"{n:,} {name}" for name, n in cluster["requests"].items()))
     prompts, hits = (cluster["prefix_cache"][name] for name in ("prompt_tokens", "hit_tokens"))
     print(f"Prefix cache: {hits:,} of {prompts:,} prompt tokens hit ({hits / max(prompts, 1):.0%})")
+    drafted, accepted = (
+        sum(worker["counters"][f"{name}_tokens"] for worker in cluster["workers"])
+        for name in ("drafted", "accepted")
+    )
+    if drafted:
+        print(f"Drafts: {accepted:,} of {drafted:,} tokens accepted ({accepted / drafted:.0%})")

@@ -9,7 +9,8 @@ from typing import Any
 import grpc
 
 from splitserve.blocks import blocks_for
-from splitserve.engine.sequence import Sequence
+from splitserve.engine.block_pool import BlockPool
+from splitserve.engine.sequence import Sequence, Window
 from splitserve.kvtransfer.transport import Peer, TransferError
 from splitserve.rpc import ChannelPool
 from splitserve.v1.decode_pb2 import DecodeRequest
@@ -59,42 +60,48 @@ class HandoffReader:
             tokens=wanted,
             cache_salt=request.cache_salt,
             first_token=sequence.computed,
+            next_token=sequence.tokens[-1],
         )
         await call.write(HandoffRequest(open=opening))
         accepted = (await _expect(call, "accepted")).accepted
         accepted_at = computed_at = time.monotonic()
         sources = [
-            Source(Peer(s.name, s.endpoint), range(s.first_layer, s.first_layer + s.layer_count))
+            Source(
+                Peer(s.name, s.endpoint),
+                range(s.first_layer, s.first_layer + s.layer_count),
+                s.window_offset,
+            )
             for s in accepted.sources
         ]
         ended = asyncio.get_running_loop().create_future()
         call.add_done_callback(lambda _: ended.set_result(None))
-        filled, end = sequence.computed // size, blocks_for(len(wanted), size)
-        while filled < end:
-            news = (await _expect(call, "blocks")).blocks
-            computed_at = time.monotonic()
-            if news.first_token != filled * size or not 0 < len(news.block_ids) <= end - filled:
-                raise TransferError("prefill announced other blocks than those asked for")
-            ours = sequence.blocks[filled : filled + len(news.block_ids)]
-            copies, self._replica.transport = await self._read(
-                sources, list(news.block_ids), ours, ended
-            )
-            if any(checksums != list(news.checksums) for checksums in copies):
-                self._replica.counters.checksum_failures += 1
-                raise TransferError("a block's checksum does not match")
-            filled += len(ours)
-            self._replica.counters.transferred_bytes += len(ours) * self._replica.block_bytes
+        first, end = sequence.computed // size, blocks_for(len(wanted), size)
+        due = {"blocks": Window(first, sequence.blocks[first:])}
+        if sequence.window:
+            due["window"] = sequence.window.since(first)
+        for step, ours in due.items():
+            while ours.first < end:
+                news = getattr(await _expect(call, step), step)
+                computed_at = time.monotonic() if step == "blocks" else computed_at
+                count = len(news.block_ids)
+                if news.first_token != ours.first * size or not 0 < count <= end - ours.first:
+                    raise TransferError("prefill announced other blocks than those asked for")
+                await self._fetch(sources, news, ours.blocks[:count], step == "window", ended)
+                ours = ours.since(ours.first + count)
         await call.write(
             HandoffRequest(done=HandoffRequest.Done(transport=self._replica.transport))
         )
         await _expect(call, "released")
         return Receipt(accepted.cached_tokens, accepted_at, computed_at)
 
-    async def _read(
-        self, sources: list[Source], theirs: list[int], ours: list[int], ended: asyncio.Future[Any]
-    ) -> tuple[list[list[int]], str]:
+    async def _fetch(
+        self, sources: list[Source], news: HandoffReply.Blocks, ours: list[int], is_window: bool,
+        ended: asyncio.Future[Any],
+    ) -> None:  # fmt: skip
+        replica, scheduler = self._replica, self._replica.engine.scheduler
+        pool = scheduler.windows.pool if scheduler.windows and is_window else scheduler.pool
         reading: asyncio.Future[Any] = asyncio.ensure_future(
-            self._replica.team.read(sources, theirs, ours)
+            replica.team.read(sources, list(news.block_ids), ours, is_window)
         )
         try:
             await asyncio.wait(
@@ -102,28 +109,33 @@ class HandoffReader:
             )
         finally:
             if not reading.done():
-                self._replica.engine.scheduler.pool.quarantine(ours)
-                task = asyncio.create_task(self._outlast(reading, ours))
+                pool.quarantine(ours)
+                task = asyncio.create_task(self._outlast(reading, pool, ours))
                 self._quarantines.add(task)
                 task.add_done_callback(self._quarantines.discard)
             else:
                 reading.exception()  # counts as seen, even if this request was cancelled just now
         if not reading.done():
             raise TransferError("the prefill worker stopped answering in the middle of a read")
-        copies, transport = reading.result()
-        return copies, transport
+        copies, replica.transport = reading.result()
+        if any(checksums != list(news.checksums) for checksums in copies):
+            replica.counters.checksum_failures += 1
+            raise TransferError("a block's checksum does not match")
+        replica.counters.transferred_bytes += len(ours) * replica.block_bytes[is_window]
 
-    async def _outlast(self, reading: asyncio.Future[Any], blocks: list[int]) -> None:
+    async def _outlast(
+        self, reading: asyncio.Future[Any], pool: BlockPool, blocks: list[int]
+    ) -> None:
         """Lifts a quarantine when its read ends. Nobody is left waiting for a long one."""
         engine = self._replica.engine
         await asyncio.wait([reading], timeout=STUCK_SECONDS)
-        stuck = 0 if reading.done() else len(blocks)
+        stuck = len(blocks) if not reading.done() and pool is engine.scheduler.pool else 0
         engine.scheduler.stuck_blocks += stuck
         engine.wake()
         with contextlib.suppress(TransferError):
             await reading
         engine.scheduler.stuck_blocks -= stuck
-        engine.scheduler.pool.lift_quarantine(blocks)
+        pool.lift_quarantine(blocks)
         engine.wake()
 
 

@@ -13,7 +13,6 @@ from urllib.parse import quote
 
 import grpc
 
-from splitserve.blocks import BlockHashes
 from splitserve.decode.guide import AnswerGuide, Vocabulary
 from splitserve.decode.handoff import HandoffReader, Receipt
 from splitserve.engine.sampling import Sampling, Token
@@ -99,7 +98,7 @@ class DecodeService(DecodeServicer):
         hands_off = request.HasField("prefill") and not request.scores_prompt
         return Sequence(
             [*request.prompt, *request.resumed_tokens],
-            BlockHashes(info.block_size, request.cache_salt),
+            self._replica.hashes(request.cache_salt),
             _sampling(request.sampling),
             len(request.prompt),
             self._local_prefill_tokens if hands_off else None,

@@ -59,7 +59,7 @@ class BlockPool:
         self.hold(blocks)
         return blocks
 
-    def release(self, blocks: list[int]) -> None:
+    def release(self, blocks: list[int], is_first_to_go: bool = False) -> None:
         # Last block first, so that a prefix outlives the blocks that depend on it.
         for block in reversed(blocks):
             assert self._holders[block] > 0
@@ -68,6 +68,7 @@ class BlockPool:
                 continue
             if block in self._name_of:
                 self._idle[block] = None
+                self._idle.move_to_end(block, last=not is_first_to_go)
             else:
                 self._free.append(block)
 

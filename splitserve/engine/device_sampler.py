@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from splitserve.engine.runner import Collect, upload
+from splitserve.engine.batches import upload
+from splitserve.engine.runner import Collect
 from splitserve.engine.sampler import GREEDY_BELOW
 from splitserve.engine.sampling import Draw, Token
 from splitserve.kernels.gpu.backend import TritonKernels

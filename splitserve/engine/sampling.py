@@ -50,3 +50,4 @@ class Token:
     id: int
     logprob: float | None = None
     alternatives: tuple[tuple[int, float], ...] = ()
+    drafts: tuple[int, ...] = ()  # the MTP layer's guesses at the tokens after it

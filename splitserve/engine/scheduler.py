@@ -8,11 +8,13 @@ later. Hand-offs are not preempted, but each ends by itself, so the pool cannot 
 from collections import deque
 from dataclasses import dataclass
 from itertools import accumulate, islice
+from typing import Any
 
 from splitserve.blocks import blocks_for
 from splitserve.engine.block_pool import BlockPool
 from splitserve.engine.sampling import Draw, Sampling, Token
 from splitserve.engine.sequence import Chunk, Finish, Sequence, State, Step
+from splitserve.engine.windows import Windows
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Limits:
     max_prompt_tokens_beside_streams: int = 128
     # Schedule a stream's next token before the last is back, so that the device never waits.
     looks_ahead: bool = False
+    draft_tokens: int = 0
+    model_drafts: bool = False  # or else they are looked up in the sequence
 
 
 def _is_stream(sequence: Sequence) -> bool:
@@ -40,6 +44,13 @@ def _is_drawing(sequence: Sequence) -> bool:
     return sequence.state is State.RUNNING and is_sent and has_room
 
 
+def _draw(sequence: Sequence, drafts: list[int]) -> Draw:
+    assert sequence.sampling
+    history = sequence.tokens + drafts if sequence.sampling.has_penalties else []
+    position = len(sequence.tokens) + len(drafts)
+    return Draw(sequence.sampling, position, sequence.prompt_length, history)
+
+
 def _reusable_tokens(sequence: Sequence) -> int:
     if sequence.is_scoring:
         return len(sequence.prompt_scores or ())
@@ -47,8 +58,9 @@ def _reusable_tokens(sequence: Sequence) -> int:
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, limits: Limits) -> None:
+    def __init__(self, pool: BlockPool, limits: Limits, windows: Windows | None = None) -> None:
         self.pool = pool
+        self.windows = windows
         self.limits = limits
         self.waiting: deque[Sequence] = deque()
         self.active: list[Sequence] = []  # those that hold blocks, oldest first
@@ -57,6 +69,8 @@ class Scheduler:
         self.computed_tokens = 0
         self.prompt_tokens = 0
         self.hit_tokens = 0
+        self.drafted_tokens = 0
+        self.accepted_tokens = 0
         self._changed: set[Sequence] = set()
 
     def add(self, sequence: Sequence) -> None:
@@ -107,7 +121,8 @@ class Scheduler:
             if ahead and _is_drawing(sequence):
                 budget -= self._take_unknown(step, sequence)
             elif not sequence.in_flight and self._grow(sequence):
-                budget -= self._take(step, sequence, 1)
+                drafts = self._draft(sequence, budget - (seats - len(step.chunks)))
+                budget -= self._take_stream(step, sequence, drafts)
         if streams:
             budget = min(budget, self.limits.max_prompt_tokens_beside_streams)
         for sequence in self.active:
@@ -129,23 +144,28 @@ class Scheduler:
         """`tokens` answers the step's draws, in order."""
         answers = iter(tokens)
         for sequence, chunk in zip(step.sequences, step.chunks, strict=True):
-            scores = [score for score in islice(answers, len(chunk.scored)) if score]
-            token = next(answers) if chunk.draw else None
-            if scores and sequence.prompt_scores is not None:
-                sequence.prompt_scores[chunk.start :] = scores
-            sequence.in_flight -= len(chunk.tokens)
-            self.computed_tokens += len(chunk.tokens)
-            end = chunk.start + len(chunk.tokens)
-            has_failed = (chunk.draw and token is None) or len(scores) < len(chunk.scored)
-            if end <= len(sequence.tokens) and not has_failed:  # or its token was never taken
-                self._advance(sequence, end)
-            if sequence.state is State.FINISHED:
-                if not sequence.in_flight:
-                    self._release(sequence)
-            elif has_failed:
-                self._finish(sequence, Finish.NOT_A_NUMBER)
-            elif token:
-                self._append(sequence, token)
+            self._settle(sequence, chunk, list(islice(answers, len(chunk.draws))))
+
+    def _settle(self, sequence: Sequence, chunk: Chunk, answers: list[Token | None]) -> None:
+        sequence.in_flight -= len(chunk.tokens)
+        self.computed_tokens += len(chunk.tokens)
+        scored = len(chunk.scored) - chunk.drafted
+        scores, made = answers[:scored], chunk.accepted(answers[scored:])
+        end = chunk.start + len(chunk.tokens) - chunk.drafted
+        if scores and sequence.prompt_scores is not None:
+            sequence.prompt_scores[chunk.start :] = filter(None, scores)
+        finish = None if all(scores) and all(made) else Finish.NOT_A_NUMBER
+        if not finish and end <= len(sequence.tokens):  # or its token was never taken
+            if made and sequence.state is not State.FINISHED:
+                finish = self._append(sequence, made)
+                self.drafted_tokens += chunk.drafted
+                self.accepted_tokens += len(sequence.tokens) - 1 - end
+                end = len(sequence.tokens) - 1
+            self._advance(sequence, end)
+        if sequence.state is not State.FINISHED and finish:
+            self._finish(sequence, finish)
+        elif sequence.state is State.FINISHED and not sequence.in_flight:
+            self._release(sequence)
 
     def _refuse_what_cannot_fit(self) -> None:
         room = self.pool.total - self.stuck_blocks
@@ -161,7 +181,7 @@ class Scheduler:
 
     def _grow(self, sequence: Sequence) -> bool:
         while sequence.state is State.RUNNING:
-            if len(sequence.blocks) == self._blocks_needed(sequence):
+            if len(sequence.blocks) >= self._blocks_needed(sequence):
                 return True
             if self.pool.available:
                 self._add_block(sequence)
@@ -179,17 +199,20 @@ class Scheduler:
         ours = sequence.hashes.of(sequence.tokens)
         for other in self.active:
             at, theirs = other.published, other.hashes.of(other.tokens)
-            is_shared = at < min(reusable, len(theirs)) and theirs[at] == ours[at]
+            is_shared = at < min(reusable, len(ours), len(theirs)) and theirs[at] == ours[at]
             if is_shared and not self.pool.match(ours[at : at + 1]):
                 return True
         return False
 
     def _admit(self, sequence: Sequence, can_compute: bool) -> bool:
-        if len(self.active) >= self.limits.max_sequences:
+        seats, windows = len(self.active) + 1, self.windows
+        if seats > self.limits.max_sequences or (windows and not windows.has_room_for(seats)):
             return False
         size, known = self.limits.block_size, len(sequence.tokens)
         reusable = _reusable_tokens(sequence)
-        hit = self.pool.match(sequence.hashes.of(sequence.tokens)[: reusable // size])
+        names = sequence.hashes.of(sequence.tokens)
+        matched = self.pool.match(names[: reusable // size])
+        hit = matched[: windows.restorable(names[: len(matched)])] if windows else matched
         cached = len(hit) * size
         threshold = sequence.hand_off_from
         receives = threshold is not None and cached < reusable and known - cached >= threshold
@@ -203,6 +226,8 @@ class Scheduler:
         self.pool.hold(hit)
         sequence.blocks, sequence.published = hit + self.pool.allocate(needed), len(hit)
         sequence.state = State.RECEIVING if receives else State.RUNNING
+        if windows:
+            windows.open(sequence, names[: len(hit)], len(matched), receives)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = cached
             self.prompt_tokens += known
@@ -219,19 +244,38 @@ class Scheduler:
             )
         if not (tokens := sequence.tokens[start : start + most]):
             return 0
-        draw = None
-        if sampling and start + len(tokens) == len(sequence.tokens):
-            history = list(sequence.tokens) if sampling.has_penalties else []
-            draw = Draw(sampling, len(sequence.tokens), sequence.prompt_length, history)
+        following = sequence.tokens[start + len(tokens) : start + len(tokens) + 1]
+        draw = _draw(sequence, []) if sampling and not following else None
         scored: tuple[Draw, ...] = ()
         if sampling and sequence.is_scoring:
             plain = Sampling(1, logprobs=sampling.logprobs or 0)
             successors = sequence.tokens[start + 1 : sequence.prompt_length][: len(tokens)]
             scored = tuple(Draw(plain, 0, 0, [], given=token) for token in successors)
-        sequence.in_flight += len(tokens)
-        step.sequences.append(sequence)
-        step.chunks.append(Chunk(tokens, start, sequence.blocks, draw, scored))
-        return len(tokens)
+        successor = following[0] if following else sequence.successor
+        return self._send(step, sequence, tokens, draw, scored=scored, successor=successor)
+
+    def _draft(self, sequence: Sequence, most: int) -> list[int]:
+        """Guesses, with blocks for them and for an MTP layer's next. None is worth a preemption."""
+        limits, known = self.limits, len(sequence.tokens)
+        if not limits.draft_tokens or sequence.guide or not sequence.sampling:
+            return []  # a guide would have to go back over the wrong ones
+        end = sequence.prompt_length + sequence.sampling.max_tokens
+        most = min(most, limits.draft_tokens, end - known - 1)
+        drafts = list(sequence.drafts[:most])
+        if not limits.model_drafts:
+            drafts = sequence.lookup.draft(sequence.tokens, most)
+        wanted = min(end, known + len(drafts) + limits.draft_tokens * limits.model_drafts)
+        while len(sequence.blocks) * limits.block_size < wanted and self.pool.available > len(
+            self.active
+        ):
+            self._add_block(sequence)
+        return drafts[: len(sequence.blocks) * limits.block_size - known]
+
+    def _take_stream(self, step: Step, sequence: Sequence, drafts: list[int]) -> int:
+        """Each row draws as it would have in a step of its own, so drafts change no answer."""
+        *checks, draw = (_draw(sequence, drafts[:count]) for count in range(len(drafts) + 1))
+        tokens = [sequence.tokens[-1], *drafts]
+        return self._send(step, sequence, tokens, draw, scored=tuple(checks), drafted=len(drafts))
 
     def _take_unknown(self, step: Step, sequence: Sequence) -> int:
         """The token that the step in flight is making. It is not worth a preemption."""
@@ -242,31 +286,46 @@ class Scheduler:
                 return 0
             self._add_block(sequence)
         draw = Draw(sequence.sampling, start + 1, sequence.prompt_length, [])
-        sequence.in_flight += 1
+        return self._send(step, sequence, [~sequence.draw_row], draw)
+
+    def _send(
+        self, step: Step, sequence: Sequence, tokens: list[int], draw: Draw | None, **more: Any
+    ) -> int:
+        start = sequence.computed + sequence.in_flight
+        sequence.in_flight += len(tokens)
+        if self.windows:
+            self.windows.cover(sequence, start + len(tokens))
         step.sequences.append(sequence)
-        step.chunks.append(Chunk([~sequence.draw_row], start, sequence.blocks, draw))
-        return 1
+        step.chunks.append(
+            Chunk(tokens, start, sequence.blocks, draw, window=sequence.window, **more)
+        )
+        return len(tokens)
 
     def _advance(self, sequence: Sequence, computed: int) -> None:
         sequence.computed = computed
         hashes = sequence.hashes.of(sequence.tokens)
-        full = computed // self.limits.block_size
+        full = min(len(hashes), computed // self.limits.block_size)
         for index in range(sequence.published, full):
             self.pool.publish(sequence.blocks[index], hashes[index])
+        if self.windows:
+            self.windows.advance(sequence, hashes, range(sequence.published, full))
         sequence.published = full
         is_done = not sequence.sampling and computed == len(sequence.tokens)
         if is_done and sequence.state is State.RUNNING:
             sequence.state = State.PINNED
         self._changed.add(sequence)
 
-    def _append(self, sequence: Sequence, token: Token) -> None:
+    def _append(self, sequence: Sequence, made: list[Token | None]) -> Finish | None:
         assert sequence.sampling
-        sequence.tokens.append(token.id)
-        sequence.unsent.append(token)
-        if token.id in sequence.sampling.stop_tokens:
-            self._finish(sequence, Finish.STOP)
-        elif len(sequence.tokens) - sequence.prompt_length >= sequence.sampling.max_tokens:
-            self._finish(sequence, Finish.LENGTH)
+        for token in filter(None, made):
+            sequence.tokens.append(token.id)
+            sequence.unsent.append(token)
+            sequence.drafts = token.drafts
+            if token.id in sequence.sampling.stop_tokens:
+                return Finish.STOP
+            if len(sequence.tokens) - sequence.prompt_length >= sequence.sampling.max_tokens:
+                return Finish.LENGTH
+        return None
 
     def _finish(self, sequence: Sequence, reason: Finish) -> None:
         if sequence.blocks and not sequence.in_flight:
@@ -277,4 +336,6 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         self.active.remove(sequence)
         self.pool.release(sequence.blocks)
+        if self.windows:
+            self.windows.close(sequence)
         sequence.blocks, sequence.computed = [], 0

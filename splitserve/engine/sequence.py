@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import NamedTuple
 
 from splitserve.blocks import BlockHashes
+from splitserve.engine.lookup import Lookup
 from splitserve.engine.sampling import Draw, Guide, Sampling, Token
 
 
@@ -23,6 +25,14 @@ class Finish(Enum):
     NO_ROOM = auto()  # it needs blocks that a stuck transfer holds
 
 
+class Window(NamedTuple):
+    first: int  # the index, among its sequence's blocks, of blocks[0]
+    blocks: list[int]
+
+    def since(self, index: int) -> "Window":
+        return Window(max(self.first, index), self.blocks[max(0, index - self.first) :])
+
+
 @dataclass(eq=False)
 class Sequence:
     tokens: list[int]
@@ -33,16 +43,21 @@ class Sequence:
     hand_off_from: int | None = None
     guide: Guide | None = None
     prompt_scores: list[Token] | None = None  # a list asks for them
+    successor: int = 0  # prefill only: the token after the last, for an MTP layer
 
     state: State = State.WAITING
     finish: Finish | None = None
     blocks: list[int] = field(default_factory=list)
+    window: Window | None = None
+    landmarks: tuple[int, ...] = ()  # block counts after which later prompts may well go on
     computed: int = 0
     published: int = 0  # leading blocks that have been offered to the prefix cache
     in_flight: int = 0  # tokens after those, in steps that have not come back
     draw_row: int = 0  # among the draws of the latest step that it drew in
     cached_tokens: int | None = None  # the prefix hit when it first got blocks
     unsent: list[Token] = field(default_factory=list)
+    drafts: tuple[int, ...] = ()
+    lookup: Lookup = field(default_factory=Lookup)
 
     @property
     def needs_its_tokens(self) -> bool:
@@ -63,6 +78,16 @@ class Chunk:
     blocks: list[int]
     draw: Draw | None  # for the successor of its last token
     scored: tuple[Draw, ...] = ()  # for the successors of its first tokens, which are known
+    drafted: int = 0  # its last tokens are guesses, which the draws in `scored` check
+    successor: int = 0  # of its last token, if it has no draw
+    window: Window | None = None  # None means the same numbers as `blocks`
+
+    def accepted(self, made: list[Token | None]) -> list[Token | None]:
+        """Of the tokens drawn after the last known one, those that followed right guesses."""
+        guesses = self.tokens[len(self.tokens) - self.drafted :]
+        pairs = enumerate(zip(guesses, made, strict=False))
+        wrong = (i for i, (guess, token) in pairs if token is None or token.id != guess)
+        return made[: next(wrong, self.drafted) + 1]
 
     @property
     def draws(self) -> tuple[Draw, ...]:

@@ -6,22 +6,23 @@ import torch
 from torch import Tensor
 
 from splitserve.blocks import blocks_for
-from splitserve.engine.runner import Runner
+from splitserve.engine.batches import make_batch, round_of
 from splitserve.engine.sampling import Draw, Sampling
 from splitserve.engine.sequence import Chunk
-from splitserve.kernels.formats import FP8_BLOCK, ceil_div
+from splitserve.kernels.formats import FP4_BLOCK, FP8_BLOCK, ceil_div
 from splitserve.kernels.fp8 import FP8
 from splitserve.kernels.gpu.backend import TritonKernels
 from splitserve.kernels.gpu.launch import Launcher, Variant
 from splitserve.kernels.gpu.targets import Target
 from splitserve.layout import Place
+from splitserve.model.assemble import make_model
 from splitserve.model.cache import KvCache
 from splitserve.model.collectives import Collectives
 from splitserve.model.config import ModelConfig
-from splitserve.model.deepseek import DeepSeek
+from splitserve.model.decoder import Decoder
 from splitserve.model.parts import Parts
 from splitserve.model.share import Share
-from splitserve.model.tensors import expected_tensors, may_be_fp8
+from splitserve.model.tensors import expected_tensors, may_be_fp4, may_be_fp8
 from splitserve.model.weights import WeightReader
 from splitserve.planner.experts import place_experts, slots_per_group
 from splitserve.planner.options import Options
@@ -31,50 +32,57 @@ _META = torch.device("meta")
 
 class _NoWeights(WeightReader):
     def __init__(self, config: ModelConfig) -> None:
-        self._shapes, self._is_fp8 = expected_tensors(config), config.is_fp8
+        self._shapes, self._config = expected_tensors(config), config
 
     def _tensor(self, name: str) -> Tensor:
-        shape = self._shapes[name.removesuffix("_scale_inv")]
-        if name.endswith("_scale_inv"):
+        shape, is_scale = self._shapes[name.removesuffix("_scale_inv")], name.endswith("_scale_inv")
+        if self._config.has_fp4_experts and may_be_fp4(name):
+            columns = shape[1] // (FP4_BLOCK if is_scale else 2)
+            return torch.empty(shape[0], columns, dtype=torch.uint8, device=_META)
+        if is_scale:
             return torch.empty([ceil_div(size, FP8_BLOCK) for size in shape], device=_META)
-        dtype = FP8 if self._is_fp8 and may_be_fp8(name) else torch.bfloat16
+        dtype = FP8 if self._config.is_fp8 and may_be_fp8(name) else torch.bfloat16
         return torch.empty(shape, dtype=dtype, device=_META)
 
 
-def empty_model(config: ModelConfig, share: Share, options: Options, target: Target) -> DeepSeek:
+def empty_model(config: ModelConfig, share: Share, options: Options, target: Target) -> Decoder:
     kernels = TritonKernels(target, getattr(torch, options.weight_dtype(config)), _META, Launcher())
     parts = Parts(config, share, kernels, Collectives(Place(), _META), _NoWeights(config))
-    return DeepSeek(parts, config.context_length(options.max_model_len))
+    return make_model(parts, config.context_length(options.max_model_len))
 
 
 def list_variants(
     config: ModelConfig, place: Place, options: Options, target: Target
 ) -> list[Variant]:
     """Tiles change at powers of two or further apart, so those step sizes meet them all."""
+    config = replace(config, uses_mtp=False)  # that layer is like the one before it
     share = _one_layer_of_each_kind(config, place, options)
     model = empty_model(config, share, options, target)
     spec = config.cache_spec(options.cache_dtype(config), options.block_size)
-    runner, kernels = Runner(model, KvCache(spec, share.layers, 2, _META)), model.kernels
+    cache, kernels = KvCache(spec, share.layers, 2, _META), model.kernels
     assert isinstance(kernels, TritonKernels)
     most, draw = options.max_num_batched_tokens, Draw(Sampling(1), 0, 0, [])
     sizes = {most, *(2**power for power in range(most.bit_length()))}
     longest = max(tile.m for tile in kernels.target.tiles.products)
-    steps = [(size, 0, True) for size in sizes] + [(1, 0, False)]
-    steps += [(2, 2**power - 2, False) for power in range(1, longest.bit_length() + 1)]
+    steps = [(size, 0, True) for size in sizes]
+    if model.can_expand:
+        steps += [(2, 2**power - 2, False) for power in range(1, longest.bit_length() + 1)]
     with torch.inference_mode():
         for size, start, absorbs in steps:
             chunk = Chunk([0] * size, start, [0] * blocks_for(start + size, spec.block_size), draw)
-            model.forward(runner.make_batch([chunk], absorbs=lambda *_: absorbs), runner.cache)  # noqa: B023
+            model.forward(make_batch([chunk], [absorbs], round_of([chunk]), spec, _META), cache)
     numbers = torch.empty(1, 2, dtype=torch.int64, device=_META)
-    kernels.checksums(runner.cache.memory, numbers[0], 0)
+    for pool in cache.pools:
+        kernels.checksums(pool, numbers[0], 0)
     kernels.sample(torch.empty(1, config.vocab_size, device=_META), numbers.float(), numbers)
     return list(kernels.launch.variants)
 
 
 def _one_layer_of_each_kind(config: ModelConfig, place: Place, options: Options) -> Share:
     layout, count = place.layout, config.num_hidden_layers
-    change = next((i for i in range(1, count) if config.has_experts(i) != config.has_experts(0)), 0)
-    layers = range(max(0, change - 1), change + 1)
+    kinds = list(map(config.layer_kind, range(count)))
+    end = max(map(kinds.index, kinds)) + 1
+    layers = range(max(i for i in range(end) if set(kinds[i:end]) == set(kinds)), end)
     experts = config.n_routed_experts
     slots = slots_per_group(experts, options.redundant_experts, layout.ep)
     placed = {

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from splitserve.kernels.formats import FP8_BLOCK, ceil_div, scale_spans
+from splitserve.kernels.fp4 import FP4, Fp4Matrix
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
@@ -59,15 +60,23 @@ class Fp8Matrix:
         return (self.values.float() * scales).to(dtype)
 
 
-Matrix = Tensor | Fp8Matrix
+Matrix = Tensor | Fp8Matrix | Fp4Matrix
+
+
+def narrow_type(matrix: Matrix) -> torch.dtype | None:
+    return {Fp8Matrix: FP8, Fp4Matrix: FP4}.get(type(matrix))
 
 
 def join_rows(first: Matrix, second: Matrix) -> Matrix:
-    """Both must cover the same columns. If only one is FP8, it is widened."""
+    """Both must cover the same columns. If only one is quantised, it is widened."""
     if isinstance(first, Tensor):
         return torch.cat([first, second.to(first.dtype)])
     if isinstance(second, Tensor):
         return torch.cat([first.to(second.dtype), second])
+    if isinstance(first, Fp4Matrix) or isinstance(second, Fp4Matrix):
+        assert type(first) is type(second)
+        scales = torch.cat([first.scales, second.scales])
+        return Fp4Matrix(torch.cat([first.values, second.values]), scales)
     values = torch.cat([first.values.view(torch.uint8), second.values.view(torch.uint8)])
     run = gcd(first.row_run, len(first.values), second.row_run)
     return Fp8Matrix(values.view(FP8), torch.cat([first.scales, second.scales]), first.phase, run)

@@ -1,6 +1,9 @@
 """How tokens choose experts. Apart from the interface, so that configs load without torch."""
 
 from dataclasses import dataclass
+from typing import Literal
+
+Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
 
 
 @dataclass(frozen=True)
@@ -10,6 +13,6 @@ class Gate:
     groups: int
     top_groups: int
     group_score_terms: int  # a group scores the sum of this many of its best experts
-    sigmoid: bool  # or else softmax
+    scoring: Scoring
     normalize: bool
     scale: float

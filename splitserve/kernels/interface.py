@@ -1,5 +1,6 @@
 """What a backend provides. Shapes use T tokens, S sequences, H heads and E experts."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
@@ -7,6 +8,7 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from splitserve.kernels.formats import ceil_div
 from splitserve.kernels.fp8 import Matrix
 from splitserve.kernels.gate import Gate
 
@@ -29,6 +31,28 @@ class Pages:
     lengths: tuple[int, ...] = ()
     query_counts: tuple[int, ...] = ()
 
+    def slots(self, indices: Tensor, ratio: int, block_size: int) -> Tensor:
+        """Finds each query's entries, [T, n], in a cache that has one for every `ratio` tokens.
+
+        An entry lies in the block of its last token. One that does not exist gets any slot.
+        """
+        last = (indices + 1) * ratio - 1
+        places = (last // block_size).clamp(0, self.block_tables.shape[1] - 1)
+        blocks = self.block_tables[self.sequence_of[:, None], places]
+        return (blocks * ceil_div(block_size, ratio) + last % block_size // ratio).int()
+
+
+@dataclass(frozen=True, eq=False)
+class Compression:
+    """Pools `ratio` tokens, or with two spans those before them too, by a softmax of their gates.
+
+    A raw entry is a value for each span, earliest first, and then a gate for each.
+    """
+
+    bias: Tensor  # [ratio, spans * width] float32, added to the gates
+    norm_weight: Tensor  # [width] float32
+    eps: float
+
 
 class Kernels(Protocol[Weight]):
     """`cache` is one layer, [blocks, block size, latent + rope], in any block stride.
@@ -40,8 +64,14 @@ class Kernels(Protocol[Weight]):
     device: torch.device
     activation_dtype: torch.dtype
 
-    def pack(self, matrices: Iterable[Matrix], groups: int = 1, gated: bool = False) -> Weight:
-        """Copies `groups` [outputs, inputs] matrices. Gated ones are gate rows, then up rows."""
+    def pack(
+        self, matrices: Iterable[Matrix], groups: int = 1, gated: bool = False,
+        limit: float = math.inf,
+    ) -> Weight:  # fmt: skip
+        """Copies `groups` [outputs, inputs] matrices. Gated ones are gate rows, then up rows.
+
+        Their gates are capped at `limit`, and so is the size of their up values.
+        """
 
     def stored_type(self, matrix: Matrix) -> torch.dtype:
         """The type that `pack` would keep this matrix in."""
@@ -80,6 +110,40 @@ class Kernels(Protocol[Weight]):
         self, q: Tensor, key_up: Weight, value_up: Weight, cache: Tensor, pages: Pages, scale: float
     ) -> Tensor:
         """Causal attention on keys and values expanded a stretch at a time: [T, H, value]."""
+
+    def listed_attention(
+        self, q_latent: Tensor, q_rope: Tensor, cache: Tensor, slots: Tensor, counts: Tensor,
+        scale: float,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        """Absorbed attention on the first `counts` [T] of `slots` [T, n], both int32.
+
+        Also returns the logarithm of each softmax's sum, [T, H] float32. No entries give zeros.
+        """
+
+    def grouped_attention(self, q: Tensor, cache: Tensor, pages: Pages, scale: float) -> Tensor:
+        """Causal attention of [T, H, width] on [blocks, block size, groups, key + value]."""
+
+    def select_entries(
+        self, q: Tensor, weights: Tensor, cache: Tensor, pages: Pages, top_k: int, ratio: int,
+        block_size: int,
+    ) -> Tensor:  # fmt: skip
+        """For each query, the indices of the `top_k` finished entries of most merit, in any order.
+
+        Merit is the sum over heads of weights [T, H] float32 times relu(q . entry). Where there
+        are fewer entries, they come first. See `Pages.slots`.
+        """
+
+    def compress(
+        self, how: Compression, raw: Tensor, recent: Tensor, positions: Tensor, turns: Tensor,
+        cache: Tensor, slots: Tensor,
+    ) -> None:  # fmt: skip
+        """Each token that ends a group stores its pooled, normalised and rotated entry.
+
+        `recent` [T, n] has the slots in `raw` of the token itself and of those before it.
+        """
+
+    def sinkhorn(self, squares: Tensor, iterations: int, eps: float) -> None:
+        """Normalises the columns of [T, n, n] float32 in place, then rows and columns in turn."""
 
     def route(self, x: Tensor, weight: Weight, bias: Tensor, gate: Gate) -> tuple[Tensor, Tensor]:
         """Each token's experts (int32) and their weights (float32), both [T, top k]."""

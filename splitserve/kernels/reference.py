@@ -1,24 +1,33 @@
 """Plain torch: the definition that other backends are tested against, and the fallback."""
 
+import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from splitserve.kernels.fp8 import FP8, Fp8Matrix, Matrix, decode_entries, encode_entries, quantised
+from splitserve.kernels.formats import PLAIN_KEYS
+from splitserve.kernels.fp8 import (
+    Fp8Matrix,
+    Matrix,
+    decode_entries,
+    encode_entries,
+    narrow_type,
+    quantised,
+)
 from splitserve.kernels.gate import Gate
-from splitserve.kernels.interface import CHECKSUM_FACTOR, Pages
-
-KEYS_PER_STRETCH = 512
+from splitserve.kernels.interface import CHECKSUM_FACTOR, Compression, Pages
+from splitserve.kernels.plain import gate_scores, read_slots, rotated, write_slots
 
 
 @dataclass(frozen=True)
 class PlainWeight:
     matrices: Tensor | list[Matrix]  # [groups, outputs, inputs]; FP8 is widened at each use
     gated: bool
+    limit: float
     quantises_inputs: bool = False
 
     def whole(self, dtype: torch.dtype) -> Tensor:
@@ -34,7 +43,7 @@ class PlainWeight:
         if not self.gated:
             return y
         gate, up = y.chunk(2, dim=-1)
-        return functional.silu(gate) * up
+        return functional.silu(gate.clamp(max=self.limit)) * up.clamp(-self.limit, self.limit)
 
 
 class ReferenceKernels:
@@ -45,16 +54,19 @@ class ReferenceKernels:
         self.activation_dtype, self.device = dtype, torch.device(device)
         self._fp8_inputs = fp8_inputs
 
-    def pack(self, matrices: Iterable[Matrix], groups: int = 1, gated: bool = False) -> PlainWeight:
+    def pack(
+        self, matrices: Iterable[Matrix], groups: int = 1, gated: bool = False,
+        limit: float = math.inf,
+    ) -> PlainWeight:  # fmt: skip
         listed = list(matrices)
-        if copies := [m.copy_to(self.device) for m in listed if isinstance(m, Fp8Matrix)]:
+        if copies := [m.copy_to(self.device) for m in listed if not isinstance(m, Tensor)]:
             assert len(copies) == groups
-            return PlainWeight([*copies], gated, self._fp8_inputs)
+            return PlainWeight([*copies], gated, limit, self._fp8_inputs)
         stacked = torch.stack([matrix.to(self.activation_dtype) for matrix in listed])
-        return PlainWeight(stacked.to(self.device), gated)
+        return PlainWeight(stacked.to(self.device), gated, limit)
 
     def stored_type(self, matrix: Matrix) -> torch.dtype:
-        return FP8 if isinstance(matrix, Fp8Matrix) else self.activation_dtype
+        return narrow_type(matrix) or self.activation_dtype
 
     def weight_bytes(self, weight: PlainWeight) -> int:
         return sum(matrix.nbytes for matrix in weight.matrices)
@@ -85,12 +97,12 @@ class ReferenceKernels:
         if not len(slots):  # an idle replica
             return
         rope = 2 * turns.shape[1]
-        q[..., -rope:] = _rotate(q[..., -rope:], turns[:, None])
+        q[..., -rope:] = rotated(q[..., -rope:], turns[:, None])
         latent = self.rms_norm(kv[:, :-rope], norm_weight, eps)
-        key = _rotate(kv[:, -rope:], turns)
+        key = rotated(kv[:, -rope:], turns)
         is_fp8 = cache.dtype == torch.uint8
         entries = encode_entries(latent, key) if is_fp8 else torch.cat([latent, key], dim=-1)
-        cache[slots // cache.shape[1], slots % cache.shape[1]] = entries.to(cache.dtype)
+        write_slots(cache, slots, entries)
 
     def absorbed_attention(
         self, q_latent: Tensor, q_rope: Tensor, cache: Tensor, pages: Pages, scale: float
@@ -128,11 +140,71 @@ class ReferenceKernels:
             out[rows] = softmax.result()
         return out
 
+    def listed_attention(
+        self, q_latent: Tensor, q_rope: Tensor, cache: Tensor, slots: Tensor, counts: Tensor,
+        scale: float,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        q, latent = torch.cat([q_latent, q_rope], dim=-1), q_latent.shape[-1]
+        out, log_mass = torch.empty_like(q_latent), q.new_empty(q.shape[:2], dtype=torch.float32)
+        for token, count in enumerate(counts.tolist()):
+            entries = read_slots(cache, slots[token, :count])
+            is_fp8 = cache.dtype == torch.uint8
+            entries = (decode_entries(entries, latent) if is_fp8 else entries).to(q.dtype)
+            scores = (q[token] @ entries.T).float() * scale
+            out[token] = scores.softmax(-1).to(q.dtype) @ entries[:, :latent]
+            log_mass[token] = scores.logsumexp(-1)
+        return out, log_mass
+
+    def grouped_attention(self, q: Tensor, cache: Tensor, pages: Pages, scale: float) -> Tensor:
+        out, members = q.new_empty(q.shape), q.shape[1] // cache.shape[2]
+        for rows, stretches in _contexts(cache, pages, q.dtype, 0):
+            softmax = _RunningSoftmax(pages.positions[rows])
+            for entries in stretches:
+                keys, values = entries.repeat_interleave(members, 1).chunk(2, -1)
+                shares = softmax.shares(torch.einsum("thd,khd->thk", q[rows], keys), scale)
+                softmax.add(torch.einsum("thk,khd->thd", shares, values))
+            out[rows] = softmax.result()
+        return out
+
+    def select_entries(
+        self, q: Tensor, weights: Tensor, cache: Tensor, pages: Pages, top_k: int, ratio: int,
+        block_size: int,
+    ) -> Tensor:  # fmt: skip
+        chosen = torch.zeros(len(q), top_k, dtype=torch.int32, device=q.device)
+        for token, position in enumerate(pages.positions.tolist()):
+            own = replace(pages, sequence_of=pages.sequence_of[token, None])
+            indices = torch.arange((position + 1) // ratio, device=q.device)
+            keys = read_slots(cache, own.slots(indices[None], ratio, block_size)[0])
+            merits = (keys.float() @ q[token].float().T).relu() @ weights[token]
+            best = merits.topk(min(top_k, len(merits))).indices
+            chosen[token, : len(best)] = best
+        return chosen
+
+    def compress(
+        self, how: Compression, raw: Tensor, recent: Tensor, positions: Tensor, turns: Tensor,
+        cache: Tensor, slots: Tensor,
+    ) -> None:  # fmt: skip
+        ratio, width = len(how.bias), len(how.norm_weight)
+        spans = how.bias.shape[1] // width
+        for token in ((positions + 1) % ratio == 0).nonzero()[:, 0].tolist():
+            back = torch.arange(min(int(positions[token]) + 1, spans * ratio), device=raw.device)
+            values, gates = read_slots(raw, recent[token, back]).float().chunk(2, -1)
+            gates = gates + how.bias[ratio - 1 - back % ratio]
+            own = back, spans - 1 - back // ratio
+            values, gates = (x.unflatten(1, (spans, width))[own] for x in (values, gates))
+            pooled = self.rms_norm((values * gates.softmax(0)).sum(0), how.norm_weight, how.eps)
+            rope = 2 * turns.shape[1]
+            pooled[-rope:] = rotated(pooled[-rope:], turns[token])
+            write_slots(cache, slots[token], pooled)
+
+    def sinkhorn(self, squares: Tensor, iterations: int, eps: float) -> None:
+        for step in range(2 * iterations - 1):
+            squares /= squares.sum(1 + step % 2, keepdim=True) + eps
+
     def route(
         self, x: Tensor, weight: PlainWeight, bias: Tensor, gate: Gate
     ) -> tuple[Tensor, Tensor]:
-        logits = weight.apply(x.float())
-        scores = logits.sigmoid() if gate.sigmoid else logits.softmax(dim=-1)
+        scores = gate_scores(weight.apply(x.float()), gate)
         merit = (scores + bias).unflatten(1, (gate.groups, -1))  # [T, groups, experts in each]
         if gate.top_groups < gate.groups:
             group_merit = merit.topk(gate.group_score_terms).values.sum(dim=-1)
@@ -169,22 +241,14 @@ class ReferenceKernels:
         return sums
 
 
-def _rotate(x: Tensor, turns: Tensor) -> Tensor:
-    even, odd = x[..., 0::2].float(), x[..., 1::2].float()
-    cos, sin = turns.unbind(-1)
-    return torch.stack([even * cos - odd * sin, odd * cos + even * sin], -1).flatten(-2).to(x.dtype)
-
-
 def _contexts(
     cache: Tensor, pages: Pages, dtype: torch.dtype, latent: int
 ) -> Iterator[tuple[slice, Iterator[Tensor]]]:
     """Each sequence's query rows, with its cache entries in stretches of bounded size."""
 
     def stretches(table: Tensor, length: int) -> Iterator[Tensor]:
-        for first in range(0, length, KEYS_PER_STRETCH):
-            positions = torch.arange(
-                first, min(length, first + KEYS_PER_STRETCH), device=table.device
-            )
+        for first in range(0, length, PLAIN_KEYS):
+            positions = torch.arange(first, min(length, first + PLAIN_KEYS), device=table.device)
             entries = cache[table[positions // cache.shape[1]], positions % cache.shape[1]]
             is_fp8 = cache.dtype == torch.uint8
             yield (decode_entries(entries, latent) if is_fp8 else entries).to(dtype)

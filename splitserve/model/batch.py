@@ -31,3 +31,6 @@ class Batch:
     logit_rows: Tensor  # int64: the tokens whose successors are wanted
     round: Round
     is_padding: Tensor | None = None  # [T] bool: rows that only fill a graph's fixed size
+    # [S, 1 + blocks] int32: the index of each sequence's first window block, then those blocks.
+    # A model with a window absorbs every sequence.
+    window_tables: Tensor | None = None

@@ -15,24 +15,36 @@ class KvCache:
     rest must be the same on all tensor-parallel ranks, and starts as zeros."""
 
     def __init__(
-        self, spec: CacheSpec, layers: range, blocks: int, device: torch.device | None = None
-    ) -> None:
-        self.spec = spec
-        self.piece = spec.piece(layers)
+        self, spec: CacheSpec, layers: range, blocks: int, device: torch.device | None = None,
+        window_blocks: int | None = None,
+    ) -> None:  # fmt: skip
+        self.spec, self.layers = spec, layers
+        specs = [(spec, blocks)]
+        if spec.window:
+            specs.append((spec.window, window_blocks or blocks))
+        sizes = [count * len(own.piece(layers)) for own, count in specs]
         if device is None or device.type == "cpu":  # pages that take no memory until they are used
-            pages = mmap.mmap(-1, blocks * len(self.piece), flags=mmap.MAP_PRIVATE)
-            self.memory = torch.frombuffer(pages, dtype=torch.uint8).view(blocks, -1)
+            pages = mmap.mmap(-1, sum(sizes), flags=mmap.MAP_PRIVATE)
+            self.region = torch.frombuffer(pages, dtype=torch.uint8)
         else:
-            self.memory = torch.zeros(blocks, len(self.piece), dtype=torch.uint8, device=device)
-        self._views: dict[tuple[str, int], Tensor] = {
-            (part.group.name, part.layer): self.memory.narrow(
-                1, part.offset - self.piece.start, part.size
-            )
-            .view(_VIEWED_AS[part.group.dtype])
-            .unflatten(1, (spec.block_size, -1))
-            for part in spec.parts
-            if part.layer in layers
-        }
+            self.region = torch.zeros(sum(sizes), dtype=torch.uint8, device=device)
+        # The blocks of all tokens, then any of the window: [blocks, bytes] each.
+        self.pools: list[Tensor] = []
+        self._views: dict[tuple[str, int], Tensor] = {}
+        for (own, count), memory in zip(specs, self.region.split(sizes), strict=True):
+            self.pools.append(memory.view(count, -1))
+            for part in (part for part in own.parts if part.layer in layers):
+                entries = self.pools[-1].narrow(1, part.offset - own.piece(layers).start, part.size)
+                entries = entries.unflatten(1, (-1, part.group.entry_bytes))
+                self._views[part.group.name, part.layer] = entries.view(
+                    _VIEWED_AS[part.group.dtype]
+                )
+        self.memory = self.pools[0]
 
-    def entries(self, group: str, layer: int) -> Tensor:  # [blocks, block size, width]
+    def entries(self, group: str, layer: int) -> Tensor:  # [blocks, entries in each, width]
         return self._views[group, layer]
+
+    def piece(self, is_window: bool, layers: range) -> range:
+        spec = self.spec.window if is_window else self.spec
+        assert spec
+        return spec.piece(layers)

@@ -1,6 +1,8 @@
 """A checkpoint folder, checked against its config from the files' headers alone."""
 
 import json
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
@@ -9,19 +11,23 @@ from safetensors import SafetensorError, safe_open
 
 from splitserve.errors import UserError
 from splitserve.jsonfile import read_json_object
-from splitserve.kernels.formats import FP8_BLOCK, ceil_div
-from splitserve.model.config import ModelConfig, read_config
-from splitserve.model.tensors import expected_tensors, may_be_fp8
+from splitserve.kernels.formats import FP4_BLOCK, FP8_BLOCK, ceil_div
+from splitserve.model.config import ModelConfig
+from splitserve.model.families import read_config
+from splitserve.model.tensors import expected_tensors, is_table, may_be_fp4, may_be_fp8
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 
 _FLOAT_TYPES = ("BF16", "F16", "F32")
-_FP8 = "F8_E4M3"
+_FP8, _FP4_PAIRS, _EXPONENTS = "F8_E4M3", ("I8", "U8"), ("F8_E8M0", "U8")
+_FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
 _HASH_WHOLE_BELOW = 4 << 30
 _SAMPLE_BYTES = 4096
 _READ_BYTES = 1 << 20
 _REMEDY = "Download or copy the checkpoint again."
+
+_Forms = dict[str, tuple[tuple[int, ...], tuple[str, ...]]]
 
 
 @dataclass(frozen=True)
@@ -65,36 +71,63 @@ class Checkpoint:
 
 def open_checkpoint(folder: Path, config: ModelConfig | None = None) -> Checkpoint:
     config = config or read_config(folder / "config.json")
-    stored = {
-        name: tensor for path in weight_files(folder) for name, tensor in read_header(path).items()
-    }
-    expected = expected_tensors(config)
-    quantised = {name for name in filter(may_be_fp8, expected) if _type_of(stored, name) == _FP8}
-    for name in sorted(quantised):
-        expected[f"{name}_scale_inv"] = tuple(ceil_div(n, FP8_BLOCK) for n in expected[name])
+    stored = dict(_by_our_names(folder, config))
+    expected: _Forms = {}
+    for name, shape in expected_tensors(config).items():
+        expected |= _forms(name, shape, stored[name].dtype if name in stored else "")
     if missing := [name for name in expected if name not in stored]:
         more = f" and {len(missing) - 1} more tensors" if len(missing) > 1 else ""
         raise UserError(f"{folder} is incomplete: it lacks {missing[0]}{more}. {_REMEDY}")
-    for name, shape in expected.items():
+    for name, (shape, types) in expected.items():
         tensor = stored[name]
         if tensor.shape != shape:
             raise UserError(
                 f"{tensor.file} holds {name} with shape {list(tensor.shape)}, but config.json "
                 f"calls for {list(shape)}. Use the config that came with these weights."
             )
-        if tensor.dtype not in _FLOAT_TYPES and name not in quantised:
+        if tensor.dtype not in types:
             raise UserError(
-                f"{tensor.file} holds {name} as {tensor.dtype}; "
-                f"the supported types are {', '.join(_FLOAT_TYPES)} and, for projections, {_FP8}."
+                f"{tensor.file} holds {name} as {tensor.dtype}; the supported types are "
+                f"{', '.join(types)} and, for projections, {_FP8}."
             )
-    # The files know their own types better than the config does.
-    is_narrow = stored["model.embed_tokens.weight"].dtype == "BF16"
-    config = replace(config, dtype="bfloat16" if is_narrow else "float32", is_fp8=bool(quantised))
+    # The files know their own types and layers better than the config does.
+    has_mtp = f"model.layers.{config.num_hidden_layers}.eh_proj.weight" in stored
+    config = replace(
+        config,
+        dtype="bfloat16" if stored["model.embed_tokens.weight"].dtype == "BF16" else "float32",
+        is_fp8=any(types == (_FP8,) for _, types in expected.values()),
+        has_fp4_experts=any(types == _FP4_PAIRS for _, types in expected.values()),
+        num_nextn_predict_layers=config.num_nextn_predict_layers * has_mtp,
+    )
     return Checkpoint(folder, config, {name: stored[name] for name in expected})
 
 
-def _type_of(stored: dict[str, StoredTensor], name: str) -> str | None:
-    return stored[name].dtype if name in stored else None
+def _forms(name: str, shape: tuple[int, ...], dtype: str) -> _Forms:
+    """The shapes and types that a tensor stored as `dtype`, and any scales of it, must have."""
+    if dtype == _FP8 and may_be_fp8(name):
+        blocks = tuple(ceil_div(size, FP8_BLOCK) for size in shape)
+        return {name: (shape, (_FP8,)), f"{name}_scale_inv": (blocks, _FLOAT_TYPES + _EXPONENTS)}
+    if dtype in _FP4_PAIRS and may_be_fp4(name) and shape[1] % FP4_BLOCK == 0:
+        pairs, runs = ((shape[0], shape[1] // run) for run in (2, FP4_BLOCK))
+        return {name: (pairs, _FP4_PAIRS), f"{name}_scale_inv": (runs, _EXPONENTS)}
+    return {name: (shape, ("I32", "I64") if is_table(name) else _FLOAT_TYPES)}
+
+
+def _by_our_names(folder: Path, config: ModelConfig) -> Iterator[tuple[str, StoredTensor]]:
+    """Experts that were saved in one tensor come apart."""
+    renames = [(re.compile(pattern), ours) for pattern, ours in config.RENAMES]
+    for path in weight_files(folder):
+        for name, tensor in read_header(path).items():
+            for pattern, ours in renames:
+                name = pattern.sub(ours, name)
+            if not (fused := _FUSED.fullmatch(name)) or len(tensor.shape) != 3 or not tensor.size:
+                yield name, tensor
+                continue
+            kinds, (experts, rows, columns) = fused[2].split("_"), tensor.shape
+            size, shape = tensor.size // (experts * len(kinds)), (rows // len(kinds), columns)
+            for i in range(experts * len(kinds)):
+                own = f"{fused[1]}.{i // len(kinds)}.{kinds[i % len(kinds)]}_proj.weight"
+                yield own, StoredTensor(path, tensor.dtype, shape, tensor.start + i * size, size)
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -1,22 +1,23 @@
-"""Reads config.json, as DeepSeek publishes it and as transformers writes it.
-
-pydantic is imported only to read a file, so that `make gpu-check` runs without it.
-"""
+"""What every family's config has, and what each must declare. See `families`."""
 
 import dataclasses
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, Protocol
 
-from splitserve.errors import UserError, describe_invalid
-from splitserve.jsonfile import read_json_object
-from splitserve.kernels.formats import FP8_BLOCK, fp8_entry_bytes
-from splitserve.kernels.gate import Gate
-from splitserve.model.cache_spec import ELEMENT_BYTES, CacheDType, CacheGroup, CacheSpec
+from splitserve.errors import UserError
+from splitserve.kernels.formats import PLAIN_KEYS
+from splitserve.kernels.gate import Gate, Scoring
+from splitserve.model.cache_spec import ELEMENT_BYTES, CacheDType, CacheSpec
+from splitserve.planner.devices import Device
 
-MODEL_TYPES = ("deepseek_v2", "deepseek_v3")
-LATENT_NORM_EPS = 1e-6  # DeepSeek's code does not pass `rms_norm_eps` to the two latent norms
+Shapes = dict[str, tuple[int, ...]]
+Json = dict[str, Any]
+
+
+class MatrixBytes(Protocol):
+    def __call__(self, outputs: int, inputs: int, *, quantised: bool = True) -> int: ...
 
 
 def _check_signs(config: Any) -> None:
@@ -30,7 +31,7 @@ def _check_signs(config: Any) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class RopeConfig:
-    rope_type: Literal["default", "yarn", "longrope"] = "default"
+    rope_type: Literal["default", "yarn", "longrope", "llama3"] = "default"
     rope_theta: float = 10000.0
     factor: float
     original_max_position_embeddings: int
@@ -42,6 +43,8 @@ class RopeConfig:
     truncate: bool = True
     short_factor: tuple[float, ...] = ()
     long_factor: tuple[float, ...] = ()
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
 
     def __post_init__(self) -> None:
         _check_signs(self)
@@ -51,8 +54,11 @@ class RopeConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelConfig:
+class ModelConfig(ABC):
     """The fields of config.json that change the result, under their published names."""
+
+    # Patterns and replacements that turn stored tensors' names into those of `own_tensors`.
+    RENAMES: ClassVar[tuple[tuple[str, str], ...]] = ()
 
     model_type: str
     vocab_size: int
@@ -66,14 +72,10 @@ class ModelConfig:
     hidden_act: Literal["silu"] = "silu"
     attention_bias: Literal[False] = False
     mlp_bias: Literal[False] = False
-
-    q_lora_rank: int | None = None
-    kv_lora_rank: int
-    qk_nope_head_dim: int
-    qk_rope_head_dim: int
-    v_head_dim: int
     rope_parameters: RopeConfig
-    rope_interleave: bool = True
+    embedding_multiplier: float = 1.0
+    residual_multiplier: float = 1.0
+    logits_scaling: float = 1.0
 
     first_k_dense_replace: int = 0
     moe_layer_freq: int = 1
@@ -83,20 +85,75 @@ class ModelConfig:
     num_experts_per_tok: int = 0
     n_group: int = 1
     topk_group: int = 1
-    topk_method: Literal["greedy", "group_limited_greedy", "noaux_tc"]
-    scoring_func: Literal["softmax", "sigmoid"]
-    norm_topk_prob: bool
+    topk_method: Literal["greedy", "group_limited_greedy", "noaux_tc"] = "greedy"
+    scoring_func: Scoring = "softmax"
+    norm_topk_prob: bool = False
     routed_scaling_factor: float = 1.0
+    swiglu_limit: float = math.inf
+    num_hash_layers: int = 0  # the first ones choose experts by token id
+
+    num_nextn_predict_layers: int = 0
+    uses_mtp: bool = False  # the first of those is loaded, as the layer after the last
 
     # How the files store the weights. The planner, which has only the config, goes by these.
     dtype: str = "bfloat16"
     is_fp8: bool = False
+    has_fp4_experts: bool = False
+
+    @classmethod
+    @abstractmethod
+    def fields_of(cls, raw: Json) -> Json:
+        """Fills in what the family's config.json implies, or spells in its own way."""
+
+    @property
+    @abstractmethod
+    def rope_width(self) -> int: ...
+
+    @abstractmethod
+    def own_tensors(self, layer: int) -> Shapes:
+        """A layer's, apart from its two norms and its feed-forward part."""
+
+    @abstractmethod
+    def own_bytes(self, layer: int, tp: int, matrix: MatrixBytes) -> int:
+        """What a rank keeps of those."""
+
+    @abstractmethod
+    def own_activations(self, tp: int, context: int) -> int:
+        """A bound on the numbers that they need at once for each token of a step."""
+
+    @abstractmethod
+    def cache_spec(self, dtype: CacheDType, block_size: int) -> CacheSpec: ...
+
+    def attention_scratch(self, tp: int, tokens: int, device: Device, element_bytes: int) -> int:
+        """Bytes that attention's kernels need beside the activations."""
+        heads = self.num_attention_heads // tp
+        return 0 if device.is_gpu or device.native_kernels else 16 * heads * tokens * PLAIN_KEYS
+
+    def head_tensors(self) -> Shapes:
+        """Any that the last stage keeps in float32, beside its norm."""
+        return {}
+
+    def why_not_split(self, tp: int) -> str | None:
+        """Any reason beyond the number of heads."""
+        return None
+
+    def layer_kind(self, layer: int) -> object:
+        """Equal for layers that have the same shapes."""
+        return self.has_experts(layer)
+
+    @property
+    def residual_width(self) -> int:
+        return self.hidden_size
+
+    @property
+    def layer_count(self) -> int:
+        return self.num_hidden_layers + self.uses_mtp
 
     def __post_init__(self) -> None:
         _check_signs(self)
-        if self.qk_rope_head_dim % 2:
-            raise ValueError("qk_rope_head_dim must be even")
-        rope, pairs = self.rope_parameters, self.qk_rope_head_dim // 2
+        if self.rope_width % 2:
+            raise ValueError("the part of a head that RoPE turns must have an even width")
+        rope, pairs = self.rope_parameters, self.rope_width // 2
         factor_counts = {len(rope.short_factor), len(rope.long_factor)}
         if rope.rope_type == "longrope" and factor_counts != {pairs}:
             raise ValueError(f"longrope needs {pairs} values in short_factor and in long_factor")
@@ -131,20 +188,10 @@ class ModelConfig:
             groups=self.n_group if grouped else 1,
             top_groups=self.topk_group if grouped else 1,
             group_score_terms=2 if self.topk_method == "noaux_tc" else 1,
-            sigmoid=self.scoring_func == "sigmoid",
+            scoring=self.scoring_func,
             normalize=self.norm_topk_prob,
             scale=self.routed_scaling_factor if scaled else 1.0,
         )
-
-    @property
-    def qk_head_dim(self) -> int:
-        return self.qk_nope_head_dim + self.qk_rope_head_dim
-
-    @property
-    def softmax_scale(self) -> float:
-        rope = self.rope_parameters
-        gain = 1.0 if rope.rope_type == "default" else rope.yarn_gain(rope.mscale_all_dim)
-        return gain * gain / math.sqrt(self.qk_head_dim)
 
     def context_length(self, requested: int | None) -> int:
         """Checks --max-model-len, or supplies its default."""
@@ -162,68 +209,25 @@ class ModelConfig:
         is_long = context_length > rope.original_max_position_embeddings
         return rope.long_factor if is_long else rope.short_factor
 
-    def cache_spec(self, dtype: CacheDType, block_size: int) -> CacheSpec:
-        latent, rope = self.kv_lora_rank, self.qk_rope_head_dim
-        size = (
-            fp8_entry_bytes(latent, rope)
-            if dtype == "fp8"
-            else (latent + rope) * ELEMENT_BYTES[dtype]
-        )
-        return CacheSpec(
-            (CacheGroup("latent", range(self.num_hidden_layers), dtype, size),), block_size
-        )
+    def plain_element_bytes(self, dtype: CacheDType) -> int:
+        """For caches that have no FP8 form."""
+        if dtype == "fp8":
+            raise UserError(f"--kv-cache-dtype fp8 is not supported for {self.model_type}.")
+        return ELEMENT_BYTES[dtype]
 
 
-def read_config(path: Path) -> ModelConfig:
-    import pydantic
-
-    raw = _without_nulls(read_json_object(path))
-    model_type = raw.get("model_type")
-    if model_type not in MODEL_TYPES:
-        raise UserError(
-            f"{path} has model_type {model_type!r}, which is not supported. "
-            f"splitserve serves {' and '.join(MODEL_TYPES)} (DeepSeek-V2, V3 and R1)."
-        )
-    is_v3 = model_type == "deepseek_v3"
-    implied = {
-        "topk_method": "noaux_tc" if is_v3 else "greedy",
-        "scoring_func": "sigmoid" if is_v3 else "softmax",
-        "norm_topk_prob": is_v3,
-        "dtype": raw.get("torch_dtype", "bfloat16"),
-    }
-    derived = {"rope_parameters": _rope_fields(raw), "is_fp8": _is_fp8(raw, path)}
-    try:
-        return pydantic.TypeAdapter(ModelConfig).validate_python(implied | raw | derived)
-    except pydantic.ValidationError as error:
-        raise UserError(f"{path} cannot be served: {describe_invalid(error.errors())}.") from None
-
-
-def _is_fp8(raw: dict[str, Any], path: Path) -> bool:
-    if not (settings := raw.get("quantization_config")):
-        return False
-    settings = settings if isinstance(settings, dict) else {}
-    wanted = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [FP8_BLOCK, FP8_BLOCK]}
-    for name, value in wanted.items():
-        if (given := ({"fmt": "e4m3"} | settings).get(name)) != value:
-            raise UserError(
-                f"{path} describes weights quantised with {name} {given!r}, which is not "
-                f"supported. Use unquantised weights, or FP8 in {FP8_BLOCK}-wide square blocks."
-            )
-    return True
-
-
-def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+def without_nulls(fields: Json) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _rope_fields(raw: dict[str, Any]) -> Any:
+def rope_fields(raw: Json) -> Any:
     given = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
     if not isinstance(given, dict):
         return given
     most = raw.get("max_position_embeddings")
     original = raw.get("original_max_position_embeddings", most)
     fields = {"rope_theta": raw.get("rope_theta"), "original_max_position_embeddings": original}
-    fields = _without_nulls(fields) | _without_nulls(given)
+    fields = without_nulls(fields) | without_nulls(given)
     fields.setdefault("rope_type", fields.get("type", "default"))
     original = fields.get("original_max_position_embeddings")
     if isinstance(most, int) and isinstance(original, int) and original > 0:

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from splitserve.errors import UserError
 from splitserve.kernels.fp8 import join_rows
+from splitserve.kernels.plain import gate_scores
 from splitserve.model.batch import Batch
 from splitserve.model.expert_exchange import ExpertExchange
 from splitserve.model.parts import Parts
@@ -25,6 +27,13 @@ def _pack_slices(parts: Parts, prefixes: list[str], inner: range) -> tuple[Any, 
     return parts.pack(gate_up, len(prefixes), gated=True), parts.pack(down, len(prefixes))
 
 
+def _read_table(parts: Parts, name: str) -> Tensor:
+    table = parts.read.vector(name).int()
+    if not table.is_meta and not 0 <= table.min() <= table.max() < parts.config.n_routed_experts:
+        raise UserError(f"{name} names experts that do not exist, so the checkpoint is damaged.")
+    return table
+
+
 class FeedForward:
     def __init__(self, parts: Parts, prefix: str, inner: int) -> None:
         self.kernels = parts.kernels
@@ -38,12 +47,15 @@ class FeedForward:
 
 class MixtureOfExperts:
     def __init__(
-        self, parts: Parts, prefix: str, slots: ExpertSlots, exchange: ExpertExchange | None
+        self, parts: Parts, prefix: str, layer: int, exchange: ExpertExchange | None
     ) -> None:
         config, self.place = parts.config, parts.share.place
+        slots, self.table = parts.share.experts[layer], None
         self.kernels, self.gate, self.exchange = parts.kernels, config.gate, exchange
         self.gate_weight = parts.pack([parts.read.matrix(f"{prefix}.gate.weight")])
-        if config.topk_method == "noaux_tc":
+        if layer < config.num_hash_layers:
+            self.table = parts.keep(_read_table(parts, f"{prefix}.gate.tid2eid"))
+        elif config.topk_method == "noaux_tc":
             self.gate_bias = parts.vector(f"{prefix}.gate.e_score_correction_bias")
         else:
             self.gate_bias = parts.keep(torch.zeros(self.gate.experts))
@@ -59,7 +71,7 @@ class MixtureOfExperts:
         self._one = self.token_counts.new_ones(1)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        chosen, weights = self.kernels.route(x, self.gate_weight, self.gate_bias, self.gate)
+        chosen, weights = self._route(x, batch)
         out = self.shared(x, batch) if self.shared else torch.zeros_like(x)
         groups, slots = self.copies.locate(chosen) if self.copies else (None, chosen)
         counted = self._one.expand(chosen.numel())
@@ -78,6 +90,13 @@ class MixtureOfExperts:
             slots = slots.masked_fill(groups != self.place.expert_group, -1)
         self._add_experts(out, x, slots, weights)
         return out
+
+    def _route(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        if self.table is None:
+            return self.kernels.route(x, self.gate_weight, self.gate_bias, self.gate)
+        chosen, logits = self.table[batch.tokens], self.kernels.linear(x, self.gate_weight)
+        scores = gate_scores(logits.float(), self.gate).gather(1, chosen.long())
+        return chosen, scores / (scores.sum(1, keepdim=True) + 1e-20) * self.gate.scale
 
     def _add_experts(self, out: Tensor, x: Tensor, slots: Tensor, weights: Tensor) -> None:
         self.kernels.add_experts(out, x, slots, weights, self.gate_up, self.down)

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from splitserve.errors import UserError
 from splitserve.model.checkpoint import INDEX_FILE, Checkpoint, open_checkpoint, weight_files
-from splitserve.model.config import ModelConfig, read_config
+from splitserve.model.config import ModelConfig
+from splitserve.model.families import read_config
 from splitserve.text.files import TEXT_FILES
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from splitserve.jsonfile import read_json_object
 from splitserve.model.checkpoint import SINGLE_FILE, read_header
-from splitserve.model.config import LATENT_NORM_EPS
+from splitserve.model.families.latent import LATENT_NORM_EPS
 from splitserve.text.files import TEXT_FILES
 
 # A latent this small leaves only eps under the norm's root, which makes the norm a fixed scale.

@@ -1,5 +1,6 @@
 """What layers are built from."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -26,7 +27,8 @@ class Parts:
     weight_bytes: int = 0
 
     def pack(self, matrices: Iterable[Matrix], groups: int = 1, gated: bool = False) -> Any:
-        weight = self.kernels.pack(matrices, groups, gated)
+        limit = self.config.swiglu_limit if gated else math.inf
+        weight = self.kernels.pack(matrices, groups, gated, limit)
         self.weight_bytes += self.kernels.weight_bytes(weight)
         return weight
 

@@ -1,4 +1,4 @@
-"""Rotary positions: plain, YaRN and longrope."""
+"""Rotary positions: plain, YaRN, longrope and Llama 3's."""
 
 import math
 
@@ -11,11 +11,15 @@ from splitserve.model.config import ModelConfig, RopeConfig
 class Rope:
     """Angles are float32, as in training: far positions round the same way here as there."""
 
-    def __init__(self, config: ModelConfig, context_length: int, device: torch.device) -> None:
-        rope, width = config.rope_parameters, config.qk_rope_head_dim
+    def __init__(
+        self, config: ModelConfig, context_length: int, device: torch.device,
+        rope: RopeConfig | None = None,
+    ) -> None:  # fmt: skip
+        rope, width = rope or config.rope_parameters, config.rope_width
         periods = rope.rope_theta ** (torch.arange(0, width, 2).float() / width)
-        if rope.rope_type == "yarn":
-            stretched = _yarn_ramp(rope, width)
+        if rope.rope_type in ("yarn", "llama3"):
+            is_yarn = rope.rope_type == "yarn"
+            stretched = _yarn_ramp(rope, width) if is_yarn else _llama_ramp(rope, periods)
             self._frequencies = stretched / (rope.factor * periods) + (1 - stretched) / periods
         elif rope.rope_type == "longrope":
             self._frequencies = 1 / (
@@ -45,8 +49,22 @@ def _yarn_ramp(rope: RopeConfig, width: int) -> Tensor:
     return ((torch.arange(width // 2) - low) / (high - low or 0.001)).clamp(0, 1)
 
 
+def _llama_ramp(rope: RopeConfig, periods: Tensor) -> Tensor:
+    turns = rope.original_max_position_embeddings / (2 * math.pi * periods)
+    span = rope.high_freq_factor - rope.low_freq_factor or 0.001
+    ramp: Tensor = (rope.high_freq_factor - turns) / span
+    return ramp.clamp(0, 1)
+
+
+def interleaving(rows: int, heads: int, width: int) -> Tensor:
+    """An order that makes neighbours of the halves of each head's last `width` rows."""
+    order = torch.arange(rows).view(heads, -1)
+    order[:, -width:] = order[:, -width:].reshape(heads, 2, -1).transpose(1, 2).flatten(1).clone()
+    return order.flatten()
+
+
 def _magnitude(rope: RopeConfig) -> float:
-    if rope.rope_type == "default":
+    if rope.rope_type in ("default", "llama3"):
         return 1.0
     if rope.attention_factor is not None:
         return rope.attention_factor

@@ -19,5 +19,5 @@ class Share:
     @classmethod
     def whole(cls, config: ModelConfig) -> Self:
         in_order = [list(range(config.n_routed_experts))]
-        layers = range(config.num_hidden_layers)
-        return cls(Place(), layers, dict.fromkeys(config.expert_layers, in_order))
+        layers = range(config.layer_count)
+        return cls(Place(), layers, dict.fromkeys(filter(config.has_experts, layers), in_order))

@@ -1,32 +1,46 @@
-"""The tensors that a config calls for, by published name and shape."""
+"""The tensors that a config calls for, by name and shape."""
 
 import math
+import re
 
-from splitserve.model.config import ModelConfig
+from splitserve.model.config import ModelConfig, Shapes
 
-Shapes = dict[str, tuple[int, ...]]
+_QUANTISED = re.compile(r"(_proj\w*|\.wq_b|\.wk)\.weight$")
+_NEVER_QUANTISED = re.compile(r"(eh|weights|(compressor|indexer)\.(kv|gate))_proj")
 
 
 def expected_tensors(config: ModelConfig) -> Shapes:
-    vocabulary = (config.vocab_size, config.hidden_size)
+    hidden, last = config.hidden_size, f"model.layers.{config.num_hidden_layers}"
     shapes: Shapes = {
-        "model.embed_tokens.weight": vocabulary,
-        "model.norm.weight": (config.hidden_size,),
+        "model.embed_tokens.weight": (config.vocab_size, hidden),
+        "model.norm.weight": (hidden,),
     }
     if not config.tie_word_embeddings:
-        shapes["lm_head.weight"] = vocabulary
-    for layer in range(config.num_hidden_layers):
+        shapes["lm_head.weight"] = config.vocab_size, hidden
+    for layer in range(config.layer_count):
         shapes |= _under(f"model.layers.{layer}", _layer(config, layer))
-    return shapes
+    if config.uses_mtp:  # its embedding and its head are copies of the model's, and are not read
+        shapes |= {f"{last}.{n}.weight": (hidden,) for n in ("enorm", "hnorm", "shared_head.norm")}
+        shapes[f"{last}.eh_proj.weight"] = hidden, 2 * hidden
+    return shapes | config.head_tensors()
 
 
 def may_be_fp8(name: str) -> bool:
-    """Embeddings, norms and gates are never quantised."""
-    return "_proj" in name
+    """Whether published checkpoints quantise it."""
+    return bool(_QUANTISED.search(name)) and not _NEVER_QUANTISED.search(name)
+
+
+def may_be_fp4(name: str) -> bool:
+    return ".experts." in name
+
+
+def is_table(name: str) -> bool:
+    """It holds the experts of each token id."""
+    return name.endswith(".tid2eid")
 
 
 def count_parameters(config: ModelConfig) -> int:
-    return sum(map(math.prod, expected_tensors(config).values()))
+    return sum(math.prod(s) for name, s in expected_tensors(config).items() if not is_table(name))
 
 
 def _under(prefix: str, shapes: Shapes) -> Shapes:
@@ -34,30 +48,13 @@ def _under(prefix: str, shapes: Shapes) -> Shapes:
 
 
 def _layer(config: ModelConfig, layer: int) -> Shapes:
-    hidden = config.hidden_size
-    mlp = _experts(config) if config.has_experts(layer) else _mlp(hidden, config.intermediate_size)
+    hidden, is_sparse = config.hidden_size, config.has_experts(layer)
+    mlp = _experts(config, layer) if is_sparse else _mlp(hidden, config.intermediate_size)
     norms: Shapes = {
         "input_layernorm.weight": (hidden,),
         "post_attention_layernorm.weight": (hidden,),
     }
-    return norms | _under("self_attn", _attention(config)) | _under("mlp", mlp)
-
-
-def _attention(config: ModelConfig) -> Shapes:
-    hidden, heads, latent = config.hidden_size, config.num_attention_heads, config.kv_lora_rank
-    shapes: Shapes = {
-        "kv_a_proj_with_mqa.weight": (latent + config.qk_rope_head_dim, hidden),
-        "kv_a_layernorm.weight": (latent,),
-        "kv_b_proj.weight": (heads * (config.qk_nope_head_dim + config.v_head_dim), latent),
-        "o_proj.weight": (hidden, heads * config.v_head_dim),
-    }
-    if config.q_lora_rank is None:
-        return shapes | {"q_proj.weight": (heads * config.qk_head_dim, hidden)}
-    return shapes | {
-        "q_a_proj.weight": (config.q_lora_rank, hidden),
-        "q_a_layernorm.weight": (config.q_lora_rank,),
-        "q_b_proj.weight": (heads * config.qk_head_dim, config.q_lora_rank),
-    }
+    return norms | config.own_tensors(layer) | _under("mlp", mlp)
 
 
 def _mlp(hidden: int, inner: int) -> Shapes:
@@ -68,10 +65,12 @@ def _mlp(hidden: int, inner: int) -> Shapes:
     }
 
 
-def _experts(config: ModelConfig) -> Shapes:
+def _experts(config: ModelConfig, layer: int) -> Shapes:
     hidden, inner = config.hidden_size, config.moe_intermediate_size
     shapes: Shapes = {"gate.weight": (config.n_routed_experts, hidden)}
-    if config.topk_method == "noaux_tc":
+    if layer < config.num_hash_layers:
+        shapes["gate.tid2eid"] = config.vocab_size, config.num_experts_per_tok
+    elif config.topk_method == "noaux_tc":
         shapes["gate.e_score_correction_bias"] = (config.n_routed_experts,)
     if config.n_shared_experts:
         shapes |= _under("shared_experts", _mlp(hidden, config.shared_size))

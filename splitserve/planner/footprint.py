@@ -1,15 +1,10 @@
 """The bytes that a rank needs. It mirrors what model/ allocates, and tests hold the two equal."""
 
+import math
+from collections import Counter
 from dataclasses import dataclass
 
-from splitserve.kernels.formats import (
-    EXPANDED_WINDOW,
-    FP8_BLOCK,
-    MOST_SPLITS,
-    ceil_div,
-    packed_bytes,
-    scale_spans,
-)
+from splitserve.kernels.formats import FP4_BYTES, FP8_BLOCK, ceil_div, packed_bytes, row_bytes
 from splitserve.layout import Layout, Place
 from splitserve.model.cache_spec import ELEMENT_BYTES
 from splitserve.model.config import ModelConfig
@@ -21,8 +16,6 @@ from splitserve.planner.options import Options
 # An allowance for NCCL's own buffers, for each communicator. It has not been measured.
 _COMMUNICATOR_BYTES = 512 << 20
 _GRAPH_BYTES = 16 << 20  # likewise, for the driver's copy of each graph
-_EXPANDED_KEYS = 512  # the most that a CPU expands at once
-_SPLIT_PROGRAMS = 4 * 304  # of absorbed attention, on the card with the most processors
 
 
 @dataclass(frozen=True)
@@ -66,11 +59,19 @@ class Footprint:
     def redundant_experts(self) -> int:
         return self.expert_slots * self.layout.ep - self.config.n_routed_experts
 
+    @property
+    def graph_sizes(self) -> list[int]:
+        if self.device.is_gpu:
+            return self.options.graph_sizes
+        return self.options.replayed_sizes if self._is_packed and self.layout.ranks == 1 else []
+
     def weights(self, place: Place, layers: range) -> int:
-        sparse = sum(map(self.config.has_experts, layers))
-        total = (len(layers) - sparse) * self.layer(place, False)
-        total += sparse * self.layer(place, True) if sparse else 0
-        total += self.embedding(place) if place.is_first_stage else 0
+        config = self.config
+        firsts: dict[object, int] = {}
+        kinds = Counter(firsts.setdefault(config.layer_kind(i), i) for i in layers)
+        total = sum(count * self.layer(place, layer) for layer, count in kinds.items())
+        if place.is_first_stage or config.num_hidden_layers in layers:
+            total += self.embedding(place)
         return total + (self.head(place) if place.is_last_stage else 0)
 
     def embedding(self, place: Place) -> int:
@@ -78,72 +79,42 @@ class Footprint:
         return rows * self.config.hidden_size * self._weight_size
 
     def head(self, place: Place) -> int:
-        rows, hidden = len(place.tensor_share(self.config.vocab_size)), self.config.hidden_size
-        return self._matrix(rows, hidden, quantised=False) + 4 * hidden
-
-    def layer(self, place: Place, has_experts: bool) -> int:
+        """With what the MTP layer has beyond other layers."""
         config = self.config
-        common = self._attention() + 2 * 4 * config.hidden_size
-        if not has_experts:
-            return common + self._feed_forward(place.tensor_share(config.intermediate_size))
-        experts = config.n_routed_experts
-        routed = self.expert_slots * self._feed_forward(
-            place.expert_share(config.moe_intermediate_size)
+        rows, hidden = len(place.tensor_share(config.vocab_size)), config.hidden_size
+        vectors = hidden + sum(map(math.prod, config.head_tensors().values()))
+        predictor = self._matrix(hidden, 2 * hidden, quantised=False) + 12 * hidden
+        return (
+            self._matrix(rows, hidden, quantised=False) + 4 * vectors + predictor * config.uses_mtp
         )
-        gate = self._matrix(experts, config.hidden_size, quantised=False) + 4 * experts
+
+    def layer(self, place: Place, index: int) -> int:
+        config = self.config
+        common = config.own_bytes(index, self.layout.tp, self._matrix) + 2 * 4 * config.hidden_size
+        if not config.has_experts(index):
+            return common + self._feed_forward(place.tensor_share(config.intermediate_size))
+        inner, experts = place.expert_share(config.moe_intermediate_size), config.n_routed_experts
+        routed = self.expert_slots * self._feed_forward(inner, config.has_fp4_experts)
+        is_hashed = index < config.num_hash_layers
+        choosing = 4 * (config.vocab_size * config.num_experts_per_tok if is_hashed else experts)
+        gate = self._matrix(experts, config.hidden_size, quantised=False) + choosing
         return common + gate + routed + self._feed_forward(place.tensor_share(config.shared_size))
 
     def workspace(self, place: Place) -> int:
-        """An upper bound for one step, with the graphs. Nothing in it grows with a context."""
-        tokens = self.options.max_num_batched_tokens
-        return self._step(place, tokens) + self._expanding(tokens) + self.graphs(place)
+        """An upper bound for one step at any context, with the graphs."""
+        return self._step(place, self.options.max_num_batched_tokens) + self.graphs(place)
 
     def graphs(self, place: Place) -> int:
-        """They share a pool that holds the largest one's step, and static inputs and outputs."""
-        config, sizes = self.config, self.options.graph_sizes
-        if not (self.device.is_gpu and sizes):
+        """On a GPU they share a pool that holds the largest one's step, and static inputs and
+        outputs. A CPU's keep all that they compute."""
+        config, sizes = self.config, self.graph_sizes
+        if not sizes:
             return 0
-        blocks = ceil_div(
-            config.context_length(self.options.max_model_len), self.options.block_size
-        )
-        static = (
-            4 * sizes[-1] * (blocks + config.hidden_size + config.vocab_size * place.is_last_stage)
-        )
-        return self._step(place, sizes[-1]) + static + len(sizes) * _GRAPH_BYTES
-
-    def _step(self, place: Place, tokens: int) -> int:
-        config = self.config
-        hidden, latent = config.hidden_size, config.kv_lora_rank
-        heads = config.num_attention_heads // self.layout.tp
-        attention = (2 * (config.q_lora_rank or 0) + latent + config.qk_rope_head_dim) + heads * (
-            2 * config.qk_head_dim + 2 * latent + 2 * config.v_head_dim
-        )
-        dense = 2 * len(place.tensor_share(max(config.intermediate_size, config.shared_size)))
-        inner = len(place.expert_share(config.moe_intermediate_size))
-        experts = config.n_routed_experts + config.num_experts_per_tok * (hidden + 2 * inner + 8)
-        total = tokens * (8 * hidden + attention + dense + experts) * self._activation_size
-        if self.device.is_gpu:  # the splits' results
-            total += (
-                4 * min(tokens * heads * MOST_SPLITS, _SPLIT_PROGRAMS * min(heads, 64)) * latent
-            )
-        elif config.is_fp8 and not self._is_packed:
-            # Plain torch widens a whole matrix at each use, through float32 temporaries.
-            total += 16 * max(hidden, latent) * max(dense, 2 * inner, attention)
-        if place.is_last_stage:
-            total += 3 * 4 * self.options.step_streams * config.vocab_size
-        return total
-
-    def _expanding(self, tokens: int) -> int:
-        config = self.config
-        heads, head = config.num_attention_heads // self.layout.tp, config.qk_head_dim
-        latent, value = config.kv_lora_rank, config.v_head_dim
-        if self.device.is_gpu:
-            window = EXPANDED_WINDOW * (2 * latent + heads * (head + value)) * self._activation_size
-            return window + 4 * tokens * heads * (value + 1)
-        one = 4 * ((tokens + _EXPANDED_KEYS) * (head + value) + _EXPANDED_KEYS * (latent + head))
-        if self._is_packed:
-            return self.device.threads * one
-        return heads * (one + 16 * tokens * _EXPANDED_KEYS)  # all at once, with their scores
+        if not self.device.is_gpu:
+            return sum(sizes) * (config.layer_count * self._token(place) + 8 * config.vocab_size)
+        blocks = ceil_div(self._context, self.options.block_size)
+        row = blocks + config.residual_width + config.vocab_size * place.is_last_stage
+        return self._step(place, sizes[-1]) + 4 * sizes[-1] * row + len(sizes) * _GRAPH_BYTES
 
     def communication(self) -> int:
         layout, exchange = self.layout, self.exchange
@@ -151,38 +122,46 @@ class Footprint:
         library = communicators * _COMMUNICATOR_BYTES if self.device.is_gpu else 0
         return library + (exchange.nbytes if exchange else 0)
 
-    def _attention(self) -> int:
-        config = self.config
-        hidden, latent, q_rank = config.hidden_size, config.kv_lora_rank, config.q_lora_rank
-        heads = config.num_attention_heads // self.layout.tp
-        nope, value, queries = (
-            config.qk_nope_head_dim,
-            config.v_head_dim,
-            heads * config.qk_head_dim,
-        )
-        down = self._matrix((q_rank or queries) + latent + config.qk_rope_head_dim, hidden)
-        q_up = self._matrix(queries, q_rank) + 4 * q_rank if q_rank else 0
-        # The keys' projection is kept both ways round, for expanding and for absorbing.
-        kv_up = (
-            self._matrix(nope, latent) + self._matrix(latent, nope) + self._matrix(value, latent)
-        )
-        return down + q_up + 4 * latent + heads * kv_up + self._matrix(hidden, heads * value)
+    @property
+    def _context(self) -> int:
+        return self.config.context_length(self.options.max_model_len)
 
-    def _feed_forward(self, inner: range) -> int:
+    def _token(self, place: Place) -> int:
+        """The activations of one token in one layer."""
+        config, hidden = self.config, self.config.hidden_size
+        attention = config.own_activations(self.layout.tp, self._context)
+        dense = 2 * len(place.tensor_share(max(config.intermediate_size, config.shared_size)))
+        inner = len(place.expert_share(config.moe_intermediate_size))
+        experts = config.n_routed_experts + config.num_experts_per_tok * (hidden + 2 * inner + 8)
+        streams = 8 + 6 * config.uses_mtp
+        return (streams * hidden + attention + dense + experts) * self._activation_size
+
+    def _step(self, place: Place, tokens: int) -> int:
+        config, size = self.config, self._activation_size
+        total = tokens * self._token(place)
+        total += config.attention_scratch(self.layout.tp, tokens, self.device, size)
+        if config.is_fp8 and not (self.device.is_gpu or self._is_packed):
+            # Plain torch widens a whole matrix at each use, through float32 temporaries.
+            total += 16 * config.hidden_size * self._token(place) // size
+        if place.is_last_stage:
+            total += 3 * 4 * self.options.step_streams * config.vocab_size
+        return total
+
+    def _feed_forward(self, inner: range, is_fp4: bool = False) -> int:
         hidden = self.config.hidden_size
         if not inner:
             return 0
-        return self._matrix(len(inner), hidden, gated=True) + self._matrix(hidden, len(inner))
+        gate_up = self._matrix(len(inner), hidden, gated=True, is_fp4=is_fp4)
+        return gate_up + self._matrix(hidden, len(inner), is_fp4=is_fp4)
 
     def _matrix(
-        self, outputs: int, inputs: int, gated: bool = False, quantised: bool = True
-    ) -> int:
-        size = 1 if quantised and self.config.is_fp8 else self._weight_size
+        self, outputs: int, inputs: int, *, quantised: bool = True, gated: bool = False,
+        is_fp4: bool = False,
+    ) -> int:  # fmt: skip
+        size = FP4_BYTES if is_fp4 else 1 if quantised and self.config.is_fp8 else self._weight_size
         if self._is_packed:
             return packed_bytes(outputs, inputs, size, gated)
         rows = outputs * (1 + gated)
-        if size > 1:
-            return rows * inputs * size
-        if self.device.is_gpu:  # the scales as published
+        if size == 1 and self.device.is_gpu:  # the scales as published
             return rows * inputs + 4 * ceil_div(rows, FP8_BLOCK) * ceil_div(inputs, FP8_BLOCK)
-        return rows * (inputs + 4 * scale_spans(inputs))
+        return rows * row_bytes(inputs, size)

@@ -1,10 +1,10 @@
 """Each rank's layers and memory under a layout, or the reason that there is no such plan."""
 
 from dataclasses import dataclass
-from functools import cache
 
 from splitserve.blocks import blocks_for
-from splitserve.kernels.formats import ceil_div
+from splitserve.engine.windows import WindowNeeds
+from splitserve.kernels.formats import FP4_BLOCK, ceil_div
 from splitserve.layout import Layout, Place
 from splitserve.model.cache_spec import CacheSpec
 from splitserve.model.config import ModelConfig
@@ -26,10 +26,13 @@ class RankPlan:
     workspace_bytes: int
     communication_bytes: int
     block_bytes: int
+    window_bytes: int  # of all the window blocks, whose number does not depend on the memory
 
     @property
     def fixed_bytes(self) -> int:
-        return self.weight_bytes + self.workspace_bytes + self.communication_bytes
+        return (
+            self.weight_bytes + self.workspace_bytes + self.communication_bytes + self.window_bytes
+        )
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,28 @@ class Plan:
     def layout(self) -> Layout:
         return self.footprint.layout
 
+    @property
+    def window_needs(self) -> WindowNeeds:
+        return _window_needs(self.footprint, self.cache)
+
+    @property
+    def window_blocks(self) -> int:
+        """The last is spare, for the rows that pad a graph."""
+        return _window_blocks(self.footprint, self.cache)
+
+
+def _window_needs(footprint: Footprint, spec: CacheSpec) -> WindowNeeds:
+    step = blocks_for(footprint.options.max_num_batched_tokens, spec.block_size)
+    drafts = blocks_for(footprint.options.speculative_tokens, spec.block_size)
+    return WindowNeeds(spec.reach_blocks, drafts, step * max(2, footprint.layout.pp))
+
+
+def _window_blocks(footprint: Footprint, spec: CacheSpec) -> int:
+    """Enough for every sequence, and for a quarter as many prefixes beside them."""
+    sequences = footprint.options.max_num_seqs
+    seats = sequences + max(4, sequences // 4)
+    return _window_needs(footprint, spec).blocks(seats) + 1 if spec.window else 0
+
 
 def why_illegal(config: ModelConfig, layout: Layout) -> str | None:
     if layout.stage_ranks % layout.ep:
@@ -60,11 +85,14 @@ def why_illegal(config: ModelConfig, layout: Layout) -> str | None:
         return f"tp={layout.tp} leaves a rank no part of a layer"
     if config.expert_layers and layout.expert_slices > config.moe_intermediate_size:
         return f"an expert cannot be cut into {layout.expert_slices} slices (dp x tp / ep)"
-    return None
+    if config.has_fp4_experts and config.moe_intermediate_size % (FP4_BLOCK * layout.expert_slices):
+        return f"{layout.expert_slices} slices (dp x tp / ep) cut an FP4 expert inside its blocks"
+    return config.why_not_split(layout.tp)
 
 
 def make_plan(config: ModelConfig, layout: Layout, options: Options, device: Device) -> Plan:
     """The layout must be legal."""
+    config = options.with_drafting(config)
     footprint = Footprint(config, layout, options, device)
     spec = config.cache_spec(options.cache_dtype(config), options.block_size)
     context = config.context_length(options.max_model_len)
@@ -93,18 +121,27 @@ def make_plan(config: ModelConfig, layout: Layout, options: Options, device: Dev
 def _rank_plans(footprint: Footprint, spec: CacheSpec) -> list[RankPlan]:
     config, layout = footprint.config, footprint.layout
     largest = Place(layout, 0)  # where a split is uneven, the first rank has the longer share
-    layer = cache(lambda has_experts: footprint.layer(largest, has_experts))
-    sizes = [layer(config.has_experts(index)) for index in range(config.num_hidden_layers)]
+    count = config.num_hidden_layers
+    of_kind = {config.layer_kind(i): i for i in range(config.layer_count)}
+    size_of = {kind: footprint.layer(largest, index) for kind, index in of_kind.items()}
+    sizes = [size_of[config.layer_kind(index)] for index in range(count)]
     sizes[0] += footprint.embedding(largest)
     sizes[-1] += footprint.head(largest)
+    if config.uses_mtp:  # it stays with the head, and needs the embedding too
+        sizes[-1] += size_of[config.layer_kind(count)] + footprint.embedding(largest)
+    stages = balance_stages(sizes, layout.pp)
+    stages[-1] = range(stages[-1].start, config.layer_count)
     communication = footprint.communication()
     plans = []
-    for stage, layers in enumerate(balance_stages(sizes, layout.pp)):
+    for stage, layers in enumerate(stages):
         block_bytes = len(spec.piece(layers))
+        window = (
+            len(spec.window.piece(layers)) * _window_blocks(footprint, spec) if spec.window else 0
+        )
         for index in range(layout.stage_ranks):
             place = Place(layout, stage * layout.stage_ranks + index)
             weights, workspace = footprint.weights(place, layers), footprint.workspace(place)
-            plans.append(RankPlan(layers, weights, workspace, communication, block_bytes))
+            plans.append(RankPlan(layers, weights, workspace, communication, block_bytes, window))
     return plans
 
 
@@ -122,8 +159,8 @@ def _too_large(
     problem = (
         f"rank {index} needs {readable(rank.weight_bytes)} for weights, "
         f"{readable(rank.workspace_bytes)} of workspace, {readable(rank.communication_bytes)} for "
-        f"communication and {readable(least * rank.block_bytes)} to cache {tokens:,} tokens, "
-        f"but {has}"
+        f"communication and {readable(least * rank.block_bytes + rank.window_bytes)} to cache "
+        f"{tokens:,} tokens, but {has}"
     )
     if room > 0:
         flag, replicas = "--max-model-len", 1

@@ -10,9 +10,9 @@ from contextlib import suppress
 
 import grpc
 
-from splitserve.blocks import BlockHashes
 from splitserve.engine.sequence import Sequence, State
 from splitserve.errors import InvalidRequestError
+from splitserve.limits import check_token_ids
 from splitserve.logs import log_request
 from splitserve.rpc import CallerGoneError, Server, send
 from splitserve.signature import first_difference
@@ -40,6 +40,7 @@ class PrefillService(PrefillServicer):
                 endpoint=source.peer.endpoint,
                 first_layer=source.layers.start,
                 layer_count=len(source.layers),
+                window_offset=source.window_offset,
             )
             for source in replica.team.sources
         ]
@@ -50,8 +51,9 @@ class PrefillService(PrefillServicer):
         request = (await anext(request_iterator, HandoffRequest())).open
         await self._check(request, context)
         tokens = list(request.tokens)
-        hashes = BlockHashes(self._block_size, request.cache_salt)
-        sequence = Sequence(tokens, hashes, None, len(tokens))
+        hashes = self._replica.hashes(request.cache_salt)
+        hashes.of(tokens + [request.next_token] * self._replica.info.hash_lookahead)
+        sequence = Sequence(tokens, hashes, None, len(tokens), successor=request.next_token)
         with suppress(CallerGoneError), self._engine.running(sequence):
             await self._engine.until(sequence, lambda: sequence.blocks)
             accepted = HandoffReply.Accepted(
@@ -79,21 +81,27 @@ class PrefillService(PrefillServicer):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, message)
         try:
             self._replica.check_fits(request.tokens, 0)
+            check_token_ids([request.next_token], info.vocab_size, "next_token")
         except InvalidRequestError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
 
-    async def _announce(self, sequence: Sequence, announced: int, context: Context) -> None:
+    async def _announce(self, sequence: Sequence, first: int, context: Context) -> None:
         def finished() -> int:
             is_whole = sequence.state is State.PINNED
             return len(sequence.blocks) if is_whole else sequence.computed // self._block_size
 
+        async def describe(index: int, blocks: list[int], is_window: bool) -> HandoffReply.Blocks:
+            checksums = await self._replica.team.checksums(blocks, is_window)
+            return HandoffReply.Blocks(
+                first_token=index * self._block_size, block_ids=blocks, checksums=checksums
+            )
+
+        announced = first
         while announced < len(sequence.blocks):
             await self._engine.until(sequence, lambda: finished() > announced)  # noqa: B023
-            blocks = sequence.blocks[announced : finished()]
-            news = HandoffReply.Blocks(
-                first_token=announced * self._block_size,
-                block_ids=blocks,
-                checksums=await self._replica.team.checksums(blocks),
-            )
+            news = await describe(announced, sequence.blocks[announced : finished()], False)
             await send(context, HandoffReply(blocks=news))
-            announced += len(blocks)
+            announced += len(news.block_ids)
+        if sequence.window:
+            news = await describe(*sequence.window.since(first), True)
+            await send(context, HandoffReply(window=news))

@@ -158,6 +158,7 @@ class Membership:
             info.vocab_size,
             info.block_size,
             defaults,
+            info.hash_lookahead,
         )
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:

@@ -29,6 +29,7 @@ class Model:
     vocab_size: int
     block_size: int
     defaults: Mapping[str, float]
+    hash_lookahead: int = 0
 
 
 @dataclass(frozen=True)
@@ -72,11 +73,12 @@ def prepare(request: GenerateRequest, model: Model, max_model_len: int) -> Job:
     guidance = _guidance(request, model, tools, thinking)
     markers = map(model.tokenizer.id_of, model.chat.markers if request.messages else ())
     _check_resume(request.resume, answers, max_tokens, model)
+    hashes = BlockHashes(model.block_size, request.cache_salt, model.hash_lookahead)
     return Job(
         id=request.request_id,
         model=model,
         prompt=prompt,
-        hashes=BlockHashes(model.block_size, request.cache_salt).of(prompt[:-1]),
+        hashes=hashes.of(prompt)[: (len(prompt) - 1) // model.block_size],
         cache_salt=request.cache_salt,
         answers=answers,
         sampling=_sampling(

@@ -176,6 +176,8 @@ class WorkerCounters(_message.Message):
     HIT_TOKENS_FIELD_NUMBER: _builtins.int
     LATE_COMPILES_FIELD_NUMBER: _builtins.int
     TRANSFERRED_BYTES_FIELD_NUMBER: _builtins.int
+    DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
     computed_tokens: _builtins.int
     """Tokens that went through the model."""
     preemptions: _builtins.int
@@ -191,6 +193,9 @@ class WorkerCounters(_message.Message):
     """GPU kernels that were compiled after it was ready. Any is a bug."""
     transferred_bytes: _builtins.int
     """Decode only: the bytes that its ranks read in hand-offs."""
+    drafted_tokens: _builtins.int
+    """Guesses that a step checked, and those of them that were right."""
+    accepted_tokens: _builtins.int
     def __init__(
         self,
         *,
@@ -203,10 +208,12 @@ class WorkerCounters(_message.Message):
         hit_tokens: _builtins.int = ...,
         late_compiles: _builtins.int = ...,
         transferred_bytes: _builtins.int = ...,
+        drafted_tokens: _builtins.int = ...,
+        accepted_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum_failures", b"checksum_failures", "computed_tokens", b"computed_tokens", "failed_handoffs", b"failed_handoffs", "handoffs", b"handoffs", "hit_tokens", b"hit_tokens", "late_compiles", b"late_compiles", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens", "transferred_bytes", b"transferred_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "checksum_failures", b"checksum_failures", "computed_tokens", b"computed_tokens", "drafted_tokens", b"drafted_tokens", "failed_handoffs", b"failed_handoffs", "handoffs", b"handoffs", "hit_tokens", b"hit_tokens", "late_compiles", b"late_compiles", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens", "transferred_bytes", b"transferred_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

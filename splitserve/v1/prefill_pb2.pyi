@@ -52,12 +52,15 @@ class HandoffRequest(_message.Message):
         TOKENS_FIELD_NUMBER: _builtins.int
         CACHE_SALT_FIELD_NUMBER: _builtins.int
         FIRST_TOKEN_FIELD_NUMBER: _builtins.int
+        NEXT_TOKEN_FIELD_NUMBER: _builtins.int
         request_id: _builtins.str
         worker_id: _builtins.str
         """The prefill worker that the caller means to reach, in case its address has a new owner."""
         cache_salt: _builtins.str
         first_token: _builtins.int
         """The caller has the tokens before this one, which starts a block."""
+        next_token: _builtins.int
+        """The prompt's last token, which an MTP layer needs."""
         @_builtins.property
         def signature(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
         @_builtins.property
@@ -73,10 +76,11 @@ class HandoffRequest(_message.Message):
             tokens: _abc.Iterable[_builtins.int] | None = ...,
             cache_salt: _builtins.str = ...,
             first_token: _builtins.int = ...,
+            next_token: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "first_token", b"first_token", "request_id", b"request_id", "signature", b"signature", "tokens", b"tokens", "worker_id", b"worker_id"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "first_token", b"first_token", "next_token", b"next_token", "request_id", b"request_id", "signature", b"signature", "tokens", b"tokens", "worker_id", b"worker_id"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -130,12 +134,15 @@ class Source(_message.Message):
     ENDPOINT_FIELD_NUMBER: _builtins.int
     FIRST_LAYER_FIELD_NUMBER: _builtins.int
     LAYER_COUNT_FIELD_NUMBER: _builtins.int
+    WINDOW_OFFSET_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Names the rank for as long as it lives."""
     endpoint: _builtins.bytes
     """How the transport reaches its pool."""
     first_layer: _builtins.int
     layer_count: _builtins.int
+    window_offset: _builtins.int
+    """Where the window's blocks begin in its memory."""
     def __init__(
         self,
         *,
@@ -143,10 +150,11 @@ class Source(_message.Message):
         endpoint: _builtins.bytes = ...,
         first_layer: _builtins.int = ...,
         layer_count: _builtins.int = ...,
+        window_offset: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "first_layer", b"first_layer", "layer_count", b"layer_count", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "first_layer", b"first_layer", "layer_count", b"layer_count", "name", b"name", "window_offset", b"window_offset"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -223,24 +231,28 @@ class HandoffReply(_message.Message):
     ACCEPTED_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
     RELEASED_FIELD_NUMBER: _builtins.int
+    WINDOW_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def accepted(self) -> Global___HandoffReply.Accepted: ...
     @_builtins.property
     def blocks(self) -> Global___HandoffReply.Blocks: ...
     @_builtins.property
     def released(self) -> Global___HandoffReply.Released: ...
+    @_builtins.property
+    def window(self) -> Global___HandoffReply.Blocks: ...
     def __init__(
         self,
         *,
         accepted: Global___HandoffReply.Accepted | None = ...,
         blocks: Global___HandoffReply.Blocks | None = ...,
         released: Global___HandoffReply.Released | None = ...,
+        window: Global___HandoffReply.Blocks | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "blocks", b"blocks", "released", b"released", "step", b"step"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "blocks", b"blocks", "released", b"released", "step", b"step", "window", b"window"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "blocks", b"blocks", "released", b"released", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "blocks", b"blocks", "released", b"released", "step", b"step", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["accepted", "blocks", "released"]  # noqa: Y015
+    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["accepted", "blocks", "released", "window"]  # noqa: Y015
     _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
 

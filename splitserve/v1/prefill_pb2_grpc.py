@@ -51,6 +51,7 @@ class PrefillServicer:
         decode:  open
         prefill: accepted, once the prompt has blocks
         prefill: blocks, as each chunk is computed
+        prefill: window, the last few blocks of entries that are not kept, if the model has such
         decode:  done, when it has read them all
         prefill: released, which confirms that the pin held; only now may decode use what it read
 

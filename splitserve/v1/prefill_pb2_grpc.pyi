@@ -38,6 +38,7 @@ class PrefillStub:
       decode:  open
       prefill: accepted, once the prompt has blocks
       prefill: blocks, as each chunk is computed
+      prefill: window, the last few blocks of entries that are not kept, if the model has such
       decode:  done, when it has read them all
       prefill: released, which confirms that the pin held; only now may decode use what it read
 
@@ -56,6 +57,7 @@ class PrefillAsyncStub(PrefillStub):
       decode:  open
       prefill: accepted, once the prompt has blocks
       prefill: blocks, as each chunk is computed
+      prefill: window, the last few blocks of entries that are not kept, if the model has such
       decode:  done, when it has read them all
       prefill: released, which confirms that the pin held; only now may decode use what it read
 
@@ -77,6 +79,7 @@ class PrefillServicer(metaclass=_abc_1.ABCMeta):
           decode:  open
           prefill: accepted, once the prompt has blocks
           prefill: blocks, as each chunk is computed
+          prefill: window, the last few blocks of entries that are not kept, if the model has such
           decode:  done, when it has read them all
           prefill: released, which confirms that the pin held; only now may decode use what it read
 

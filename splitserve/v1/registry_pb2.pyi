@@ -131,6 +131,7 @@ class ReplicaInfo(_message.Message):
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     REPLICAS_FIELD_NUMBER: _builtins.int
+    HASH_LOOKAHEAD_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     replica: _builtins.int
     role: Global___Role.ValueType
@@ -144,6 +145,8 @@ class ReplicaInfo(_message.Message):
     """The smaller of --max-model-len and what the cache holds."""
     replicas: _builtins.int
     """How many the worker has."""
+    hash_lookahead: _builtins.int
+    """Tokens after a block that its hash covers: 1 with an MTP layer, whose entries depend on them."""
     @_builtins.property
     def ranks(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.RankStatus]:
         """This replica's."""
@@ -168,10 +171,11 @@ class ReplicaInfo(_message.Message):
         block_size: _builtins.int = ...,
         max_model_len: _builtins.int = ...,
         replicas: _builtins.int = ...,
+        hash_lookahead: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_size", b"block_size", "kernels", b"kernels", "layout", b"layout", "max_model_len", b"max_model_len", "model_name", b"model_name", "ranks", b"ranks", "replica", b"replica", "replicas", b"replicas", "role", b"role", "signature", b"signature", "vocab_size", b"vocab_size", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_size", b"block_size", "hash_lookahead", b"hash_lookahead", "kernels", b"kernels", "layout", b"layout", "max_model_len", b"max_model_len", "model_name", b"model_name", "ranks", b"ranks", "replica", b"replica", "replicas", b"replicas", "role", b"role", "signature", b"signature", "vocab_size", b"vocab_size", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from splitserve.kernels.cpu.library import usable_instruction_sets
 from splitserve.layout import Layout, Place
-from splitserve.model.checkpoint import Checkpoint
+from splitserve.model.checkpoint import Checkpoint, open_checkpoint
 from splitserve.model.config import ModelConfig
 from splitserve.model.share import Share
 from splitserve.planner.advice import checked_plan
@@ -67,6 +67,8 @@ class Host:
 def preflight(
     checkpoint: Checkpoint, plan: Plan, role: Role, expert_load: Path | None
 ) -> Preflight:
+    if plan.footprint.config.uses_mtp:
+        checkpoint = open_checkpoint(checkpoint.folder, plan.footprint.config)
     text = TextFiles.read(checkpoint.folder)
     Tokenizer(text)  # a damaged one should fail now, not in the router after the load
     load = read_expert_load(expert_load, role, checkpoint.config) if expert_load else {}

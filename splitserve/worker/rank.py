@@ -24,6 +24,7 @@ Result = TypeVar("Result")
 class Source:
     peer: Peer
     layers: range
+    window_offset: int  # of the window's blocks, in its memory
 
 
 @dataclass(frozen=True)
@@ -64,30 +65,37 @@ class Rank:
         started = self._steps.submit(self._guarded, partial(runner.start, chunks, round))
         return self._waits.submit(lambda: finish(started.result()))
 
-    def checksums(self, blocks: list[int]) -> Future[list[int]]:
-        return self._chores.submit(self._runner.checksums, blocks)
+    def checksums(self, blocks: list[int], is_window: bool) -> Future[list[int]]:
+        return self._chores.submit(self._runner.checksums, blocks, is_window)
 
     def expert_counts(self) -> Future[dict[int, list[int]]]:
         counts = self._runner.model.expert_counts()
         return self._chores.submit(lambda: {layer: n.tolist() for layer, n in counts.items()})
 
-    def read(self, sources: list[Source], theirs: list[int], ours: list[int]) -> Future[Delivery]:
+    def read(
+        self, sources: list[Source], theirs: list[int], ours: list[int], is_window: bool
+    ) -> Future[Delivery]:
         """Fetches this rank's piece of the blocks. Ends only once no byte can land."""
         cache, place = self._runner.cache, self._runner.model.place
         delivery: Future[Delivery] = uncancellable_future()
         try:
-            held = [cache.spec.piece(source.layers) for source in sources]
-            plans = plan_reads(held, cache.piece, theirs, ours, place.rank + theirs[0])
+            wanted, *held = (
+                cache.piece(is_window, layers)
+                for layers in (cache.layers, *(s.layers for s in sources))
+            )
+            plans = plan_reads(held, wanted, theirs, ours, place.rank + theirs[0])
         except (TransferError, IndexError):
             delivery.set_result(Delivery([], "", "the prefill ranks hold other layers than these"))
             return delivery
+        for i in plans if is_window else ():
+            plans[i][:, :2] += sources[i].window_offset, cache.memory.nbytes
         reads = [self._transport.read(sources[i].peer, spans) for i, spans in plans.items()]
 
         def conclude() -> None:  # on the one chore thread, so only one call gets past the check
             if delivery.done() or not all(read.done() for read in reads):
                 return
             failure = next((str(error) for read in reads if (error := read.exception())), None)
-            sums = [] if failure else self._runner.checksums(ours)
+            sums = [] if failure else self._runner.checksums(ours, is_window)
             delivery.set_result(Delivery(sums, self._transport.name, failure))
 
         for read in reads:

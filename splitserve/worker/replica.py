@@ -6,6 +6,7 @@ from typing import Any
 
 import grpc
 
+from splitserve.blocks import BlockHashes
 from splitserve.engine.engine import Engine
 from splitserve.errors import InvalidRequestError
 from splitserve.limits import check_token_ids
@@ -23,6 +24,11 @@ from splitserve.v1.worker_pb2 import (
 from splitserve.v1.worker_pb2_grpc import WorkerServicer
 from splitserve.worker.team import Team
 
+_SCHEDULERS_COUNTERS = (
+    "computed_tokens", "preemptions", "prompt_tokens", "hit_tokens", "drafted_tokens",
+    "accepted_tokens",
+)  # fmt: skip
+
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
@@ -33,14 +39,14 @@ class Replica:
     team: Team
     text: TextFiles
     security: Security
-    block_bytes: int  # on all its ranks together
+    block_bytes: tuple[int, ...]  # on all its ranks together; then of any window block
     transport: str  # what carried the latest hand-off
     is_draining: bool = False
     counters: WorkerCounters = field(default_factory=WorkerCounters)
 
     def load(self) -> ReplicaLoad:
         scheduler = self.engine.scheduler
-        for name in ("computed_tokens", "preemptions", "prompt_tokens", "hit_tokens"):
+        for name in _SCHEDULERS_COUNTERS:
             setattr(self.counters, name, getattr(scheduler, name))
         self.counters.late_compiles = self.team.late_compiles
         return ReplicaLoad(
@@ -51,6 +57,9 @@ class Replica:
             counters=self.counters,
             draining=self.is_draining,
         )
+
+    def hashes(self, salt: str) -> BlockHashes:
+        return BlockHashes(self.info.block_size, salt, self.info.hash_lookahead)
 
     async def check_identity(self, worker_id: str, context: Context) -> None:
         if worker_id != self.info.worker_id:

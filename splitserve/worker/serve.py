@@ -11,11 +11,13 @@ from dataclasses import asdict
 from splitserve.engine.block_pool import BlockPool
 from splitserve.engine.engine import Engine
 from splitserve.engine.scheduler import Limits, Scheduler
+from splitserve.engine.windows import Windows
 from splitserve.errors import UserError
 from splitserve.layout import Place
 from splitserve.lifecycle import DRAIN_SECONDS, Listener, run_together
 from splitserve.model.collectives import PeerLostError
 from splitserve.network import is_loopback, is_wildcard, join_address
+from splitserve.planner.plan import Plan
 from splitserve.rpc import Server
 from splitserve.v1.registry_pb2 import ROLE_DECODE, ROLE_PREFILL, ModelText, ReplicaInfo
 from splitserve.v1.worker_pb2_grpc import add_WorkerServicer_to_server
@@ -71,13 +73,14 @@ async def serve_rank(
         lockstep = None if group is None else Lockstep(world, group)
         team = Team(started.rank, links, place.layout.tp, started.sources, lockstep)
         info = _describe(settings, checked, started, join_address(host, server.port))
+        spec = checked.plan.cache
         replica = Replica(
             info,
-            _engine(settings, started, team),
+            _engine(settings, checked.plan, started, team),
             team,
             checked.text,
             settings.security,
-            sum(checked.plan.ranks[rank].block_bytes for rank in place.replica_ranks),
+            tuple(place.layout.tp * s.block_bytes for s in (spec, spec.window) if s),
             info.signature["transport"],
         )
         if lockstep:
@@ -164,10 +167,11 @@ def _describe(
         vocab_size=checked.checkpoint.config.vocab_size,
         block_size=block_size,
         max_model_len=limit,
+        hash_lookahead=checked.plan.cache.lookahead,
     )
 
 
-def _engine(settings: WorkerSettings, started: Started, team: Team) -> Engine:
+def _engine(settings: WorkerSettings, plan: Plan, started: Started, team: Team) -> Engine:
     options = settings.options
     stages = settings.layout.pp
     limits = Limits(
@@ -175,6 +179,12 @@ def _engine(settings: WorkerSettings, started: Started, team: Team) -> Engine:
         options.max_num_seqs,
         options.max_num_batched_tokens,
         stages,
-        looks_ahead=settings.uses_triton and stages == 1,  # a pipeline overlaps by itself
+        # A pipeline overlaps by itself, and drafts must be checked before the next step is known.
+        looks_ahead=settings.uses_triton and stages == 1 and not options.speculative_tokens,
+        draft_tokens=options.speculative_tokens,
+        model_drafts=plan.footprint.config.uses_mtp,
     )
-    return Engine(Scheduler(BlockPool(started.blocks), limits), team)
+    windows = None
+    if plan.window_blocks:
+        windows = Windows(BlockPool(plan.window_blocks - 1), plan.window_needs, options.block_size)
+    return Engine(Scheduler(BlockPool(started.blocks), limits, windows), team)

@@ -16,18 +16,22 @@ import torch
 import xxhash
 
 from splitserve.blocks import blocks_for
+from splitserve.engine.batches import round_of
+from splitserve.engine.drafter import Drafter
 from splitserve.engine.graphs import DecodeGraphs, capture_on
-from splitserve.engine.runner import Runner, round_of
+from splitserve.engine.runner import Runner
 from splitserve.engine.sampling import Draw, Sampling
 from splitserve.engine.sequence import Chunk
 from splitserve.errors import UserError
+from splitserve.kernels.cpu.backend import CpuKernels
 from splitserve.kernels.interface import Kernels
 from splitserve.kernels.select import select_kernels
 from splitserve.kvtransfer.choose import choose_transport
 from splitserve.layout import split
+from splitserve.model.assemble import make_model
 from splitserve.model.cache import KvCache
 from splitserve.model.collectives import Collectives
-from splitserve.model.deepseek import DeepSeek
+from splitserve.model.decoder import Decoder
 from splitserve.model.expert_exchange import ExpertExchange
 from splitserve.model.parts import Parts
 from splitserve.model.weights import CheckpointReader, Progress
@@ -80,25 +84,24 @@ def start_rank(
 
     share = checked.share(place)
     parts = Parts(config, share, kernels, collectives, CheckpointReader(checked.checkpoint))
-    model = DeepSeek(parts, plan.context_length, exchange, progress)
-    del parts  # unmaps the files
+    model = make_model(parts, plan.context_length, exchange, progress)
     blocks = min(world.gather(plan.blocks))
-    graph_sizes = settings.options.graph_sizes if triton else []
-    cache = KvCache(plan.cache, share.layers, blocks + bool(graph_sizes), kernels.device)
+    spare = int(bool(triton and settings.options.graph_sizes))  # for the rows that pad a graph
+    cache = KvCache(plan.cache, share.layers, blocks + spare, kernels.device, plan.window_blocks)
     name = f"{worker_id}/{place.rank}"
-    transport = choice.open(name, cache.memory, settings.host, advertised_host)
+    transport = choice.open(name, cache.region, settings.host, advertised_host)
 
     _keep_freed_memory()
-    runner = _device_runner(model, cache, graph_sizes, plan) if triton else Runner(model, cache)
+    runner = _runner(model, cache, plan, bool(triton))
     rank = Rank(runner, transport, watchdog)
-    cache.memory[0] = 0
+    _clear_trial_blocks(cache)
     trial = _worst_case(settings.options)
     if any(world.gather(None in rank.step(trial, round_of(trial)).result().tokens)):
         raise UserError(
             f"The weights in {checked.checkpoint.folder} give NaN, so they are damaged. "
             "Download or copy the checkpoint again."
         )
-    cache.memory[0] = 0  # its streams raced for the same slots
+    _clear_trial_blocks(cache)  # its streams raced for the same slots
     for counts in model.expert_counts().values():
         counts.zero_()
     if triton:
@@ -112,21 +115,32 @@ def start_rank(
         layers=[share.layers[0], share.layers[-1]],
         weight_bytes=model.weight_bytes,
         communication_bytes=exchange.nbytes if exchange else 0,
-        kv_bytes=cache.memory.nbytes,
+        kv_bytes=cache.region.nbytes,
     )
-    everyone = world.gather((Source(transport.peer, share.layers), status))
+    everyone = world.gather((Source(transport.peer, share.layers, cache.memory.nbytes), status))
     sources, statuses = zip(*(everyone[member] for member in place.replica_ranks), strict=True)
     return Started(rank, worker_id, signature, kernels.name, blocks, list(sources), list(statuses))
 
 
-def _device_runner(model: DeepSeek, cache: KvCache, graph_sizes: list[int], plan: Plan) -> Runner:
-    from splitserve.engine.device_runner import DeviceRunner  # which imports Triton
+def _runner(model: Decoder, cache: KvCache, plan: Plan, uses_triton: bool) -> Runner:
+    options, sizes = plan.footprint.options, plan.footprint.graph_sizes
+    runner, capture = Runner(model, cache), capture_on(model.kernels.device)
+    if uses_triton:
+        from splitserve.engine.device_runner import DeviceRunner  # which imports Triton
 
-    runner = DeviceRunner(model, cache)
-    if graph_sizes:
-        capture = capture_on(runner.device)
-        runner.graphs = DecodeGraphs(model, cache, graph_sizes, plan.context_length, capture)
+        runner, sizes = DeviceRunner(model, cache), options.graph_sizes
+    elif isinstance(model.kernels, CpuKernels):
+        capture = model.kernels.capture
+    if model.predictor:
+        runner.drafter = Drafter(runner, options.speculative_tokens, options.max_num_batched_tokens)
+    if sizes:
+        runner.graphs = DecodeGraphs(model, cache, sizes, plan.context_length, capture)
     return runner
+
+
+def _clear_trial_blocks(cache: KvCache) -> None:
+    for pool in cache.pools:
+        pool[0] = 0
 
 
 def _agree_on_signature(
@@ -135,7 +149,8 @@ def _agree_on_signature(
     """What other workers must share. This one's own ranks must share more."""
     config, plan = checked.checkpoint.config, checked.plan
     fields = asdict(config)
-    del fields["max_position_embeddings"], fields["dtype"]
+    del fields["max_position_embeddings"], fields["dtype"], fields["num_nextn_predict_layers"]
+    fields["MTP drafting (--speculative-tokens)"] = fields.pop("uses_mtp")
     rope = fields.pop("rope_parameters")
     rope["long_factor"] = rope["short_factor"] = config.longrope_factors(plan.context_length)
     fields |= {f"rope_parameters.{name}": value for name, value in rope.items()}

@@ -10,8 +10,8 @@ from itertools import count
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+from splitserve.engine.batches import round_of
 from splitserve.engine.engine import Answers
-from splitserve.engine.runner import round_of
 from splitserve.engine.sampling import Token
 from splitserve.engine.sequence import Chunk
 from splitserve.kvtransfer.transport import TransferError, uncancellable_future
@@ -56,14 +56,14 @@ class Team:
             return None
         return asyncio.ensure_future(self._answers(self._call("step", chunks, round)))
 
-    async def checksums(self, blocks: list[int]) -> list[int]:
-        return self._whole_checksums(await self._call("checksums", blocks))[0]
+    async def checksums(self, blocks: list[int], is_window: bool) -> list[int]:
+        return self._whole_checksums(await self._call("checksums", blocks, is_window))[0]
 
     async def read(
-        self, sources: list[Source], theirs: list[int], ours: list[int]
+        self, sources: list[Source], theirs: list[int], ours: list[int], is_window: bool
     ) -> tuple[list[list[int]], str]:
         """The checksums of each tensor-parallel copy, and the transport's name."""
-        deliveries: list[Delivery] = await self._call("read", sources, theirs, ours)
+        deliveries: list[Delivery] = await self._call("read", sources, theirs, ours, is_window)
         if failure := next((d.failure for d in deliveries if d.failure), None):
             raise TransferError(failure)
         return self._whole_checksums([d.checksums for d in deliveries]), deliveries[0].transport

@@ -1,7 +1,5 @@
 """Hand-offs between layouts, against transformers."""
 
-import json
-
 import pytest
 
 from tests.support.checkpoints import TOLERANCE
@@ -11,7 +9,6 @@ from tests.support.cluster import (
     cached_tokens,
     in_parallel,
     random_prompt,
-    run,
 )
 from tests.support.models import load, logprobs_in_chunks
 
@@ -69,16 +66,7 @@ def test_h4_s5_cancels_leak_nothing_on_any_rank_and_disturb_no_other_request(pai
 
 
 def test_the_ranks_allocate_what_was_planned(pair):
-    flags = ["--device-memory=1GiB", "--devices=cpu", "--json"]
-    plan = json.loads(run("plan", *pair.plan_arguments, *flags).stdout)
-    fields = "layers", "weight_bytes", "communication_bytes", "kv_bytes"
-    for cluster, worker in zip(plan["clusters"], pair.status()["workers"], strict=True):
-        assert (worker["layout"], len(set(worker["pids"]))) == (
-            cluster["layout"],
-            len(cluster["ranks"]),
-        )
-        for planned, rank in zip(cluster["ranks"], worker["ranks"], strict=True):
-            assert [rank[name] for name in fields] == [planned[name] for name in fields]
+    pair.check_plan(pair.plan_arguments)
 
 
 def test_an_fp8_cache_crosses_with_its_scales(checkpoints, tmp_path):

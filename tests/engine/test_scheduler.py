@@ -10,8 +10,9 @@ from splitserve.engine.block_pool import BlockPool
 from splitserve.engine.sampling import Sampling, Token
 from splitserve.engine.scheduler import Limits, Scheduler
 from splitserve.engine.sequence import Finish, Sequence, State
+from splitserve.engine.windows import WindowNeeds, Windows
 
-BLOCK = 4
+BLOCK, REACH = 4, 6
 
 
 def next_token(tokens):
@@ -24,23 +25,42 @@ def make_sequence(prompt, max_tokens=None, hand_off_from=None, salt="", **sampli
 
 
 class World:
-    def __init__(self, blocks, max_sequences=8, max_step_tokens=16, stages=1, looks_ahead=False):
-        self.pool = BlockPool(blocks)
-        self.scheduler = Scheduler(
-            self.pool, Limits(BLOCK, max_sequences, max_step_tokens, stages, 6, looks_ahead)
-        )
+    """With `drafts`, entries also record the next token, and with `seats` there is a window."""
+
+    def __init__(
+        self, blocks, max_sequences=8, max_step_tokens=16, stages=1, looks_ahead=False,
+        drafts=None, seats=0,
+    ):  # fmt: skip
+        self.pool, self.lookahead = BlockPool(blocks), int(drafts == "model")
+        limits = Limits(
+            BLOCK, max_sequences, max_step_tokens, stages, 6, looks_ahead, 5 * bool(drafts),
+            drafts == "model",
+        )  # fmt: skip
+        needs = WindowNeeds(2, 2 * bool(drafts), -(-max_step_tokens // BLOCK) * max(2, stages))
+        self.windows = Windows(BlockPool(needs.blocks(seats)), needs, BLOCK) if seats else None
+        self.scheduler = Scheduler(self.pool, limits, self.windows)
         self.memory = {}
         self.sequences = []
         self.drawn = []
 
     def add(self, sequence):
+        sequence.hashes = BlockHashes(BLOCK, lookahead=1) if self.lookahead else sequence.hashes
         self.sequences.append(sequence)
         self.scheduler.add(sequence)
         return sequence
 
-    def write(self, sequence, blocks, positions):
+    def slots(self, holder, positions, window_from):
         for p in positions:
-            self.memory[blocks[p // BLOCK], p % BLOCK] = sequence.tokens[: p + 1]
+            yield p, (holder.blocks[p // BLOCK], p % BLOCK)
+            if self.windows and p >= max(window_from, holder.window.first * BLOCK):
+                yield (
+                    p,
+                    ("window", holder.window.blocks[p // BLOCK - holder.window.first], p % BLOCK),
+                )
+
+    def write(self, tokens, holder, positions):
+        for p, slot in self.slots(holder, positions, 0):
+            self.memory[slot] = tokens[: p + 1 + self.lookahead]
 
     def finish(self, step):
         answers = []
@@ -48,17 +68,29 @@ class World:
         for sequence, chunk in zip(step.sequences, step.chunks, strict=True):
             end = chunk.start + len(chunk.tokens)
             given = [self.drawn[~token] if token < 0 else token for token in chunk.tokens]
-            tokens = sequence.tokens[: chunk.start] + given
-            was_dropped = sequence.state is State.FINISHED and end > len(sequence.tokens)
-            assert given and (was_dropped or tokens == sequence.tokens[:end])
-            for p in range(chunk.start, end):
-                self.memory[chunk.blocks[p // BLOCK], p % BLOCK] = tokens[: p + 1]
-            self.check_entries(sequence, chunk.blocks, end - was_dropped)
-            assert not chunk.draw or chunk.draw.position == end
-            answers += [Token(d.given, chunk.start + i) for i, d in enumerate(chunk.scored)]
-            answers += [Token(next_token(tokens))] if chunk.draw else []
+            tokens, known = sequence.tokens[: chunk.start] + given, end - chunk.drafted
+            was_dropped = sequence.state is State.FINISHED and known > len(sequence.tokens)
+            assert given and (was_dropped or tokens[:known] == sequence.tokens[:known])
+            self.check_entries(sequence, chunk, chunk.start)
+            made = [self.draw(tokens[:p]) for p in range(known, end + 1)] if chunk.draw else []
+            self.write(
+                tokens[:known] + ([t.id for t in made] or [chunk.successor]),
+                chunk,
+                range(chunk.start, end),
+            )
+            drawn = chunk.draws[len(chunk.draws) - len(made) :]
+            assert [draw.position for draw in drawn] == list(range(known, known + len(made)))
+            scored = chunk.scored * (not chunk.drafted)
+            answers += [Token(d.given, chunk.start + i) for i, d in enumerate(scored)] + made
         self.drawn = [token.id for token in answers]
         self.scheduler.update(step, answers)
+
+    def draw(self, tokens):
+        """With drafts of which the first few are right."""
+        more = [*tokens]
+        for right in range(len(tokens) % 7, len(tokens) % 7 - 6, -1):
+            more.append(next_token(more) + (right < 0))
+        return Token(more[len(tokens)], drafts=tuple(more[len(tokens) + 1 :]))
 
     def run(self):
         steps = []
@@ -67,25 +99,34 @@ class World:
             self.finish(step)
         return steps
 
-    def check_entries(self, sequence, blocks, count):
-        for p in range(count):
-            assert self.memory[blocks[p // BLOCK], p % BLOCK] == sequence.tokens[: p + 1]
+    def check_entries(self, sequence, holder, count):
+        is_fetching = sequence.state is State.RECEIVING
+        if self.windows and holder.blocks and not is_fetching:
+            assert holder.window.first * BLOCK <= max(0, count - REACH)
+        for p, slot in self.slots(holder, range(count), count - REACH):
+            assert self.memory[slot] == [*sequence.tokens, 0][: p + 1 + self.lookahead]
 
     def check_ownership(self):
         holders = Counter(block for s in self.sequences for block in s.blocks)
         assert self.pool.counts().in_use == len(holders)
         assert len(self.scheduler.active) <= self.scheduler.limits.max_sequences
         for s in self.sequences:
-            self.check_entries(s, s.blocks, s.computed)
+            self.check_entries(s, s, s.computed)
             assert all(holders[block] == 1 for block in s.blocks[s.computed // BLOCK :])
 
 
-@pytest.mark.parametrize("ahead", [False, True])
-@pytest.mark.parametrize("seed", range(150))
-def test_random_traffic_loses_no_block_and_no_token(seed, ahead):
-    source = random.Random(seed)
+@pytest.mark.parametrize("mode", ["plain", "ahead", "model", "lookup"])
+@pytest.mark.parametrize("seed", range(120))
+def test_random_traffic_loses_no_block_and_no_token(seed, mode):
+    source, ahead, drafts = (
+        random.Random(seed),
+        mode == "ahead",
+        mode in ("model", "lookup") and mode,
+    )
     sizes = source.randint(6, 20), source.randint(1, 8), source.randint(1, 20)
-    world = World(*sizes, 1 if ahead else source.randint(1, 3), ahead)
+    world = World(
+        *sizes, 1 if ahead else source.randint(1, 3), ahead, drafts, seed % 2 * source.randint(1, 8)
+    )
     scheduler, room = world.scheduler, world.pool.total * BLOCK
     stems = [[source.randrange(3) for _ in range(room)] for _ in range(3)]
     arrivals, in_flight, cancelled, tables = 30, [], set(), []
@@ -113,7 +154,7 @@ def test_random_traffic_loses_no_block_and_no_token(seed, ahead):
             elif s.state is State.RECEIVING and source.random() < 0.1:
                 scheduler.requeue(s)
             elif s.state is State.RECEIVING and source.random() < 0.3:
-                world.write(s, s.blocks, range(s.computed, s.prompt_length - 1))
+                world.write(s.tokens, s, range(s.computed, s.prompt_length - 1))
                 scheduler.received(s, s.prompt_length - 1)
         if scheduler.has_room(len(in_flight)) and (step := scheduler.schedule()):
             for draw in (chunk.draw for chunk in step.chunks if chunk.draw):
@@ -128,6 +169,7 @@ def test_random_traffic_loses_no_block_and_no_token(seed, ahead):
 
     assert all(now == then for now, then in tables)  # another thread reads them
     assert world.pool.available == world.pool.total
+    assert not world.windows or world.windows.pool.available == world.windows.pool.total
     assert not scheduler.active and not scheduler.waiting
     for s in world.sequences:
         if s.sampling and s not in cancelled:
@@ -217,3 +259,16 @@ def test_looking_ahead_puts_every_stream_in_every_step_while_the_last_is_still_o
         out = step
         sizes.append(len(step.chunks))
     assert sizes == [3] * 8
+
+
+def test_a_hit_needs_its_window_which_outlasts_a_long_answer_and_other_prompts():
+    world, prompt = World(200, seats=2), list(range(10, 51))
+
+    def hit(tokens, answer=1):
+        sequence = world.add(make_sequence(tokens, answer))
+        world.run()
+        return sequence.cached_tokens
+
+    assert [hit(prompt, 60), hit(range(100, 300)), hit(prompt)] == [0, 0, 40]
+    missed, learnt = (hit([*range(100, 220), *range(fork, fork + 90)]) for fork in (500, 600))
+    assert missed < learnt == 120

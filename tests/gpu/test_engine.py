@@ -12,9 +12,9 @@ from splitserve.engine.runner import Runner
 from splitserve.engine.sequence import Chunk
 from splitserve.kernels.gpu.local import IS_INTERPRETED, local_kernels
 from splitserve.kernels.reference import ReferenceKernels
+from splitserve.model.assemble import whole_model
 from splitserve.model.cache import KvCache
 from splitserve.model.checkpoint import open_checkpoint
-from splitserve.model.deepseek import DeepSeek
 from splitserve.model.tensors import expected_tensors, may_be_fp8
 from splitserve.model.weights import CheckpointReader
 from splitserve.planner.options import Options
@@ -63,7 +63,7 @@ def test_streams_match_and_compile_nothing_late(tmp_path, dtype, is_fp8, cache, 
     answers = generate(runner, options, PROMPTS, [5, 3, 4])
     assert runner.late_compiles == 0
     plain = ReferenceKernels(torch.float32)
-    model = DeepSeek.whole(checkpoint.config, plain, CheckpointReader(checkpoint), 64)
+    model = whole_model(checkpoint.config, plain, CheckpointReader(checkpoint), 64)
     for prompt, answer in zip(PROMPTS, answers, strict=True):
         tokens = list(prompt)
         for token in answer:

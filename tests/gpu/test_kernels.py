@@ -6,13 +6,14 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from splitserve.engine.runner import make_pages
+from splitserve.engine.batches import make_pages
 from splitserve.engine.sequence import Chunk
 from splitserve.kernels.formats import fp8_entry_bytes
 from splitserve.kernels.fp8 import FP8, Fp8Matrix, decode_entries, quantised
 from splitserve.kernels.gate import Gate
 from splitserve.kernels.gpu.local import IS_INTERPRETED, local_kernels, local_target
 from splitserve.kernels.reference import ReferenceKernels
+from tests.support.family_kernels import CHECKS, run_check
 from tests.support.kernels import GATES, nan_cache, paged_contexts, random_matrices
 
 DEVICE = "cpu" if IS_INTERPRETED else "cuda"
@@ -158,12 +159,12 @@ def test_expanded_attention(dtype, form, stored, window):
 
 @pytest.mark.parametrize("inputs", [50, 256])
 @pytest.mark.parametrize(
-    "gate", [*GATES.values(), Gate(160, 6, 8, 3, 1, False, False, 16.0)], ids=str
+    "gate", [*GATES.values(), Gate(160, 6, 8, 3, 1, "softmax", False, 16.0)], ids=str
 )
 def test_route(gate, inputs):
     pair = Pair()
     ours, theirs = pair.weights(1, gate.experts, inputs)
-    x, bias = pair.random(12, inputs), pair.random(gate.experts) * gate.sigmoid
+    x, bias = pair.random(12, inputs), pair.random(gate.experts) * (gate.scoring != "softmax")
     assert_close(pair.ours.route(x, ours, bias, gate), pair.theirs.route(x, theirs, bias, gate))
     chosen, _ = pair.ours.route(x[:2] * torch.nan, ours, bias, gate)
     assert 0 <= chosen.min() <= chosen.max() < gate.experts
@@ -246,3 +247,10 @@ def test_weight_row_and_pool_offsets_past_32_bits():
     pool[-1].random_(256)
     last = torch.tensor([2**21], device=DEVICE)
     assert torch.equal(*(k.checksums(pool, last, 0) for k in (pair.ours, pair.theirs)))
+
+
+@both_types
+@pytest.mark.parametrize("name", CHECKS)
+def test_the_other_families_kernels(name, dtype):
+    pair = Pair(dtype)
+    run_check(name, pair.ours, pair.tolerance)

@@ -33,6 +33,24 @@ CONFIGS = {
         "num_attention_heads": 16, "n_routed_experts": 64, "n_shared_experts": 2,
         "num_experts_per_tok": 6, "first_k_dense_replace": 1,
     },
+    "v4-flash": {
+        "model_type": "deepseek_v4", "vocab_size": 129280, "hidden_size": 4096, "head_dim": 512,
+        "moe_intermediate_size": 2048, "num_hidden_layers": 4, "num_attention_heads": 64,
+        "n_routed_experts": 256, "n_shared_experts": 1, "num_experts_per_tok": 6, "o_groups": 8,
+        "o_lora_rank": 1024, "q_lora_rank": 1024, "qk_rope_head_dim": 64, "sliding_window": 128,
+        "index_n_heads": 64, "index_head_dim": 128, "index_topk": 512, "hc_mult": 4, "hc_eps": 1e-6,
+        "hc_sinkhorn_iters": 20, "compress_ratios": [0, 0, 4, 128], "num_hash_layers": 3,
+        "compress_rope_theta": 160000, "max_position_embeddings": 1 << 20, "swiglu_limit": 10,
+        "scoring_func": "sqrtsoftplus", "expert_dtype": "fp4", "quantization_config": FP8_SETTINGS,
+    },
+    "qwen-32b": {
+        "model_type": "qwen2", "vocab_size": 152064, "hidden_size": 5120, "num_hidden_layers": 64,
+        "intermediate_size": 27648, "num_attention_heads": 40, "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+    },
+}  # fmt: skip
+CONFIGS["v3.2"] = CONFIGS["r1"] | {
+    "model_type": "deepseek_v32", "index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048,
 }  # fmt: skip
 FIVE = ["sm_80", "sm_89", "sm_90", "sm_100", "gfx942"]
 
@@ -74,6 +92,13 @@ def test_every_variant_of_r1_and_v2_lite(tmp_path, target):
         for cache in ("auto", "fp8")
     ]
     print(target, counts)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", FIVE)
+@pytest.mark.parametrize("model", ["v3.2", "v4-flash", "qwen-32b"])
+def test_every_variant_of_the_other_families(tmp_path, model, target):
+    print(model, target, len(compile_for(tmp_path, model, target, "--layout=tp=2")))
 
 
 def test_an_unknown_target_is_refused_with_the_known_ones(checkpoints):

@@ -4,13 +4,14 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from splitserve.engine.runner import make_pages
+from splitserve.engine.batches import make_pages
 from splitserve.engine.sequence import Chunk
 from splitserve.kernels.cpu.backend import CpuKernels
 from splitserve.kernels.cpu.library import usable_instruction_sets
 from splitserve.kernels.formats import fp8_entry_bytes
 from splitserve.kernels.fp8 import FP8, Fp8Matrix, decode_entries
 from splitserve.kernels.reference import ReferenceKernels
+from tests.support.family_kernels import CHECKS, run_check
 from tests.support.kernels import GATES, paged_contexts, random_matrices
 
 reference = ReferenceKernels(torch.float32)
@@ -117,7 +118,7 @@ def test_expanded_attention(native, dtype):
 @pytest.mark.parametrize("gate", GATES.values(), ids=GATES)
 def test_route(native, gate):
     ours, theirs = weights(native, 1, 20, 50)
-    x, bias = torch.randn(100, 50), torch.randn(20) * gate.sigmoid
+    x, bias = torch.randn(100, 50), torch.randn(20) * (gate.scoring != "softmax")
     agree(native.route(x, ours, bias, gate), reference.route(x, theirs, bias, gate))
 
 
@@ -192,3 +193,8 @@ def test_cache_offsets_past_32_bits(native):
     pages = make_pages([Chunk([0], 0, [1], None)], reference.device)
     only_value = native.absorbed_attention(q[..., :6].contiguous(), q[..., 6:], cache, pages, 1.0)
     agree(only_value[0, 0], reference.rms_norm(kv[0, :6], torch.ones(6), 1e-6).bfloat16().float())
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_the_other_families_kernels(native, name):
+    run_check(name, native, 2e-5)

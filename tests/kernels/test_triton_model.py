@@ -81,8 +81,11 @@ class Tape(TorchDispatchMode):
         return replay
 
 
-def test_v3_generates_through_replayed_graphs_and_matches_transformers(tmp_path):
-    folder, kernels = make_checkpoint(tmp_path, num_hidden_layers=2), local_kernels(torch.float32)
+@pytest.mark.parametrize("kind", ["v3", "v3.2", "v4", "qwen2"])
+def test_a_model_generates_through_replayed_graphs_and_matches_transformers(tmp_path, kind):
+    few = {"compress_ratios": [128, 4], "num_hash_layers": 1, "compress_rate_hca": 20}
+    folder = make_checkpoint(tmp_path, kind, num_hidden_layers=2, **few if kind == "v4" else {})
+    kernels = local_kernels(torch.float32)
     runner = device_runner(open_checkpoint(folder), kernels, OPTIONS, Tape(kernels.launch).capture)
     prompts, lengths = [random_prompt(n, "triton") for n in (15, 2, 53)], [6, 4, 3]
     for prompt, answer in zip(prompts, generate(runner, OPTIONS, prompts, lengths), strict=True):
@@ -90,7 +93,8 @@ def test_v3_generates_through_replayed_graphs_and_matches_transformers(tmp_path)
         for row, token in zip(rows[len(prompt) - 1 :], answer, strict=False):
             assert max(abs(row[token.id] - token.logprob), row.max() - row[token.id]) <= TOLERANCE
     computed = sum(map(len, prompts)) + sum(lengths) - 3
-    assert runner.model.expert_counts()[1].sum() == 2 * computed  # and none for padding
+    assert kernels.launch.late_compiles == 0
+    assert kind == "qwen2" or runner.model.expert_counts()[1].sum() == 2 * computed  # no padding
 
 
 class Fp8Inputs(TorchFunctionMode):

@@ -13,7 +13,7 @@ from splitserve.model.cache_spec import CacheGroup, CacheSpec
 
 LAYERS, POOL_BLOCKS = 61, 12
 SPEC = CacheSpec(
-    (CacheGroup("a", range(LAYERS), "fp8", 3), CacheGroup("b", range(9, 40), "fp8", 5)), 2
+    (CacheGroup("a", range(LAYERS), "fp8", 3), CacheGroup("b", range(9, 40), "fp8", 5)), 2, LAYERS
 )
 BLOCK_BYTES = len(SPEC.piece(range(LAYERS)))
 

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from splitserve.errors import UserError
 from splitserve.model.checkpoint import open_checkpoint
-from splitserve.model.config import read_config
+from splitserve.model.families import read_config
 from splitserve.model.hub import find_checkpoint
 from splitserve.model.tensors import expected_tensors
 from splitserve.text.files import TextFiles
@@ -35,12 +35,12 @@ DAMAGE = {
     "config.json is missing": lambda f: (f / "config.json").unlink(),
     "config.json is not valid JSON": lambda f: (f / "config.json").write_text("{"),
     "should hold a JSON object": lambda f: (f / "config.json").write_text("[]"),
-    "model_type 'llama', which is not supported": lambda f: edit_config(f, model_type="llama"),
+    "model_type 'mamba', which is not supported": lambda f: edit_config(f, model_type="mamba"),
     "quant_method 'awq'": lambda f: edit_config(f, quantization_config={"quant_method": "awq"}),
     "kv_lora_rank: Field required": lambda f: edit_config(f, kv_lora_rank=None),
     "hidden_size.*not 'big'": lambda f: edit_config(f, hidden_size="big"),
     "attention_bias": lambda f: edit_config(f, attention_bias=True),
-    "not 'llama3'": lambda f: edit_config(f, rope_parameters={"rope_type": "llama3"}),
+    "not 'dynamic'": lambda f: edit_config(f, rope_parameters={"rope_type": "dynamic"}),
     "longrope needs 6": lambda f: edit_config(f, rope_parameters={"rope_type": "longrope"}),
     "n_group and topk_group do not fit": lambda f: edit_config(f, n_group=3),
     "num_experts_per_tok must be 1 to 4": lambda f: edit_config(f, num_experts_per_tok=5),

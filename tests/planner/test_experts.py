@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from splitserve.errors import UserError
-from splitserve.model.config import read_config
+from splitserve.model.families import read_config
 from splitserve.model.feed_forward import Copies
 from splitserve.planner.expert_load import read_expert_load
 from splitserve.planner.experts import group_loads, place_experts, slots_per_group

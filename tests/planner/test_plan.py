@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from splitserve.errors import UserError
 from splitserve.layout import Layout
-from splitserve.model.config import read_config
+from splitserve.model.families import read_config
 from splitserve.planner.devices import GIB, Device, parse_memory
 from splitserve.planner.options import Options
 from splitserve.planner.plan import make_plan

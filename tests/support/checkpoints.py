@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import threading
 
 import torch
@@ -47,12 +48,17 @@ _CORPUS = "the quick brown fox jumps over the lazy dog while prefill hands block
 # Sizes that no vector width divides, and weights large enough for a wrong entry to show.
 _SHARED = {
     "vocab_size": VOCABULARY, "bos_token_id": BOS, "eos_token_id": EOS, "hidden_size": 72,
-    "intermediate_size": 104, "moe_intermediate_size": 44, "num_hidden_layers": 4,
-    "num_attention_heads": 4, "num_key_value_heads": 4, "n_routed_experts": 8,
-    "num_experts_per_tok": 2, "first_k_dense_replace": 1, "kv_lora_rank": 88,
-    "qk_rope_head_dim": 12, "qk_nope_head_dim": 10, "v_head_dim": 14,
-    "max_position_embeddings": 81920, "initializer_range": 0.15, "tie_word_embeddings": False,
+    "num_hidden_layers": 4, "num_attention_heads": 4, "max_position_embeddings": 81920,
+    "initializer_range": 0.15, "tie_word_embeddings": False,
 }  # fmt: skip
+_EXPERTS = {"moe_intermediate_size": 44, "n_routed_experts": 8, "num_experts_per_tok": 2}
+_LATENT = _EXPERTS | {
+    "intermediate_size": 104, "num_key_value_heads": 4, "first_k_dense_replace": 1,
+    "kv_lora_rank": 88, "qk_rope_head_dim": 12, "qk_nope_head_dim": 10, "v_head_dim": 14,
+}  # fmt: skip
+_GROUPED = {"intermediate_size": 104, "num_attention_heads": 6, "num_key_value_heads": 2}
+# With few heads, entries would often tie at a merit of zero.
+_INDEXER = {"index_n_heads": 36, "index_head_dim": 22}
 
 
 def yarn(mscale, mscale_all_dim=None):
@@ -64,15 +70,37 @@ def yarn(mscale, mscale_all_dim=None):
 
 
 KINDS = {
-    "v3": {
+    "v3": _LATENT | {
         "model_type": "deepseek_v3", "q_lora_rank": 40, "n_shared_experts": 1, "n_group": 2,
         "topk_group": 1, "routed_scaling_factor": 2.5, "rope_parameters": yarn(1.0),
     },
-    "v2": {
+    "v2": _LATENT | {
         "model_type": "deepseek_v2", "q_lora_rank": None, "n_shared_experts": 2,
         "topk_method": "greedy", "rope_parameters": yarn(0.707),
     },
+    "v4": _EXPERTS | _INDEXER | {
+        "model_type": "deepseek_v4", "head_dim": 40, "qk_rope_head_dim": 10, "q_lora_rank": 40,
+        "o_groups": 2, "o_lora_rank": 18, "sliding_window": 24, "index_topk": 9, "hc_mult": 3,
+        "compress_ratios": [0, 4, 128, 4], "num_hash_layers": 2, "swiglu_limit": 1.5,
+        "rope_parameters": {
+            "rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 5120,
+        },
+    },
+    "llama": _GROUPED | {
+        "model_type": "llama", "head_dim": 14,
+        "rope_parameters": {
+            "rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0, "original_max_position_embeddings": 512,
+        },
+    },
+    "qwen2": _GROUPED | {"model_type": "qwen2", "tie_word_embeddings": True},
+    "granite": _GROUPED | {
+        "model_type": "granitemoe", "num_key_value_heads": 1, "num_local_experts": 8,
+        "num_experts_per_tok": 3, "embedding_multiplier": 3.0, "residual_multiplier": 0.4,
+        "logits_scaling": 0.7, "attention_multiplier": 0.2,
+    },
 }  # fmt: skip
+KINDS["v3.2"] = KINDS["v3"] | _INDEXER | {"model_type": "deepseek_v32", "index_topk": 24}
 
 
 def make_checkpoint(folder, kind="v3", seed=0, stored=torch.bfloat16, shard_size="1GB", **changes):
@@ -86,6 +114,10 @@ def make_checkpoint(folder, kind="v3", seed=0, stored=torch.bfloat16, shard_size
             tensor.normal_(0, 0.05)
         elif name.endswith("norm.weight"):
             tensor.uniform_(0.7, 1.3)
+        elif name.endswith(("bias", "sinks", "base", "scale")):
+            tensor += torch.randn_like(tensor) * 0.3
+        elif name.endswith("tid2eid"):
+            tensor.copy_(torch.rand(VOCABULARY, 8).topk(tensor.shape[1]).indices)
     model.to(stored).save_pretrained(folder, max_shard_size=shard_size)
     write_tokenizer(folder)
     return folder
@@ -116,7 +148,7 @@ def write_tokenizer(folder, markers=(), template=TEMPLATE):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def make_fp8_checkpoints(folder):
+def make_fp8_checkpoints(folder, kind="v3"):
     """An FP8 checkpoint as DeepSeek publishes them, and the same weights expanded to float32.
 
     Its last blocks are ragged, and heads and shards begin in the middle of blocks.
@@ -126,10 +158,10 @@ def make_fp8_checkpoints(folder):
         "kv_lora_rank": 160, "q_lora_rank": 192, "qk_nope_head_dim": 48, "v_head_dim": 56,
         "num_hidden_layers": 3, "initializer_range": 0.07,
     }  # fmt: skip
-    fp8, expanded = (make_checkpoint(folder / name, **sizes) for name in ("fp8", "expanded"))
+    fp8, expanded = (make_checkpoint(folder / name, kind, **sizes) for name in ("fp8", "expanded"))
     tensors = {name: t.clone() for name, t in load_file(fp8 / "model.safetensors").items()}
     widened = {name: tensor.float() for name, tensor in tensors.items()}
-    for name in [name for name in tensors if "_proj" in name]:
+    for name in [name for name in tensors if re.search(r"(?<!weights)_proj|wq_b|wk", name)]:
         rows, columns = tensors[name].shape
         scales = torch.rand(-(-rows // 128), -(-columns // 128)) * 0.004 + 0.002
         spread = torch.kron(scales, torch.ones(128, 128))[:rows, :columns]

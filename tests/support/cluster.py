@@ -178,6 +178,16 @@ class Client:
         assert self.logprob_error(prompt, reply) <= TOLERANCE
         return reply
 
+    def check_plan(self, arguments):
+        flags = ["--device-memory=1GiB", "--devices=cpu", "--json"]
+        plan = json.loads(run("plan", *arguments, *flags).stdout)
+        fields = "layers", "weight_bytes", "communication_bytes", "kv_bytes"
+        for cluster, worker in zip(plan["clusters"], self.status()["workers"], strict=True):
+            assert worker["layout"] == cluster["layout"]
+            assert len(set(worker["pids"])) == len(cluster["ranks"])
+            for planned, rank in zip(cluster["ranks"], worker["ranks"], strict=True):
+                assert [rank[name] for name in fields] == [planned[name] for name in fields]
+
 
 class Faults:
     """Switches for the faults of faults/sitecustomize.py."""

@@ -13,8 +13,8 @@ from splitserve.engine.scheduler import Limits, Scheduler
 from splitserve.engine.sequence import Sequence
 from splitserve.engine.variants import list_variants
 from splitserve.layout import Place
+from splitserve.model.assemble import whole_model
 from splitserve.model.cache import KvCache
-from splitserve.model.deepseek import DeepSeek
 from splitserve.model.weights import CheckpointReader
 
 BLOCKS = 32
@@ -24,10 +24,10 @@ def device_runner(checkpoint, kernels, options, capture=None):
     config = checkpoint.config
     kernels.launch.add(list_variants(config, Place(), options, kernels.target))
     kernels.launch.is_sealed = True
-    model = DeepSeek.whole(config, kernels, CheckpointReader(checkpoint), 512)
+    model = whole_model(config, kernels, CheckpointReader(checkpoint), 512)
     spec = config.cache_spec(options.cache_dtype(config), 16)
     cache = KvCache(spec, range(config.num_hidden_layers), BLOCKS + 1, kernels.device)
-    cache.memory.fill_(0xFF)  # NaN
+    cache.region.fill_(0xFF)  # NaN
     runner = DeviceRunner(model, cache)
     if sizes := options.graph_sizes:
         runner.graphs = DecodeGraphs(

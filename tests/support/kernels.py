@@ -4,16 +4,17 @@ import random
 
 import torch
 
-from splitserve.engine.runner import make_pages
+from splitserve.engine.batches import make_pages
 from splitserve.engine.sequence import Chunk
 from splitserve.kernels.formats import fp8_entry_bytes
 from splitserve.kernels.fp8 import FP8, Fp8Matrix, encode_entries
 from splitserve.kernels.gate import Gate
 
 GATES = {
-    "softmax": Gate(20, 3, 1, 1, 1, False, False, 1.0),
-    "group-limited": Gate(20, 3, 5, 2, 1, False, False, 16.0),
-    "bias-corrected sigmoid": Gate(20, 4, 4, 2, 2, True, True, 2.5),
+    "softmax": Gate(20, 3, 1, 1, 1, "softmax", False, 1.0),
+    "group-limited": Gate(20, 3, 5, 2, 1, "softmax", False, 16.0),
+    "bias-corrected sigmoid": Gate(20, 4, 4, 2, 2, "sigmoid", True, 2.5),
+    "square root of softplus": Gate(20, 4, 1, 1, 1, "sqrtsoftplus", True, 1.5),
 }
 
 

@@ -7,26 +7,31 @@ import torch
 from splitserve.engine.runner import Runner
 from splitserve.engine.sequence import Chunk
 from splitserve.kernels.select import select_kernels
+from splitserve.model.assemble import whole_model
 from splitserve.model.batch import Round
 from splitserve.model.cache import KvCache
 from splitserve.model.checkpoint import open_checkpoint
-from splitserve.model.deepseek import DeepSeek
+from splitserve.model.families import read_config
 from splitserve.model.weights import CheckpointReader
 
 
 def load(
-    folder, backend="native", dtype="float32", max_model_len=None, blocks=64, cache_dtype=None
+    folder,
+    backend="native",
+    dtype="float32",
+    max_model_len=None,
+    blocks=64,
+    cache_dtype=None,
+    **changes,
 ):
-    checkpoint = open_checkpoint(folder)
+    checkpoint = open_checkpoint(
+        folder, dataclasses.replace(read_config(folder / "config.json"), **changes)
+    )
     config, kernels = checkpoint.config, select_kernels(backend, getattr(torch, dtype), 2)
     read = CheckpointReader(checkpoint)
-    cache = KvCache(
-        config.cache_spec(cache_dtype or dtype, 16), range(config.num_hidden_layers), blocks
-    )
-    cache.memory.fill_(0xFF)  # NaN
-    return Runner(
-        DeepSeek.whole(config, kernels, read, config.context_length(max_model_len)), cache
-    )
+    cache = KvCache(config.cache_spec(cache_dtype or dtype, 16), range(config.layer_count), blocks)
+    cache.region.fill_(0xFF)  # NaN
+    return Runner(whole_model(config, kernels, read, config.context_length(max_model_len)), cache)
 
 
 def logprobs_in_chunks(runner, tokens, sizes):

@@ -1,48 +1,41 @@
-"""The kernel interface on the C library: float32 activations, FP8, bf16 or float32 weights."""
+"""The kernel interface on the C library: float32 activations, and weights from FP4 to float32."""
 
-import contextlib
-import mmap
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
 from ctypes import addressof, byref, c_int64
-from dataclasses import astuple
 from functools import cache as memoize
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
 from splitserve.kernels.cpu import library
-from splitserve.kernels.formats import packed_bytes
-from splitserve.kernels.fp8 import FP8, Fp8Matrix, Matrix
-from splitserve.kernels.gate import Gate
-from splitserve.kernels.interface import Pages
+from splitserve.kernels.cpu.memory import Arena
+from splitserve.kernels.cpu.tape import Tape
+from splitserve.kernels.formats import FP4_BYTES, packed_bytes
+from splitserve.kernels.fp4 import FP4
+from splitserve.kernels.fp8 import FP8, Fp8Matrix, Matrix, narrow_type
+from splitserve.kernels.gate import Gate, Scoring
+from splitserve.kernels.interface import Compression, Pages
 
-_HUGE_PAGE = 2 << 20
-_TYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, FP8: 2, torch.uint8: 2}
-
-
-def allocate(size: int) -> Tensor:
-    """Bytes on huge pages where the system offers them: weights stream faster from those."""
-    if size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.empty(size, dtype=torch.uint8)
-    region = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    memory = torch.frombuffer(region, dtype=torch.uint8)
-    start = -memory.data_ptr() % _HUGE_PAGE
-    with contextlib.suppress(OSError):
-        region.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
-    return memory[start : start + size]
+_TYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, FP8: 2, torch.uint8: 2, FP4: 3}
 
 
 class PackedWeight:
     """Owns the memory that its C structure points to."""
 
-    def __init__(self, dtype: torch.dtype, gated: bool, groups: int, shape: torch.Size) -> None:
+    def __init__(
+        self, arena: Arena, dtype: torch.dtype, gated: bool, groups: int, shape: torch.Size,
+        limit: float,
+    ) -> None:  # fmt: skip
         self.outputs, inputs = shape[0] // (1 + gated), shape[1]
         self.dtype = dtype
-        self.memory = allocate(groups * packed_bytes(self.outputs, inputs, dtype.itemsize, gated))
+        size = FP4_BYTES if dtype == FP4 else dtype.itemsize
+        self.memory = arena.take(groups * packed_bytes(self.outputs, inputs, size, gated))
         self.phases = (c_int64 * groups)()
         self.matrix = library.Matrix(
             self.memory.data_ptr(), addressof(self.phases), _TYPE_CODES[dtype], gated, groups,
-            self.outputs, inputs,
+            self.outputs, inputs, limit,
         )  # fmt: skip
         self.address = addressof(self.matrix)
 
@@ -54,30 +47,42 @@ class CpuKernels:
     def __init__(self, instruction_set: str, dtype: torch.dtype, threads: int) -> None:
         self.name = f"native {instruction_set}"
         self._dtype = dtype
-        self._c = library.load(instruction_set)
+        self._arena = Arena()
+        self._c: Any = library.load(instruction_set)
         self._c.set_threads(threads)
 
     def pack(
-        self, matrices: Iterable[Matrix], groups: int = 1, gated: bool = False
-    ) -> PackedWeight:
+        self, matrices: Iterable[Matrix], groups: int = 1, gated: bool = False,
+        limit: float = math.inf,
+    ) -> PackedWeight:  # fmt: skip
         weight = None
         for group, matrix in zip(range(groups), matrices, strict=True):
-            weight = weight or PackedWeight(self.stored_type(matrix), gated, groups, matrix.shape)
-            if weight.dtype == FP8:
-                assert isinstance(matrix, Fp8Matrix)
-                weight.phases[group] = matrix.phase
-                plain, scales = matrix.values.view(torch.uint8).contiguous(), _dense(matrix.scales)
+            dtype = self.stored_type(matrix)
+            weight = weight or PackedWeight(self._arena, dtype, gated, groups, matrix.shape, limit)
+            if weight.dtype in (FP8, FP4):
+                assert not isinstance(matrix, Tensor) and dtype == weight.dtype
+                weight.phases[group] = matrix.phase if isinstance(matrix, Fp8Matrix) else 0
+                plain, scales = matrix.values.view(torch.uint8), matrix.scales.contiguous()
             else:
-                plain, scales = matrix.to(weight.dtype).contiguous(), None
-            self._c.pack(weight.address, group, plain.data_ptr(), scales)
+                plain, scales = matrix.to(weight.dtype), torch.empty(0)
+            plain = plain.contiguous()
+            self._c.pack(weight.address, group, plain.data_ptr(), scales.data_ptr())
         assert weight is not None
         return weight
 
     def stored_type(self, matrix: Matrix) -> torch.dtype:
         """Narrow types stay narrow even for float32 results, as widening them is exact."""
-        if isinstance(matrix, Fp8Matrix):
-            return FP8
-        return torch.bfloat16 if matrix.dtype == torch.bfloat16 else self._dtype
+        is_bfloat16 = isinstance(matrix, Tensor) and matrix.dtype == torch.bfloat16
+        return narrow_type(matrix) or (torch.bfloat16 if is_bfloat16 else self._dtype)
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Does the work, and gives something that does it again."""
+        c, tape = self._c, Tape(self._c)
+        with tape:
+            self._c = tape
+            work()
+        self._c = c
+        return tape.replay
 
     def weight_bytes(self, weight: PackedWeight) -> int:
         return weight.memory.nbytes
@@ -125,13 +130,60 @@ class CpuKernels:
     def absorbed_attention(
         self, q_latent: Tensor, q_rope: Tensor, cache: Tensor, pages: Pages, scale: float
     ) -> Tensor:
+        return self._absorb(q_latent, q_rope, cache, (byref(_pages(pages)), None, 0, None), scale)
+
+    def listed_attention(
+        self, q_latent: Tensor, q_rope: Tensor, cache: Tensor, slots: Tensor, counts: Tensor,
+        scale: float,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        keys = None, _dense(slots, torch.int32), slots.stride(0), _dense(counts, torch.int32)
+        log_mass = torch.empty(q_latent.shape[:2])
+        return self._absorb(q_latent, q_rope, cache, keys, scale, log_mass.data_ptr()), log_mass
+
+    def _absorb(
+        self, q_latent: Tensor, q_rope: Tensor, cache: Tensor, keys: tuple[object, ...],
+        scale: float, log_mass: int | None = None,
+    ) -> Tensor:  # fmt: skip
         out = torch.empty_like(q_latent)
         layer = _cache(cache, q_latent.shape[2], q_rope.shape[2])
         self._c.absorbed_attention(
-            byref(layer), byref(_pages(pages)), _dense(q_latent), _strided(q_rope),
-            q_rope.stride(0), q_rope.stride(1), *q_latent.shape, scale, out.data_ptr(),
+            byref(layer), *keys, _dense(q_latent), _strided(q_rope), q_rope.stride(0),
+            q_rope.stride(1), *q_latent.shape, scale, out.data_ptr(), log_mass,
         )  # fmt: skip
         return out
+
+    def grouped_attention(self, q: Tensor, cache: Tensor, pages: Pages, scale: float) -> Tensor:
+        out, groups = torch.empty(q.shape), cache.shape[2]
+        self._c.grouped_attention(
+            byref(_cache(cache, cache.shape[3])), byref(_pages(pages)), _heads(q), q.stride(0),
+            len(q), groups, q.shape[1] // groups, scale, out.data_ptr(),
+        )  # fmt: skip
+        return out
+
+    def select_entries(
+        self, q: Tensor, weights: Tensor, cache: Tensor, pages: Pages, top_k: int, ratio: int,
+        block_size: int,
+    ) -> Tensor:  # fmt: skip
+        chosen = torch.empty(len(q), top_k, dtype=torch.int32)
+        self._c.select_entries(
+            byref(_cache(cache, q.shape[2])), byref(_pages(pages)), _dense(q), _dense(weights),
+            *q.shape[:2], top_k, ratio, block_size, chosen.data_ptr(),
+        )  # fmt: skip
+        return chosen
+
+    def compress(
+        self, how: Compression, raw: Tensor, recent: Tensor, positions: Tensor, turns: Tensor,
+        cache: Tensor, slots: Tensor,
+    ) -> None:  # fmt: skip
+        self._c.compress(
+            byref(_cache(raw, raw.shape[2])), _dense(recent, torch.int32), recent.stride(0),
+            _dense(positions, torch.int32), len(positions), _dense(how.bias), len(how.bias),
+            _dense(how.norm_weight), how.eps, _dense(turns), 2 * turns.shape[1],
+            byref(_cache(cache, cache.shape[2])), _dense(slots, torch.int32),
+        )  # fmt: skip
+
+    def sinkhorn(self, squares: Tensor, iterations: int, eps: float) -> None:
+        self._c.sinkhorn(_dense(squares), *squares.shape[:2], iterations, eps)
 
     def expanded_attention(
         self,
@@ -203,7 +255,7 @@ def _heads(q: Tensor) -> int:
     return _strided(q)
 
 
-def _cache(cache: Tensor, latent: int, rope: int) -> library.Cache:
+def _cache(cache: Tensor, latent: int, rope: int = 0) -> library.Cache:
     block_stride, entry_bytes = (cache.stride(i) * cache.itemsize for i in (0, 1))
     return library.Cache(
         cache.data_ptr(), _TYPE_CODES[cache.dtype], block_stride, cache.shape[1], entry_bytes,
@@ -218,4 +270,4 @@ def _pages(pages: Pages) -> library.Pages:
 
 @memoize
 def _gate(gate: Gate) -> library.Gate:
-    return library.Gate(*astuple(gate))
+    return library.Gate(**vars(gate) | {"scoring": get_args(Scoring).index(gate.scoring)})

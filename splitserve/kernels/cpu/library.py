@@ -18,7 +18,11 @@ _SIGNATURES = {
     "linear": "ppiiip",
     "rms_norm": "pippiidp",
     "rope_and_cache": "ppiiiipipidpp",
-    "absorbed_attention": "ppppiiiiidp",
+    "absorbed_attention": "pppipppiiiiidpp",
+    "grouped_attention": "pppiiiidp",
+    "select_entries": "ppppiiiiip",
+    "compress": "ppipipipdpipp",
+    "sinkhorn": "piiid",
     "expanded_attention": "ppipppidp",
     "route": "ppppipp",
     "add_experts": "pppiippp",
@@ -32,7 +36,11 @@ def _fields(code: str, names: str) -> list[tuple[str, type]]:
 
 
 class Matrix(ctypes.Structure):
-    _fields_ = _fields("p", "data phases") + _fields("i", "type gated groups outputs inputs")
+    _fields_ = (
+        _fields("p", "data phases")
+        + _fields("i", "type gated groups outputs inputs")
+        + _fields("d", "limit")
+    )
 
 
 class Cache(ctypes.Structure):
@@ -49,7 +57,7 @@ class Pages(ctypes.Structure):
 
 class Gate(ctypes.Structure):
     _fields_ = _fields(
-        "i", "experts top_k groups top_groups group_score_terms sigmoid normalize"
+        "i", "experts top_k groups top_groups group_score_terms scoring normalize"
     ) + _fields("d", "scale")
 
 

@@ -13,7 +13,7 @@ from splitserve.kernels.formats import EXPANDED_WINDOW, FP8_BLOCK, MOST_SPLITS, 
 from splitserve.kernels.gpu.launch import Launcher, Offset, Stride
 from splitserve.kernels.gpu.products import Products
 from splitserve.kernels.gpu.source import attention, rows
-from splitserve.kernels.gpu.targets import Target
+from splitserve.kernels.gpu.targets import Target, Tile
 from splitserve.kernels.gpu.weight import GpuWeight
 from splitserve.kernels.interface import Pages
 
@@ -22,7 +22,7 @@ _PROGRAMS_PER_PROCESSOR = 4
 _GATHERED = 16
 
 
-def _padded(size: int) -> int:
+def padded(size: int) -> int:
     return max(16, int(next_power_of_2(size)))  # the least that a product takes
 
 
@@ -37,10 +37,10 @@ def _describe(cache: Tensor, latent: int, rope: int) -> tuple[tuple[Any, ...], d
         latents, ropes = cache[..., rope_at + 2 * rope :], cache[..., rope_at:].view(torch.bfloat16)
         scales = cache.view(torch.float32)
     else:
-        latents, ropes, scales = cache, cache[..., latent:], None
+        latents, ropes, scales = cache, cache[..., latent:] if rope else cache, None
     constants = {
         "BLOCK": cache.shape[1], "ENTRY": cache.stride(1), "LATENT": latent, "ROPE": rope,
-        "LATENT2": _padded(latent), "ROPE2": _padded(rope), "RUN": min(FP8_BLOCK, _padded(latent)),
+        "LATENT2": padded(latent), "ROPE2": padded(rope), "RUN": min(FP8_BLOCK, padded(latent)),
     }  # fmt: skip
     return (latents, ropes, scales, Stride(cache.stride(0))), constants
 
@@ -68,10 +68,8 @@ class Attention:
     def absorbed(
         self, q_latent: Tensor, q_rope: Tensor, cache: Tensor, pages: Pages, scale: float
     ) -> Tensor:
-        (tokens, heads, latent), all_tiles = q_latent.shape, self._target.tiles
+        (tokens, heads, latent), tile = q_latent.shape, self._absorbed_tile(q_latent, cache)
         views, constants = _describe(cache, latent, q_rope.shape[2])
-        tiles = all_tiles.absorbed_fp8 if cache.dtype == torch.uint8 else all_tiles.absorbed
-        tile = next((tile for tile in reversed(tiles) if heads >= tile.m), tiles[0])
         programs = tokens * ceil_div(heads, tile.m)
         wanted = _PROGRAMS_PER_PROCESSOR * self._target.processors
         splits = max(1, min(MOST_SPLITS, wanted // programs))
@@ -91,9 +89,44 @@ class Attention:
         if splits > 1:
             self._launch(
                 attention.merge_splits, (tokens * heads,), parts, log_mass, pages.positions, out,
-                heads, splits, warps=8, LATENT=latent, LATENT2=_padded(latent), SPLITS2=MOST_SPLITS,
+                heads, splits, warps=8, LATENT=latent, LATENT2=padded(latent), SPLITS2=MOST_SPLITS,
                 LEAST=_LEAST_SPLIT,
             )  # fmt: skip
+        return out
+
+    def listed(
+        self, q_latent: Tensor, q_rope: Tensor, cache: Tensor, slots: Tensor, counts: Tensor,
+        scale: float,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        (tokens, heads, latent), tile = q_latent.shape, self._absorbed_tile(q_latent, cache)
+        views, constants = _describe(cache, latent, q_rope.shape[2])
+        out = q_latent.new_zeros(tokens, heads, latent)
+        log_mass = out.new_full((tokens * heads,), -math.inf, dtype=torch.float32)
+        self._launch(
+            attention.absorbed_attention, (tokens * ceil_div(heads, tile.m), 1),
+            *_by_head(q_latent), *_by_head(q_rope if q_rope.shape[2] else q_latent),
+            slots, slots.stride(0), None, counts - 1, scale * math.log2(math.e), out, log_mass,
+            *views, warps=tile.warps, stages=tile.stages, FORMAT=self._format, LEAST=_LEAST_SPLIT,
+            M=tile.m, N=tile.n, HEADS=heads, **constants,
+        )  # fmt: skip
+        return out, log_mass.view(tokens, heads) * math.log(2)
+
+    def _absorbed_tile(self, q: Tensor, cache: Tensor) -> Tile:
+        every = self._target.tiles
+        tiles = every.absorbed_fp8 if cache.dtype == torch.uint8 else every.absorbed
+        return next((tile for tile in reversed(tiles) if q.shape[1] >= tile.m), tiles[0])
+
+    def grouped(self, q: Tensor, cache: Tensor, pages: Pages, scale: float) -> Tensor:
+        (tokens, heads, width), groups = q.shape, cache.shape[2]
+        out, tile, members = q.new_empty(q.shape), self._target.tiles.expanded, heads // groups
+        self._launch(
+            attention.grouped_attention, (tokens, groups), q, Stride(q.stride(0)),
+            pages.block_tables, pages.block_tables.stride(0), pages.sequence_of, pages.positions,
+            pages.query_starts, scale * math.log2(math.e), out, cache, Stride(cache.stride(0)),
+            warps=4, stages=tile.stages, BLOCK=cache.shape[1], ENTRY=cache.stride(1),
+            MEMBERS=members, WIDTH=width, WIDTH2=padded(width),
+            M=max(min(tile.m, 64), padded(members)), N=tile.n,
+        )  # fmt: skip
         return out
 
     def expanded(
@@ -128,7 +161,7 @@ class Attention:
                 *_by_head(q), keys, ropes, values, pages.query_starts, pages.key_starts, *window,
                 scale * math.log2(math.e), out, carried, carried_log_mass,
                 warps=tile.warps, stages=tile.stages, HEADS=heads, NOPE=nope, ROPE=rope,
-                VALUE=value, NOPE2=_padded(nope), ROPE2=_padded(rope), VALUE2=_padded(value),
+                VALUE=value, NOPE2=padded(nope), ROPE2=padded(rope), VALUE2=padded(value),
                 M=tile.m, N=tile.n,
             )  # fmt: skip
             del keys, values

@@ -1,5 +1,6 @@
 """The kernel interface on Triton. No call waits for the device."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -8,11 +9,12 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from splitserve.kernels.formats import ceil_div
-from splitserve.kernels.fp8 import FP8, Fp8Matrix, Matrix
+from splitserve.kernels.fp8 import Matrix, narrow_type
 from splitserve.kernels.gpu.attention import Attention
 from splitserve.kernels.gpu.launch import Launcher, Offset, Size, Stride
 from splitserve.kernels.gpu.products import Products
 from splitserve.kernels.gpu.source import rows, sampling
+from splitserve.kernels.gpu.sparse import Sparse
 from splitserve.kernels.gpu.targets import FLOAT32_TILES, Target
 from splitserve.kernels.gpu.weight import GpuWeight, pack
 from splitserve.kernels.interface import CHECKSUM_FACTOR
@@ -36,13 +38,21 @@ class TritonKernels:
         self.rope_and_cache = self.attention.rope_and_cache
         self.absorbed_attention = self.attention.absorbed
         self.expanded_attention = self.attention.expanded
+        self.listed_attention = self.attention.listed
+        self.grouped_attention = self.attention.grouped
+        sparse = Sparse(launch)
+        self.select_entries, self.compress = sparse.select_entries, sparse.compress
 
-    def pack(self, matrices: Iterable[Matrix], groups: int = 1, gated: bool = False) -> GpuWeight:
+    def pack(
+        self, matrices: Iterable[Matrix], groups: int = 1, gated: bool = False,
+        limit: float = math.inf,
+    ) -> GpuWeight:  # fmt: skip
         is_fnuz = self.target.fp8 == "e4m3fnuz"
-        return pack(matrices, groups, gated, self.activation_dtype, self.device, is_fnuz)
+        weight = pack(matrices, groups, gated, self.activation_dtype, self.device, is_fnuz)
+        return replace(weight, limit=limit)
 
     def stored_type(self, matrix: Matrix) -> torch.dtype:
-        return FP8 if isinstance(matrix, Fp8Matrix) else self.activation_dtype
+        return narrow_type(matrix) or self.activation_dtype
 
     def weight_bytes(self, weight: GpuWeight) -> int:
         return weight.nbytes
@@ -60,6 +70,13 @@ class TritonKernels:
             warps=4 if width2 <= 2048 else 8, WIDTH=x.shape[1], WIDTH2=width2,
         )  # fmt: skip
         return out
+
+    def sinkhorn(self, squares: Tensor, iterations: int, eps: float) -> None:
+        side = squares.shape[1]
+        self.launch(
+            rows.sinkhorn, (len(squares),), squares.view(-1), eps, warps=1, SIDE=side,
+            SIDE2=next_power_of_2(side), ITERATIONS=iterations,
+        )  # fmt: skip
 
     def checksums(self, pool: Tensor, blocks: Tensor, first_word: int) -> Tensor:
         words = pool.view(torch.int32)

@@ -1,5 +1,6 @@
 """Launches the matrix products, and the steps around the experts' ones."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -57,7 +58,7 @@ class Products:
         self._launch(
             experts.gate, (len(x),), logits, bias, chosen, shares, float(gate.scale), warps=1,
             PARTS=parts, GROUPS=gate.groups, SIZE=size, TOP_K=gate.top_k,
-            TOP_GROUPS=gate.top_groups, TERMS=gate.group_score_terms, SIGMOID=gate.sigmoid,
+            TOP_GROUPS=gate.top_groups, TERMS=gate.group_score_terms, SCORING=gate.scoring,
             NORMALISE=gate.normalize, GROUPS2=next_power_of_2(gate.groups),
             SIZE2=next_power_of_2(size), TOP_K2=next_power_of_2(gate.top_k),
         )  # fmt: skip
@@ -100,7 +101,7 @@ class Products:
 
     def _quantise(self, x: Tensor, weight: GpuWeight) -> tuple[Tensor, Tensor | None]:
         """In the runs of the weight's first group, which its other groups must share."""
-        if weight.scales is None or self._target.fp8 is None:
+        if not weight.is_fp8 or self._target.fp8 is None:
             return x, None
         codes = torch.empty(x.shape, dtype=torch.uint8, device=x.device)
         scales = torch.empty(len(x) * weight.spans, dtype=torch.float32, device=x.device)
@@ -119,7 +120,8 @@ class Products:
     def _constants(self, weight: GpuWeight, tile: Tile) -> dict[str, Any]:
         return {
             "warps": tile.warps, "stages": tile.stages, "GATED": weight.gated,
-            "FORMAT": self._target.fp8 or "bits", "PHASE_UNIT": weight.phase_unit,
-            "ROW_RUN": weight.row_run,
-            "M": tile.m, "N": tile.n, "K": tile.k if weight.scales is None else FP8_BLOCK,
+            "LIMIT": weight.limit if weight.limit < math.inf else None,
+            "FORMAT": "e2m1" if weight.is_fp4 else self._target.fp8 or "bits",
+            "PHASE_UNIT": weight.phase_unit, "ROW_RUN": weight.row_run,
+            "M": tile.m, "N": tile.n, "K": FP8_BLOCK if weight.is_fp8 else tile.k,
         }  # fmt: skip

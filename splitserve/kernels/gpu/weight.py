@@ -2,25 +2,35 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from math import gcd
+from math import gcd, inf
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from splitserve.kernels.formats import FP8_BLOCK, ceil_div
+from splitserve.kernels.fp4 import Fp4Matrix
 from splitserve.kernels.fp8 import Fp8Matrix, Matrix
 from splitserve.kernels.gpu.launch import Size, Stride
 
 
 @dataclass(frozen=True)
 class GpuWeight:
-    values: Tensor  # [groups, rows, inputs]; FP8 as bytes
+    values: Tensor  # [groups, rows, inputs]; FP8 as bytes, and FP4 two to a byte
     gated: bool
     scales: Tensor | None = None  # [groups, rows / row_run, spans]
     row_run: int = 1
     phases: Tensor | None = None  # [groups] int32, in units of `phase_unit`
     phase_unit: int = 16  # lets the compiler see that loads are aligned
+    limit: float = inf
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.scales is not None and not self.is_fp4
+
+    @property
+    def is_fp4(self) -> bool:
+        return self.scales is not None and self.scales.dtype == torch.uint8
 
     @property
     def outputs(self) -> int:
@@ -40,7 +50,7 @@ class GpuWeight:
         return (
             values, Stride(values.stride(1)), Stride(values.stride(0)),
             scales, 0 if scales is None else len(scales) // len(values), self.phases,
-            self.spans, Size(self.outputs), Size(values.shape[2]),
+            self.spans, Size(self.outputs), Size(values.shape[2] * (1 + self.is_fp4)),
         )  # fmt: skip
 
 
@@ -53,18 +63,25 @@ def pack(
     is_fnuz: bool,
 ) -> GpuWeight:
     values, scales, phases, run = None, [], [], FP8_BLOCK
+    exponents = []
     for group, matrix in zip(range(groups), matrices, strict=True):
         if isinstance(matrix, Fp8Matrix):
             scales.append(matrix.scales)
             phases.append(matrix.phase)
             run = min(run, matrix.row_run)
             matrix, dtype = matrix.values.view(torch.uint8), torch.uint8
+        elif isinstance(matrix, Fp4Matrix):
+            exponents.append(matrix.scales.to(device, copy=True))
+            matrix, dtype = matrix.values, torch.uint8
         if values is None:
             values = torch.empty(groups, *matrix.shape, dtype=dtype, device=device)
         values[group] = matrix
         if scales and is_fnuz:
             values[group].masked_fill_(values[group] == 0x80, 0)  # -0 is that format's NaN
     assert values is not None
+    if exponents:
+        zeros = torch.zeros(groups, dtype=torch.int32, device=device)
+        return GpuWeight(values, gated, torch.stack(exponents), 1, zeros)
     if not scales:
         return GpuWeight(values, gated)
     spans = ceil_div(values.shape[2] + max(phases), FP8_BLOCK)

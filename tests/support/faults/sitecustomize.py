@@ -25,7 +25,7 @@ def fill_caches_with_nan():
 
     def create_poisoned(self, *arguments):
         create(self, *arguments)
-        self.memory.fill_(0xFF)
+        self.region.fill_(0xFF)
 
     KvCache.__init__ = create_poisoned
 
@@ -37,32 +37,33 @@ def corrupt_announced_blocks():
 
     checksums = Runner.checksums
 
-    def corrupting(self, blocks):
+    def corrupting(self, blocks, is_window):
+        block = self.cache.pools[is_window][blocks[0]]
         if is_on("corrupt-before-checksum"):
-            self.cache.memory[blocks[0]].view(torch.float32).neg_()
-        sums = checksums(self, blocks)
-        if is_on("corrupt-after-checksum"):
-            self.cache.memory[blocks[0], 2] ^= 1
+            block.view(torch.float32).neg_()
+        sums = checksums(self, blocks, is_window)
+        if is_on("corrupt-window" if is_window else "corrupt-after-checksum"):
+            block[2] ^= 1
         return sums
 
     Runner.checksums = corrupting
 
 
 def disturb_steps():
-    from splitserve.model.attention import LatentAttention
+    from splitserve.engine.runner import Runner
 
-    store = LatentAttention.store
+    start = Runner.start
 
-    def disturbed(self, *arguments):
+    def disturbed(self, chunks, *arguments):
         while is_on(f"hang-rank-{os.environ.get('RANK', 0)}"):
             time.sleep(0.05)
         if is_on("slow-steps"):
-            time.sleep(0.002)
-        if is_on("poison") and POISON in arguments[-1].tokens.tolist():
+            time.sleep(0.002 * len(self.model.layers))
+        if is_on("poison") and any(POISON in chunk.tokens for chunk in chunks):
             os._exit(1)
-        return store(self, *arguments)
+        return start(self, chunks, *arguments)
 
-    LatentAttention.store = disturbed
+    Runner.start = disturbed
 
 
 def follow_scripts():

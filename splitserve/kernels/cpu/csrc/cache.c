@@ -2,7 +2,9 @@
 #include "cache.h"
 
 static void widen(const bf16 *from, i64 count, float *restrict to) {
-    for (i64 i = 0; i < count; i++) to[i] = from_bf16(from[i]);
+    i64 i = 0;
+    for (; i + LANES <= count; i += LANES) store(to + i, load_bf16(from + i));
+    for (; i < count; i++) to[i] = from_bf16(from[i]);
 }
 
 static void narrow(const float *from, i64 count, bf16 *restrict to) {

@@ -13,5 +13,9 @@ INLINE char *cache_entry(const Cache *cache, i64 block, i64 offset) {
     return cache->data + block * cache->block_stride + offset * cache->entry_bytes;
 }
 
+INLINE char *slot_entry(const Cache *cache, i64 slot) {
+    return cache_entry(cache, slot / cache->block_size, slot % cache->block_size);
+}
+
 void read_entry(const Cache *cache, const char *entry, float *to);
 void write_entry(const Cache *cache, char *entry, const float *from);

@@ -4,8 +4,10 @@
 
 #define TOKENS_PER_TASK 32
 
+enum { SOFTMAX, SIGMOID, SQRT_SOFTPLUS };
+
 typedef struct {
-    i64 experts, top_k, groups, top_groups, group_score_terms, sigmoid, normalize;
+    i64 experts, top_k, groups, top_groups, group_score_terms, scoring, normalize;
     double scale;
 } Gate;
 
@@ -27,8 +29,12 @@ static i64 take_largest(float *values, i64 count) {
 }
 
 static void score_experts(const Gate *gate, const float *logits, float *scores) {
-    if (gate->sigmoid) {
-        for (i64 e = 0; e < gate->experts; e++) scores[e] = 1 / (1 + expf(-logits[e]));
+    if (gate->scoring != SOFTMAX) {
+        for (i64 e = 0; e < gate->experts; e++) {
+            float x = logits[e];
+            scores[e] = gate->scoring == SIGMOID ? 1 / (1 + expf(-x))
+                                                 : sqrtf(x > 20 ? x : log1pf(expf(x)));
+        }
         return;
     }
     float largest = -INFINITY, sum = 0;

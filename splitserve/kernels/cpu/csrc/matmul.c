@@ -28,6 +28,11 @@ INLINE void load_columns(const int type, const char *from, const char *scales, v
         columns[1] = (vec)((uvec)load(from) & 0xffff0000);
         return;
     }
+    if (type == FP4) {
+        UNROLL for (int v = 0; v < 2; v++)
+            columns[v] = from_fp4(load_bytes(from) >> 4 * v) * (vec)(load_bytes(scales + v * LANES) << 23);
+        return;
+    }
     UNROLL for (int v = 0; v < 2; v++)
         columns[v] = type == FP8 ? load_fp8(from + v * LANES) * load(scales + v * sizeof(vec))
                                  : load(from + v * sizeof(vec));
@@ -35,7 +40,7 @@ INLINE void load_columns(const int type, const char *from, const char *scales, v
 
 INLINE void multiply_tile(const int rows, const int panels, const int type, const Matrix *w,
                           const Product *block, Tile tile) {
-    const i64 step = 2 * LANES * element_bytes(type), inputs = w->inputs, panel = panel_bytes(w);
+    const i64 step = step_bytes(type), inputs = w->inputs, panel = panel_bytes(w);
     const float *x[TILE_ROWS];
     vec sums[TILE_ROWS][2][2];
     UNROLL for (int r = 0; r < rows; r++) {
@@ -47,12 +52,16 @@ INLINE void multiply_tile(const int rows, const int panels, const int type, cons
         }
     }
     const char *scales = tile.weights + inputs * step;
-    i64 span_end = type == FP8 ? FP8_BLOCK - w->phases[block->group] : inputs;
-    for (i64 k = 0; k < inputs; span_end += FP8_BLOCK, scales += 2 * sizeof(vec)) {
+    const i64 span = type == FP8 ? FP8_BLOCK : type == FP4 ? FP4_BLOCK : inputs;
+    const i64 scale_step = 2 * LANES * (type == FP4 ? 1 : sizeof(float));
+    i64 span_end = span - (type == FP8 ? w->phases[block->group] : 0);
+    for (i64 k = 0; k < inputs; span_end += span, scales += scale_step) {
         for (const i64 end = MIN(inputs, span_end); k < end; k++, tile.ahead += tile.ahead_step) {
             UNROLL for (int p = 0; p < panels; p++) {
                 vec columns[2];
-                __builtin_prefetch(tile.ahead + p * panel, 0, 2);
+                // Weights that one row reads once should not push all else out of the caches.
+                if (rows == 1) __builtin_prefetch(tile.ahead + p * panel, 0, 0);
+                else __builtin_prefetch(tile.ahead + p * panel, 0, 2);
                 load_columns(type, tile.weights + p * panel + k * step, scales + p * panel, columns);
                 UNROLL for (int r = 0; r < rows; r++) {
                     sums[r][p][0] += columns[0] * x[r][k];
@@ -66,7 +75,9 @@ INLINE void multiply_tile(const int rows, const int panels, const int type, cons
             i64 column = tile.first_column + p * panel_columns(w), room = w->outputs - column;
             float *y = row(&block->y, tile.first_row + r) + column;
             if (w->gated) {
-                store_within(y, vec_silu(sums[r][p][0]) * sums[r][p][1], room);
+                const vec most = splat(w->limit), gate = sums[r][p][0], up = sums[r][p][1];
+                const vec capped = choose(up > most, most, vec_max(-most, up));
+                store_within(y, vec_silu(choose(gate > most, most, gate)) * capped, room);
             } else {
                 store_within(y, sums[r][p][0], room);
                 store_within(y + LANES, sums[r][p][1], room - LANES);
@@ -79,6 +90,7 @@ static void dispatch_tile(i64 rows, i64 panels, const Matrix *w, const Product *
 #define TYPED(ROWS, PANELS)                                                        \
     (w->type == BFLOAT16 ? multiply_tile(ROWS, PANELS, BFLOAT16, w, block, tile)   \
      : w->type == FP8    ? multiply_tile(ROWS, PANELS, FP8, w, block, tile)        \
+     : w->type == FP4    ? multiply_tile(ROWS, PANELS, FP4, w, block, tile)        \
                          : multiply_tile(ROWS, PANELS, FLOAT32, w, block, tile))
 #define CALL(ROWS) (ROWS <= WIDE_TILE_ROWS && panels == 2 ? TYPED(ROWS, 2) : TYPED(ROWS, 1))
     WITH_CONSTANT_ROWS(rows, CALL)
@@ -90,7 +102,7 @@ static void dispatch_tile(i64 rows, i64 panels, const Matrix *w, const Product *
 static void multiply_pair(const Matrix *w, const Product *block, i64 pair) {
     const i64 bytes = panel_bytes(w), rows = block->rows, tiles = CEIL_DIV(rows, TILE_ROWS);
     const i64 end = MIN(panel_count(w), 2 * pair + 2);
-    const i64 ahead_step = CEIL_DIV(2 * LANES * element_bytes(w->type), tiles);
+    const i64 ahead_step = CEIL_DIV(step_bytes(w->type), tiles);
     const i64 panels = MIN(rows, TILE_ROWS) <= WIDE_TILE_ROWS ? end - 2 * pair : 1;
     for (i64 panel = 2 * pair; panel < end; panel += panels) {
         const char *weights = w->data + (block->group * panel_count(w) + panel) * bytes;

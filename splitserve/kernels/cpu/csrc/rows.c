@@ -1,10 +1,12 @@
-// Kernels that treat each row by itself: norms, RoPE with the cache write, and checksums.
+// Kernels that treat each row by itself: norms, RoPE with the cache write, Sinkhorn, checksums.
+#include "rows.h"
+
 #include "cache.h"
 #include "threads.h"
 
 #define ROWS_PER_TASK 32
 
-static void normalize(const float *x, const float *weight, i64 width, float eps, float *y) {
+void normalize(const float *x, const float *weight, i64 width, float eps, float *y) {
     vec squares = splat(0);
     i64 i = 0;
     for (; i + LANES <= width; i += LANES) squares += load(x + i) * load(x + i);
@@ -38,8 +40,7 @@ EXPORT void rms_norm(float *x, i64 stride, const float *addend, const float *wei
     parallel_for(CEIL_DIV(rows, ROWS_PER_TASK), norm_rows, &job);
 }
 
-// `turns` holds a cosine and a sine for each pair of neighbours in x.
-static void rotate(float *restrict x, const float *turns, i64 width) {
+void rotate(float *restrict x, const float *turns, i64 width) {
     for (i64 i = 0; i < width; i += 2) {
         float even = x[i], odd = x[i + 1];
         x[i] = even * turns[i] - odd * turns[i + 1];
@@ -68,8 +69,7 @@ static void rope_rows(const void *argument, i64 task) {
         normalize(kv, job->weight, job->latent, job->eps, entry);
         memcpy(entry + job->latent, kv + job->latent, rope * sizeof(float));
         rotate(entry + job->latent, turns, rope);
-        i64 slot = job->slots[t], size = cache->block_size;
-        write_entry(cache, cache_entry(cache, slot / size, slot % size), entry);
+        write_entry(cache, slot_entry(cache, job->slots[t]), entry);
     }
 }
 
@@ -79,6 +79,20 @@ EXPORT void rope_and_cache(const Cache *cache, float *q, i64 q_stride, i64 token
     Rope job = {cache, q, kv, weight, turns, slots, q_stride, kv_stride,
                 tokens, heads, head_width, latent, eps};
     parallel_for(CEIL_DIV(tokens, ROWS_PER_TASK), rope_rows, &job);
+}
+
+// Normalises each square's columns, then its rows and columns in turn.
+EXPORT void sinkhorn(float *squares, i64 count, i64 side, i64 iterations, double eps) {
+    for (float *square = squares; square < squares + count * side * side; square += side * side) {
+        for (i64 pass = 0; pass < 2 * iterations - 1; pass++) {
+            const i64 along = pass % 2 ? 1 : side, across = pass % 2 ? side : 1;
+            for (float *line = square; line < square + side * across; line += across) {
+                float sum = 0;
+                for (i64 i = 0; i < side; i++) sum += line[i * along];
+                for (i64 i = 0; i < side; i++) line[i * along] /= sum + (float)eps;
+            }
+        }
+    }
 }
 
 // Stays off the pool, as it runs on a transfer's thread while a model step has the pool.

@@ -50,9 +50,10 @@ typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 
-enum { FLOAT32, BFLOAT16, FP8 };
+enum { FLOAT32, BFLOAT16, FP8, FP4 };
 
 #define FP8_BLOCK 128
+#define FP4_BLOCK 32
 
 INLINE i64 element_bytes(i64 type) { return type == FP8 ? 1 : type == BFLOAT16 ? 2 : 4; }
 
@@ -111,6 +112,37 @@ INLINE float from_bf16(bf16 x) {
     float value;
     memcpy(&value, &bits, sizeof value);
     return value;
+}
+
+INLINE vec load_bf16(const bf16 *from) {
+#if defined(__AVX512F__) && defined(__F16C__)
+    return (vec)((uvec)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)from)) << 16);
+#elif defined(__AVX2__) && defined(__F16C__)
+    return (vec)((uvec)_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)from)) << 16);
+#else
+    uvec bits;
+    for (int i = 0; i < LANES; i++) bits[i] = from[i];
+    return (vec)(bits << 16);
+#endif
+}
+
+INLINE uvec load_bytes(const void *from) {
+#if defined(__AVX512F__) && defined(__F16C__)
+    return (uvec)_mm512_cvtepu8_epi32(_mm_loadu_si128(from));
+#elif defined(__AVX2__) && defined(__F16C__)
+    return (uvec)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from));
+#else
+    uvec bytes;
+    for (int i = 0; i < LANES; i++) bytes[i] = ((const uint8_t *)from)[i];
+    return bytes;
+#endif
+}
+
+// Widens the e2m1 value in each lane's low four bits. Codes 0 and 1 are 0 and a half.
+INLINE vec from_fp4(uvec codes) {
+    ivec size = (ivec)codes & 7;
+    ivec bits = (size > 0) & (((size & (size > 1)) << 22) + (126 << 23));
+    return (vec)((uvec)bits | (codes & 8) << 28);
 }
 
 INLINE bf16 to_bf16(float x) {

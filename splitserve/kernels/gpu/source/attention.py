@@ -15,10 +15,15 @@ def _entries(
     table, position, is_known, latents, ropes, scales, block_stride, dtype: tl.constexpr,
     BLOCK: tl.constexpr, ENTRY: tl.constexpr, LATENT: tl.constexpr, ROPE: tl.constexpr,
     LATENT2: tl.constexpr, ROPE2: tl.constexpr, RUN: tl.constexpr, FORMAT: tl.constexpr,
+    LISTED: tl.constexpr = False,
 ):  # fmt: skip
     """Slots that are not known are never read, as they may hold NaN."""
-    block = tl.load(table + position // BLOCK, is_known, 0).to(tl.int64)
-    entry, known = (block * block_stride + position % BLOCK * ENTRY)[:, None], is_known[:, None]
+    if LISTED:
+        slot = tl.load(table + position, is_known, 0)
+        block, offset = slot // BLOCK, slot % BLOCK
+    else:
+        block, offset = tl.load(table + position // BLOCK, is_known, 0), position % BLOCK
+    entry, known = (block.to(tl.int64) * block_stride + offset * ENTRY)[:, None], is_known[:, None]
     at, r = tl.arange(0, LATENT2)[None, :], tl.arange(0, ROPE2)[None, :]
     latent = tl.load(latents + entry + at, known & (at < LATENT), 0.0)
     if scales is None:
@@ -58,7 +63,7 @@ def absorbed_attention(
     """M heads of one query, over one split of its context. Grid: tokens x head tiles, splits.
 
     The grid does not depend on the context, so a graph can replay it. Short contexts leave their
-    later splits unused.
+    later splits unused. Without `sequence_of`, each token has a table of its own, of slots.
     """
     head_tiles, split, splits = tl.cdiv(HEADS, M), tl.program_id(1), tl.num_programs(1)
     token = (tl.program_id(0) // head_tiles).to(tl.int64)
@@ -73,14 +78,17 @@ def absorbed_attention(
         q_turned = tl.load(
             q_rope + token * rope_stride + h * rope_head_stride + r, (h < HEADS) & (r < ROPE), 0.0
         )
-        table = tables + tl.load(sequence_of + token).to(tl.int64) * table_stride
+        if sequence_of is None:
+            table = tables + token * table_stride
+        else:
+            table = tables + tl.load(sequence_of + token).to(tl.int64) * table_stride
         largest = tl.full((M,), -float("inf"), tl.float32)
         mass, total = tl.zeros((M,), tl.float32), tl.zeros((M, LATENT2), tl.float32)
         for start in range(first, end, N):
             position = start + tl.arange(0, N)
             latent, rope = _entries(
                 table, position, position < end, latents, ropes, scales, block_stride, q.dtype,
-                BLOCK, ENTRY, LATENT, ROPE, LATENT2, ROPE2, RUN, FORMAT,
+                BLOCK, ENTRY, LATENT, ROPE, LATENT2, ROPE2, RUN, FORMAT, sequence_of is None,
             )  # fmt: skip
             scores = dot(q, tl.trans(latent), dot(q_turned, tl.trans(rope), None)) * scale
             scores = tl.where((position < end)[None, :], scores, -float("inf"))
@@ -189,3 +197,39 @@ def expanded_attention(
         else:
             tl.store(carried + row * VALUE + v, total, is_row & (v < VALUE))
             tl.store(carried_log_mass + row, (largest + tl.log2(mass))[:, None], is_row)
+
+
+@triton.jit
+def grouped_attention(
+    q, q_stride, tables, table_stride, sequence_of, positions, query_starts, scale, out,
+    cache, block_stride,
+    BLOCK: tl.constexpr, ENTRY: tl.constexpr, MEMBERS: tl.constexpr, WIDTH: tl.constexpr,
+    WIDTH2: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+):  # fmt: skip
+    """A group's heads, for as many tokens as M rows hold. Grid: tokens, groups.
+
+    The program of a tile's first token does all its work, so the grid needs no list of tiles.
+    """
+    first, group = tl.program_id(0), tl.program_id(1)
+    sequence = tl.load(sequence_of + first).to(tl.int64)
+    if (first - tl.load(query_starts + sequence)) % (M // MEMBERS) == 0:
+        tokens = tl.minimum(M // MEMBERS, tl.load(query_starts + sequence + 1) - first)
+        later, at = tl.arange(0, M)[:, None] // MEMBERS, tl.arange(0, WIDTH2)[None, :]
+        head = group * MEMBERS + tl.arange(0, M)[:, None] % MEMBERS
+        token, inside = (first + later).to(tl.int64), (later < tokens) & (at < WIDTH)
+        queries = tl.load(q + token * q_stride + head * WIDTH + at, inside, 0.0)
+        position = tl.load(positions + first)
+        largest = tl.full((M,), -float("inf"), tl.float32)
+        mass, total = tl.zeros((M,), tl.float32), tl.zeros((M, WIDTH2), tl.float32)
+        for start in range(0, position + tokens, N):
+            key = start + tl.arange(0, N)
+            is_known = key < position + tokens
+            block = tl.load(tables + sequence * table_stride + key // BLOCK, is_known, 0)
+            entry = block.to(tl.int64) * block_stride + key % BLOCK * ENTRY + group * 2 * WIDTH
+            own, known = cache + entry[:, None] + at, is_known[:, None] & (at < WIDTH)
+            scores = dot(queries, tl.trans(tl.load(own, known, 0.0).to(queries.dtype)), None)
+            scores = tl.where(key[None, :] <= position + later, scores * scale, -float("inf"))
+            values = tl.load(own + WIDTH, known, 0.0).to(queries.dtype)
+            largest, mass, total = _take_in(scores, values, largest, mass, total)
+        row = token * tl.num_programs(1) * MEMBERS + head
+        tl.store(out + row * WIDTH + at, total / mass[:, None], inside)

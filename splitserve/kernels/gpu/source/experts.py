@@ -14,7 +14,7 @@ def _best(values, indices, none):
 def gate(
     logit_parts, bias, chosen, weights, scale,
     PARTS: tl.constexpr, GROUPS: tl.constexpr, SIZE: tl.constexpr, TOP_K: tl.constexpr,
-    TOP_GROUPS: tl.constexpr, TERMS: tl.constexpr, SIGMOID: tl.constexpr, NORMALISE: tl.constexpr,
+    TOP_GROUPS: tl.constexpr, TERMS: tl.constexpr, SCORING: tl.constexpr, NORMALISE: tl.constexpr,
     GROUPS2: tl.constexpr, SIZE2: tl.constexpr, TOP_K2: tl.constexpr,
 ):  # fmt: skip
     """A token's logits come as PARTS partial sums over GROUPS x SIZE experts. Grid: tokens."""
@@ -28,8 +28,12 @@ def gate(
             logit_parts + (token * PARTS + part) * (GROUPS * SIZE) + expert, exists, 0
         )
     logits = tl.where(logits == logits, logits, 0.0)  # NaN must still choose experts that exist
-    if SIGMOID:
+    if SCORING == "sigmoid":
         scores = tl.sigmoid(logits)
+    elif SCORING == "sqrtsoftplus":  # far below zero, adding 1 would round the exponential away
+        small = tl.exp(-tl.abs(logits))
+        rest = tl.where(small < 1e-3, small - small * small / 2, tl.log(1 + small))
+        scores = tl.sqrt(tl.maximum(logits, 0.0) + rest)
     else:
         logits = tl.where(exists, tl.minimum(logits, 1e30), -float("inf"))
         scores = tl.exp(logits - tl.max(logits))

@@ -2,13 +2,13 @@
 
 FP8 weights have a scale for each run of 128 inputs, shared by ROW_RUN rows. A shard may
 begin `phase` inputs into a run. If x has scales too, the product is in FP8; otherwise the weights
-are widened as they are read.
+are widened as they are read, as FP4 weights (FORMAT e2m1) always are.
 """
 
 import triton
 import triton.language as tl
 
-from splitserve.kernels.gpu.source.numbers import dot, e4m3_bits, widen
+from splitserve.kernels.gpu.source.numbers import dot, e4m3_bits, widen, widen_fp4
 
 
 @triton.jit
@@ -31,7 +31,7 @@ def quantise(
 def _tile(
     x_rows, x_scale_rows, out_rows, is_row, column_tile,
     w, w_stride, w_scales, phase, spans, outputs, inputs,
-    GATED: tl.constexpr, FORMAT: tl.constexpr, ROW_RUN: tl.constexpr,
+    GATED: tl.constexpr, LIMIT: tl.constexpr, FORMAT: tl.constexpr, ROW_RUN: tl.constexpr,
     M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
 ):  # fmt: skip
     """M rows by N weight rows. Gate and up rows alternate, so that one thread has both."""
@@ -47,8 +47,14 @@ def _tile(
     for start in range(0, inputs + phase, K):
         inside = (k + start >= 0) & (k + start < inputs)
         a = tl.load(x_at + start, inside[None, :], 0.0)
-        b = tl.load(w_at + start, inside[:, None], 0.0)
-        if w_scales is None:
+        if FORMAT == "e2m1":
+            place = (k + start)[:, None]
+            pairs = tl.load(w + w_row[None, :] * w_stride + place // 2, inside[:, None], 0)
+            powers = tl.load(w_scales + w_row[None, :] * spans + place // 32, inside[:, None], 0)
+            b = widen_fp4(pairs.to(tl.int32) >> (place % 2 * 4), powers)
+        else:
+            b = tl.load(w_at + start, inside[:, None], 0.0)
+        if w_scales is None or FORMAT == "e2m1":
             total = dot(a, b.to(a.dtype), total)
         else:
             span = start // 128
@@ -66,6 +72,9 @@ def _tile(
                 total += tl.dot(a, b) * (tl.load(x_scale_rows + span)[:, None] * scale)
     if GATED:
         gate, up = tl.split(tl.reshape(total, (M, N // 2, 2)))
+        if LIMIT is not None:
+            gate = tl.where(gate > LIMIT, LIMIT, gate)
+            up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
         result = gate * tl.sigmoid(gate) * up
         at = column_tile * (N // 2) + tl.arange(0, N // 2)
     else:
@@ -78,8 +87,8 @@ def matmul(
     x, x_stride, x_group_stride, x_scales, out, out_stride, rows,
     w, w_stride, w_group_stride, w_scales, scale_group_stride, phases, spans,
     outputs, inputs,
-    GATED: tl.constexpr, FORMAT: tl.constexpr, PHASE_UNIT: tl.constexpr, ROW_RUN: tl.constexpr,
-    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+    GATED: tl.constexpr, LIMIT: tl.constexpr, FORMAT: tl.constexpr, PHASE_UNIT: tl.constexpr,
+    ROW_RUN: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
 ):  # fmt: skip
     """out [rows, groups, outputs]. Grid: row tiles (first, to share weights), columns, groups."""
     group = tl.program_id(2).to(tl.int64)
@@ -94,7 +103,7 @@ def matmul(
         None if x_scales is None else x_scales + read * spans,
         out + group * outputs + row * out_stride, row < rows, tl.program_id(1),
         w + group * w_group_stride, w_stride, w_scales, phase, spans, outputs, inputs,
-        GATED, FORMAT, ROW_RUN, M, N, K,
+        GATED, LIMIT, FORMAT, ROW_RUN, M, N, K,
     )  # fmt: skip
 
 
@@ -103,8 +112,9 @@ def expert_matmul(
     x, x_stride, x_scales, out, order, counts, experts, choices_per_row,
     w, w_stride, w_group_stride, w_scales, scale_group_stride, phases, spans,
     outputs, inputs,
-    GATED: tl.constexpr, FORMAT: tl.constexpr, PHASE_UNIT: tl.constexpr, ROW_RUN: tl.constexpr,
-    EXPERTS2: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+    GATED: tl.constexpr, LIMIT: tl.constexpr, FORMAT: tl.constexpr, PHASE_UNIT: tl.constexpr,
+    ROW_RUN: tl.constexpr, EXPERTS2: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
 ):  # fmt: skip
     """One output row for each choice. Grid: columns, the most row tiles that any routing needs.
 
@@ -129,5 +139,5 @@ def expert_matmul(
             out + choice.to(tl.int64) * outputs, rank < own, tl.program_id(0),
             w + expert * w_group_stride, w_stride,
             None if w_scales is None else w_scales + expert * scale_group_stride,
-            phase, spans, outputs, inputs, GATED, FORMAT, ROW_RUN, M, N, K,
+            phase, spans, outputs, inputs, GATED, LIMIT, FORMAT, ROW_RUN, M, N, K,
         )  # fmt: skip

@@ -30,6 +30,15 @@ def widen(codes, FORMAT: tl.constexpr):
 
 
 @triton.jit
+def widen_fp4(codes, exponents):
+    """The e2m1 values in the low four bits, times their powers of two, in float32."""
+    size = codes & 7
+    bits = tl.where(size > 0, (tl.where(size > 1, size, 0) << 22) + (126 << 23), 0)
+    scales = (exponents.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    return (bits | ((codes & 8) << 28)).to(tl.float32, bitcast=True) * scales
+
+
+@triton.jit
 def store_rounded(pointers, x, mask):
     """The interpreter's own cast to bfloat16 does not round to nearest."""
     if pointers.dtype.element_ty == tl.bfloat16:

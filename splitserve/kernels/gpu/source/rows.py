@@ -21,7 +21,7 @@ def rms_norm(
 
 
 @triton.jit
-def _rotated(values, cos, sin):
+def rotated(values, cos, sin):
     even, odd = tl.split(tl.reshape(values.to(tl.float32), (values.shape[0], cos.shape[1], 2)))
     return tl.reshape(tl.join(even * cos - odd * sin, odd * cos + even * sin), values.shape)
 
@@ -41,14 +41,14 @@ def rope_and_cache(
         head = first + tl.arange(0, HEADS)[:, None]
         q = q_rope + token * q_stride + head * q_head_stride + r
         inside = (head < heads) & (r < ROPE)
-        tl.store(q, _rotated(tl.load(q, inside, 0.0), cos, sin), inside)
+        tl.store(q, rotated(tl.load(q, inside, 0.0), cos, sin), inside)
 
     run = tl.arange(0, LATENT2 // RUN)
     at = run[:, None] * RUN + tl.arange(0, RUN)[None, :]
     latent = tl.load(kv + token * kv_stride + at, at < LATENT, 0.0).to(tl.float32)
     latent *= tl.rsqrt(tl.sum(latent * latent) / LATENT + eps)
     latent *= tl.load(norm_weight + at, at < LATENT, 0.0)
-    key = _rotated(tl.load(kv + token * kv_stride + LATENT + r, r < ROPE, 0.0), cos, sin)
+    key = rotated(tl.load(kv + token * kv_stride + LATENT + r, r < ROPE, 0.0), cos, sin)
     slot = tl.load(slots + token)
     entry = slot // BLOCK * block_stride + slot % BLOCK * ENTRY
     if scales is None:
@@ -60,6 +60,18 @@ def rope_and_cache(
         tl.store(scales + entry // 4 + run, scale, run * RUN < LATENT)
         tl.store(latents + entry + at, e4m3_bits(latent / scale[:, None]), at < padded)
         store_rounded(ropes + entry // 2 + r, key, r < ROPE)
+
+
+@triton.jit
+def sinkhorn(squares, eps, SIDE: tl.constexpr, SIDE2: tl.constexpr, ITERATIONS: tl.constexpr):
+    row, column = tl.arange(0, SIDE2)[:, None], tl.arange(0, SIDE2)[None, :]
+    at = squares + (tl.program_id(0).to(tl.int64) * SIDE + row) * SIDE + column
+    square = tl.load(at, (row < SIDE) & (column < SIDE), 0.0)
+    square /= tl.sum(square, 0)[None, :] + eps
+    for _ in range(ITERATIONS - 1):
+        square /= tl.sum(square, 1)[:, None] + eps
+        square /= tl.sum(square, 0)[None, :] + eps
+    tl.store(at, square, (row < SIDE) & (column < SIDE))
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from splitserve.model.config import read_config
+from splitserve.model.families import read_config
 from tests.support.checkpoints import (
     TOLERANCE,
     edit_config,
@@ -44,6 +44,7 @@ VARIANTS = {
     "rope in halves": {"rope_interleave": False},
     "rope in halves without q-LoRA": {"rope_interleave": False, "q_lora_rank": None},
     "tied head and a large eps": {"tie_word_embeddings": True, "rms_norm_eps": 1e-2},
+    **{kind: {"kind": kind} for kind in ("v3.2", "v4", "llama", "qwen2", "granite")},
     "float32 files": {"stored": torch.float32},
     "float16 files": {"stored": torch.float16},
 }  # fmt: skip

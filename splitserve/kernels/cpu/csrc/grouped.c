@@ -1,0 +1,56 @@
+// Grouped-query attention. A tile's lanes are a group's heads, for as many tokens as fit.
+#include "threads.h"
+#include "tile.h"
+
+typedef struct {
+    const Cache *cache;  // the first group's key and value; the others' follow them
+    const Pages *pages;
+    const float *q;
+    float *out;
+    i64 q_stride, groups, members;
+    float scale;
+} Grouped;
+
+// There is a task for each token and group. Those of a tile's first token do all its work.
+static void attend_group(const void *argument, i64 task) {
+    const Grouped *job = argument;
+    const Pages *pages = job->pages;
+    const i64 token = task / job->groups, group = task % job->groups, members = job->members;
+    const int32_t *bounds = pages->query_starts + pages->sequence_of[token];
+    const i64 together = MAX(1, TILE_QUERIES / members), tokens = MIN(together, bounds[1] - token);
+    if ((token - bounds[0]) % together) return;
+    Cache cache = *job->cache;
+    cache.data += group * cache.width * element_bytes(cache.type);
+    const i64 width = cache.width / 2, end = pages->positions[token] + tokens;
+    Keys keys = {NULL, NULL, cache.width, width, width};
+    Queries *tile = scratch(SCRATCH_TASK, queries_bytes(&keys) + KEY_RUN * cache.width * 4);
+    float *entries = (float *)((char *)tile + queries_bytes(&keys));
+    keys.keys = entries, keys.values = entries + width;
+
+    for (i64 start = 0; start < tokens * members; start += TILE_QUERIES) {
+        const i64 lanes = MIN(TILE_QUERIES, tokens * members - start);
+        clear_queries(tile, &keys, lanes);
+        for (i64 lane = 0; lane < lanes; lane++) {
+            i64 t = token + (start + lane) / members, head = group * members + (start + lane) % members;
+            set_query(tile, lane, 0, job->q + t * job->q_stride + head * width, width, job->scale);
+            tile->last_key[lane / LANES][lane % LANES] = pages->positions[t];
+        }
+        Run run;
+        find_run(&run, &cache, table_of(pages, token), 0, end);
+        for (i64 first = 0; first < end; first += KEY_RUN) {
+            read_run(&run, &cache, entries);
+            find_run(&run, &cache, table_of(pages, token), first + KEY_RUN, end);
+            attend(tile, &keys, 0, MIN(KEY_RUN, end - first), first, &run);
+        }
+        for (i64 lane = 0; lane < lanes; lane++) {
+            i64 t = token + (start + lane) / members, head = group * members + (start + lane) % members;
+            write_output(tile, &keys, lane, job->out + (t * job->groups * members + head) * width);
+        }
+    }
+}
+
+EXPORT void grouped_attention(const Cache *cache, const Pages *pages, const float *q, i64 q_stride,
+                              i64 tokens, i64 groups, i64 members, double scale, float *out) {
+    Grouped job = {cache, pages, q, out, q_stride, groups, members, scale};
+    parallel_for(tokens * groups, attend_group, &job);
+}

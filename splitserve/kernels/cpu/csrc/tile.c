@@ -1,0 +1,114 @@
+#include "tile.h"
+
+void find_run(Run *run, const Cache *cache, const int32_t *table, i64 first, i64 end) {
+    const i64 size = cache->block_size;
+    run->count = MAX(0, MIN(KEY_RUN, end - first));
+    run->bytes = cache->width * element_bytes(cache->type);
+    for (i64 i = 0; i < run->count; i++)
+        run->entries[i] = cache_entry(cache, table[(first + i) / size], (first + i) % size);
+}
+
+void read_run(const Run *run, const Cache *cache, float *to) {
+    for (i64 i = 0; i < run->count; i++) read_entry(cache, run->entries[i], to + i * cache->width);
+}
+
+INLINE vec *outputs(Queries *tile, const Keys *keys) {
+    return tile->columns + keys->key_width * tile->vectors;
+}
+
+void clear_queries(Queries *tile, const Keys *keys, i64 count) {
+    tile->vectors = CEIL_DIV(count, LANES);
+    memset(tile->columns, 0, (keys->key_width + keys->value_width) * tile->vectors * sizeof(vec));
+    for (int v = 0; v < 2; v++) {
+        tile->largest[v] = splat(-INFINITY);
+        tile->sum[v] = splat(0);
+        tile->last_key[v] = INT32_MAX + (ivec){0};
+    }
+}
+
+void set_query(Queries *tile, i64 lane, i64 first, const float *q, i64 width, float scale) {
+    float *to = (float *)(tile->columns + first * tile->vectors) + lane;
+    for (i64 i = 0; i < width; i++) to[i * tile->vectors * LANES] = q[i] * scale;
+}
+
+// c[r] = c[r] * keep + sum over k of a[r * a_row + k * a_step] * b[k]; no `keep` means zero.
+// With one vector, even and odd k have sums of their own, or each addition would wait for the last.
+INLINE void mix_tile(const int rows, const int vectors, const float *a, i64 a_row, i64 a_step,
+                     const vec *b, i64 depth, const vec *keep, vec *c) {
+    vec sums[TILE_ROWS][2];
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < 2; v++)
+            sums[r][v] = keep && v < vectors ? c[r * vectors + v] * keep[v] : splat(0);
+    const int odd = vectors == 1;
+    i64 k = 0;
+    for (; k + odd < depth; k += 1 + odd)
+        UNROLL for (int r = 0; r < rows; r++)
+            UNROLL for (int v = 0; v < 2; v++)
+                sums[r][v] += b[k * vectors + v] * a[r * a_row + (k + v * odd) * a_step];
+    UNROLL for (int r = 0; r < rows; r++) {
+        if (odd) sums[r][0] += k < depth ? sums[r][1] + b[k] * a[r * a_row + k * a_step] : sums[r][1];
+        UNROLL for (int v = 0; v < vectors; v++) c[r * vectors + v] = sums[r][v];
+    }
+}
+
+// Each tile fetches its share of `ahead`, so that memory and arithmetic overlap.
+INLINE void mix(i64 rows, i64 vectors, const float *a, i64 a_row, i64 a_step, const vec *b,
+                i64 depth, const vec *keep, vec *c, const Run *ahead) {
+#define TILE(ROWS, VECTORS) \
+    mix_tile(ROWS, VECTORS, a + r * a_row, a_row, a_step, b, depth, keep, c + r * VECTORS)
+#define CALL(ROWS) (vectors == 2 ? TILE(ROWS, 2) : TILE(ROWS, 1))
+    for (i64 r = 0, fetched = 0; r < rows; r += TILE_ROWS) {
+        for (; ahead && fetched < ahead->count && fetched * rows <= r * ahead->count; fetched++)
+            for (i64 at = 0; at < ahead->bytes; at += 64)
+                __builtin_prefetch(ahead->entries[fetched] + at, 0, 2);
+        WITH_CONSTANT_ROWS(MIN(TILE_ROWS, rows - r), CALL)
+    }
+#undef CALL
+#undef TILE
+}
+
+void score(const Queries *tile, const Keys *keys, i64 row, i64 count, vec *scores) {
+    mix(count, tile->vectors, keys->keys + row * keys->stride, keys->stride, 1, tile->columns,
+        keys->key_width, NULL, scores, NULL);
+}
+
+void attend(Queries *tile, const Keys *keys, i64 row, i64 count, i64 position, const Run *ahead) {
+    const i64 vectors = tile->vectors, stride = keys->stride;
+    vec scores[KEY_RUN * 2], keep[2];
+    score(tile, keys, row, count, scores);
+    for (i64 v = 0; v < vectors; v++) {
+        vec largest = tile->largest[v], sum = splat(0);
+        for (i64 i = 0; i < count; i++) {
+            vec *score = &scores[i * vectors + v];
+            *score = choose(tile->last_key[v] < (int32_t)(position + i), splat(-INFINITY), *score);
+            largest = vec_max(largest, *score);
+        }
+        for (i64 i = 0; i < count; i++)
+            sum += scores[i * vectors + v] = vec_exp(scores[i * vectors + v] - largest);
+        keep[v] = vec_exp(tile->largest[v] - largest);
+        tile->sum[v] = tile->sum[v] * keep[v] + sum;
+        tile->largest[v] = largest;
+    }
+    mix(keys->value_width, vectors, keys->values + row * stride, 1, stride, scores, count, keep,
+        outputs(tile, keys), ahead);
+}
+
+void merge(Queries *tile, Queries *other, const Keys *keys) {
+    vec *out = outputs(tile, keys), *other_out = outputs(other, keys);
+    for (i64 v = 0; v < tile->vectors; v++) {
+        vec largest = vec_max(tile->largest[v], other->largest[v]);
+        vec mine = vec_exp(tile->largest[v] - largest);
+        vec theirs = vec_exp(other->largest[v] - largest);
+        tile->largest[v] = largest;
+        tile->sum[v] = tile->sum[v] * mine + other->sum[v] * theirs;
+        for (i64 i = v; i < keys->value_width * tile->vectors; i += tile->vectors)
+            out[i] = out[i] * mine + other_out[i] * theirs;
+    }
+}
+
+void write_output(Queries *tile, const Keys *keys, i64 lane, float *restrict out) {
+    const float *from = (const float *)outputs(tile, keys) + lane;
+    const float sum = tile->sum[lane / LANES][lane % LANES], scale = sum == 0 ? 0 : 1 / sum;
+    const i64 width = keys->value_width, stride = tile->vectors * LANES;
+    for (i64 i = 0; i < width; i++) out[i] = from[i * stride] * scale;
+}

@@ -1,0 +1,55 @@
+// The routine behind every kind of attention: a tile of queries, one to a vector lane, meets a run
+// of keys under a running softmax. It needs no more memory for a longer context.
+#pragma once
+
+#include "cache.h"
+
+#define TILE_ROWS (REGISTERS == 32 ? 8 : 6)
+#define TILE_QUERIES (2 * LANES)
+#define KEY_RUN (8 * TILE_ROWS)
+
+typedef struct {
+    const int32_t *block_tables, *sequence_of, *positions, *query_starts;
+    i64 table_stride;
+} Pages;
+
+typedef struct {
+    vec largest[2], sum[2];
+    ivec last_key[2];
+    i64 vectors;
+    vec columns[];  // the queries [key width][vectors], then the outputs [value width][vectors]
+} Queries;
+
+// Key i starts at keys + i * stride, and its value at values + i * stride.
+typedef struct {
+    const float *keys, *values;
+    i64 stride, key_width, value_width;
+} Keys;
+
+// Cache entries, by address.
+typedef struct {
+    const char *entries[KEY_RUN];
+    i64 count, bytes;
+} Run;
+
+INLINE i64 queries_bytes(const Keys *keys) {
+    return sizeof(Queries) + (keys->key_width + keys->value_width) * 2 * sizeof(vec);
+}
+
+INLINE const int32_t *table_of(const Pages *pages, i64 token) {
+    return pages->block_tables + pages->sequence_of[token] * pages->table_stride;
+}
+
+// The entries of positions `first` to `end`, or the first KEY_RUN of them.
+void find_run(Run *run, const Cache *cache, const int32_t *table, i64 first, i64 end);
+void read_run(const Run *run, const Cache *cache, float *to);
+
+void clear_queries(Queries *tile, const Keys *keys, i64 count);
+void set_query(Queries *tile, i64 lane, i64 first, const float *q, i64 width, float scale);
+// The products of at most KEY_RUN keys, from row `row`, with the queries: [count][vectors].
+void score(const Queries *tile, const Keys *keys, i64 row, i64 count, vec *scores);
+// Takes in such keys, the first of which is at `position`, and meanwhile fetches `ahead`, if given.
+void attend(Queries *tile, const Keys *keys, i64 row, i64 count, i64 position, const Run *ahead);
+// Adds to a tile what the same queries found among other keys.
+void merge(Queries *tile, Queries *other, const Keys *keys);
+void write_output(Queries *tile, const Keys *keys, i64 lane, float *out);

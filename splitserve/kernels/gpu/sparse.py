@@ -1,0 +1,50 @@
+"""Launches the kernels that select and compress cache entries."""
+
+import torch
+from torch import Tensor
+
+from splitserve.kernels.formats import INDEX_SCORES, ceil_div
+from splitserve.kernels.gpu.attention import padded
+from splitserve.kernels.gpu.launch import Launcher, Offset, Stride
+from splitserve.kernels.gpu.source import sparse
+from splitserve.kernels.interface import Compression, Pages
+
+_ENTRIES = 64
+
+
+class Sparse:
+    def __init__(self, launch: Launcher) -> None:
+        self._launch = launch
+
+    def select_entries(
+        self, q: Tensor, weights: Tensor, cache: Tensor, pages: Pages, top_k: int, ratio: int,
+        block_size: int,
+    ) -> Tensor:  # fmt: skip
+        (tokens, heads, width), tables = q.shape, pages.block_tables
+        most = max(1, tables.shape[1] * block_size // ratio)
+        chosen, together = tables.new_empty(tokens, min(top_k, most)), ceil_div(INDEX_SCORES, most)
+        for first in range(0, tokens, together):
+            rows = slice(first, first + together)
+            merits = weights.new_full((len(q[rows]), most), -torch.inf)
+            self._launch(
+                sparse.index_merits, (len(merits), ceil_div(most, _ENTRIES)), q[rows],
+                weights[rows].view(-1), tables, tables.stride(0), pages.sequence_of[rows],
+                pages.positions[rows], cache, Stride(cache.stride(0)), merits.view(-1),
+                Offset(most), HEADS=heads, HEADS2=padded(heads), WIDTH=width, WIDTH2=padded(width),
+                RATIO=ratio, BLOCK=block_size, N=_ENTRIES,
+            )  # fmt: skip
+            chosen[rows] = merits.topk(chosen.shape[1]).indices
+        return chosen
+
+    def compress(
+        self, how: Compression, raw: Tensor, recent: Tensor, positions: Tensor, turns: Tensor,
+        cache: Tensor, slots: Tensor,
+    ) -> None:  # fmt: skip
+        width = len(how.norm_weight)
+        self._launch(
+            sparse.compress, (len(positions),), raw, Stride(raw.stride(0)), recent,
+            recent.stride(0), positions, how.bias, how.norm_weight, how.eps, turns.view(-1), cache,
+            Stride(cache.stride(0)), slots, RAW_BLOCK=raw.shape[1], BLOCK=cache.shape[1],
+            RATIO=len(how.bias), SPANS=how.bias.shape[1] // width, WIDTH=width,
+            WIDTH2=padded(width), ROPE=2 * turns.shape[1],
+        )  # fmt: skip

@@ -1,0 +1,34 @@
+"""Steps so light that every backend leaves them to torch. None waits for a device."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from splitserve.kernels.gate import Gate
+
+
+def rotated(x: Tensor, turns: Tensor) -> Tensor:
+    """Turns each pair of neighbours by its cosine and sine."""
+    pairs = x.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    product = torch.view_as_complex(pairs.unflatten(-1, (-1, 2))) * torch.view_as_complex(turns)
+    return torch.view_as_real(product).flatten(-2).to(x.dtype)
+
+
+def rotate_ends(x: Tensor, turns: Tensor) -> None:
+    """In place, on the last values of each head of [T, H, width]."""
+    ends = x[..., -2 * turns.shape[1] :]
+    ends.copy_(rotated(ends, turns[:, None]))
+
+
+def read_slots(cache: Tensor, slots: Tensor) -> Tensor:
+    return cache[slots // cache.shape[1], slots % cache.shape[1]]
+
+
+def write_slots(cache: Tensor, slots: Tensor, entries: Tensor) -> None:
+    cache[slots // cache.shape[1], slots % cache.shape[1]] = entries.to(cache.dtype)
+
+
+def gate_scores(logits: Tensor, gate: Gate) -> Tensor:
+    if gate.scoring == "sqrtsoftplus":
+        return functional.softplus(logits).sqrt()
+    return logits.sigmoid() if gate.scoring == "sigmoid" else logits.softmax(dim=-1)
