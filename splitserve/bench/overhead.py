@@ -1,9 +1,12 @@
 """What a gateway and a router cost: real ones on one core, before a worker with no model."""
 
 import asyncio
+import math
 import os
 import random
 import statistics
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import asdict
 from typing import Any, cast
 
@@ -29,6 +32,7 @@ from splitserve.worker.reporter import Reporter
 from splitserve.worker.team import Team
 
 _BLOCK_SIZE, _CONTEXT, _WAVES = 16, 512, 5
+_OFFERED = 12_000  # tokens a second; faster than they are read, several come in one event
 
 
 class _NoModel:
@@ -36,18 +40,23 @@ class _NoModel:
     late_compiles = 0
 
     def __init__(self, vocab_size: int) -> None:
+        self.tokens_per_s = math.inf
+        self._due = 0.0
         self._tokens = [Token(token) for token in range(FIRST_TOKEN, vocab_size)]
 
     async def start(self, chunks: list[Chunk]) -> Answers:
         loop = asyncio.get_running_loop()
         tokens: Any = random.choices(self._tokens, k=sum(bool(chunk.draw) for chunk in chunks))
         answers: Answers = loop.create_future()
-        loop.call_soon(answers.set_result, tokens)
+        self._due = max(loop.time(), self._due + len(tokens) / self.tokens_per_s)
+        loop.call_at(self._due, answers.set_result, tokens)
         return answers
 
 
-async def _join(router: str, text: TextFiles, vocab_size: int, streams: int) -> list[Any]:
-    """Returns what must be kept for the worker to go on."""
+@asynccontextmanager
+async def _worker(
+    router: str, text: TextFiles, vocab_size: int, streams: int
+) -> AsyncIterator[_NoModel]:
     server, security = GrpcServer("127.0.0.1", 0, ["Decode", "Worker"], Security()), Security()
     info = ReplicaInfo(
         worker_id="decode-no-model", replicas=1, role=ROLE_DECODE, model_name="none",
@@ -69,13 +78,15 @@ async def _join(router: str, text: TextFiles, vocab_size: int, streams: int) -> 
     reporter = Reporter(replica, ModelText(**sent))
     tasks = [asyncio.create_task(work) for work in (engine.run(), reporter.stay_joined(router))]
     await reporter.joined.wait()
-    return [server, tasks]
+    yield model
+    for task in tasks:
+        task.cancel()
+    await server.grpc.stop(None)
 
 
 async def measure(
     url: str, router: str, pids: list[int], text: TextFiles, vocab_size: int, streams: int
 ) -> dict[str, Any]:
-    worker = await _join(router, text, vocab_size, streams)
     services = list(map(psutil.Process, pids))
 
     async def run(requests: int, concurrency: int, tokens: int) -> tuple[list[Outcome], float]:
@@ -88,20 +99,28 @@ async def measure(
             raise UserError(f"A request failed: {failure}")
         return outcomes, seconds
 
-    alone, _ = await run(200, 1, 1)
-    outcomes, seconds = await run(512, 128, 128)
-    resident = []
-    for _ in range(_WAVES):
-        await run(streams, streams, 64)
-        resident.append(sum(service.memory_info().rss for service in services) / 2**20)
-    await worker[0].grpc.stop(None)
-    return {
-        "request_ms": 1000 * statistics.median(o.event_times[0] - o.sent_at for o in alone),
-        "tokens_per_s": sum(outcome.output_tokens for outcome in outcomes) / seconds,
-        "events_per_s": sum(len(outcome.event_times) for outcome in outcomes) / seconds,
-        "streams": streams,
-        "resident_mib": resident,
-    }
+    def busy_seconds() -> float:
+        return sum(sum(service.cpu_times()[:2]) for service in services)
+
+    loads, resident = [], []
+    async with _worker(router, text, vocab_size, streams) as model:
+        alone, _ = await run(200, 1, 1)
+        for offered in (_OFFERED, None):
+            model.tokens_per_s, before = offered or math.inf, busy_seconds()
+            outcomes, seconds = await run(128, 128, 400)
+            loads.append(
+                {
+                    "offered": offered,
+                    "tokens_per_s": sum(outcome.output_tokens for outcome in outcomes) / seconds,
+                    "events_per_s": sum(len(outcome.event_times) for outcome in outcomes) / seconds,
+                    "core_share": (busy_seconds() - before) / seconds,
+                }
+            )
+        for _ in range(_WAVES):
+            await run(streams, streams, 64)
+            resident.append(sum(service.memory_info().rss for service in services) / 2**20)
+    request_ms = 1000 * statistics.median(o.event_times[0] - o.sent_at for o in alone)
+    return {"request_ms": request_ms, "loads": loads, "streams": streams, "resident_mib": resident}
 
 
 def split_cores() -> tuple[set[int], set[int]]:

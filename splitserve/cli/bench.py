@@ -114,12 +114,17 @@ def overhead(
                 TextFiles.read(checkpoint.folder), checkpoint.config.vocab_size, streams,
             )
         )  # fmt: skip
-    lines = (
-        "A one-token request takes {request_ms:.1f} ms, with the client's and the worker's share.\n"
-        "128 streams pass {tokens_per_s:,.0f} tokens a second, in {events_per_s:,.0f} events.\n"
-        "MiB resident after each wave of {streams:,} streams: "
-    ).format(**report) + ", ".join(f"{size:.0f}" for size in report["resident_mib"])
-    print(json.dumps(report, indent=2) if as_json else lines)
+    if as_json:
+        return print(json.dumps(report, indent=2))
+    print(f"A one-token request takes {report['request_ms']:.1f} ms, client and worker included.")
+    for load in report["loads"]:
+        offer = f"{load['offered']:,} tokens a second" if load["offered"] else "all they can take"
+        print(
+            f"128 streams, offered {offer}: {load['tokens_per_s']:,.0f} tokens a second in "
+            f"{load['events_per_s']:,.0f} events, on {load['core_share']:.0%} of the core."
+        )
+    sizes = ", ".join(f"{size:.0f}" for size in report["resident_mib"])
+    print(f"MiB resident after each wave of {streams:,} streams: {sizes}.")
 
 
 @app.command()

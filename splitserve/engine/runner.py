@@ -33,6 +33,7 @@ class Runner:
         self.device = model.kernels.device
         self.graphs: DecodeGraphs | None = None
         self.drafter: Drafter | None = None
+        self._latest: list[Token | None] = []
 
     def run(self, chunks: list[Chunk], round: Round | None = None) -> list[Token | None]:
         """On the rank that samples, one answer for each draw, in order."""
@@ -52,8 +53,9 @@ class Runner:
     def sample(self, logits: Tensor | None, chunks: list[Chunk]) -> Collect:
         if logits is None:
             return list
-        rows, draws = logits.numpy(), draws_of(chunks)
-        return lambda: [sample(row, draw) for row, draw in zip(rows, draws, strict=True)]
+        rows = zip(logits.numpy(), draws_of(chunks), strict=True)
+        self._latest = answers = [sample(row, draw) for row, draw in rows]
+        return lambda: answers
 
     def enter_thread(self) -> None:
         """Each thread that uses the runner calls this first."""
@@ -86,7 +88,10 @@ class Runner:
         return self.model.forward(batch, self.cache)
 
     def _resolve(self, tokens: Tensor) -> None:
-        """Puts in the tokens that the host has not seen yet. A CPU has none."""
+        """Puts in the tokens that the step before drew, which the scheduler has not seen yet."""
+        ids = tokens.numpy()
+        for row in np.flatnonzero(ids < 0):
+            ids[row] = token.id if (token := self._latest[~ids[row]]) else 0
 
     def _once_done(self, collect: Collect) -> Collect:
         return collect

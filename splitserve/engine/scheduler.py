@@ -25,7 +25,7 @@ class Limits:
     stages: int = 1  # steps in flight at once, one for each pipeline stage
     # Prompt tokens in a step that also serves streams, which would otherwise stall behind them.
     max_prompt_tokens_beside_streams: int = 128
-    # Schedule a stream's next token before the last is back, so that the device never waits.
+    # Schedule a stream's next token before the last is back, so that the ranks never wait.
     looks_ahead: bool = False
     draft_tokens: int = 0
     model_drafts: bool = False  # or else they are looked up in the sequence

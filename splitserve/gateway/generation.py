@@ -15,9 +15,11 @@ from splitserve.gateway.prompts import generate_all
 from splitserve.gateway.replies import Writer
 from splitserve.gateway.requests import GenerationBody
 from splitserve.gateway.routers import Routers
+from splitserve.patience import patience
 from splitserve.v1.router_pb2 import GenerateReply
 
 _UNREAD_SECONDS = 300  # a client that takes nothing for this long has vanished
+_as_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -66,18 +68,18 @@ class GenerationResponse(Response):
         self, first: GenerateReply, rest: AsyncIterator[GenerateReply], send: Send
     ) -> None:
         async def write(events: Iterable[Any]) -> None:
-            data = "".join(
-                f"data: {json.dumps(event, separators=(',', ':'))}\n\n" for event in events
-            )
-            async with asyncio.timeout(_UNREAD_SECONDS):
-                await send({"type": "http.response.body", "body": data.encode(), "more_body": True})
+            data = "".join([f"data: {_as_json(event)}\n\n" for event in events])
+            unread.renew()
+            await send({"type": "http.response.body", "body": data.encode(), "more_body": True})
+            unread.since = None
 
         headers = [*_STREAM_HEADERS, self._id_header]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await write(self._writer.chunks(first))
-        try:
-            async for reply in rest:
-                await write(self._writer.chunks(reply))
-        except ApiError as error:
-            await write([error.body])
+        async with patience(_UNREAD_SECONDS) as unread:
+            await write(self._writer.chunks(first))
+            try:
+                async for reply in rest:
+                    await write(self._writer.chunks(reply))
+            except ApiError as error:
+                await write([error.body])
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})

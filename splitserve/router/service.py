@@ -20,6 +20,7 @@ from splitserve.errors import InvalidRequestError
 from splitserve.limits import check_token_ids
 from splitserve.logs import log_request
 from splitserve.messages import to_json
+from splitserve.patience import patience
 from splitserve.router.chat import read_tools
 from splitserve.router.generation import Generation
 from splitserve.router.membership import Membership
@@ -197,13 +198,13 @@ class RouterService(RouterServicer):
             )
         self._queued.add(call)
         # One deadline covers a worker that makes no token and a client that takes none.
-        async with asyncio.timeout(limits.stall_seconds) as stall:
+        async with patience(limits.stall_seconds) as stall:
 
             async def pass_on(reply: GenerateReply) -> None:
                 if call in self._queued and not call.request.HasField("resume"):
                     self._metrics.first_token.observe(time.monotonic() - call.began)
                 self._queued.discard(call)
-                stall.reschedule(asyncio.get_running_loop().time() + limits.stall_seconds)
+                stall.renew()
                 await send(context, reply)
 
             job = await self._prepare(call.request)

@@ -49,6 +49,9 @@ class AnswerParser:
             }
 
     def push(self, text: str) -> Iterator[Piece]:
+        if text and self.part is Part.TEXT and not (self._tools or self._held):  # the usual case
+            yield Part.TEXT, text
+            return
         self._held += text
         if self.part is Part.UNDECIDED and not self._decide():
             return

@@ -11,6 +11,8 @@ class StopStrings:
 
     def push(self, text: str, may_stop: bool = True) -> str:
         """Returns the text that can no longer be part of a stop string."""
+        if not self._stops:
+            return text
         known, text = len(self._held), self._held + text
         # Of those that the new text completes the first wins, so the pieces' sizes do not matter.
         starts = [(text.find(stop, max(0, known - len(stop) + 1)), stop) for stop in self._stops]

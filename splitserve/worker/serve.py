@@ -173,14 +173,14 @@ def _describe(
 
 def _engine(settings: WorkerSettings, plan: Plan, started: Started, team: Team) -> Engine:
     options = settings.options
-    stages = settings.layout.pp
+    stages, all_ranks_sample = settings.layout.pp, settings.uses_triton or settings.layout.tp == 1
     limits = Limits(
         options.block_size,
         options.max_num_seqs,
         options.max_num_batched_tokens,
         stages,
         # A pipeline overlaps by itself, and drafts must be checked before the next step is known.
-        looks_ahead=settings.uses_triton and stages == 1 and not options.speculative_tokens,
+        looks_ahead=all_ranks_sample and stages == 1 and not options.speculative_tokens,
         draft_tokens=options.speculative_tokens,
         model_drafts=plan.footprint.config.uses_mtp,
     )
