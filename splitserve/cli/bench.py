@@ -12,14 +12,13 @@ from rich.console import Console
 from rich.table import Table
 from typer import Argument, Option
 
-from splitserve.cli import bench_serve, flags
+from splitserve.cli import bench_serve, bench_text, flags
 from splitserve.errors import UserError
-from splitserve.jsonfile import read_text
 from splitserve.network import allow_many_connections
 
 app = typer.Typer(help="Measure speed.")
-app.command()(bench_serve.serve)
-app.command()(bench_serve.plot)
+for command in (bench_serve.serve, bench_serve.plot, bench_text.perplexity, bench_text.experts):
+    app.command()(command)
 
 
 @app.command()
@@ -125,41 +124,6 @@ def overhead(
         )
     sizes = ", ".join(f"{size:.0f}" for size in report["resident_mib"])
     print(f"MiB resident after each wave of {streams:,} streams: {sizes}.")
-
-
-@app.command()
-def perplexity(
-    text: Annotated[Path, Option(help="A text file.")],
-    model: flags.Model = None,
-    window: Annotated[int, Option(min=2, help="Tokens of context.")] = 2048,
-) -> None:
-    """Compare a text's perplexity with float32, bfloat16 and FP8 caches."""
-    import torch
-
-    from splitserve.bench.perplexity import perplexity
-    from splitserve.kernels.select import select_kernels
-    from splitserve.model.assemble import whole_model
-    from splitserve.model.find import find_model
-    from splitserve.model.weights import CheckpointReader
-    from splitserve.text.files import TextFiles
-    from splitserve.text.tokenizer import Tokenizer
-    from splitserve.worker.resources import usable_cores
-
-    content = read_text(text).replace("\r\n", "\n")
-    _, checkpoint = find_model(model, lambda config: None)
-    tokens = Tokenizer(TextFiles.read(checkpoint.folder)).encode(content, add_special_tokens=True)
-    if len(tokens) < 2:
-        raise UserError(f"{text} has fewer than two tokens.")
-    config, backend = checkpoint.config, select_kernels("auto", torch.float32, usable_cores())
-    window = min(window, config.context_length(None))
-    loaded = whole_model(config, backend, CheckpointReader(checkpoint), window)
-    print(f"Perplexity of {len(tokens):,} tokens, in windows of {window:,}")
-    for dtype in ("float32", "bfloat16", "fp8"):
-        size, value = (
-            config.cache_spec(dtype, 1).token_bytes,
-            perplexity(loaded, dtype, tokens, window),
-        )
-        print(f"  {dtype:9} {size:7,} bytes a token  {value:.3f}", flush=True)
 
 
 @app.command()

@@ -32,10 +32,12 @@ def published(family, folder):
     edit_config(model, rope_parameters=None, rope_scaling=KINDS["v3"]["rope_parameters"])
     if family == "kimi-k2":
         edit_config(model, model_type="kimi_k2", auto_map={"AutoModel": "missing.Model"})
-        tokens = [bytes([byte]) for byte in range(256)] + [b"a%c" % byte for byte in range(144)]
+        tokens = [bytes([byte]) for byte in range(256)] + [b"a%c" % byte for byte in range(140)]
         lines = (f"{base64.b64encode(token).decode()} {i}\n" for i, token in enumerate(tokens))
         (model / "tiktoken.model").write_text("".join(lines))
-        (model / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+        added = {396: {"content": "[BOS]", "special": True}}
+        settings = {"chat_template": TEMPLATE, "added_tokens_decoder": added}
+        (model / "tokenizer_config.json").write_text(json.dumps(settings))
         (model / "tokenizer.json").unlink()
     return model, judge
 
