@@ -17,6 +17,7 @@ import time
 from pathlib import Path
 
 import httpx
+import psutil
 
 from splitserve.bench.load import Server, run_load
 from splitserve.bench.plot import draw
@@ -60,6 +61,7 @@ ROWS = {
     "16 streams": ("streams", lambda r: r["output_tokens_per_s"], max),
     "Mixed: tokens a second": ("mixed", lambda r: r["output_tokens_per_s"], max),
     "Mixed: p99 gap, ms": ("mixed", lambda r: r["token_gap_ms"]["p99"], min),
+    "Mixed: longest gap, ms": ("mixed", lambda r: r["token_gap_ms"]["max"], min),
     "Mixed: long prompt, ms": ("mixed", long_prompt_wait, min),
 }
 
@@ -96,9 +98,11 @@ def serving(command, log):
 
 
 def run(url, name, load):
+    psutil.cpu_times_percent()
     result = summarize(*asyncio.run(run_load(Server(url), load.lanes(), load.seconds)), Goals())
     if result["failed"]:
         print(f"{name}: {result['failures']}", file=sys.stderr)
+    result["stolen_percent"] = psutil.cpu_times_percent().steal  # by a virtual machine's host
     return {"name": name, "workload": dataclasses.asdict(load)} | result
 
 

@@ -14,6 +14,7 @@ from splitserve.bench.workloads import Lane, Request
 from splitserve.errors import UserError
 from splitserve.lifecycle import run_together
 
+_SHORT = "fewer tokens than asked for (see --no-ignore-eos)"
 _TOKEN_FIELDS = ("content", "reasoning_content", "reasoning", "tool_calls")
 
 
@@ -59,7 +60,9 @@ async def run_load(
         began = time.perf_counter()
 
         async def send(request: Request, places: asyncio.Semaphore) -> None:
-            outcomes.append(await sender.send(request))
+            # An arrival that has to wait for a place is late, and its latency must show that.
+            due = time.perf_counter() if request.at is None else began + request.at
+            outcomes.append(await sender.send(request, due))
             places.release()
             on_end()
 
@@ -69,9 +72,9 @@ async def run_load(
                 for request in lane.requests:
                     await places.acquire()
                     now = time.perf_counter() - began
-                    if max(now, request.at) >= (seconds or math.inf):
+                    if max(now, request.at or 0) >= (seconds or math.inf):
                         return
-                    await asyncio.sleep(max(0, request.at - now))
+                    await asyncio.sleep(max(0, (request.at or 0) - now))
                     group.create_task(send(request, places))
 
         await run_together(*map(drive, lanes))
@@ -94,7 +97,7 @@ class _Sender:
                 "Check --url and --api-key, or give --model."
             ) from None
 
-    async def send(self, request: Request) -> Outcome:
+    async def send(self, request: Request, due: float) -> Outcome:
         server = self._server
         body: dict[str, Any] = {
             "model": self._model,
@@ -107,11 +110,11 @@ class _Sender:
             route, body["messages"] = "chat/", [{"role": "user", "content": request.prompt}]
         else:
             route, body["prompt"] = "", request.prompt
-        outcome = Outcome(request.kind, time.perf_counter())
+        outcome = Outcome(request.kind, due)
         try:
             async with self._session.post(f"{self._url}/{route}completions", json=body) as reply:
                 if reply.status == 200:
-                    outcome.failure = await _follow(reply, outcome)
+                    outcome.failure = await _follow(reply, outcome, server.ignores_eos)
                 else:
                     outcome.failure = f"HTTP {reply.status}: {(await reply.text())[:200]}"
         except TimeoutError:
@@ -122,14 +125,14 @@ class _Sender:
             outcome.failure = "an event was malformed"
         is_short = server.ignores_eos and 0 < outcome.output_tokens < request.output_tokens
         if is_short and not outcome.failure:
-            outcome.failure = "fewer tokens than asked for (see --no-ignore-eos)"
+            outcome.failure = _SHORT
         outcome.output_tokens = outcome.output_tokens or len(outcome.event_times)
         if not (outcome.prompt_tokens or isinstance(request.prompt, str)):
             outcome.prompt_tokens = len(request.prompt)
         return outcome
 
 
-async def _follow(reply: aiohttp.ClientResponse, outcome: Outcome) -> str | None:
+async def _follow(reply: aiohttp.ClientResponse, outcome: Outcome, ignores_eos: bool) -> str | None:
     """Reads a stream to its end. Returns what was wrong with it."""
     finish, is_done = None, False
     async for line in reply.content:
@@ -153,6 +156,8 @@ async def _follow(reply: aiohttp.ClientResponse, outcome: Outcome) -> str | None
             outcome.transfer_ms = trace["timings_ms"]["transfer"]
     if not (finish and is_done):
         return "the stream was cut short"
+    if ignores_eos and finish == "stop" and not outcome.output_tokens:  # and no usage says more
+        return _SHORT
     return None if finish in ("stop", "length", "tool_calls") else f"it finished with {finish!r}"
 
 

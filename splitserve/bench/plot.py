@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from importlib.util import find_spec
 from pathlib import Path
 
 from splitserve.bench.report import Run
@@ -15,16 +16,22 @@ _PANELS = [
 ]
 
 
+def check_drawable(path: Path) -> None:
+    if not find_spec("matplotlib"):
+        raise UserError("Plots need matplotlib: pip install 'splitserve[plot]'.")
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UserError(f"{path} should end in .png, .svg or .pdf.")
+
+
 def draw(runs: list[Run], path: Path) -> None:
-    """Runs that share a name and a rate are repeats, and show as their median."""
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
-        raise UserError("Plots need matplotlib: pip install 'splitserve[plot]'.") from None
+    """Runs that differ only in their seeds are repeats, and show as their median."""
+    check_drawable(path)
+    from matplotlib.figure import Figure
 
     series: dict[str, dict[float, list[Run]]] = {}
     for run in runs:
-        series.setdefault(run["name"], {}).setdefault(run["workload"]["rate"] or 0, []).append(run)
+        rates = series.setdefault(label(run, runs), {})
+        rates.setdefault(run["workload"]["rate"] or 0, []).append(run)
     is_sweep = any(len(rates) > 1 for rates in series.values())
     figure = Figure((10, 6 if is_sweep else 2 + len(series) * 0.7), layout="constrained")
     panels = figure.subplots(2, 2, sharey=not is_sweep, squeeze=False).flat
@@ -47,6 +54,17 @@ def draw(runs: list[Run], path: Path) -> None:
         figure.savefig(path)
     except (OSError, ValueError) as error:
         raise UserError(f"{path} cannot be written: {error}") from None
+
+
+def label(run: Run, runs: list[Run]) -> str:
+    """Its name, and whatever else tells it from the runs that share that."""
+    namesakes = [other["workload"] for other in runs if other["name"] == run["name"]]
+    own = (
+        f"{name} {value}"
+        for name, value in run["workload"].items()
+        if name not in ("seed", "rate") and any(other.get(name) != value for other in namesakes)
+    )
+    return ", ".join([run["name"], *own])
 
 
 def _median(runs: list[Run], field: str, part: str) -> float:

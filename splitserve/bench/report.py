@@ -87,7 +87,8 @@ def describe(run: Run) -> list[Text | Table]:
                 label = f"{kind}: {title}" if kind else title
                 table.add_row(label, *(f"{value:,.1f}" for value in spread.values()))
     lines = [
-        "{name}: {sent} sent, {succeeded} succeeded, {failed} failed, in {seconds:.1f} s",
+        "{name}: " * bool(run["name"])
+        + "{sent} sent, {succeeded} succeeded, {failed} failed, in {seconds:.1f} s",
         "  {output_tokens_per_s:,.1f} output and {prompt_tokens_per_s:,.1f} prompt tokens/s, "
         "{cache_hit_rate:.1%} of prompt tokens cached",
         "  {requests_per_s:.2f} requests/s"
@@ -107,4 +108,4 @@ def read_runs(path: Path) -> list[Run]:
     is_whole = isinstance(runs, list) and all(type(r) is dict and needed <= set(r) for r in runs)
     if content.get("format_version") != FORMAT_VERSION or not runs or not is_whole:
         raise UserError(f"{path} is not a report of `bench serve` in format {FORMAT_VERSION}.")
-    return list(runs)
+    return [run | {"name": run["name"] or path.stem} for run in runs]

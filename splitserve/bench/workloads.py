@@ -23,7 +23,7 @@ _MIXED_SECONDS, _LONG_PROMPT_EVERY = 80, 20
 class Request:
     prompt: list[int] | str  # text is sent as a chat
     output_tokens: int
-    at: float = 0  # seconds into the run
+    at: float | None = None  # seconds into the run, if it arrives at a set time
     kind: str = ""
 
 

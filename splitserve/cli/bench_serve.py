@@ -65,7 +65,9 @@ def serve(
     ignore_eos: Annotated[bool, _load("Ask for answers of full length, and check it.")] = True,
     temperature: Annotated[float, _load("0 is greedy.", min=0)] = 0,
     timeout: Annotated[float, Option(min=0.001, help="Silence that fails a request.")] = 600,
-    name: Annotated[str | None, Option(help="A label for plots.", show_default="--url")] = None,
+    name: Annotated[
+        str | None, Option(help="A label for plots.", show_default="its file's")
+    ] = None,
     output: Annotated[Path | None, Option(help="A file for the JSON, after each run.")] = None,
     plot: Annotated[Path | None, Option(help="A file for a plot, such as runs.png.")] = None,
     as_json: flags.AsJson = False,
@@ -75,8 +77,10 @@ def serve(
 
     from splitserve.bench import report
     from splitserve.bench.load import Server, run_load
-    from splitserve.bench.plot import draw
+    from splitserve.bench.plot import check_drawable, draw
 
+    if plot:
+        check_drawable(plot)
     for path in filter(None, [output, plot]):
         if path.is_dir() or not path.parent.is_dir():
             raise UserError(f"{path} cannot be written: name a file in a folder that exists.")
@@ -93,7 +97,7 @@ def serve(
         ) as bar:
             task = bar.add_task(f"{each:g} a second" if each else "Requests", total=load.count)
             ended = uvloop.run(run_load(server, lanes, load.seconds, lambda: bar.advance(task)))  # noqa: B023
-        settings = {"name": name or url, "workload": asdict(load), "goals": asdict(goals)}
+        settings = {"name": name or "", "workload": asdict(load), "goals": asdict(goals)}
         runs.append(settings | report.summarize(*ended, goals))
         if not as_json:
             for part in report.describe(runs[-1]):

@@ -45,7 +45,7 @@ class Drafter:
             made = [token.id if token else 0 for token in own] or [chunk.successor]
             successors = chunk.tokens[1:known] + made
             shifted.append(replace(chunk, tokens=successors, draw=None, scored=()))
-            if chunk.draw and (kept := chunk.accepted(own))[-1]:
+            if chunk.draw and chunk.draw.allowed is None and (kept := chunk.accepted(own))[-1]:
                 row = known + len(kept) - 2
                 last = Chunk([successors[row]], chunk.start + row, chunk.blocks, chunk.draw)
                 streams.append(_Stream(last, first_row + row, taken - len(own) + len(kept) - 1))
@@ -63,6 +63,8 @@ class Drafter:
         runner, states, size = self._runner, self._states, self._runner.cache.spec.block_size
         for _ in range(self._count):
             streams = [s for s in streams if s.chunk.start < len(s.chunk.blocks) * size]
+            if not streams and runner.model.place.layout.dp == 1:
+                return
             chunks = [replace(s.chunk, draw=_guess(s.chunk)) for s in streams]
             states = states[upload([s.state for s in streams], np.int64, runner.device)]
             logits, states = runner.model.predict(

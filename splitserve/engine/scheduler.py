@@ -115,13 +115,15 @@ class Scheduler:
         streams = [s for s in self.active if _is_stream(s) or (ahead and _is_drawing(s))]
         # Streams are spread over the stages, or all but one stage would wait.
         seats = min(budget, -(-len(streams) // self.limits.stages))
+        has_prompts = self.waiting or len(streams) < len(self.active)
+        kept = self.limits.max_prompt_tokens_beside_streams if has_prompts else 0  # from drafts
         for sequence in streams:
             if len(step.chunks) >= seats:
                 break
             if ahead and _is_drawing(sequence):
                 budget -= self._take_unknown(step, sequence)
             elif not sequence.in_flight and self._grow(sequence):
-                drafts = self._draft(sequence, budget - (seats - len(step.chunks)))
+                drafts = self._draft(sequence, budget - kept - (seats - len(step.chunks)))
                 budget -= self._take_stream(step, sequence, drafts)
         if streams:
             budget = min(budget, self.limits.max_prompt_tokens_beside_streams)
@@ -260,7 +262,7 @@ class Scheduler:
         if not limits.draft_tokens or sequence.guide or not sequence.sampling:
             return []  # a guide would have to go back over the wrong ones
         end = sequence.prompt_length + sequence.sampling.max_tokens
-        most = min(most, limits.draft_tokens, end - known - 1)
+        most = max(0, min(most, limits.draft_tokens, end - known - 1))
         drafts = list(sequence.drafts[:most])
         if not limits.model_drafts:
             drafts = sequence.lookup.draft(sequence.tokens, most)

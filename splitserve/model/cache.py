@@ -1,10 +1,9 @@
 """The paged cache's memory on one rank."""
 
-import mmap
-
 import torch
 from torch import Tensor
 
+from splitserve.kernels.cpu.memory import allocate
 from splitserve.model.cache_spec import CacheSpec
 
 _VIEWED_AS = {"bfloat16": torch.bfloat16, "float32": torch.float32, "fp8": torch.uint8}
@@ -24,8 +23,7 @@ class KvCache:
             specs.append((spec.window, window_blocks or blocks))
         sizes = [count * len(own.piece(layers)) for own, count in specs]
         if device is None or device.type == "cpu":  # pages that take no memory until they are used
-            pages = mmap.mmap(-1, sum(sizes), flags=mmap.MAP_PRIVATE)
-            self.region = torch.frombuffer(pages, dtype=torch.uint8)
+            self.region = allocate(sum(sizes))
         else:
             self.region = torch.zeros(sum(sizes), dtype=torch.uint8, device=device)
         # The blocks of all tokens, then any of the window: [blocks, bytes] each.

@@ -9,6 +9,7 @@ from aiohttp import test_utils, web
 
 from splitserve.bench.datasets import read_sharegpt, read_trace
 from splitserve.bench.load import Outcome, Server, run_load
+from splitserve.bench.plot import label
 from splitserve.bench.report import Goals, summarize
 from splitserve.bench.workloads import Lane, Request, Workload
 from splitserve.errors import UserError
@@ -94,6 +95,7 @@ def test_t8_no_cut_or_failed_stream_counts_as_a_success():
             event("stop", usage={"prompt_tokens": 1, "completion_tokens": 1}),
             "[DONE]",
         ],
+        "than asked": [event("stop"), "[DONE]"],
         "malformed": ["{"],
         "connection failed": [event()],
         "--timeout": [event()],
@@ -114,13 +116,14 @@ def test_t8_no_cut_or_failed_stream_counts_as_a_success():
         app = web.Application()
         app.router.add_post("/v1/completions", answer)
         async with test_utils.TestServer(app) as mock:
-            lane = Lane([Request([i], 2) for i in range(len(streams))], 1)
+            lane = Lane([Request([i], 2, 0) for i in range(len(streams))], 1)
             return await run_load(Server(str(mock.make_url("/v1")), "m", timeout=2), [lane], None)
 
     (good, *bad), seconds = asyncio.run(load())
     assert all(cause in o.failure for cause, o in zip(list(streams)[1:], bad, strict=True))
+    assert bad[-1].sent_at == good.sent_at  # its wait for a place counts
     figures = summarize([good, *bad], seconds, Goals())
-    assert (figures["sent"], figures["succeeded"], sum(figures["failures"].values())) == (10, 1, 9)
+    assert (figures["sent"], figures["succeeded"], sum(figures["failures"].values())) == (11, 1, 10)
 
 
 def test_a_sweep_of_a_real_cluster_is_saved_and_plotted(cluster, tmp_path):
@@ -138,3 +141,10 @@ def test_a_sweep_of_a_real_cluster_is_saved_and_plotted(cluster, tmp_path):
     assert json.loads(chats.stdout)["runs"][0]["succeeded"] == 6
     refused = run(*common)  # its token ids are beyond this vocabulary
     assert refused.returncode == 1 and "6 failed" in refused.stdout and "400" in refused.stdout
+
+
+def test_a_plot_merges_only_repeats():
+    runs = [
+        {"name": "a", "workload": {"seed": i, "concurrency": n}} for i, n in enumerate([1, 1, 4])
+    ]
+    assert [label(one, runs) for one in runs] == ["a, concurrency 1"] * 2 + ["a, concurrency 4"]

@@ -272,3 +272,14 @@ def test_a_hit_needs_its_window_which_outlasts_a_long_answer_and_other_prompts()
     assert [hit(prompt, 60), hit(range(100, 300)), hit(prompt)] == [0, 0, 40]
     missed, learnt = (hit([*range(100, 220), *range(fork, fork + 90)]) for fork in (500, 600))
     assert missed < learnt == 120
+
+
+def test_drafts_leave_a_prompt_its_share_of_a_step():
+    world = World(200, drafts="model")
+    for first in range(4):
+        world.add(make_sequence([first], 50))
+    for _ in range(3):
+        world.finish(step := world.scheduler.schedule())
+    assert sum(len(chunk.tokens) for chunk in step.chunks) == 16
+    world.add(make_sequence(range(10, 16), 1))
+    assert world.scheduler.schedule().chunks[-1].tokens == list(range(10, 16))

@@ -1,4 +1,4 @@
-"""Memory on huge pages, where the system offers them: weights stream faster from those."""
+"""Memory on huge pages, where the system offers them: weights and caches are read faster."""
 
 import contextlib
 import mmap

@@ -13,7 +13,7 @@ from splitserve.kernels.formats import EXPANDED_WINDOW, FP8_BLOCK, MOST_SPLITS, 
 from splitserve.kernels.gpu.launch import Launcher, Offset, Stride
 from splitserve.kernels.gpu.products import Products
 from splitserve.kernels.gpu.source import attention, rows
-from splitserve.kernels.gpu.targets import Target, Tile
+from splitserve.kernels.gpu.targets import Target
 from splitserve.kernels.gpu.weight import GpuWeight
 from splitserve.kernels.interface import Pages
 
@@ -68,53 +68,50 @@ class Attention:
     def absorbed(
         self, q_latent: Tensor, q_rope: Tensor, cache: Tensor, pages: Pages, scale: float
     ) -> Tensor:
-        (tokens, heads, latent), tile = q_latent.shape, self._absorbed_tile(q_latent, cache)
-        views, constants = _describe(cache, latent, q_rope.shape[2])
-        programs = tokens * ceil_div(heads, tile.m)
-        wanted = _PROGRAMS_PER_PROCESSOR * self._target.processors
-        splits = max(1, min(MOST_SPLITS, wanted // programs))
-        out = parts = q_latent.new_empty(tokens, heads, latent)
-        log_mass = None
-        if splits > 1:
-            parts = out.new_empty(tokens * heads * splits, latent, dtype=torch.float32)
-            log_mass = parts.new_empty(len(parts))
-        self._launch(
-            attention.absorbed_attention, (programs, splits),
-            *_by_head(q_latent), *_by_head(q_rope),
-            pages.block_tables, pages.block_tables.stride(0), pages.sequence_of, pages.positions,
-            scale * math.log2(math.e), parts, log_mass, *views, warps=tile.warps,
-            stages=tile.stages, FORMAT=self._format, LEAST=_LEAST_SPLIT, M=tile.m, N=tile.n,
-            HEADS=heads, **constants,
-        )  # fmt: skip
-        if splits > 1:
-            self._launch(
-                attention.merge_splits, (tokens * heads,), parts, log_mass, pages.positions, out,
-                heads, splits, warps=8, LATENT=latent, LATENT2=padded(latent), SPLITS2=MOST_SPLITS,
-                LEAST=_LEAST_SPLIT,
-            )  # fmt: skip
+        out, keys = q_latent.new_empty(q_latent.shape), (pages.block_tables, pages.sequence_of)
+        self._absorb(q_latent, q_rope, cache, *keys, pages.positions, scale, out, None)
         return out
 
     def listed(
         self, q_latent: Tensor, q_rope: Tensor, cache: Tensor, slots: Tensor, counts: Tensor,
         scale: float,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
-        (tokens, heads, latent), tile = q_latent.shape, self._absorbed_tile(q_latent, cache)
-        views, constants = _describe(cache, latent, q_rope.shape[2])
-        out = q_latent.new_zeros(tokens, heads, latent)
-        log_mass = out.new_full((tokens * heads,), -math.inf, dtype=torch.float32)
-        self._launch(
-            attention.absorbed_attention, (tokens * ceil_div(heads, tile.m), 1),
-            *_by_head(q_latent), *_by_head(q_rope if q_rope.shape[2] else q_latent),
-            slots, slots.stride(0), None, counts - 1, scale * math.log2(math.e), out, log_mass,
-            *views, warps=tile.warps, stages=tile.stages, FORMAT=self._format, LEAST=_LEAST_SPLIT,
-            M=tile.m, N=tile.n, HEADS=heads, **constants,
-        )  # fmt: skip
-        return out, log_mass.view(tokens, heads) * math.log(2)
+        out = q_latent.new_zeros(q_latent.shape)
+        log_mass = out.new_full(out.shape[:2], -math.inf, dtype=torch.float32)
+        self._absorb(
+            q_latent, q_rope, cache, slots, None, counts - 1, scale, out, log_mass.view(-1)
+        )
+        return out, log_mass * math.log(2)
 
-    def _absorbed_tile(self, q: Tensor, cache: Tensor) -> Tile:
-        every = self._target.tiles
-        tiles = every.absorbed_fp8 if cache.dtype == torch.uint8 else every.absorbed
-        return next((tile for tile in reversed(tiles) if q.shape[1] >= tile.m), tiles[0])
+    def _absorb(
+        self, q_latent: Tensor, q_rope: Tensor, cache: Tensor, tables: Tensor,
+        sequence_of: Tensor | None, last_keys: Tensor, scale: float, out: Tensor,
+        log_mass: Tensor | None,
+    ) -> None:  # fmt: skip
+        (tokens, heads, latent), all_tiles = q_latent.shape, self._target.tiles
+        views, constants = _describe(cache, latent, q_rope.shape[2])
+        tiles = all_tiles.absorbed_fp8 if cache.dtype == torch.uint8 else all_tiles.absorbed
+        tile = next((tile for tile in reversed(tiles) if heads >= tile.m), tiles[0])
+        programs = tokens * ceil_div(heads, tile.m)
+        wanted = _PROGRAMS_PER_PROCESSOR * self._target.processors
+        splits = max(1, min(MOST_SPLITS, wanted // programs))
+        parts, part_masses = out, log_mass
+        if splits > 1:
+            parts = out.new_empty(tokens * heads * splits, latent, dtype=torch.float32)
+            part_masses = parts.new_empty(len(parts))
+        self._launch(
+            attention.absorbed_attention, (programs, splits),
+            *_by_head(q_latent), *_by_head(q_rope if q_rope.shape[2] else q_latent),
+            tables, tables.stride(0), sequence_of, last_keys, scale * math.log2(math.e),
+            parts, part_masses, *views, warps=tile.warps, stages=tile.stages, FORMAT=self._format,
+            LEAST=_LEAST_SPLIT, M=tile.m, N=tile.n, HEADS=heads, **constants,
+        )  # fmt: skip
+        if splits > 1:
+            self._launch(
+                attention.merge_splits, (tokens * heads,), parts, part_masses, last_keys, out,
+                log_mass, heads, splits, warps=8, LATENT=latent, LATENT2=padded(latent),
+                SPLITS2=MOST_SPLITS, LEAST=_LEAST_SPLIT,
+            )  # fmt: skip
 
     def grouped(self, q: Tensor, cache: Tensor, pages: Pages, scale: float) -> Tensor:
         (tokens, heads, width), groups = q.shape, cache.shape[2]

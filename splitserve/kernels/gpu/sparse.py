@@ -9,7 +9,8 @@ from splitserve.kernels.gpu.launch import Launcher, Offset, Stride
 from splitserve.kernels.gpu.source import sparse
 from splitserve.kernels.interface import Compression, Pages
 
-_ENTRIES = 64
+_ENTRIES, _MOST_SHARES, _PROGRAMS = 64, 64, 2048
+_STEP = 2048
 
 
 class Sparse:
@@ -22,18 +23,26 @@ class Sparse:
     ) -> Tensor:  # fmt: skip
         (tokens, heads, width), tables = q.shape, pages.block_tables
         most = max(1, tables.shape[1] * block_size // ratio)
-        chosen, together = tables.new_empty(tokens, min(top_k, most)), ceil_div(INDEX_SCORES, most)
+        chosen = torch.arange(top_k, dtype=torch.int32, device=q.device).repeat(tokens, 1)
+        together = ceil_div(INDEX_SCORES, most)
         for first in range(0, tokens, together):
             rows = slice(first, first + together)
-            merits = weights.new_full((len(q[rows]), most), -torch.inf)
+            positions = pages.positions[rows]
+            merits = chosen.new_empty(len(positions) * most)
+            shares = min(
+                ceil_div(most, _ENTRIES), _MOST_SHARES, ceil_div(_PROGRAMS, len(positions))
+            )
             self._launch(
-                sparse.index_merits, (len(merits), ceil_div(most, _ENTRIES)), q[rows],
-                weights[rows].view(-1), tables, tables.stride(0), pages.sequence_of[rows],
-                pages.positions[rows], cache, Stride(cache.stride(0)), merits.view(-1),
-                Offset(most), HEADS=heads, HEADS2=padded(heads), WIDTH=width, WIDTH2=padded(width),
-                RATIO=ratio, BLOCK=block_size, N=_ENTRIES,
+                sparse.index_merits, (len(positions), shares), q[rows], weights[rows].view(-1),
+                tables, tables.stride(0), pages.sequence_of[rows], positions, cache,
+                Stride(cache.stride(0)), merits, Offset(most), HEADS=heads, HEADS2=padded(heads),
+                WIDTH=width, WIDTH2=padded(width), RATIO=ratio, BLOCK=block_size, TOP_K=top_k,
+                N=_ENTRIES,
             )  # fmt: skip
-            chosen[rows] = merits.topk(chosen.shape[1]).indices
+            self._launch(
+                sparse.top_merits, (len(positions),), merits, Offset(most), positions, chosen[rows],
+                warps=8, RATIO=ratio, TOP_K=top_k, STEP=_STEP,
+            )  # fmt: skip
         return chosen
 
     def compress(

@@ -12,7 +12,7 @@ NUMBERS_PER_SLOT = 16  # while a list of entries is turned into slots
 
 
 def selection_scratch(device: Device) -> int:
-    return 16 * INDEX_SCORES * device.is_gpu  # the scores, and what sorting them takes
+    return 8 * INDEX_SCORES * device.is_gpu  # one batch of scores, while the next is made
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -101,7 +101,7 @@ def absorbed_attention(
 
 @triton.jit
 def merge_splits(
-    parts, log_mass, positions, out, heads, splits,
+    parts, log_mass, positions, out, out_log_mass, heads, splits,
     LATENT: tl.constexpr, LATENT2: tl.constexpr, SPLITS2: tl.constexpr, LEAST: tl.constexpr,
 ):  # fmt: skip
     """Grid: tokens x heads."""
@@ -114,7 +114,9 @@ def merge_splits(
     places = parts + (row * splits + split[:, None]) * LATENT + at[None, :]
     values = tl.load(places, is_used[:, None] & (at < LATENT)[None, :], 0.0)
     merged = tl.sum(values * shares[:, None], 0) / tl.sum(shares, 0)
-    tl.store(out + row * LATENT + at, merged, at < LATENT)
+    tl.store(out + row * LATENT + at, merged, (at < LATENT) & (length > 0))
+    if out_log_mass is not None:
+        tl.store(out_log_mass + row, tl.max(logs, 0) + tl.log2(tl.sum(shares, 0)), length > 0)
 
 
 @triton.jit

@@ -11,12 +11,14 @@ from splitserve.kernels.gpu.source.rows import rotated
 def index_merits(
     q, weights, tables, table_stride, sequence_of, positions, cache, block_stride, out, out_stride,
     HEADS: tl.constexpr, HEADS2: tl.constexpr, WIDTH: tl.constexpr, WIDTH2: tl.constexpr,
-    RATIO: tl.constexpr, BLOCK: tl.constexpr, N: tl.constexpr,
+    RATIO: tl.constexpr, BLOCK: tl.constexpr, TOP_K: tl.constexpr, N: tl.constexpr,
 ):  # fmt: skip
-    """Writes only those of finished entries. Grid: tokens, tiles of entries."""
-    token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * N
+    """Only for tokens that have entries to choose among. Grid: tokens, shares of the entries."""
+    token = tl.program_id(0).to(tl.int64)
     count = (tl.load(positions + token) + 1) // RATIO
-    if first < count:
+    for first in range(
+        tl.program_id(1) * N, tl.where(count > TOP_K, count, 0), tl.num_programs(1) * N
+    ):
         index, head, at = first + tl.arange(0, N), tl.arange(0, HEADS2), tl.arange(0, WIDTH2)
         table = tables + tl.load(sequence_of + token).to(tl.int64) * table_stride
         last, is_inside = (index + 1) * RATIO - 1, (at < WIDTH)[None, :]
@@ -29,7 +31,42 @@ def index_merits(
         merits = tl.sum(
             scores * tl.load(weights + token * HEADS + head, head < HEADS, 0)[:, None], 0
         )
-        tl.store(out + token * out_stride + index, merits, index < count)
+        bits = merits.to(tl.int32, bitcast=True)  # stored as integers in the same order
+        tl.store(out + token * out_stride + index, bits ^ (bits >> 31 & 0x7FFFFFFF), index < count)
+
+
+@triton.jit
+def _reaching(merits, count, least, STEP: tl.constexpr):
+    found = tl.zeros((STEP,), tl.int32)
+    for start in range(0, count, STEP):
+        at = start + tl.arange(0, STEP)
+        found += ((tl.load(merits + at, at < count, 0) >= least) & (at < count)).to(tl.int32)
+    return tl.sum(found, 0)
+
+
+@triton.jit
+def top_merits(
+    all_merits, stride, positions, chosen, RATIO: tl.constexpr, TOP_K: tl.constexpr,
+    STEP: tl.constexpr,
+):  # fmt: skip
+    """Finds the least merit to be chosen bit by bit, at a cost that follows the context and not
+    its limit. Grid: tokens."""
+    token = tl.program_id(0).to(tl.int64)
+    count, merits = (tl.load(positions + token) + 1) // RATIO, all_merits + token * stride
+    if count > TOP_K:
+        least, bit = tl.full((), -(1 << 31), tl.int64), tl.full((), 1 << 31, tl.int64)
+        for _ in range(32):
+            least += tl.where(_reaching(merits, count, least + bit, STEP) >= TOP_K, bit, 0)
+            bit >>= 1
+        ties_left, filled = TOP_K - _reaching(merits, count, least + 1, STEP), 0
+        for start in range(0, count, STEP):
+            at = start + tl.arange(0, STEP)
+            merit = tl.load(merits + at, at < count, 0)
+            ties = ((merit == least) & (at < count)).to(tl.int32)
+            is_tie_taken = (ties > 0) & (tl.cumsum(ties, 0) <= ties_left)
+            taken = (((merit > least) & (at < count)) | is_tie_taken).to(tl.int32)
+            tl.store(chosen + token * TOP_K + filled + tl.cumsum(taken, 0) - 1, at, taken > 0)
+            ties_left, filled = ties_left - tl.sum(ties, 0), filled + tl.sum(taken, 0)
 
 
 @triton.jit
