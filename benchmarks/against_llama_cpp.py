@@ -42,9 +42,9 @@ OURS = {
 THEIRS = {
     "-np 1 -fa on": ("-np 1 -c 8192 -fa on", ALONE),
     "-np 1 -fa off": ("-np 1 -c 8192 -fa off", ALONE),
-    "-fa on": ("-np 16 -c 40960 -fa on", ["streams"]),
+    "-fa on": ("-np 16 -c 40960 -fa on", ["streams", "mixed"]),
     "-fa off": ("-np 16 -c 40960 -fa off", ["streams", "mixed"]),
-    "-fa off -b 128": ("-np 16 -c 40960 -fa off -b 128 -ub 128", ["mixed"]),
+    "-fa on -b 128": ("-np 16 -c 40960 -fa on -b 128 -ub 128", ["mixed"]),
 }
 
 

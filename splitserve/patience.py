@@ -19,6 +19,8 @@ async def patience(seconds: float) -> AsyncIterator[Patience]:
     """Raises TimeoutError once a wait has lasted that long."""
     loop, own = asyncio.get_running_loop(), Patience()
 
+    timer: asyncio.TimerHandle
+
     def check() -> None:
         nonlocal timer
         left = seconds if own.since is None else own.since + seconds - time.monotonic()

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from contextlib import closing, suppress
 from dataclasses import replace
+from itertools import repeat
 from pathlib import Path
 from typing import Annotated
 
@@ -31,6 +32,7 @@ from splitserve.lifecycle import DRAIN_SECONDS
 from splitserve.network import listen
 from splitserve.security import Security
 from splitserve.worker.gpus import Gpu, choose_gpus, deal
+from splitserve.worker.neighbours import make_seats
 
 _EXAMPLE = {
     "messages": [
@@ -105,11 +107,15 @@ def up(
         joining = f"--router={router.summary if service.ssl_certfile else router.address}"
         gateway = launcher.start("gateway", [joining, f"--host={host}", f"--port={port}", *public])
         shared = [joining, f"--host-ranks={sum(ranks)}", *([] if model is None else ["--", model])]
+        # The ranks of a larger worker wait for each other, so none could go faster by itself.
+        lends = max(ranks) == 1 and engine.threads is None and sys.platform == "linux"
+        seats = [[f"--seat={seat}"] for seat in make_seats(len(ranks))] if lends else repeat([])
         started = [
             launcher.start(
-                role, [f"--layout={layout}", *as_arguments(own), *as_arguments(devices), *shared]
+                role,
+                [f"--layout={layout}", *as_arguments(own), *as_arguments(devices), *seat, *shared],
             )
-            for (role, layout), (own, devices) in zip(workers, shares, strict=True)
+            for (role, layout), (own, devices), seat in zip(workers, shares, seats, strict=False)
         ]
         launcher.wait_until_ready()
         bars.close()

@@ -43,6 +43,7 @@ class WorkerFlags:
     ] = None
     ssl_ca_certs: flags.CaCerts = None
     launcher_fd: flags.LauncherFd = None
+    seat: Annotated[str | None, Option(hidden=True)] = None
 
 
 def _command(role: Role, summary: str) -> Callable[..., None]:
@@ -123,6 +124,7 @@ async def _serve(
         gpu=gpus[launch.local_rank] if gpus else None,
         rank_timeout=engine.rank_timeout,
         security=security,
+        seat=worker.seat,
     )
     add_decode = functools.partial(
         add_decode_service, local_prefill_tokens=engine.local_prefill_tokens

@@ -4,6 +4,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -15,6 +16,7 @@ from splitserve.kvtransfer.mapping import plan_reads
 from splitserve.kvtransfer.transport import Peer, TransferError, Transport, uncancellable_future
 from splitserve.model.batch import Round
 from splitserve.model.collectives import PeerLostError
+from splitserve.worker.neighbours import Neighbours
 from splitserve.worker.watchdog import Activity, Watchdog
 
 Result = TypeVar("Result")
@@ -42,7 +44,14 @@ class Stepped(NamedTuple):
 class Rank:
     """The methods that return futures are those that a replica's first rank calls on all."""
 
-    def __init__(self, runner: Runner, transport: Transport, watchdog: Watchdog) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        transport: Transport,
+        watchdog: Watchdog,
+        neighbours: Neighbours | None = None,
+    ) -> None:
+        self._neighbours = neighbours
         self._runner = runner
         self._transport = transport
         self._watchdog = watchdog
@@ -59,8 +68,13 @@ class Rank:
         def finish(collect: Callable[[], list[Token | None]]) -> Stepped:
             return Stepped(self._guarded(collect), runner.late_compiles)
 
+        def run() -> list[Token | None]:
+            others = self._neighbours
+            with others.stepping(not round.has_prompts) if others else nullcontext():
+                return runner.run(chunks, round)
+
         if not runner.is_asynchronous:
-            return self._steps.submit(finish, partial(runner.run, chunks, round))
+            return self._steps.submit(finish, run)
         # One thread queues the next step while another waits for this one.
         started = self._steps.submit(self._guarded, partial(runner.start, chunks, round))
         return self._waits.submit(lambda: finish(started.result()))

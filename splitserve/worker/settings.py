@@ -59,6 +59,7 @@ class WorkerSettings:
     gpu: Gpu | None
     rank_timeout: float
     security: Security
+    seat: str | None = None  # among neighbours that lend each other cores
 
     @property
     def uses_triton(self) -> bool:

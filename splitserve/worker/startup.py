@@ -40,6 +40,7 @@ from splitserve.planner.plan import Plan
 from splitserve.signature import PROTOCOL_VERSION, first_difference
 from splitserve.v1.common_pb2 import RankStatus
 from splitserve.worker.device import open_triton
+from splitserve.worker.neighbours import Neighbours
 from splitserve.worker.preflight import Preflight
 from splitserve.worker.rank import Rank, Source
 from splitserve.worker.settings import WorkerSettings
@@ -93,7 +94,10 @@ def start_rank(
 
     _keep_freed_memory()
     runner = _runner(model, cache, plan, bool(triton))
-    rank = Rank(runner, transport, watchdog)
+    neighbours = None
+    if settings.seat and isinstance(kernels, CpuKernels):
+        neighbours = Neighbours(settings.seat, plan.footprint.device.threads, kernels.set_threads)
+    rank = Rank(runner, transport, watchdog, neighbours)
     _clear_trial_blocks(cache)
     trial = _worst_case(settings.options)
     if any(world.gather(None in rank.step(trial, round_of(trial)).result().tokens)):
@@ -150,7 +154,7 @@ def _agree_on_signature(
     config, plan = checked.checkpoint.config, checked.plan
     fields = asdict(config)
     del fields["max_position_embeddings"], fields["dtype"], fields["num_nextn_predict_layers"]
-    fields["MTP drafting (--speculative-tokens)"] = fields.pop("uses_mtp")
+    fields["speculative-tokens with an MTP layer"] = fields.pop("uses_mtp")
     rope = fields.pop("rope_parameters")
     rope["long_factor"] = rope["short_factor"] = config.longrope_factors(plan.context_length)
     fields |= {f"rope_parameters.{name}": value for name, value in rope.items()}

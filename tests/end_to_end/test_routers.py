@@ -108,6 +108,7 @@ def test_r2_the_gateway_resumes_through_the_other_router_and_hits_return_after_a
 
     site.routers[0] = site.router(0)
     wait_for(lambda: all_are_ready(site))
+    time.sleep(1)  # workers that it met through Redis get their index in the next round
     assert [hits(site, 0, prompt) for _ in range(4)] == [64] * 4
     site.wait_until_clean()
 

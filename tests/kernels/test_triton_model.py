@@ -81,7 +81,9 @@ class Tape(TorchDispatchMode):
         return replay
 
 
-@pytest.mark.parametrize("kind", ["v3", "v3.2", "v4", "qwen2"])
+@pytest.mark.parametrize(
+    "kind", ["v3", pytest.param("v3.2", marks=pytest.mark.slow), "v4", "qwen2"]
+)
 def test_a_model_generates_through_replayed_graphs_and_matches_transformers(tmp_path, kind):
     few = {"compress_ratios": [128, 4], "num_hash_layers": 1, "compress_rate_hca": 20}
     folder = make_checkpoint(tmp_path, kind, num_hidden_layers=2, **few if kind == "v4" else {})

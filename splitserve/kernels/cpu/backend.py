@@ -49,7 +49,8 @@ class CpuKernels:
         self._dtype = dtype
         self._arena = Arena()
         self._c: Any = library.load(instruction_set)
-        self._c.set_threads(threads)
+        self.set_threads = self._c.set_threads
+        self.set_threads(threads)
 
     def pack(
         self, matrices: Iterable[Matrix], groups: int = 1, gated: bool = False,

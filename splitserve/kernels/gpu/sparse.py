@@ -35,7 +35,7 @@ class Sparse:
             self._launch(
                 sparse.index_merits, (len(positions), shares), q[rows], weights[rows].view(-1),
                 tables, tables.stride(0), pages.sequence_of[rows], positions, cache,
-                Stride(cache.stride(0)), merits, Offset(most), HEADS=heads, HEADS2=padded(heads),
+                Stride(cache.stride(0)), merits, Offset(most), HEADS=heads, M=padded(heads),
                 WIDTH=width, WIDTH2=padded(width), RATIO=ratio, BLOCK=block_size, TOP_K=top_k,
                 N=_ENTRIES,
             )  # fmt: skip

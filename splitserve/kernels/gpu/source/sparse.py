@@ -10,7 +10,7 @@ from splitserve.kernels.gpu.source.rows import rotated
 @triton.jit
 def index_merits(
     q, weights, tables, table_stride, sequence_of, positions, cache, block_stride, out, out_stride,
-    HEADS: tl.constexpr, HEADS2: tl.constexpr, WIDTH: tl.constexpr, WIDTH2: tl.constexpr,
+    HEADS: tl.constexpr, M: tl.constexpr, WIDTH: tl.constexpr, WIDTH2: tl.constexpr,
     RATIO: tl.constexpr, BLOCK: tl.constexpr, TOP_K: tl.constexpr, N: tl.constexpr,
 ):  # fmt: skip
     """Only for tokens that have entries to choose among. Grid: tokens, shares of the entries."""
@@ -19,7 +19,7 @@ def index_merits(
     for first in range(
         tl.program_id(1) * N, tl.where(count > TOP_K, count, 0), tl.num_programs(1) * N
     ):
-        index, head, at = first + tl.arange(0, N), tl.arange(0, HEADS2), tl.arange(0, WIDTH2)
+        index, head, at = first + tl.arange(0, N), tl.arange(0, M), tl.arange(0, WIDTH2)
         table = tables + tl.load(sequence_of + token).to(tl.int64) * table_stride
         last, is_inside = (index + 1) * RATIO - 1, (at < WIDTH)[None, :]
         block = tl.load(table + last // BLOCK, index < count, 0).to(tl.int64)
