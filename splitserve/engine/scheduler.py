@@ -267,9 +267,8 @@ class Scheduler:
         if not limits.model_drafts:
             drafts = sequence.lookup.draft(sequence.tokens, most)
         wanted = min(end, known + len(drafts) + limits.draft_tokens * limits.model_drafts)
-        while len(sequence.blocks) * limits.block_size < wanted and self.pool.available > len(
-            self.active
-        ):
+        lacking = blocks_for(wanted, limits.block_size) - len(sequence.blocks)
+        for _ in range(min(lacking, self.pool.available - len(self.active))):
             self._add_block(sequence)
         return drafts[: len(sequence.blocks) * limits.block_size - known]
 

@@ -4,6 +4,7 @@ The ranks compare their settings, then take the memory for communication, then l
 only then allocate the cache. A worst-case step proves that the rest is enough.
 """
 
+import contextlib
 import ctypes
 import json
 import os
@@ -96,7 +97,9 @@ def start_rank(
     runner = _runner(model, cache, plan, bool(triton))
     neighbours = None
     if settings.seat and isinstance(kernels, CpuKernels):
-        neighbours = Neighbours(settings.seat, plan.footprint.device.threads, kernels.set_threads)
+        with contextlib.suppress(OSError):  # without /proc, it keeps to its own cores
+            threads = plan.footprint.device.threads
+            neighbours = Neighbours(settings.seat, threads, kernels.set_threads)
     rank = Rank(runner, transport, watchdog, neighbours)
     _clear_trial_blocks(cache)
     trial = _worst_case(settings.options)
