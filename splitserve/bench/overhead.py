@@ -5,6 +5,7 @@ import math
 import os
 import random
 import statistics
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import asdict
@@ -22,16 +23,18 @@ from splitserve.engine.sampling import Token
 from splitserve.engine.scheduler import Limits, Scheduler
 from splitserve.engine.sequence import Chunk
 from splitserve.errors import UserError
+from splitserve.rpc import ChannelPool
 from splitserve.rpc import Server as GrpcServer
 from splitserve.security import Security
 from splitserve.text.files import TextFiles
+from splitserve.v1.decode_pb2 import DecodeReply, DecodeRequest, Sampling
 from splitserve.v1.registry_pb2 import ROLE_DECODE, ModelText, ReplicaInfo
 from splitserve.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 from splitserve.worker.replica import Replica, WorkerService
 from splitserve.worker.reporter import Reporter
 from splitserve.worker.team import Team
 
-_BLOCK_SIZE, _CONTEXT, _WAVES = 16, 512, 5
+_BLOCK_SIZE, _CONTEXT, _PROMPT, _WAVES = 16, 512, 32, 5
 _OFFERED = 12_000  # tokens a second; faster than they are read, several come in one event
 
 
@@ -56,7 +59,7 @@ class _NoModel:
 @asynccontextmanager
 async def _worker(
     router: str, text: TextFiles, vocab_size: int, streams: int
-) -> AsyncIterator[_NoModel]:
+) -> AsyncIterator[tuple[_NoModel, ReplicaInfo]]:
     server, security = GrpcServer("127.0.0.1", 0, ["Decode", "Worker"], Security()), Security()
     info = ReplicaInfo(
         worker_id="decode-no-model", replicas=1, role=ROLE_DECODE, model_name="none",
@@ -78,10 +81,23 @@ async def _worker(
     reporter = Reporter(replica, ModelText(**sent))
     tasks = [asyncio.create_task(work) for work in (engine.run(), reporter.stay_joined(router))]
     await reporter.joined.wait()
-    yield model
+    yield model, info
     for task in tasks:
         task.cancel()
     await server.grpc.stop(None)
+
+
+async def _ask_directly(channels: ChannelPool, worker: ReplicaInfo) -> float:
+    """The seconds to one token for a client that calls the worker as a router does."""
+    request = DecodeRequest(
+        prompt=random.choices(range(FIRST_TOKEN, worker.vocab_size), k=_PROMPT),
+        sampling=Sampling(max_tokens=1, top_p=1, repetition_penalty=1),
+        worker_id=worker.worker_id,
+    )
+    began = time.perf_counter()
+    with channels.call(worker.address, request, DecodeReply) as call:
+        (seconds,) = [time.perf_counter() - began async for _ in call]
+    return seconds
 
 
 async def measure(
@@ -91,7 +107,7 @@ async def measure(
 
     async def run(requests: int, concurrency: int, tokens: int) -> tuple[list[Outcome], float]:
         workload = Workload(
-            requests=requests, concurrency=concurrency, input_len=32, output_len=tokens,
+            requests=requests, concurrency=concurrency, input_len=_PROMPT, output_len=tokens,
             vocab_size=vocab_size, seed=random.getrandbits(32),
         )  # fmt: skip
         outcomes, seconds = await run_load(Server(url), workload.lanes(), None)
@@ -102,9 +118,12 @@ async def measure(
     def busy_seconds() -> float:
         return sum(sum(service.cpu_times()[:2]) for service in services)
 
-    loads, resident = [], []
-    async with _worker(router, text, vocab_size, streams) as model:
-        alone, _ = await run(200, 1, 1)
+    through, direct, loads, resident = [], [], [], []
+    channels = ChannelPool(Security())
+    async with _worker(router, text, vocab_size, streams) as (model, worker):
+        for _ in range(10):  # in turns, as a machine's speed drifts
+            through += [one.event_times[0] - one.sent_at for one in (await run(30, 1, 1))[0]]
+            direct += [await _ask_directly(channels, worker) for _ in range(30)]
         for offered in (_OFFERED, None):
             model.tokens_per_s, before = offered or math.inf, busy_seconds()
             outcomes, seconds = await run(128, 128, 400)
@@ -119,8 +138,13 @@ async def measure(
         for _ in range(_WAVES):
             await run(streams, streams, 64)
             resident.append(sum(service.memory_info().rss for service in services) / 2**20)
-    request_ms = 1000 * statistics.median(o.event_times[0] - o.sent_at for o in alone)
-    return {"request_ms": request_ms, "loads": loads, "streams": streams, "resident_mib": resident}
+    return {
+        "request_ms": 1000 * statistics.median(through),
+        "direct_ms": 1000 * statistics.median(direct),
+        "loads": loads,
+        "streams": streams,
+        "resident_mib": resident,
+    }
 
 
 def split_cores() -> tuple[set[int], set[int]]:

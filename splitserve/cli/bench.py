@@ -115,7 +115,11 @@ def overhead(
         )  # fmt: skip
     if as_json:
         return print(json.dumps(report, indent=2))
-    print(f"A one-token request takes {report['request_ms']:.1f} ms, client and worker included.")
+    through, direct = report["request_ms"], report["direct_ms"]
+    print(
+        f"They add {through - direct:.1f} ms to a one-token request: {through:.1f} ms over a new "
+        f"HTTP connection, against {direct:.1f} ms straight to the worker."
+    )
     for load in report["loads"]:
         offer = f"{load['offered']:,} tokens a second" if load["offered"] else "all they can take"
         print(

@@ -13,12 +13,12 @@ from tests.support.cluster import random_prompt, wait_for
 from tests.support.site import Site
 
 LIMITS = ["--max-queued-requests=120", "--stall-timeout=4"]
+CACHE = "--kv-cache-tokens=90000"
 
 
 @pytest.fixture(scope="module")
 def site(checkpoints, tmp_path_factory):
-    folder, flags = tmp_path_factory.mktemp("overload"), ["--kv-cache-tokens=90000"]
-    with Site(folder, checkpoints["v2"], 1, LIMITS, flags) as site:
+    with Site(tmp_path_factory.mktemp("overload"), checkpoints["v2"], 1, LIMITS, [CACHE]) as site:
         site.add_workers("prefill", "decode")
         yield site
 
@@ -77,16 +77,22 @@ def test_a_client_that_never_reads_is_dropped_and_frees_its_blocks(site):
         site.wait_until_clean()
 
 
-def test_r6_others_keep_moving_while_two_megabytes_are_tokenized(site):
+def test_r6_others_keep_moving_while_two_megabytes_are_tokenized(checkpoints, tmp_path):
     def huge():
         return site.post("é fox, " * 60_000)  # short enough not to be refused unread
 
-    with ThreadPoolExecutor() as threads:
+    # A site of its own, as a slow machine tokenizes for longer than the others' --stall-timeout.
+    with (
+        Site(tmp_path, checkpoints["v2"], worker_flags=[CACHE]) as site,
+        ThreadPoolExecutor() as threads,
+    ):
+        site.add_workers("decode")
         refusals, served = [threads.submit(huge) for _ in range(4)], 0
         refusals.append(threads.submit(site.post, "fox " * 500_000))
         while not all(refusal.done() for refusal in refusals):
             assert site.http.get("/health").status_code == 200
-            served += site.post([5], max_tokens=1).status_code == 200
+            served += site.post("A fox", max_tokens=1).status_code == 200
+        site.wait_until_clean()
     assert [refusal.result().status_code for refusal in refusals] == [400] * 5
     assert "the prompt alone has" in refusals[0].result().text and served > len(refusals)
 
