@@ -105,6 +105,24 @@ def test_absorbed_attention(native, dtype, heads, spans):
 
 
 @all_types
+@pytest.mark.parametrize(("latent", "rope"), [(512, 64), (165, 40), (130, 70)])
+def test_absorbed_attention_on_entries_of_several_slices(native, dtype, latent, rope):
+    cache, pages = paged_contexts([(130, 1), (7, 2)], latent, rope, dtype)
+    q = torch.randn(len(pages.positions), 20, latent + rope)
+    arguments = q[..., :latent].contiguous(), q[..., latent:], cache, pages, 0.05
+    agree(native.absorbed_attention(*arguments), reference.absorbed_attention(*arguments))
+
+
+@both_types
+@pytest.mark.parametrize("width", [80, 128])
+def test_grouped_attention_on_heads_of_several_slices(native, dtype, width):
+    cache, pages = paged_contexts([(130, 1), (7, 9)], 2 * 2 * width, 0, dtype)
+    q = torch.randn(len(pages.positions), 6, width)
+    arguments = q, cache.unflatten(2, (2, 2 * width)), pages, 0.1
+    agree(native.grouped_attention(*arguments), reference.grouped_attention(*arguments))
+
+
+@all_types
 def test_expanded_attention(native, dtype):
     cache, pages = paged_contexts([(0, 1), (0, 33), (500, 70), (16, 300)], 37, 6, dtype)
     keys, values = weights(native, 3, 11, 37, dtype), weights(native, 3, 19, 37, dtype)

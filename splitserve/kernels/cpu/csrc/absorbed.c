@@ -30,12 +30,12 @@ static void find_keys(Run *run, const Decode *job, i64 token, i64 first, i64 end
         run->entries[i] = slot_entry(cache, job->slots[token * job->slot_stride + first + i]);
 }
 
-INLINE Keys entries_as_keys(const Decode *job, const float *entries) {
-    return (Keys){entries, entries, job->cache->width, job->cache->width, job->latent};
+INLINE Keys widths(const Decode *job) {
+    return (Keys){.key_width = job->cache->width, .value_width = job->latent};
 }
 
 static void write_heads(const Decode *job, Queries *tile, i64 tile_index) {
-    Keys keys = entries_as_keys(job, NULL);
+    Keys keys = widths(job);
     i64 tiles = CEIL_DIV(job->heads, TILE_QUERIES), head = tile_index % tiles * TILE_QUERIES;
     for (i64 lane = 0; lane < MIN(TILE_QUERIES, job->heads - head); lane++) {
         i64 row = tile_index / tiles * job->heads + head + lane, v = lane / LANES, at = lane % LANES;
@@ -49,12 +49,9 @@ static void decode_split(const void *argument, i64 task) {
     const i64 tiles = CEIL_DIV(job->heads, TILE_QUERIES), tile_index = task / job->splits;
     const i64 token = tile_index / tiles, first_head = tile_index % tiles * TILE_QUERIES;
     const i64 heads = MIN(TILE_QUERIES, job->heads - first_head), width = job->cache->width;
-    Keys keys = entries_as_keys(job, NULL);
-    char *memory = scratch(SCRATCH_TASK, queries_bytes(&keys) + KEY_RUN * width * sizeof(float));
-    float *entries = (float *)(memory + queries_bytes(&keys));
-    keys = entries_as_keys(job, entries);
-
-    Queries *tile = (Queries *)(job->splits > 1 ? job->partial + task * queries_bytes(&keys) : memory);
+    Keys keys = widths(job);
+    Queries *tile = job->splits > 1 ? (Queries *)(job->partial + task * queries_bytes(&keys))
+                                    : scratch(SCRATCH_TASK, queries_bytes(&keys));
     clear_queries(tile, &keys, heads);
     for (i64 lane = 0, head = first_head; lane < heads; lane++, head++) {
         const float *latent = job->q_latent + (token * job->heads + head) * job->latent;
@@ -65,19 +62,18 @@ static void decode_split(const void *argument, i64 task) {
     }
     const i64 length = key_count(job, token), split = task % job->splits;
     const i64 begin = split * length / job->splits, end = (split + 1) * length / job->splits;
-    Run run;
+    Run run, ahead;
     find_keys(&run, job, token, begin, end);
-    for (i64 first = begin; first < end; first += KEY_RUN) {
-        read_run(&run, job->cache, entries);
-        find_keys(&run, job, token, first + KEY_RUN, end);
-        attend(tile, &keys, 0, MIN(KEY_RUN, end - first), first, &run);
+    for (i64 first = begin; first < end; first += KEY_RUN, run = ahead) {
+        find_keys(&ahead, job, token, first + KEY_RUN, end);
+        attend_entries(tile, &keys, job->cache, 0, &run, first, &ahead);
     }
     if (job->splits == 1) write_heads(job, tile, tile_index);
 }
 
 static void merge_splits(const void *argument, i64 tile_index) {
     const Decode *job = argument;
-    Keys keys = entries_as_keys(job, NULL);
+    Keys keys = widths(job);
     char *first = job->partial + tile_index * job->splits * queries_bytes(&keys);
     // The last split has a key if any has, so merging into it keeps the largest score finite.
     Queries *tile = (Queries *)(first + (job->splits - 1) * queries_bytes(&keys));
@@ -100,7 +96,7 @@ EXPORT void absorbed_attention(const Cache *cache, const Pages *pages, const int
     // are split finer, so that no thread waits long for one that lost its core.
     i64 wanted = CEIL_DIV(thread_count() * (1 + MIN(3, longest / 1024)), tiles);
     job.splits = thread_count() == 1 ? 1 : MAX(1, MIN(wanted, longest / MIN_KEYS_PER_SPLIT));
-    Keys keys = entries_as_keys(&job, NULL);
+    Keys keys = widths(&job);
     if (job.splits > 1) job.partial = scratch(SCRATCH_JOB, tiles * job.splits * queries_bytes(&keys));
     parallel_for(tiles * job.splits, decode_split, &job);
     if (job.splits > 1) parallel_for(tiles, merge_splits, &job);

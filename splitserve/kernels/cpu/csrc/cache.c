@@ -1,7 +1,7 @@
 // Cache entries, to and from float32.
 #include "cache.h"
 
-static void widen(const bf16 *from, i64 count, float *restrict to) {
+INLINE void widen(const bf16 *from, i64 count, float *restrict to) {
     i64 i = 0;
     for (; i + LANES <= count; i += LANES) store(to + i, load_bf16(from + i));
     for (; i < count; i++) to[i] = from_bf16(from[i]);
@@ -17,19 +17,18 @@ INLINE i64 latent_offset(const Cache *cache) {
     return rope_offset(cache) + 2 * (cache->width - cache->latent);
 }
 
-static void read_fp8(const Cache *cache, const char *entry, float *to) {
+INLINE void read_fp8(const Cache *cache, const char *entry, i64 first, i64 count, float *to) {
     const float *scales = (const float *)entry;
     const char *values = entry + latent_offset(cache);
-    i64 i = 0;
-    for (; i + LANES <= cache->latent; i += LANES)
-        store(to + i, load_fp8(values + i) * (scales[i / FP8_BLOCK] * FP8_GAIN));
-    if (i < cache->latent) {
+    const i64 end = MIN(first + count, cache->latent), rope = MAX(first, cache->latent);
+    for (i64 i = first; i < end; i += LANES) {
         char tail[LANES] = {0};
-        memcpy(tail, values + i, cache->latent - i);
-        store_within(to + i, load_fp8(tail) * (scales[i / FP8_BLOCK] * FP8_GAIN), cache->latent - i);
+        const char *from = i + LANES <= end ? values + i : memcpy(tail, values + i, end - i);
+        store_within(to + i - first, load_fp8(from) * (scales[i / FP8_BLOCK] * FP8_GAIN), end - i);
     }
-    widen((const bf16 *)(entry + rope_offset(cache)), cache->width - cache->latent,
-          to + cache->latent);
+    if (rope < first + count)
+        widen((const bf16 *)(entry + rope_offset(cache)) + rope - cache->latent,
+              first + count - rope, to + rope - first);
 }
 
 static void write_fp8(const Cache *cache, char *entry, const float *from) {
@@ -47,10 +46,22 @@ static void write_fp8(const Cache *cache, char *entry, const float *from) {
            (bf16 *)(entry + rope_offset(cache)));
 }
 
+INLINE void read_part(const Cache *cache, const char *entry, i64 first, i64 count, float *to) {
+    if (cache->type == FLOAT32) memcpy(to, (const float *)entry + first, count * sizeof(float));
+    else if (cache->type == BFLOAT16) widen((const bf16 *)entry + first, count, to);
+    else read_fp8(cache, entry, first, count, to);
+}
+
 void read_entry(const Cache *cache, const char *entry, float *to) {
-    if (cache->type == FLOAT32) memcpy(to, entry, cache->width * sizeof(float));
-    else if (cache->type == BFLOAT16) widen((const bf16 *)entry, cache->width, to);
-    else read_fp8(cache, entry, to);
+    read_part(cache, entry, 0, cache->width, to);
+}
+
+void read_slices(const Cache *cache, const char *const *entries, i64 rows, i64 first, i64 count,
+                 float *restrict to) {
+    if (count == SLICE && cache->type == BFLOAT16)  // the usual case, unrolled
+        for (i64 i = 0; i < rows; i++) widen((const bf16 *)entries[i] + first, SLICE, to + i * SLICE);
+    else
+        for (i64 i = 0; i < rows; i++) read_part(cache, entries[i], first, count, to + i * SLICE);
 }
 
 void write_entry(const Cache *cache, char *entry, const float *from) {

@@ -68,7 +68,7 @@ static void prefill_head(const void *argument, i64 task) {
             i64 visible = MIN(count, prefix + (t + 1) * TILE_QUERIES - first);
             for (i64 row = 0; row < visible; row += KEY_RUN)
                 attend((Queries *)(memory + t * tile_bytes), &keys, row,
-                       MIN(KEY_RUN, visible - row), first + row, NULL);
+                       MIN(KEY_RUN, visible - row), first + row);
         }
     }
     for (i64 t = 0; t < tokens; t++)

@@ -22,10 +22,8 @@ static void attend_group(const void *argument, i64 task) {
     Cache cache = *job->cache;
     cache.data += group * cache.width * element_bytes(cache.type);
     const i64 width = cache.width / 2, end = pages->positions[token] + tokens;
-    Keys keys = {NULL, NULL, cache.width, width, width};
-    Queries *tile = scratch(SCRATCH_TASK, queries_bytes(&keys) + KEY_RUN * cache.width * 4);
-    float *entries = (float *)((char *)tile + queries_bytes(&keys));
-    keys.keys = entries, keys.values = entries + width;
+    const Keys keys = {.key_width = width, .value_width = width};
+    Queries *tile = scratch(SCRATCH_TASK, queries_bytes(&keys));
 
     for (i64 start = 0; start < tokens * members; start += TILE_QUERIES) {
         const i64 lanes = MIN(TILE_QUERIES, tokens * members - start);
@@ -35,12 +33,11 @@ static void attend_group(const void *argument, i64 task) {
             set_query(tile, lane, 0, job->q + t * job->q_stride + head * width, width, job->scale);
             tile->last_key[lane / LANES][lane % LANES] = pages->positions[t];
         }
-        Run run;
+        Run run, ahead;
         find_run(&run, &cache, table_of(pages, token), 0, end);
-        for (i64 first = 0; first < end; first += KEY_RUN) {
-            read_run(&run, &cache, entries);
-            find_run(&run, &cache, table_of(pages, token), first + KEY_RUN, end);
-            attend(tile, &keys, 0, MIN(KEY_RUN, end - first), first, &run);
+        for (i64 first = 0; first < end; first += KEY_RUN, run = ahead) {
+            find_run(&ahead, &cache, table_of(pages, token), first + KEY_RUN, end);
+            attend_entries(tile, &keys, &cache, width, &run, first, &ahead);
         }
         for (i64 lane = 0; lane < lanes; lane++) {
             i64 t = token + (start + lane) / members, head = group * members + (start + lane) % members;

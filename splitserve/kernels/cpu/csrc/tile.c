@@ -51,16 +51,26 @@ INLINE void mix_tile(const int rows, const int vectors, const float *a, i64 a_ro
     }
 }
 
-// Each tile fetches its share of `ahead`, so that memory and arithmetic overlap.
+// Asks for the next run a few lines at a time, so that memory and arithmetic overlap.
+typedef struct {
+    const Run *run;
+    i64 lines, entry, at;
+} Fetch;
+
+INLINE void fetch_some(Fetch *next) {
+    for (i64 i = 0; i < next->lines && next->entry < next->run->count; i++) {
+        __builtin_prefetch(next->run->entries[next->entry] + next->at, 0, 2);
+        if ((next->at += 64) >= next->run->bytes) next->entry++, next->at = 0;
+    }
+}
+
 INLINE void mix(i64 rows, i64 vectors, const float *a, i64 a_row, i64 a_step, const vec *b,
-                i64 depth, const vec *keep, vec *c, const Run *ahead) {
+                i64 depth, const vec *keep, vec *c, Fetch *next) {
 #define TILE(ROWS, VECTORS) \
     mix_tile(ROWS, VECTORS, a + r * a_row, a_row, a_step, b, depth, keep, c + r * VECTORS)
 #define CALL(ROWS) (vectors == 2 ? TILE(ROWS, 2) : TILE(ROWS, 1))
-    for (i64 r = 0, fetched = 0; r < rows; r += TILE_ROWS) {
-        for (; ahead && fetched < ahead->count && fetched * rows <= r * ahead->count; fetched++)
-            for (i64 at = 0; at < ahead->bytes; at += 64)
-                __builtin_prefetch(ahead->entries[fetched] + at, 0, 2);
+    for (i64 r = 0; r < rows; r += TILE_ROWS) {
+        if (next) fetch_some(next);
         WITH_CONSTANT_ROWS(MIN(TILE_ROWS, rows - r), CALL)
     }
 #undef CALL
@@ -72,10 +82,9 @@ void score(const Queries *tile, const Keys *keys, i64 row, i64 count, vec *score
         keys->key_width, NULL, scores, NULL);
 }
 
-void attend(Queries *tile, const Keys *keys, i64 row, i64 count, i64 position, const Run *ahead) {
-    const i64 vectors = tile->vectors, stride = keys->stride;
-    vec scores[KEY_RUN * 2], keep[2];
-    score(tile, keys, row, count, scores);
+// Turns scores into weights, and gives the factor by which the outputs so far shrink.
+INLINE void weigh(Queries *tile, vec *scores, i64 count, i64 position, vec *keep) {
+    const i64 vectors = tile->vectors;
     for (i64 v = 0; v < vectors; v++) {
         vec largest = tile->largest[v], sum = splat(0);
         for (i64 i = 0; i < count; i++) {
@@ -89,8 +98,39 @@ void attend(Queries *tile, const Keys *keys, i64 row, i64 count, i64 position, c
         tile->sum[v] = tile->sum[v] * keep[v] + sum;
         tile->largest[v] = largest;
     }
-    mix(keys->value_width, vectors, keys->values + row * stride, 1, stride, scores, count, keep,
-        outputs(tile, keys), ahead);
+}
+
+void attend(Queries *tile, const Keys *keys, i64 row, i64 count, i64 position) {
+    vec scores[KEY_RUN * 2], keep[2];
+    score(tile, keys, row, count, scores);
+    weigh(tile, scores, count, position, keep);
+    mix(keys->value_width, tile->vectors, keys->values + row * keys->stride, 1, keys->stride,
+        scores, count, keep, outputs(tile, keys), NULL);
+}
+
+// Entries are widened a slice at a time, and twice if need be. A whole run of floats would not fit
+// the first-level cache, and waiting for the second costs more than the arithmetic.
+void attend_entries(Queries *tile, const Keys *keys, const Cache *cache, i64 first_value,
+                    const Run *run, i64 position, const Run *ahead) {
+    const i64 vectors = tile->vectors, count = run->count;
+    const i64 tiles = CEIL_DIV(keys->key_width, SLICE) * (KEY_RUN / TILE_ROWS) +
+                      keys->value_width / TILE_ROWS;
+    Fetch next = {ahead, CEIL_DIV(ahead->count * CEIL_DIV(ahead->bytes, 64), tiles)};
+    _Alignas(64) float slice[KEY_RUN * SLICE];
+    vec scores[KEY_RUN * 2], keep[2] = {splat(1), splat(1)};
+    memset(scores, 0, count * vectors * sizeof(vec));
+    for (i64 at = 0; at < keys->key_width; at += SLICE) {
+        const i64 width = MIN(SLICE, keys->key_width - at);
+        read_slices(cache, run->entries, count, at, width, slice);
+        mix(count, vectors, slice, SLICE, 1, tile->columns + at * vectors, width, keep, scores, &next);
+    }
+    weigh(tile, scores, count, position, keep);
+    for (i64 at = 0; at < keys->value_width; at += SLICE) {
+        const i64 width = MIN(SLICE, keys->value_width - at);
+        read_slices(cache, run->entries, count, first_value + at, width, slice);
+        mix(width, vectors, slice, 1, SLICE, scores, count, keep, outputs(tile, keys) + at * vectors,
+            &next);
+    }
 }
 
 void merge(Queries *tile, Queries *other, const Keys *keys) {

@@ -48,8 +48,12 @@ void clear_queries(Queries *tile, const Keys *keys, i64 count);
 void set_query(Queries *tile, i64 lane, i64 first, const float *q, i64 width, float scale);
 // The products of at most KEY_RUN keys, from row `row`, with the queries: [count][vectors].
 void score(const Queries *tile, const Keys *keys, i64 row, i64 count, vec *scores);
-// Takes in such keys, the first of which is at `position`, and meanwhile fetches `ahead`, if given.
-void attend(Queries *tile, const Keys *keys, i64 row, i64 count, i64 position, const Run *ahead);
+// Takes in such keys, the first of which is at `position`.
+void attend(Queries *tile, const Keys *keys, i64 row, i64 count, i64 position);
+// The same for entries that start with their key, and meanwhile fetches `ahead`. Of `keys`, only
+// the widths count.
+void attend_entries(Queries *tile, const Keys *keys, const Cache *cache, i64 first_value,
+                    const Run *run, i64 position, const Run *ahead);
 // Adds to a tile what the same queries found among other keys.
 void merge(Queries *tile, Queries *other, const Keys *keys);
 void write_output(Queries *tile, const Keys *keys, i64 lane, float *out);
