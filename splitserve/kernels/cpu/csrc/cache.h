@@ -2,7 +2,7 @@
 
 #include "simd.h"
 
-#define SLICE 64
+#define SLICE (REGISTERS == 32 ? 64 : 48)  // whole tiles and whole vectors
 
 // One layer of the paged cache. An entry is a token's latent, then its RoPE key. In FP8 it is a
 // scale for each FP8_BLOCK of the latent, then the RoPE key in bf16, then the latent.

@@ -22,6 +22,16 @@ typedef struct {
     i64 ahead_step, first_row, first_column;
 } Tile;
 
+// Weights that one row reads once should not push all else out of the caches. On AMD a
+// non-temporal fetch sees to that for free, but on a Xeon it halves the bandwidth.
+INLINE bool bypassing_pays(void) {
+#if defined(__x86_64__)
+    return __builtin_cpu_is("amd");
+#else
+    return false;
+#endif
+}
+
 INLINE void load_columns(const int type, const char *from, const char *scales, vec columns[2]) {
     if (type == BFLOAT16) {
         columns[0] = (vec)((uvec)load(from) << 16);
@@ -41,6 +51,7 @@ INLINE void load_columns(const int type, const char *from, const char *scales, v
 INLINE void multiply_tile(const int rows, const int panels, const int type, const Matrix *w,
                           const Product *block, Tile tile) {
     const i64 step = step_bytes(type), inputs = w->inputs, panel = panel_bytes(w);
+    const bool bypasses = bypassing_pays();
     const float *x[TILE_ROWS];
     vec sums[TILE_ROWS][2][2];
     UNROLL for (int r = 0; r < rows; r++) {
@@ -59,9 +70,9 @@ INLINE void multiply_tile(const int rows, const int panels, const int type, cons
         for (const i64 end = MIN(inputs, span_end); k < end; k++, tile.ahead += tile.ahead_step) {
             UNROLL for (int p = 0; p < panels; p++) {
                 vec columns[2];
-                // Weights that one row reads once should not push all else out of the caches.
-                if (rows == 1) __builtin_prefetch(tile.ahead + p * panel, 0, 0);
-                else __builtin_prefetch(tile.ahead + p * panel, 0, 2);
+                if (rows > 1) __builtin_prefetch(tile.ahead + p * panel, 0, 2);
+                else if (bypasses) __builtin_prefetch(tile.ahead + p * panel, 0, 0);
+                else __builtin_prefetch(tile.ahead + p * panel, 0, 3);
                 load_columns(type, tile.weights + p * panel + k * step, scales + p * panel, columns);
                 UNROLL for (int r = 0; r < rows; r++) {
                     sums[r][p][0] += columns[0] * x[r][k];
