@@ -48,8 +48,8 @@ THEIRS = {
 }
 
 
-def long_prompt_wait(run):
-    return run["kinds"]["long prompt"]["first_token_ms"]["median"]
+def wait_of(kind):
+    return lambda run: run["kinds"][kind]["first_token_ms"]["median"]
 
 
 # The load, its figure, and which end is better.
@@ -62,7 +62,8 @@ ROWS = {
     "Mixed: tokens a second": ("mixed", lambda r: r["output_tokens_per_s"], max),
     "Mixed: p99 gap, ms": ("mixed", lambda r: r["token_gap_ms"]["p99"], min),
     "Mixed: longest gap, ms": ("mixed", lambda r: r["token_gap_ms"]["max"], min),
-    "Mixed: long prompt, ms": ("mixed", long_prompt_wait, min),
+    "Mixed: long prompt, ms": ("mixed", wait_of("long prompt"), min),
+    "Mixed: chat, ms": ("mixed", wait_of("chat"), min),
 }
 
 
