@@ -11,7 +11,7 @@ from typing import Any, Literal, NotRequired, Self, TypedDict, Unpack
 
 import grpc
 
-from splitserve.messages import join_answers
+from splitserve.rpc.messages import join_answers
 from splitserve.v1.router_pb2 import GenerateReply, GenerateRequest, StatusReply, StatusRequest
 from splitserve.v1.router_pb2_grpc import RouterStub
 

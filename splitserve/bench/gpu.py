@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 
 from splitserve.bench.gpu_cases import Case, R1Cases, relative_error
-from splitserve.engine.graphs import capture_on
+from splitserve.executor.graphs import capture_on
 from splitserve.kernels.fp8 import FP8
 from splitserve.kernels.gpu.local import IS_INTERPRETED, local_kernels
 from splitserve.kernels.reference import ReferenceKernels

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from splitserve.blocks import blocks_for
-from splitserve.engine.batches import make_pages
 from splitserve.engine.sequence import Chunk
+from splitserve.executor.batches import make_pages
 from splitserve.kernels.formats import FP8_BLOCK, ceil_div
 from splitserve.kernels.fp8 import FP8, Fp8Matrix, Matrix, encode_entries
 from splitserve.kernels.gate import Gate
 from splitserve.kernels.gpu.backend import TritonKernels
 from splitserve.kernels.interface import Kernels, Pages
+from splitserve.kvcache.blocks import blocks_for
 
 _BLOCK = 16
 _GATE = Gate(256, 8, 8, 4, 2, "sigmoid", True, 2.5)

@@ -11,19 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from splitserve.blocks import blocks_for
-from splitserve.engine.runner import Runner
-from splitserve.engine.sampling import Draw, Sampling
+from splitserve.checkpoint.weights import WeightReader
+from splitserve.engine.sampling_params import Draw, Sampling
 from splitserve.engine.sequence import Chunk
+from splitserve.executor.runner import Runner
 from splitserve.kernels.cpu import library
 from splitserve.kernels.cpu.backend import CpuKernels, PackedWeight
 from splitserve.kernels.cpu.memory import allocate
 from splitserve.kernels.interface import Kernels
 from splitserve.kernels.reference import ReferenceKernels
-from splitserve.model.assemble import whole_model
-from splitserve.model.cache import KvCache
-from splitserve.model.config import ModelConfig
-from splitserve.model.weights import WeightReader
+from splitserve.kvcache.blocks import blocks_for
+from splitserve.kvcache.storage import KvCache
+from splitserve.models.build import whole_model
+from splitserve.models.config import ModelConfig
 
 BLOCK_SIZE = 16
 

@@ -12,7 +12,7 @@ import aiohttp
 
 from splitserve.bench.workloads import Lane, Request
 from splitserve.errors import UserError
-from splitserve.lifecycle import run_together
+from splitserve.rpc.lifecycle import run_together
 
 _SHORT = "fewer tokens than asked for (see --no-ignore-eos)"
 _TOKEN_FIELDS = ("content", "reasoning_content", "reasoning", "tool_calls")

@@ -15,24 +15,24 @@ import psutil
 
 from splitserve.bench.load import Outcome, Server, run_load
 from splitserve.bench.workloads import FIRST_TOKEN, Workload
-from splitserve.blocks import blocks_for
 from splitserve.decode.service import add_decode_service
-from splitserve.engine.block_pool import BlockPool
 from splitserve.engine.engine import Answers, Engine
-from splitserve.engine.sampling import Token
+from splitserve.engine.sampling_params import Token
 from splitserve.engine.scheduler import Limits, Scheduler
 from splitserve.engine.sequence import Chunk
 from splitserve.errors import UserError
-from splitserve.rpc import ChannelPool
-from splitserve.rpc import Server as GrpcServer
-from splitserve.security import Security
+from splitserve.executor.replica_executor import Team
+from splitserve.kvcache.block_pool import BlockPool
+from splitserve.kvcache.blocks import blocks_for
+from splitserve.rpc.security import Security
+from splitserve.rpc.server import ChannelPool
+from splitserve.rpc.server import Server as GrpcServer
 from splitserve.text.files import TextFiles
 from splitserve.v1.decode_pb2 import DecodeReply, DecodeRequest, Sampling
 from splitserve.v1.registry_pb2 import ROLE_DECODE, ModelText, ReplicaInfo
 from splitserve.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 from splitserve.worker.replica import Replica, WorkerService
 from splitserve.worker.reporter import Reporter
-from splitserve.worker.team import Team
 
 _BLOCK_SIZE, _CONTEXT, _PROMPT, _WAVES = 16, 512, 32, 5
 _OFFERED = 12_000  # tokens a second; faster than they are read, several come in one event

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import torch
 
-from splitserve.blocks import blocks_for
-from splitserve.engine.runner import Runner
 from splitserve.engine.sequence import Chunk
-from splitserve.model.batch import Round
-from splitserve.model.cache import KvCache
-from splitserve.model.cache_spec import CacheDType
-from splitserve.model.decoder import Decoder
+from splitserve.executor.runner import Runner
+from splitserve.kvcache.blocks import blocks_for
+from splitserve.kvcache.spec import CacheDType
+from splitserve.kvcache.storage import KvCache
+from splitserve.models.batch import Round
+from splitserve.models.decoder import Decoder
 
 _BLOCK_SIZE = 16
 _STEP_TOKENS = 256

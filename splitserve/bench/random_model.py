@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from splitserve.model.config import ModelConfig, RopeConfig
-from splitserve.model.families.latent import LatentConfig
-from splitserve.model.tensors import expected_tensors
-from splitserve.model.weights import WeightReader
+from splitserve.checkpoint.weights import WeightReader
+from splitserve.models.config import ModelConfig, RopeConfig
+from splitserve.models.deepseek_v3.config import LatentConfig
+from splitserve.models.tensors import expected_tensors
 
 BENCH_CONFIG = LatentConfig(
     model_type="deepseek_v3",

@@ -8,7 +8,7 @@ import tracemalloc
 from collections import OrderedDict
 
 from splitserve.bench.datasets import TRACE_BLOCK_TOKENS, Arrival
-from splitserve.blocks import HASH_BYTES, BlockHashes
+from splitserve.kvcache.blocks import HASH_BYTES, BlockHashes
 from splitserve.router.placement import Placement, Placer
 from splitserve.router.policy import PolicyName
 from splitserve.router.store import Member, MemoryStore

@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from splitserve.cli import flags
 from splitserve.errors import UserError
-from splitserve.security import Security
+from splitserve.rpc.security import Security
 
 
 def chat(

@@ -21,7 +21,7 @@ def doctor(
     redis: Annotated[str | None, Option(help="A URL to check.")] = None,
 ) -> None:
     """Check devices, UCX, collectives, the kernel cache and Redis. Fails if any has a fault."""
-    from splitserve.worker.checks import Checks
+    from splitserve.launch.doctor import Checks
 
     console, faults = Console(soft_wrap=True), 0
     for name, level, finding in Checks(devices, transport, ucx_devices, kernel_cache, redis).run():

@@ -11,11 +11,11 @@ from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
+from splitserve.config import CacheDTypeChoice, DraftChoice, DTypeChoice, Options
 from splitserve.errors import UserError
-from splitserve.logs import LogFormat, set_up_logging
-from splitserve.planner.options import CacheDTypeChoice, DraftChoice, DTypeChoice, Options
 from splitserve.router.policy import PolicyName
-from splitserve.security import Security
+from splitserve.rpc.security import Security
+from splitserve.telemetry.logs import LogFormat, set_up_logging
 from splitserve.worker.settings import KernelChoice, TransportName
 
 DEFAULT_HOST = "127.0.0.1"

@@ -19,7 +19,7 @@ def gateway(
     routers = flags.router_addresses(router)
     security = service.start("gateway", api_key, ssl_ca_certs)
 
-    from splitserve.cli.service import run_service
     from splitserve.gateway.app import serve_gateway
+    from splitserve.launch.process import run_service
 
     run_service(functools.partial(serve_gateway, host, port, routers, security), launcher_fd)

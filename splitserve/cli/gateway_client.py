@@ -9,7 +9,7 @@ from typing import Any
 
 from splitserve.cli.flags import GatewayFlags
 from splitserve.errors import UserError
-from splitserve.security import Security
+from splitserve.rpc.security import Security
 
 
 def ask_gateway(

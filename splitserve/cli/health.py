@@ -8,7 +8,7 @@ from typer import Argument
 from splitserve.cli import flags
 from splitserve.cli.gateway_client import ask_gateway
 from splitserve.errors import UserError
-from splitserve.security import Security
+from splitserve.rpc.security import Security
 
 
 def health(
@@ -26,7 +26,7 @@ def health(
 
 
 async def _ask(address: str, security: Security) -> bool | None:
-    from splitserve.rpc import is_serving, open_channel
+    from splitserve.rpc.server import is_serving, open_channel
 
     async with open_channel(address, security) as channel:
         return await is_serving(channel)

@@ -32,9 +32,9 @@ def compile_kernels(
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
     """Compile every GPU kernel that a worker with these flags needs. It needs no GPU."""
+    from splitserve.checkpoint.hub import find_config
     from splitserve.kernels.gpu.store import KernelStore
-    from splitserve.model.families import read_config
-    from splitserve.model.hub import find_config
+    from splitserve.models.registry import read_config
     from splitserve.planner.plan import why_illegal
 
     card, sizes, config = find_target(target), Layout.parse(layout), read_config(find_config(model))
@@ -43,7 +43,7 @@ def compile_kernels(
     store = KernelStore(kernel_cache)
     os.environ["TRITON_INTERPRET"] = "0"
     try:
-        from splitserve.engine.variants import list_variants
+        from splitserve.executor.variants import list_variants
         from splitserve.kernels.gpu.compiler import Compiler
     except ModuleNotFoundError as error:
         raise UserError(f"{error}. Install the version that the workers have.") from None

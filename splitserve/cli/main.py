@@ -8,7 +8,6 @@ import typer
 
 from splitserve import __version__
 from splitserve.cli import (
-    bench,
     chat,
     doctor,
     drain,
@@ -22,8 +21,9 @@ from splitserve.cli import (
     up,
     worker,
 )
+from splitserve.cli.bench import commands as bench
 from splitserve.errors import UserError
-from splitserve.logs import set_up_logging
+from splitserve.telemetry.logs import set_up_logging
 
 app = typer.Typer(
     help="Serve DeepSeek-style models with prefill and decode apart.",

@@ -32,9 +32,9 @@ def plan(
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of tables.")] = False,
 ) -> None:
     """Show each rank's memory under a layout, from the config alone. Fails if it does not fit."""
-    from splitserve.model.families import read_config
-    from splitserve.model.hub import find_config
-    from splitserve.model.tensors import count_parameters
+    from splitserve.checkpoint.hub import find_config
+    from splitserve.models.registry import read_config
+    from splitserve.models.tensors import count_parameters
     from splitserve.planner.advice import refusal
     from splitserve.planner.plan import make_plan, why_illegal
 

@@ -8,7 +8,7 @@ from typer import Option
 from splitserve.cli import flags
 from splitserve.cli.flags import RouterFlags, ServiceFlags, with_flag_groups
 from splitserve.jsonfile import read_text
-from splitserve.lifecycle import Listener
+from splitserve.rpc.lifecycle import Listener
 
 
 @with_flag_groups
@@ -26,7 +26,7 @@ def router(
     launcher_fd: flags.LauncherFd = None,
 ) -> None:
     """Run a router: the public gRPC service, which workers join."""
-    from splitserve.cli.service import run_service
+    from splitserve.launch.process import run_service
     from splitserve.router.membership import ModelOverrides
     from splitserve.router.serve import RouterSettings, serve_router
     from splitserve.router.service import RequestLimits

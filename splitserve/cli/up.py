@@ -24,15 +24,15 @@ from splitserve.cli.flags import (
     as_arguments,
     with_flag_groups,
 )
-from splitserve.cli.launcher import Child, Launcher
-from splitserve.cli.progress import LoadingBars
-from splitserve.cli.restarts import keep_running
+from splitserve.kernels.cpu.core_lending import make_seats
+from splitserve.launch.launcher import Child, Launcher
+from splitserve.launch.progress import LoadingBars
+from splitserve.launch.restarts import keep_running
 from splitserve.layout import Layout
-from splitserve.lifecycle import DRAIN_SECONDS
-from splitserve.network import listen
-from splitserve.security import Security
+from splitserve.rpc.lifecycle import DRAIN_SECONDS
+from splitserve.rpc.network import listen
+from splitserve.rpc.security import Security
 from splitserve.worker.gpus import Gpu, choose_gpus, deal
-from splitserve.worker.neighbours import make_seats
 
 _EXAMPLE = {
     "messages": [
@@ -69,8 +69,8 @@ def up(
     ] = None,
 ) -> None:
     """Start a gateway, a router, prefill and decode on this machine. Ctrl-C stops them all."""
-    from splitserve.model.config import ModelConfig
-    from splitserve.model.find import find_model
+    from splitserve.checkpoint.find import find_model
+    from splitserve.models.config import ModelConfig
     from splitserve.worker.preflight import Host
 
     workers = [

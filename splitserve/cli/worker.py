@@ -11,8 +11,8 @@ from typer import Option
 from splitserve.cli import flags
 from splitserve.cli.flags import EngineFlags, MemoryFlags, ServiceFlags, VllmFlags, with_flag_groups
 from splitserve.layout import Layout
-from splitserve.lifecycle import Listener
-from splitserve.security import Security
+from splitserve.rpc.lifecycle import Listener
+from splitserve.rpc.security import Security
 from splitserve.worker.gpus import choose_gpus, deal
 from splitserve.worker.settings import Launch, Role, WorkerSettings
 
@@ -54,7 +54,7 @@ def _command(role: Role, summary: str) -> Callable[..., None]:
         vllm: VllmFlags,
         service: ServiceFlags,
     ) -> None:
-        from splitserve.cli.service import run_service
+        from splitserve.launch.process import run_service
 
         layout = Layout.parse(vllm.layout(worker.layout, "--layout"))
         security = service.start(role, None, worker.ssl_ca_certs)
@@ -78,8 +78,8 @@ async def _serve(
     security: Security,
     listener: Listener,
 ) -> None:
-    from splitserve.cli.ranks import supervise_ranks
-    from splitserve.model.find import find_model
+    from splitserve.checkpoint.find import find_model
+    from splitserve.launch.ranks import supervise_ranks
     from splitserve.worker.preflight import Host, preflight
 
     routers = flags.router_addresses(worker.router)
@@ -105,7 +105,7 @@ async def _serve(
 
     from splitserve.decode.service import add_decode_service
     from splitserve.prefill.service import add_prefill_service
-    from splitserve.worker.serve import serve_rank
+    from splitserve.worker.run import serve_rank
 
     settings = WorkerSettings(
         role=role,

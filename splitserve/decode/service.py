@@ -14,15 +14,15 @@ from urllib.parse import quote
 import grpc
 
 from splitserve.decode.guide import AnswerGuide, Vocabulary
-from splitserve.decode.handoff import HandoffReader, Receipt
-from splitserve.engine.sampling import Sampling, Token
+from splitserve.engine.sampling_params import Sampling, Token
 from splitserve.engine.sequence import Finish, Sequence, State
 from splitserve.errors import InvalidRequestError
+from splitserve.kvtransfer.reader import HandoffReader, Receipt
 from splitserve.kvtransfer.transport import TransferError
-from splitserve.limits import check_range, check_sampling, check_token_ids
-from splitserve.logs import log_request
-from splitserve.multiplex import MultiplexService
-from splitserve.rpc import CallerGoneError, Server, send
+from splitserve.rpc.multiplex import MultiplexService
+from splitserve.rpc.server import CallerGoneError, Server, send
+from splitserve.rpc.validation import check_range, check_sampling, check_token_ids
+from splitserve.telemetry.logs import log_request
 from splitserve.v1 import common_pb2, decode_pb2
 from splitserve.v1.decode_pb2 import DecodeReply, DecodeRequest
 from splitserve.v1.decode_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Protocol
 
-from splitserve.engine.sampling import Token
+from splitserve.engine.sampling_params import Token
 from splitserve.engine.scheduler import Scheduler
 from splitserve.engine.sequence import Chunk, Sequence, Step
 

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from itertools import accumulate, islice
 from typing import Any
 
-from splitserve.blocks import blocks_for
-from splitserve.engine.block_pool import BlockPool
-from splitserve.engine.sampling import Draw, Sampling, Token
+from splitserve.engine.sampling_params import Draw, Sampling, Token
 from splitserve.engine.sequence import Chunk, Finish, Sequence, State, Step
-from splitserve.engine.windows import Windows
+from splitserve.kvcache.block_pool import BlockPool
+from splitserve.kvcache.blocks import blocks_for
+from splitserve.kvcache.windows import Windows
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from splitserve.blocks import BlockHashes
-from splitserve.engine.lookup import Lookup
-from splitserve.engine.sampling import Draw, Guide, Sampling, Token
+from splitserve.engine.prompt_lookup import Lookup
+from splitserve.engine.sampling_params import Draw, Guide, Sampling, Token
+from splitserve.kvcache.blocks import BlockHashes
 
 
 class State(Enum):

@@ -17,25 +17,25 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from splitserve import __version__
-from splitserve.gateway.chat_requests import ChatBody, TokenizeBody
 from splitserve.gateway.errors import ApiError
-from splitserve.gateway.generation import GenerationResponse
 from splitserve.gateway.metrics import join_metrics
-from splitserve.gateway.page import page
-from splitserve.gateway.replies import ChatWriter, CompletionWriter
-from splitserve.gateway.requests import (
+from splitserve.gateway.openai.chat_requests import ChatBody, TokenizeBody
+from splitserve.gateway.openai.replies import ChatWriter, CompletionWriter
+from splitserve.gateway.openai.requests import (
     MAX_BODY_BYTES,
     Body,
     CompletionBody,
     DetokenizeBody,
     GenerationBody,
 )
-from splitserve.gateway.routers import Routers
-from splitserve.lifecycle import DRAIN_SECONDS, Listener
-from splitserve.logs import log_request
-from splitserve.messages import to_json
-from splitserve.network import join_address, listen, local_name
-from splitserve.security import Security
+from splitserve.gateway.page import page
+from splitserve.gateway.streaming import GenerationResponse
+from splitserve.gateway.upstream import Routers
+from splitserve.rpc.lifecycle import DRAIN_SECONDS, Listener
+from splitserve.rpc.messages import to_json
+from splitserve.rpc.network import join_address, listen, local_name
+from splitserve.rpc.security import Security
+from splitserve.telemetry.logs import log_request
 from splitserve.v1.router_pb2 import (
     DetokenizeRequest,
     DrainRequest,

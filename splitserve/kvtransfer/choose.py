@@ -13,7 +13,7 @@ from splitserve.errors import UserError
 from splitserve.kvtransfer.tcp import TcpTransport
 from splitserve.kvtransfer.transport import Transport
 from splitserve.kvtransfer.ucx import UcxTransport, nixl_package
-from splitserve.network import is_loopback
+from splitserve.rpc.network import is_loopback
 
 log = logging.getLogger(__name__)
 

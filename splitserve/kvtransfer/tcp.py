@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from splitserve.kvtransfer.transport import Peer, Spans, TransferError, uncancellable_future
-from splitserve.network import listen
+from splitserve.rpc.network import listen
 
 SILENCE_SECONDS = 10
 _READERS = 4

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import islice
 
+from splitserve.config import Options
 from splitserve.errors import UserError
 from splitserve.layout import MAX_RANKS, Layout, Place
-from splitserve.model.config import ModelConfig
+from splitserve.models.config import ModelConfig
 from splitserve.planner.devices import Device
 from splitserve.planner.footprint import Footprint
-from splitserve.planner.options import Options
 from splitserve.planner.plan import Plan, make_plan, why_illegal
 
 # Ranks on one host divide its memory, so a rank's device depends on the layout.

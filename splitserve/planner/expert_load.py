@@ -7,7 +7,7 @@ import pydantic
 
 from splitserve.errors import UserError, describe_invalid
 from splitserve.jsonfile import read_json_object
-from splitserve.model.config import ModelConfig
+from splitserve.models.config import ModelConfig
 
 Counts = dict[int, list[pydantic.NonNegativeInt]]  # by layer, then by expert
 

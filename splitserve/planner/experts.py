@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from splitserve.kernels.formats import ceil_div
-from splitserve.model.share import ExpertSlots
+from splitserve.models.shard import ExpertSlots
 
 _EVEN_ENOUGH = 1.02
 

@@ -4,14 +4,14 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
+from splitserve.config import Options
+from splitserve.distributed.exchange_size import ExchangeSize
 from splitserve.kernels.formats import FP4_BYTES, FP8_BLOCK, ceil_div, packed_bytes, row_bytes
+from splitserve.kvcache.spec import ELEMENT_BYTES
 from splitserve.layout import Layout, Place
-from splitserve.model.cache_spec import ELEMENT_BYTES
-from splitserve.model.config import ModelConfig
-from splitserve.model.exchange_size import ExchangeSize
+from splitserve.models.config import ModelConfig
 from splitserve.planner.devices import Device
 from splitserve.planner.experts import slots_per_group
-from splitserve.planner.options import Options
 
 # An allowance for NCCL's own buffers, for each communicator. It has not been measured.
 _COMMUNICATOR_BYTES = 512 << 20

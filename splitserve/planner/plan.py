@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 
-from splitserve.blocks import blocks_for
-from splitserve.engine.windows import WindowNeeds
+from splitserve.config import Options
 from splitserve.kernels.formats import FP4_BLOCK, ceil_div
+from splitserve.kvcache.blocks import blocks_for
+from splitserve.kvcache.spec import CacheSpec
+from splitserve.kvcache.windows import WindowNeeds
 from splitserve.layout import Layout, Place
-from splitserve.model.cache_spec import CacheSpec
-from splitserve.model.config import ModelConfig
+from splitserve.models.config import ModelConfig
 from splitserve.planner.devices import Device, readable
 from splitserve.planner.footprint import Footprint
-from splitserve.planner.options import Options
 from splitserve.planner.stages import balance_stages
 
 # A host has other work, where a GPU has none, so its cache takes only this much of what is left.

@@ -12,10 +12,10 @@ import grpc
 
 from splitserve.engine.sequence import Sequence, State
 from splitserve.errors import InvalidRequestError
-from splitserve.limits import check_token_ids
-from splitserve.logs import log_request
-from splitserve.rpc import CallerGoneError, Server, send
-from splitserve.signature import first_difference
+from splitserve.rpc.server import CallerGoneError, Server, send
+from splitserve.rpc.signature import first_difference
+from splitserve.rpc.validation import check_token_ids
+from splitserve.telemetry.logs import log_request
 from splitserve.v1.prefill_pb2 import HandoffReply, HandoffRequest, Source
 from splitserve.v1.prefill_pb2_grpc import PrefillServicer, add_PrefillServicer_to_server
 from splitserve.worker.replica import Replica

@@ -5,7 +5,7 @@ import re
 from typing import Any, NamedTuple
 
 from splitserve.errors import InvalidRequestError
-from splitserve.limits import MAX_JSON_DEPTH, MAX_SCHEMA_BYTES, MAX_TOOLS, check_range
+from splitserve.rpc.validation import MAX_JSON_DEPTH, MAX_SCHEMA_BYTES, MAX_TOOLS, check_range
 from splitserve.text.chat import ChatFormat, Prompt
 from splitserve.text.grammar import Grammar
 from splitserve.text.history import Message

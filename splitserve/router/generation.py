@@ -9,13 +9,13 @@ from collections.abc import Awaitable, Callable, Iterator
 
 import grpc
 
-from splitserve.lifecycle import run_together
 from splitserve.router.answer import Answer
 from splitserve.router.metrics import Metrics
 from splitserve.router.placement import Placement, Placer
 from splitserve.router.request import Job
 from splitserve.router.store import Booking, Member
-from splitserve.rpc import CallError, ChannelPool, TurnedAwayError
+from splitserve.rpc.lifecycle import run_together
+from splitserve.rpc.server import CallError, ChannelPool, TurnedAwayError
 from splitserve.v1.common_pb2 import Trace
 from splitserve.v1.decode_pb2 import DecodeReply, DecodeRequest, PrefillOffer
 from splitserve.v1.registry_pb2 import ROLE_DECODE

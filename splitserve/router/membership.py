@@ -17,8 +17,8 @@ from splitserve.errors import UserError
 from splitserve.router.request import Model
 from splitserve.router.status import describe_workers
 from splitserve.router.store import Member, ReplicaId, Store
-from splitserve.rpc import ChannelPool
-from splitserve.signature import first_difference
+from splitserve.rpc.server import ChannelPool
+from splitserve.rpc.signature import first_difference
 from splitserve.text.chat import ChatFormat
 from splitserve.text.files import TextFiles
 from splitserve.text.template import ChatTemplate

@@ -9,7 +9,7 @@ import grpc
 from splitserve.errors import UserError
 from splitserve.router.membership import Membership
 from splitserve.router.store import Member, Store
-from splitserve.rpc import CallerGoneError, send
+from splitserve.rpc.server import CallerGoneError, send
 from splitserve.v1.registry_pb2 import JoinReply, JoinRequest
 from splitserve.v1.registry_pb2_grpc import RegistryServicer
 

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from splitserve.blocks import BlockHashes
 from splitserve.errors import InvalidRequestError
-from splitserve.limits import MAX_LOGPROBS, check_range, check_sampling, check_token_ids
+from splitserve.kvcache.blocks import BlockHashes
 from splitserve.router.chat import Toolbox, grammar_of, read_tools, render
+from splitserve.rpc.validation import MAX_LOGPROBS, check_range, check_sampling, check_token_ids
 from splitserve.text.chat import ChatFormat, Prompt
 from splitserve.text.parser import Thinking
 from splitserve.text.tokenizer import Tokenizer

@@ -8,9 +8,6 @@ from dataclasses import dataclass
 import prometheus_client
 
 from splitserve.errors import UserError
-from splitserve.lifecycle import DRAIN_SECONDS, Listener, run_together
-from splitserve.multiplex import MultiplexService
-from splitserve.network import is_loopback, join_address, local_name
 from splitserve.router.membership import Membership, ModelOverrides
 from splitserve.router.placement import Placer
 from splitserve.router.policy import PolicyName
@@ -18,8 +15,11 @@ from splitserve.router.redis_store import RedisStore
 from splitserve.router.registry import Registry
 from splitserve.router.service import RequestLimits, RouterService
 from splitserve.router.store import MemoryStore
-from splitserve.rpc import ChannelPool, Server
-from splitserve.security import Security
+from splitserve.rpc.lifecycle import DRAIN_SECONDS, Listener, run_together
+from splitserve.rpc.multiplex import MultiplexService
+from splitserve.rpc.network import is_loopback, join_address, local_name
+from splitserve.rpc.security import Security
+from splitserve.rpc.server import ChannelPool, Server
 from splitserve.v1.multiplex_pb2_grpc import add_MultiplexServicer_to_server
 from splitserve.v1.registry_pb2_grpc import add_RegistryServicer_to_server
 from splitserve.v1.router_pb2 import GenerateRequest

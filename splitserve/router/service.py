@@ -17,10 +17,6 @@ from typing import Any, TypeVar
 import grpc
 
 from splitserve.errors import InvalidRequestError
-from splitserve.limits import check_token_ids
-from splitserve.logs import log_request
-from splitserve.messages import to_json
-from splitserve.patience import patience
 from splitserve.router.chat import read_tools
 from splitserve.router.generation import Generation
 from splitserve.router.membership import Membership
@@ -28,7 +24,9 @@ from splitserve.router.metrics import Metrics
 from splitserve.router.placement import Placer
 from splitserve.router.request import Job, Model, make_prompt, prepare
 from splitserve.router.status import describe_workers, sum_expert_load
-from splitserve.rpc import (
+from splitserve.rpc.idle_timeout import patience
+from splitserve.rpc.messages import to_json
+from splitserve.rpc.server import (
     RETRIES_KEY,
     VERDICT_KEY,
     CallerGoneError,
@@ -37,6 +35,8 @@ from splitserve.rpc import (
     TurnedAwayError,
     send,
 )
+from splitserve.rpc.validation import check_token_ids
+from splitserve.telemetry.logs import log_request
 from splitserve.v1 import router_pb2
 from splitserve.v1.router_pb2 import GenerateReply, GenerateRequest, StatusReply, StatusRequest
 from splitserve.v1.router_pb2_grpc import RouterServicer

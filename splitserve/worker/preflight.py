@@ -3,16 +3,16 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from splitserve.checkpoint.folder import Checkpoint, open_checkpoint
+from splitserve.config import Options
 from splitserve.kernels.cpu.library import usable_instruction_sets
 from splitserve.layout import Layout, Place
-from splitserve.model.checkpoint import Checkpoint, open_checkpoint
-from splitserve.model.config import ModelConfig
-from splitserve.model.share import Share
+from splitserve.models.config import ModelConfig
+from splitserve.models.shard import Share
 from splitserve.planner.advice import checked_plan
 from splitserve.planner.devices import Device
 from splitserve.planner.expert_load import Counts, read_expert_load
 from splitserve.planner.experts import place_experts
-from splitserve.planner.options import Options
 from splitserve.planner.plan import Plan
 from splitserve.text.files import TextFiles
 from splitserve.text.tokenizer import Tokenizer

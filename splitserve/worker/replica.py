@@ -6,11 +6,12 @@ from typing import Any
 
 import grpc
 
-from splitserve.blocks import BlockHashes
 from splitserve.engine.engine import Engine
 from splitserve.errors import InvalidRequestError
-from splitserve.limits import check_token_ids
-from splitserve.security import Security
+from splitserve.executor.replica_executor import Team
+from splitserve.kvcache.blocks import BlockHashes
+from splitserve.rpc.security import Security
+from splitserve.rpc.validation import check_token_ids
 from splitserve.text.files import TextFiles
 from splitserve.v1.common_pb2 import BlockCounts, ExpertCounts, WorkerCounters
 from splitserve.v1.registry_pb2 import ModelText, ReplicaInfo, ReplicaLoad
@@ -22,7 +23,6 @@ from splitserve.v1.worker_pb2 import (
     ProbeRequest,
 )
 from splitserve.v1.worker_pb2_grpc import WorkerServicer
-from splitserve.worker.team import Team
 
 _SCHEDULERS_COUNTERS = (
     "computed_tokens", "preemptions", "prompt_tokens", "hit_tokens", "drafted_tokens",

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 import grpc
 
 from splitserve.errors import UserError
-from splitserve.rpc import open_channel
+from splitserve.rpc.server import open_channel
 from splitserve.v1.registry_pb2 import JoinRequest, ModelText
 from splitserve.v1.registry_pb2_grpc import RegistryStub
 from splitserve.worker.replica import Replica

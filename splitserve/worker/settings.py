@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
+from splitserve.config import Options
 from splitserve.errors import UserError
 from splitserve.layout import Layout
-from splitserve.planner.options import Options
-from splitserve.security import Security
+from splitserve.rpc.security import Security
 from splitserve.worker.gpus import Gpu
 
 Role = Literal["prefill", "decode"]

@@ -9,8 +9,8 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from splitserve.checkpoint import demo, hub, llama_as_mla
 from splitserve.errors import UserError
-from splitserve.model import demo, hub, llama_as_mla
 from tests.support.checkpoints import TOLERANCE, reference_logprobs, reference_model
 from tests.support.cluster import Cluster, random_prompt
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import pytest
 
-from splitserve.cli.restarts import restart_delay
+from splitserve.launch.restarts import restart_delay
 from tests.support.checkpoints import TOLERANCE
 from tests.support.cluster import cached_tokens, in_parallel, random_prompt, run, wait_for
 from tests.support.site import Site, frozen

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from splitserve.model.hub import download
+from splitserve.checkpoint.hub import download
 from tests.support.checkpoints import TOLERANCE, reference_model
 from tests.support.cluster import (
     Cluster,

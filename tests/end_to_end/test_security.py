@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 
 from splitserve.client import Client
 from splitserve.errors import UserError
-from splitserve.security import Security
+from splitserve.rpc.security import Security
 from splitserve.v1 import (
     decode_pb2,
     multiplex_pb2,

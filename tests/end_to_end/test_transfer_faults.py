@@ -10,7 +10,7 @@ import httpx
 import psutil
 import pytest
 
-from splitserve.rpc import KEEPALIVE_MS
+from splitserve.rpc.server import KEEPALIVE_MS
 from splitserve.v1.decode_pb2 import DecodeRequest, PrefillOffer, Sampling
 from splitserve.v1.decode_pb2_grpc import DecodeStub
 from tests.support.checkpoints import TOLERANCE, reference_logprobs

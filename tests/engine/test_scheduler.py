@@ -5,12 +5,12 @@ from collections import Counter
 
 import pytest
 
-from splitserve.blocks import BlockHashes
-from splitserve.engine.block_pool import BlockPool
-from splitserve.engine.sampling import Sampling, Token
+from splitserve.engine.sampling_params import Sampling, Token
 from splitserve.engine.scheduler import Limits, Scheduler
 from splitserve.engine.sequence import Finish, Sequence, State
-from splitserve.engine.windows import WindowNeeds, Windows
+from splitserve.kvcache.block_pool import BlockPool
+from splitserve.kvcache.blocks import BlockHashes
+from splitserve.kvcache.windows import WindowNeeds, Windows
 
 BLOCK, REACH = 4, 6
 

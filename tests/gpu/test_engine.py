@@ -8,16 +8,16 @@ import torch
 from safetensors.torch import save_file
 
 from splitserve.bench.random_model import BENCH_CONFIG
-from splitserve.engine.runner import Runner
+from splitserve.checkpoint.folder import open_checkpoint
+from splitserve.checkpoint.weights import CheckpointReader
+from splitserve.config import Options
 from splitserve.engine.sequence import Chunk
+from splitserve.executor.runner import Runner
 from splitserve.kernels.gpu.local import IS_INTERPRETED, local_kernels
 from splitserve.kernels.reference import ReferenceKernels
-from splitserve.model.assemble import whole_model
-from splitserve.model.cache import KvCache
-from splitserve.model.checkpoint import open_checkpoint
-from splitserve.model.tensors import expected_tensors, may_be_fp8
-from splitserve.model.weights import CheckpointReader
-from splitserve.planner.options import Options
+from splitserve.kvcache.storage import KvCache
+from splitserve.models.build import whole_model
+from splitserve.models.tensors import expected_tensors, may_be_fp8
 from tests.support.devices import device_runner, generate
 
 CONFIG = replace(

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from splitserve.engine.batches import make_pages
 from splitserve.engine.sequence import Chunk
+from splitserve.executor.batches import make_pages
 from splitserve.kernels.formats import fp8_entry_bytes
 from splitserve.kernels.fp8 import FP8, Fp8Matrix, decode_entries, quantised
 from splitserve.kernels.gate import Gate

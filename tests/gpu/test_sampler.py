@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from splitserve.engine import sampler
-from splitserve.engine.device_sampler import start_sampling
-from splitserve.engine.sampling import Draw, Sampling
+from splitserve.engine.sampling_params import Draw, Sampling
+from splitserve.executor import sampler
+from splitserve.executor.device_sampler import start_sampling
 from splitserve.kernels.gpu.local import local_kernels
 
 LOGITS = torch.tensor([0.5, 2.0, -1.0, 1.5, 0.0, 1.0, -3.0, 1.8, -9.0])

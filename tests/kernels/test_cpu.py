@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from splitserve.engine.batches import make_pages
 from splitserve.engine.sequence import Chunk
+from splitserve.executor.batches import make_pages
 from splitserve.kernels.cpu.backend import CpuKernels
 from splitserve.kernels.cpu.library import usable_instruction_sets
 from splitserve.kernels.formats import fp8_entry_bytes

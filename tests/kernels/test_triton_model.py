@@ -10,21 +10,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from splitserve.bench.random_model import BENCH_CONFIG
-from splitserve.engine.graphs import DecodeGraphs
-from splitserve.engine.runner import Runner
-from splitserve.engine.sampling import Draw, Sampling
+from splitserve.checkpoint.folder import open_checkpoint
+from splitserve.config import Options
+from splitserve.engine.sampling_params import Draw, Sampling
 from splitserve.engine.sequence import Chunk
-from splitserve.engine.variants import empty_model, list_variants
+from splitserve.executor.graphs import DecodeGraphs
+from splitserve.executor.runner import Runner
+from splitserve.executor.variants import empty_model, list_variants
 from splitserve.kernels.fp8 import quantised
 from splitserve.kernels.gpu.local import local_kernels
 from splitserve.kernels.gpu.targets import TARGETS
+from splitserve.kvcache.storage import KvCache
 from splitserve.layout import Layout, Place
-from splitserve.model.batch import Round
-from splitserve.model.cache import KvCache
-from splitserve.model.checkpoint import open_checkpoint
-from splitserve.model.share import Share
+from splitserve.models.batch import Round
+from splitserve.models.shard import Share
 from splitserve.planner.devices import GIB, Device
-from splitserve.planner.options import Options
 from splitserve.planner.plan import make_plan
 from tests.support.checkpoints import (
     TOLERANCE,

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from splitserve.kvcache.spec import CacheGroup, CacheSpec
 from splitserve.kvtransfer.mapping import plan_reads
 from splitserve.kvtransfer.transport import TransferError
 from splitserve.layout import Layout, Place
-from splitserve.model.cache_spec import CacheGroup, CacheSpec
 
 LAYERS, POOL_BLOCKS = 61, 12
 SPEC = CacheSpec(

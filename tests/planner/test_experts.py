@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from splitserve.errors import UserError
-from splitserve.model.families import read_config
-from splitserve.model.feed_forward import Copies
+from splitserve.models.layers.feed_forward import Copies
+from splitserve.models.registry import read_config
 from splitserve.planner.expert_load import read_expert_load
 from splitserve.planner.experts import group_loads, place_experts, slots_per_group
 

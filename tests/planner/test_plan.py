@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from splitserve.config import Options
 from splitserve.errors import UserError
 from splitserve.layout import Layout
-from splitserve.model.families import read_config
+from splitserve.models.registry import read_config
 from splitserve.planner.devices import GIB, Device, parse_memory
-from splitserve.planner.options import Options
 from splitserve.planner.plan import make_plan
 from splitserve.planner.stages import balance_stages
 from tests.support.checkpoints import FP8_SETTINGS

@@ -10,7 +10,7 @@ import pytest
 
 from splitserve.bench.datasets import Arrival, read_trace
 from splitserve.bench.routing import replay
-from splitserve.blocks import BlockHashes
+from splitserve.kvcache.blocks import BlockHashes
 from splitserve.router.placement import Placer
 from splitserve.router.store import Member, MemoryStore
 from splitserve.v1.common_pb2 import BlockCounts
@@ -153,7 +153,7 @@ def test_r5_block_hashes_depend_on_prefix_and_salt_but_not_on_the_process():
     hashes = BlockHashes(4, "salt").of(tokens)
     assert not set(hashes) & set(BlockHashes(4, "pepper").of(tokens))
     assert BlockHashes(4, "salt").of([9, *tokens[1:]])[1] != hashes[1]
-    code = f"from splitserve.blocks import *; print(BlockHashes(4, 'salt').of({tokens}))"
+    code = f"from splitserve.kvcache.blocks import *; print(BlockHashes(4, 'salt').of({tokens}))"
     env = os.environ | {"PYTHONHASHSEED": "123"}
     assert (
         subprocess.check_output([sys.executable, "-c", code], env=env, text=True) == f"{hashes}\n"

@@ -4,18 +4,18 @@ import contextlib
 
 import torch
 
-from splitserve.blocks import BlockHashes
-from splitserve.engine.block_pool import BlockPool
-from splitserve.engine.device_runner import DeviceRunner
-from splitserve.engine.graphs import DecodeGraphs, capture_on
-from splitserve.engine.sampling import Sampling
+from splitserve.checkpoint.weights import CheckpointReader
+from splitserve.engine.sampling_params import Sampling
 from splitserve.engine.scheduler import Limits, Scheduler
 from splitserve.engine.sequence import Sequence
-from splitserve.engine.variants import list_variants
+from splitserve.executor.device_runner import DeviceRunner
+from splitserve.executor.graphs import DecodeGraphs, capture_on
+from splitserve.executor.variants import list_variants
+from splitserve.kvcache.block_pool import BlockPool
+from splitserve.kvcache.blocks import BlockHashes
+from splitserve.kvcache.storage import KvCache
 from splitserve.layout import Place
-from splitserve.model.assemble import whole_model
-from splitserve.model.cache import KvCache
-from splitserve.model.weights import CheckpointReader
+from splitserve.models.build import whole_model
 
 BLOCKS = 32
 

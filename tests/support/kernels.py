@@ -4,8 +4,8 @@ import random
 
 import torch
 
-from splitserve.engine.batches import make_pages
 from splitserve.engine.sequence import Chunk
+from splitserve.executor.batches import make_pages
 from splitserve.kernels.formats import fp8_entry_bytes
 from splitserve.kernels.fp8 import FP8, Fp8Matrix, encode_entries
 from splitserve.kernels.gate import Gate

@@ -4,15 +4,15 @@ import dataclasses
 
 import torch
 
-from splitserve.engine.runner import Runner
+from splitserve.checkpoint.folder import open_checkpoint
+from splitserve.checkpoint.weights import CheckpointReader
 from splitserve.engine.sequence import Chunk
+from splitserve.executor.runner import Runner
 from splitserve.kernels.select import select_kernels
-from splitserve.model.assemble import whole_model
-from splitserve.model.batch import Round
-from splitserve.model.cache import KvCache
-from splitserve.model.checkpoint import open_checkpoint
-from splitserve.model.families import read_config
-from splitserve.model.weights import CheckpointReader
+from splitserve.kvcache.storage import KvCache
+from splitserve.models.batch import Round
+from splitserve.models.build import whole_model
+from splitserve.models.registry import read_config
 
 
 def load(

@@ -11,7 +11,7 @@ import grpc
 import pytest
 import redis
 
-from splitserve.messages import to_json
+from splitserve.rpc.messages import to_json
 from splitserve.v1.router_pb2 import StatusRequest
 from splitserve.v1.router_pb2_grpc import RouterStub
 from tests.support.cluster import Client, Faults, Service, wait_for

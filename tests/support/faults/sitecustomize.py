@@ -19,7 +19,7 @@ def is_on(fault):
 
 
 def fill_caches_with_nan():
-    from splitserve.model.cache import KvCache
+    from splitserve.kvcache.storage import KvCache
 
     create = KvCache.__init__
 
@@ -33,7 +33,7 @@ def fill_caches_with_nan():
 def corrupt_announced_blocks():
     import torch
 
-    from splitserve.engine.runner import Runner
+    from splitserve.executor.runner import Runner
 
     checksums = Runner.checksums
 
@@ -50,7 +50,7 @@ def corrupt_announced_blocks():
 
 
 def disturb_steps():
-    from splitserve.engine.runner import Runner
+    from splitserve.executor.runner import Runner
 
     start = Runner.start
 
@@ -68,7 +68,7 @@ def disturb_steps():
 
 def follow_scripts():
     """A random model says nothing worth parsing, so a test can dictate its tokens, by seed."""
-    from splitserve.engine import runner
+    from splitserve.executor import runner
 
     sample = runner.sample
 
@@ -84,7 +84,7 @@ def follow_scripts():
 
 
 def hang_event_loops():
-    from splitserve import rpc
+    from splitserve.rpc import server as rpc
 
     send = rpc.send
 

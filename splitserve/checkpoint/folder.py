@@ -1,0 +1,162 @@
+"""A checkpoint folder, checked against its config from the files' headers alone."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import groupby
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from splitserve.errors import UserError
+from splitserve.jsonfile import read_json_object
+from splitserve.kernels.formats import FP4_BLOCK, FP8_BLOCK, ceil_div
+from splitserve.models.config import ModelConfig
+from splitserve.models.registry import read_config
+from splitserve.models.tensors import expected_tensors, is_table, may_be_fp4, may_be_fp8
+
+INDEX_FILE = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+
+_FLOAT_TYPES = ("BF16", "F16", "F32")
+_FP8, _FP4_PAIRS, _EXPONENTS = "F8_E4M3", ("I8", "U8"), ("F8_E8M0", "U8")
+_FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
+_HASH_WHOLE_BELOW = 4 << 30
+_SAMPLE_BYTES = 4096
+_READ_BYTES = 1 << 20
+_REMEDY = "Download or copy the checkpoint again."
+
+_Forms = dict[str, tuple[tuple[int, ...], tuple[str, ...]]]
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    file: Path
+    dtype: str
+    shape: tuple[int, ...]
+    start: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    config: ModelConfig
+    tensors: dict[str, StoredTensor]  # only those that the model reads
+
+    @property
+    def size(self) -> int:
+        return sum(tensor.size for tensor in self.tensors.values())
+
+    def fingerprint(self) -> str:
+        """Tells weights apart, however they are sharded. Large checkpoints are sampled."""
+        import xxhash  # which `make gpu-check` does without
+
+        whole = self.size < _HASH_WHOLE_BELOW
+        total = 0
+        by_place = sorted(self.tensors.items(), key=lambda item: (item[1].file, item[1].start))
+        for path, tensors in groupby(by_place, key=lambda item: item[1].file):
+            with path.open("rb", buffering=0) as file:
+                for name, tensor in tensors:
+                    digest = xxhash.xxh3_64(f"{name} {tensor.dtype}".encode())
+                    length = _READ_BYTES if whole else _SAMPLE_BYTES
+                    step = length if whole else max(length, tensor.size // 2)
+                    for offset in range(0, tensor.size, step):
+                        file.seek(tensor.start + offset)
+                        digest.update(file.read(min(length, tensor.size - offset)))
+                    total ^= digest.intdigest()
+        return f"{total:016x}"
+
+
+def open_checkpoint(folder: Path, config: ModelConfig | None = None) -> Checkpoint:
+    config = config or read_config(folder / "config.json")
+    stored = dict(_by_our_names(folder, config))
+    expected: _Forms = {}
+    for name, shape in expected_tensors(config).items():
+        expected |= _forms(name, shape, stored[name].dtype if name in stored else "")
+    if missing := [name for name in expected if name not in stored]:
+        more = f" and {len(missing) - 1} more tensors" if len(missing) > 1 else ""
+        raise UserError(f"{folder} is incomplete: it lacks {missing[0]}{more}. {_REMEDY}")
+    for name, (shape, types) in expected.items():
+        tensor = stored[name]
+        if tensor.shape != shape:
+            raise UserError(
+                f"{tensor.file} holds {name} with shape {list(tensor.shape)}, but config.json "
+                f"calls for {list(shape)}. Use the config that came with these weights."
+            )
+        if tensor.dtype not in types:
+            raise UserError(
+                f"{tensor.file} holds {name} as {tensor.dtype}; the supported types are "
+                f"{', '.join(types)} and, for projections, {_FP8}."
+            )
+    # The files know their own types and layers better than the config does.
+    has_mtp = f"model.layers.{config.num_hidden_layers}.eh_proj.weight" in stored
+    config = replace(
+        config,
+        dtype="bfloat16" if stored["model.embed_tokens.weight"].dtype == "BF16" else "float32",
+        is_fp8=any(types == (_FP8,) for _, types in expected.values()),
+        has_fp4_experts=any(types == _FP4_PAIRS for _, types in expected.values()),
+        num_nextn_predict_layers=config.num_nextn_predict_layers * has_mtp,
+    )
+    return Checkpoint(folder, config, {name: stored[name] for name in expected})
+
+
+def _forms(name: str, shape: tuple[int, ...], dtype: str) -> _Forms:
+    """The shapes and types that a tensor stored as `dtype`, and any scales of it, must have."""
+    if dtype == _FP8 and may_be_fp8(name):
+        blocks = tuple(ceil_div(size, FP8_BLOCK) for size in shape)
+        return {name: (shape, (_FP8,)), f"{name}_scale_inv": (blocks, _FLOAT_TYPES + _EXPONENTS)}
+    if dtype in _FP4_PAIRS and may_be_fp4(name) and shape[1] % FP4_BLOCK == 0:
+        pairs, runs = ((shape[0], shape[1] // run) for run in (2, FP4_BLOCK))
+        return {name: (pairs, _FP4_PAIRS), f"{name}_scale_inv": (runs, _EXPONENTS)}
+    return {name: (shape, ("I32", "I64") if is_table(name) else _FLOAT_TYPES)}
+
+
+def _by_our_names(folder: Path, config: ModelConfig) -> Iterator[tuple[str, StoredTensor]]:
+    """Experts that were saved in one tensor come apart."""
+    renames = [(re.compile(pattern), ours) for pattern, ours in config.RENAMES]
+    for path in weight_files(folder):
+        for name, tensor in read_header(path).items():
+            for pattern, ours in renames:
+                name = pattern.sub(ours, name)
+            if not (fused := _FUSED.fullmatch(name)) or len(tensor.shape) != 3 or not tensor.size:
+                yield name, tensor
+                continue
+            kinds, (experts, rows, columns) = fused[2].split("_"), tensor.shape
+            size, shape = tensor.size // (experts * len(kinds)), (rows // len(kinds), columns)
+            for i in range(experts * len(kinds)):
+                own = f"{fused[1]}.{i // len(kinds)}.{kinds[i % len(kinds)]}_proj.weight"
+                yield own, StoredTensor(path, tensor.dtype, shape, tensor.start + i * size, size)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    index = folder / INDEX_FILE
+    if not index.exists():
+        return [folder / SINGLE_FILE]
+    weight_map = read_json_object(index).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise UserError(f"{index} is damaged: it has no weight_map. {_REMEDY}")
+    return [folder / name for name in sorted(set(map(str, weight_map.values())))]
+
+
+def read_header(path: Path) -> dict[str, StoredTensor]:
+    if not path.is_file():
+        remedy = _REMEDY
+        if any(path.parent.glob("*.bin")):
+            remedy = "Pickled .bin weights can run code and are not read: convert to safetensors."
+        raise UserError(f"{path} is missing. {remedy}")
+    try:
+        with path.open("rb") as file, safe_open(path, "numpy"):  # checks the header and the length
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(length))
+    except (SafetensorError, ValueError) as error:
+        raise UserError(f"{path} is damaged or cut short ({error}). {_REMEDY}") from None
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror or error}.") from None
+    header.pop("__metadata__", None)
+    return {
+        name: StoredTensor(path, entry["dtype"], tuple(entry["shape"]), 8 + length + a, b - a)
+        for name, entry in header.items()
+        for a, b in [entry["data_offsets"]]
+    }

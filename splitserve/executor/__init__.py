@@ -1,0 +1,1 @@
+"""Runs steps on the ranks of a replica, with torch."""

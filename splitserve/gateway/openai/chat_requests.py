@@ -1,0 +1,141 @@
+"""The request bodies that have messages."""
+
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import AliasChoices, Field
+
+from splitserve.gateway.errors import ApiError
+from splitserve.gateway.openai.requests import Body, GenerationBody, Int32, to_text
+from splitserve.v1.router_pb2 import ChatMessage, GenerateRequest
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+class CalledFunction(Body):
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+
+class ToolCall(Body):
+    id: str = ""
+    function: CalledFunction
+
+
+class Message(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: list[TextPart] | str = ""
+    name: str | None = None
+    tool_calls: list[ToolCall] = []
+    tool_call_id: str = ""
+    reasoning_content: str = ""
+    prefix: bool = False  # DeepSeek's way to ask that it be continued
+
+    @pydantic.field_validator("content", mode="wrap")
+    @classmethod
+    def _only_text(cls, content: Any, check: pydantic.ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return check(content)
+        except pydantic.ValidationError:
+            raise ValueError(
+                "should be a string or text parts; other kinds are not supported"
+            ) from None
+
+    @pydantic.model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise ValueError(f"a {self.role} message needs content")
+        return self
+
+    def to_grpc(self) -> ChatMessage:
+        content = self.content
+        message = ChatMessage(
+            role=self.role,
+            content=content if isinstance(content, str) else "\n".join(p.text for p in content),
+            name=self.name,
+            tool_call_id=self.tool_call_id,
+            reasoning=self.reasoning_content,
+        )
+        for call in self.tool_calls:
+            given = call.function.arguments
+            text = given if isinstance(given, str) else to_text(given)
+            message.tool_calls.add(id=call.id, name=call.function.name, arguments=text)
+        return message
+
+
+class Function(Body):
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] = {}
+
+
+class Tool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Conversation(Body):
+    messages: list[Message] = []
+    tools: list[Tool] = []
+    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+
+    def add_to(self, request: GenerateRequest) -> GenerateRequest:
+        request.messages.extend(message.to_grpc() for message in self.messages)
+        for tool in (tool.function for tool in self.tools):
+            schema = to_text(tool.parameters)
+            request.tools.add(name=tool.name, description=tool.description, parameters_json=schema)
+        if isinstance(self.tool_choice, Tool):
+            request.tool_choice, request.required_tool = "required", self.tool_choice.function.name
+        else:
+            request.tool_choice = self.tool_choice
+        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
+        request.chat_template_kwargs_json = to_text(effort | self.chat_template_kwargs)
+        is_prefix = bool(self.messages) and self.messages[-1].prefix
+        request.continue_final_message = self.continue_final_message or is_prefix
+        if self.add_generation_prompt is not None:
+            request.add_generation_prompt = self.add_generation_prompt
+        return request
+
+
+class ChatBody(GenerationBody, Conversation):
+    messages: Annotated[list[Message], Field(min_length=1)]
+    logprobs: bool = False
+    top_logprobs: Int32 = 0
+    parallel_tool_calls: bool = True
+    thinking_token_budget: Int32 | None = Field(
+        None, validation_alias=AliasChoices("thinking_token_budget", "thinking_budget")
+    )
+    echo: bool = False
+
+    def to_grpc(self) -> list[GenerateRequest]:
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
+        if self.echo:
+            raise ApiError(400, "echo is not supported in chats, only in completions.", "echo")
+        request = self.add_to(super().to_grpc()[0])
+        request.single_tool_call = not self.parallel_tool_calls
+        if self.thinking_token_budget is not None:
+            request.thinking_token_budget = self.thinking_token_budget
+        if self.logprobs:
+            request.logprobs = self.top_logprobs
+        return [request]
+
+
+class TokenizeBody(Conversation):
+    model: str = ""
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+
+    def to_grpc(self) -> GenerateRequest:
+        return self.add_to(
+            GenerateRequest(
+                model=self.model, prompt=self.prompt, add_special_tokens=self.add_special_tokens
+            )
+        )

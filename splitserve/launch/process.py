@@ -1,0 +1,113 @@
+"""Runs one service as a process, started by a person or by the launcher."""
+
+import asyncio
+import contextlib
+import ctypes
+import json
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Coroutine
+from typing import Any, NoReturn
+
+import uvloop
+
+from splitserve.errors import UserError
+from splitserve.launch.progress import LoadingBars
+from splitserve.rpc.lifecycle import Listener
+from splitserve.rpc.network import allow_many_connections
+
+log = logging.getLogger(__name__)
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Process:
+    def on_terminate(self, wind_down: Callable[[], None]) -> None:
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, wind_down)
+
+    def leave(self) -> NoReturn:
+        _exit(0)
+
+
+class Terminal(Process):
+    def __init__(self) -> None:
+        self._bars = LoadingBars()
+
+    def progress(self, fraction: float) -> None:
+        self._bars.show("weights", fraction)
+
+    def ready(self, address: str, summary: str) -> None:
+        self._bars.close()
+        log.info("Ready at %s (%s)", address, summary)
+
+    def abort(self, message: str) -> NoReturn:
+        self._bars.close()
+        print(f"Error: {message}", file=sys.stderr)
+        _exit(1)
+
+
+class LauncherLink(Process):
+    """Reports to the launcher in lines of JSON, and ends this process when the launcher ends."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._percent = -1
+        if sys.platform == "linux":  # works even while this process is stopped or stuck
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        threading.Thread(target=self._exit_with_launcher, daemon=True).start()
+
+    def progress(self, fraction: float) -> None:
+        if (percent := int(fraction * 100)) != self._percent:
+            self._percent = percent
+            self._send(progress=fraction)
+
+    def ready(self, address: str, summary: str) -> None:
+        self._send(address=address, summary=summary)
+
+    def abort(self, message: str) -> NoReturn:
+        self._send(error=message)
+        _exit(1)
+
+    def _send(self, **message: Any) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.sendall(json.dumps(message).encode() + b"\n")
+
+    def _exit_with_launcher(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.recv(1)
+        _exit(1)
+
+
+def run_service(
+    serve: Callable[[Listener], Coroutine[Any, Any, None]], launcher_fd: int | None
+) -> NoReturn:
+    listener = Terminal() if launcher_fd is None else LauncherLink(launcher_fd)
+
+    async def main() -> NoReturn:
+        try:
+            await serve(listener)
+        except UserError as error:
+            listener.abort(str(error))
+        except Exception:
+            traceback.print_exc()
+        _exit(1)
+
+    allow_many_connections()
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, lambda *_: _exit(0))
+    uvloop.run(main())
+    _exit(1)
+
+
+def _exit(code: int) -> NoReturn:
+    """Skips Python's shutdown, which would wait for a model step or a load to finish."""
+    if sys.stderr.isatty():
+        sys.stderr.write("\x1b[?25h")  # a progress bar hides the cursor
+    with contextlib.suppress(OSError, RuntimeError):
+        sys.stderr.flush()
+    os._exit(code)

@@ -1,0 +1,1 @@
+"""One folder for each model family, and `layers` for what they share."""

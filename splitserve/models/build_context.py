@@ -1,0 +1,40 @@
+"""What layers are built from."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from splitserve.checkpoint.weights import WeightReader
+from splitserve.distributed.collectives import Collectives
+from splitserve.kernels.fp8 import Matrix
+from splitserve.kernels.interface import Kernels
+from splitserve.models.config import ModelConfig
+from splitserve.models.shard import Share
+
+
+@dataclass
+class Parts:
+    """Everything that a layer keeps passes through here, and is counted against the plan."""
+
+    config: ModelConfig
+    share: Share
+    kernels: Kernels[Any]
+    collectives: Collectives
+    read: WeightReader
+    weight_bytes: int = 0
+
+    def pack(self, matrices: Iterable[Matrix], groups: int = 1, gated: bool = False) -> Any:
+        limit = self.config.swiglu_limit if gated else math.inf
+        weight = self.kernels.pack(matrices, groups, gated, limit)
+        self.weight_bytes += self.kernels.weight_bytes(weight)
+        return weight
+
+    def keep(self, tensor: Tensor) -> Tensor:
+        self.weight_bytes += tensor.nbytes
+        return tensor.to(self.kernels.device)
+
+    def vector(self, name: str) -> Tensor:
+        return self.keep(self.read.vector(name))

@@ -1,0 +1,58 @@
+"""DeepSeek-V3.2: latent attention on the tokens that an indexer selects."""
+
+from dataclasses import dataclass, replace
+
+from splitserve.kernels.formats import INDEX_SCORES
+from splitserve.kvcache.spec import ELEMENT_BYTES, CacheDType, CacheGroup, CacheSpec, DType
+from splitserve.models.config import MatrixBytes, Shapes
+from splitserve.models.deepseek_v3.config import LatentConfig
+from splitserve.planner.devices import Device
+
+NUMBERS_PER_SLOT = 16  # while a list of entries is turned into slots
+
+
+def selection_scratch(device: Device) -> int:
+    return 8 * INDEX_SCORES * device.is_gpu  # one batch of scores, while the next is made
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseConfig(LatentConfig):
+    q_lora_rank: int
+    index_n_heads: int
+    index_head_dim: int
+    index_topk: int
+
+    def own_tensors(self, layer: int) -> Shapes:
+        heads, width = self.index_n_heads, self.index_head_dim
+        indexer: Shapes = {
+            "wq_b.weight": (heads * width, self.q_lora_rank),
+            "wk.weight": (width, self.hidden_size),
+            "k_norm.weight": (width,),
+            "k_norm.bias": (width,),
+            "weights_proj.weight": (heads, self.hidden_size),
+        }
+        return super().own_tensors(layer) | {
+            f"self_attn.indexer.{n}": s for n, s in indexer.items()
+        }
+
+    def own_bytes(self, layer: int, tp: int, matrix: MatrixBytes) -> int:
+        heads, width, hidden = self.index_n_heads, self.index_head_dim, self.hidden_size
+        indexer = matrix(heads * width, self.q_lora_rank) + matrix(width, hidden) + 8 * width
+        return (
+            super().own_bytes(layer, tp, matrix) + indexer + matrix(heads, hidden, quantised=False)
+        )
+
+    def own_activations(self, tp: int, context: int) -> int:
+        indexer = 6 * self.index_n_heads * self.index_head_dim + NUMBERS_PER_SLOT * self.index_topk
+        return super().own_activations(tp, context) + indexer
+
+    def attention_scratch(self, tp: int, tokens: int, device: Device, element_bytes: int) -> int:
+        dense = super().attention_scratch(tp, tokens, device, element_bytes)
+        return dense + selection_scratch(device)
+
+    def cache_spec(self, dtype: CacheDType, block_size: int) -> CacheSpec:
+        spec = super().cache_spec(dtype, block_size)
+        own: DType = "bfloat16" if dtype == "fp8" else dtype
+        size = self.index_head_dim * ELEMENT_BYTES[own]
+        keys = CacheGroup("index", range(self.layer_count), own, size)
+        return replace(spec, groups=(*spec.groups, keys))

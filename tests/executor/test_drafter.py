@@ -1,0 +1,78 @@
+"""Drafts, in this process."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from splitserve.engine.prompt_lookup import Lookup
+from splitserve.engine.sampling_params import Sampling
+from splitserve.engine.scheduler import Limits, Scheduler
+from splitserve.engine.sequence import Sequence
+from splitserve.executor.drafter import Drafter
+from splitserve.kvcache.block_pool import BlockPool
+from splitserve.kvcache.blocks import BlockHashes
+from tests.support.cluster import random_prompt
+from tests.support.families import reference_drafts, with_mtp
+from tests.support.models import load
+
+SAMPLINGS = [
+    {},
+    {"temperature": 0.7, "seed": 5, "top_p": 0.9},
+    {"temperature": 1.0, "repetition_penalty": 1.3, "frequency_penalty": 0.5},
+    {"stop_tokens": frozenset(range(0, 400, 3)), "min_tokens": 6},
+]
+
+
+class Engine:
+    def __init__(self, model, drafts):
+        self.runner = load(model, uses_mtp=drafts > 0)
+        if drafts:
+            self.runner.drafter = Drafter(self.runner, drafts, 40)
+        limits = Limits(16, 8, 40, draft_tokens=drafts, model_drafts=True)
+        self.scheduler = Scheduler(BlockPool(64), limits)
+
+    def run(self, prompts, samplings):
+        sequences = [
+            Sequence(list(prompt), BlockHashes(16, lookahead=1), Sampling(24, **asked), len(prompt))
+            for prompt, asked in zip(prompts, samplings, strict=True)
+        ]
+        self.scheduler.waiting.extend(sequences)
+        while step := self.scheduler.schedule():
+            self.scheduler.update(step, self.runner.run(step.chunks))
+        return sequences
+
+
+def test_drafts_are_transformers_cold_cached_and_after_a_fork_at_a_blocks_end(tmp_path):
+    model, donor = with_mtp(tmp_path)
+    engine, prompt = Engine(model, 3), random_prompt(70, "mtp")
+    for own, hit in [(prompt, 0), (prompt, 64), ([*prompt[:48], 7, 8], 32)]:
+        (sequence,) = engine.run([own], [{}])
+        assert sequence.cached_tokens == hit
+        for made, token in enumerate(sequence.unsent[:12], len(own) + 1):
+            expected = reference_drafts(model, donor, sequence.tokens[:made], 3)
+            assert token.drafts and list(token.drafts) == expected[: len(token.drafts)]
+
+
+@pytest.mark.parametrize(("drafts", "least", "most"), [("wrong", 0, 0), ("right", 0.5, 0.99)])
+def test_answers_are_the_same_whatever_the_drafts(tmp_path, drafts, least, most):
+    model, prompts = with_mtp(tmp_path, drafts)[0], [random_prompt(n, 0) for n in (1, 15, 50, 33)]
+    plain, drafting = Engine(model, 0), Engine(model, 3)
+    answers = [[(s.tokens, s.finish) for s in e.run(prompts, SAMPLINGS)] for e in (plain, drafting)]
+    assert answers[0] == answers[1]
+    drafting = Engine(model, 3)
+    drafting.run(prompts, [{}] * 4)
+    assert least <= drafting.scheduler.accepted_tokens / drafting.scheduler.drafted_tokens <= most
+
+
+@given(st.lists(st.sampled_from([0, 1, 256, 65536]), min_size=1, max_size=30))
+def test_lookup_continues_the_latest_of_the_longest_matches(tokens):
+    lookup = Lookup()
+    for end in range(1, len(tokens) + 1):
+        known = tokens[:end]
+        ends = (
+            i
+            for n in (4, 3, 2)
+            for i in range(end - 1, n - 1, -1)
+            if known[i - n : i] == known[-n:]
+        )
+        assert lookup.draft(known, 3) == (known[next(ends, end) :] * 3)[:3]

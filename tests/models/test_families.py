@@ -1,0 +1,112 @@
+"""The model against transformers, for each way that a config can differ."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from splitserve.models.registry import read_config
+from tests.support.checkpoints import (
+    TOLERANCE,
+    edit_config,
+    make_checkpoint,
+    reference_logprobs,
+    yarn,
+)
+from tests.support.cluster import random_prompt
+from tests.support.models import load, logprobs_in_chunks
+
+CHUNKS = [70, 1, 1, 3, 64, 1]
+TOKENS = random_prompt(sum(CHUNKS), 0)
+
+
+def longrope(original):
+    return {
+        "rope_type": "longrope", "rope_theta": 10000.0, "factor": 4.0,
+        "original_max_position_embeddings": original,
+        "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
+        "long_factor": [1.0, 2.0, 3.0, 4.0, 5.0, 6.0],
+    }  # fmt: skip
+
+
+VARIANTS = {
+    "v3": {},
+    "v2": {"kind": "v2"},
+    "v2 with q-LoRA and a group-limited gate": {
+        "kind": "v2", "q_lora_rank": 24, "topk_method": "group_limited_greedy", "n_group": 4,
+        "topk_group": 2, "num_experts_per_tok": 3, "routed_scaling_factor": 4.0,
+    },
+    "v3 without q-LoRA or normalised weights": {"q_lora_rank": None, "norm_topk_prob": False},
+    "plain rope": {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
+    "yarn that scales rope and softmax apart": {"rope_parameters": yarn(1.3, 0.5)},
+    "longrope, short": {"rope_parameters": longrope(256), "max_position_embeddings": 1024},
+    "rope in halves": {"rope_interleave": False},
+    "rope in halves without q-LoRA": {"rope_interleave": False, "q_lora_rank": None},
+    "tied head and a large eps": {"tie_word_embeddings": True, "rms_norm_eps": 1e-2},
+    **{kind: {"kind": kind} for kind in ("v3.2", "v4", "llama", "qwen2", "granite")},
+    "float32 files": {"stored": torch.float32},
+    "float16 files": {"stored": torch.float16},
+}  # fmt: skip
+
+
+def error(runner, folder):
+    served = logprobs_in_chunks(runner, TOKENS, CHUNKS)
+    return (served - reference_logprobs(folder, TOKENS)).abs()
+
+
+@pytest.mark.parametrize("changes", VARIANTS.values(), ids=VARIANTS)
+def test_both_backends_match_transformers(tmp_path, changes):
+    make_checkpoint(tmp_path, **changes)
+    for backend in ("native", "reference"):
+        assert error(load(tmp_path, backend), tmp_path).max() <= TOLERANCE, backend
+
+
+def test_those_chunks_use_both_forms_of_attention(checkpoints):
+    model = load(checkpoints["v3"]).model
+    assert [model.absorbs(70, 70), model.absorbs(3, 75), model.absorbs(64, 139)] == [0, 1, 0]
+
+
+def test_longrope_uses_its_long_factors_only_when_asked_for_a_long_context(tmp_path):
+    make_checkpoint(tmp_path, rope_parameters=longrope(64), max_position_embeddings=256)
+    assert read_config(tmp_path / "config.json").context_length(None) == 64
+    assert error(load(tmp_path, max_model_len=256), tmp_path).max() <= TOLERANCE
+
+
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_bfloat16_stays_near_float32(checkpoints, backend):
+    gaps = error(load(checkpoints["v2"], backend, "bfloat16"), checkpoints["v2"])
+    assert gaps.max() > TOLERANCE and gaps.median() < 0.05
+
+
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_s3_fp8_with_ragged_blocks_matches_its_expanded_copy(fp8_checkpoints, backend):
+    fp8, expanded = fp8_checkpoints
+    assert error(load(fp8, backend), expanded).max() <= TOLERANCE
+
+
+def test_fp8_linear_weights_take_about_half_the_memory_of_bfloat16(fp8_checkpoints):
+    embedding_and_head = 2 * 400 * 320 * 2
+    fp8, bf16 = (
+        load(folder, dtype="bfloat16").model.weight_bytes - embedding_and_head
+        for folder in fp8_checkpoints
+    )
+    assert 0.5 < fp8 / bf16 < 0.55
+
+
+def test_an_fp8_cache_stays_near_float32_on_both_backends(checkpoints):
+    for backend in ("native", "reference"):
+        gaps = error(load(checkpoints["v2"], backend, cache_dtype="fp8"), checkpoints["v2"])
+        assert TOLERANCE < gaps.median() < 0.15
+
+
+def test_the_published_spelling_of_a_config_means_the_same(checkpoints, tmp_path):
+    folder = shutil.copytree(checkpoints["v3"], tmp_path / "published")
+    rope = json.loads((folder / "config.json").read_text())["rope_parameters"]
+    rope["type"], theta = rope.pop("rope_type"), rope.pop("rope_theta")
+    edit_config(
+        folder, rope_parameters=None, rope_scaling=rope, rope_theta=theta, scoring_func="sigmoid",
+        topk_method="noaux_tc", num_nextn_predict_layers=1, auto_map={"AutoModel": "evil.Model"},
+    )  # fmt: skip
+    (folder / "evil.py").write_text("raise SystemExit('code from the checkpoint ran')")
+    assert error(load(folder), checkpoints["v3"]).max() <= TOLERANCE
