@@ -17,7 +17,7 @@ _REPLAYED_ROWS = 4
 
 
 @dataclass(frozen=True)
-class Options:
+class EngineConfig:
     dtype: DTypeChoice = "auto"
     kv_cache_dtype: CacheDTypeChoice = "auto"
     kv_cache_tokens: int | None = None

@@ -63,7 +63,7 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Place:
+class RankCoords:
     """A rank's coordinates. Neighbours share the most: a replica's ranks, then a stage's."""
 
     layout: Layout = Layout()

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from splitserve.engine.sequence import Chunk
-from splitserve.executor.batches import make_pages
+from splitserve.executor.batches import make_attention_metadata
 from splitserve.kernels.formats import FP8_BLOCK, ceil_div
 from splitserve.kernels.fp8 import FP8, Fp8Matrix, Matrix, encode_entries
 from splitserve.kernels.gate import Gate
 from splitserve.kernels.gpu.backend import TritonKernels
-from splitserve.kernels.interface import Kernels, Pages
+from splitserve.kernels.interface import AttentionMetadata, Kernels
 from splitserve.kvcache.blocks import blocks_for
 
 _BLOCK = 16
@@ -72,21 +72,23 @@ class R1Cases:
             for _ in range(groups)
         ]
 
-    def _paged(self, count: int, queries: int, context: int, is_fp8: bool) -> tuple[Tensor, Pages]:
+    def _paged(
+        self, count: int, queries: int, context: int, is_fp8: bool
+    ) -> tuple[Tensor, AttentionMetadata]:
         tables = torch.randperm(count * blocks_for(context, _BLOCK)).view(count, -1)
         entries = self._random(tables.numel() * _BLOCK, self._latent + 64)
         if is_fp8:
             entries = encode_entries(entries[:, : self._latent], entries[:, self._latent :])
         chunks = [Chunk([0] * queries, context - queries, row, None) for row in tables.tolist()]
-        return entries.unflatten(0, (-1, _BLOCK)), make_pages(chunks, self._device)
+        return entries.unflatten(0, (-1, _BLOCK)), make_attention_metadata(chunks, self._device)
 
     def _decode(self, heads: int, is_fp8: bool) -> Case:
         streams, context, latent = self._less(64), self._less(4096), self._latent
-        cache, pages = self._paged(streams, 1, context, is_fp8)
+        cache, metadata = self._paged(streams, 1, context, is_fp8)
         q = self._random(streams, heads, latent), self._random(streams, heads, 64)
         return Case(
             f"MLA decode, {heads} heads, {streams} x {context}{', FP8 cache' * is_fp8}",
-            lambda kernels: lambda: kernels.absorbed_attention(*q, cache, pages, 0.06),
+            lambda kernels: lambda: kernels.absorbed_attention(*q, cache, metadata, 0.06),
             cache.nbytes,
             2 * streams * heads * context * (2 * latent + 64),
             goal=0.8 if heads == 16 else None,  # with all heads, arithmetic is the limit
@@ -94,13 +96,13 @@ class R1Cases:
 
     def _prefill(self, queries: int, context: int) -> Case:
         queries, context, heads = self._less(queries), self._less(context), self._less(16)
-        cache, pages = self._paged(1, queries, context, False)
+        cache, metadata = self._paged(1, queries, context, False)
         q = self._random(queries, heads, 192)
         matrices = [self._matrices(heads, 128, self._latent, True) for _ in "kv"]
 
         def bind(kernels: Kernels[Any]) -> Call:
             keys, values = (kernels.pack(group, heads) for group in matrices)
-            return lambda: kernels.expanded_attention(q, keys, values, cache, pages, 0.06)
+            return lambda: kernels.expanded_attention(q, keys, values, cache, metadata, 0.06)
 
         work = queries * (context - queries // 2) * 320 + context * self._latent * 256
         name = f"Prefill attention, {queries} of {context}"
@@ -168,7 +170,7 @@ class R1Cases:
         yield Case(f"Gate, {self._less(64)} tokens", route, gate[0].nbytes)
         cache, _ = self._paged(1, 1, tokens, False)
         q, kv = self._random(tokens, 16, 192), self._random(tokens, latent + 64)
-        turns, slots = (
+        cos_sin, slots = (
             self._random(tokens, 32, 2).float(),
             torch.arange(tokens, device=self._device),
         )
@@ -177,7 +179,7 @@ class R1Cases:
             own = torch.zeros_like(cache)
 
             def call() -> Tensor:
-                kernels.rope_and_cache(q.clone(), kv, ones[:latent], 1e-6, turns, own, slots)
+                kernels.rope_and_cache(q.clone(), kv, ones[:latent], 1e-6, cos_sin, own, slots)
                 return own
 
             return call

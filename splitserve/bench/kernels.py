@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from splitserve.checkpoint.weights import WeightReader
-from splitserve.engine.sampling_params import Draw, Sampling
+from splitserve.engine.sampling_params import SampleRequest, SamplingParams
 from splitserve.engine.sequence import Chunk
-from splitserve.executor.runner import Runner
+from splitserve.executor.runner import ModelRunner
 from splitserve.kernels.cpu import library
 from splitserve.kernels.cpu.backend import CpuKernels, PackedWeight
 from splitserve.kernels.cpu.memory import allocate
@@ -115,19 +115,19 @@ def _chunks(workload: Workload, vocabulary: int, source: random.Random) -> list[
             [source.randrange(vocabulary) for _ in range(workload.new_tokens)],
             workload.context,
             list(range(i * blocks, (i + 1) * blocks)),
-            Draw(Sampling(max_tokens=1), length, length, []),
+            SampleRequest(SamplingParams(max_tokens=1), length, length, []),
         )
         for i in range(workload.sequences)
     ]
 
 
-def _runner(config: ModelConfig, kernels: Kernels[Any], read: WeightReader) -> Runner:
+def _runner(config: ModelConfig, kernels: Kernels[Any], read: WeightReader) -> ModelRunner:
     blocks = max(w.sequences * blocks_for(w.context + w.new_tokens, BLOCK_SIZE) for w in WORKLOADS)
     cache = KvCache(
         config.cache_spec("bfloat16", BLOCK_SIZE), range(config.num_hidden_layers), blocks
     )
     cache.memory.view(torch.bfloat16).normal_()
-    return Runner(whole_model(config, kernels, read, config.context_length(None)), cache)
+    return ModelRunner(whole_model(config, kernels, read, config.context_length(None)), cache)
 
 
 def measure(

@@ -21,7 +21,7 @@ from splitserve.engine.sampling_params import Token
 from splitserve.engine.scheduler import Limits, Scheduler
 from splitserve.engine.sequence import Chunk
 from splitserve.errors import UserError
-from splitserve.executor.replica_executor import Team
+from splitserve.executor.replica_executor import ReplicaExecutor
 from splitserve.kvcache.block_pool import BlockPool
 from splitserve.kvcache.blocks import blocks_for
 from splitserve.rpc.security import Security
@@ -70,7 +70,7 @@ async def _worker(
     most = streams * _CONTEXT
     engine = Engine(Scheduler(pool, Limits(_BLOCK_SIZE, streams, most, 1, most)), model)
     replica, sent = (
-        Replica(info, engine, cast(Team, model), text, security, (), "none"),
+        Replica(info, engine, cast(ReplicaExecutor, model), text, security, (), "none"),
         asdict(text),
     )
     add_decode_service(replica, server, 0)

@@ -5,10 +5,10 @@ from torch import Tensor
 
 from splitserve.checkpoint.weights import WeightReader
 from splitserve.models.config import ModelConfig, RopeConfig
-from splitserve.models.deepseek_v3.config import LatentConfig
+from splitserve.models.deepseek_v3.config import DeepseekV3Config
 from splitserve.models.tensors import expected_tensors
 
-BENCH_CONFIG = LatentConfig(
+BENCH_CONFIG = DeepseekV3Config(
     model_type="deepseek_v3",
     vocab_size=49152,
     hidden_size=1024,

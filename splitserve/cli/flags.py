@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
-from splitserve.config import CacheDTypeChoice, DraftChoice, DTypeChoice, Options
+from splitserve.config import CacheDTypeChoice, DraftChoice, DTypeChoice, EngineConfig
 from splitserve.errors import UserError
 from splitserve.router.policy import PolicyName
 from splitserve.rpc.security import Security
@@ -102,10 +102,10 @@ class MemoryFlags:
         DraftChoice, _engine("auto drafts with the MTP layer if there is one, else by lookup.")
     ] = "auto"
 
-    def options(self) -> Options:
+    def engine_config(self) -> EngineConfig:
         if 1 in (self.kv_cache_tokens, self.max_model_len):
             raise UserError("--kv-cache-tokens and --max-model-len must be at least 2.")
-        return Options(**vars(self))
+        return EngineConfig(**vars(self))
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from splitserve.cli import flags
 from splitserve.cli.flags import MemoryFlags, with_flag_groups
 from splitserve.errors import UserError
 from splitserve.kernels.gpu.targets import TARGETS, find_target
-from splitserve.layout import Layout, Place
+from splitserve.layout import Layout, RankCoords
 
 app = typer.Typer(help="Work with the GPU kernels.")
 
@@ -48,10 +48,12 @@ def compile_kernels(
     except ModuleNotFoundError as error:
         raise UserError(f"{error}. Install the version that the workers have.") from None
 
-    options = memory.options().for_worker("decode", on_gpus=True)
-    places = [Place(sizes, rank) for rank in range(sizes.stage_ranks)]
+    engine_config = memory.engine_config().for_worker("decode", on_gpus=True)
+    places = [RankCoords(sizes, rank) for rank in range(sizes.stage_ranks)]
     distinct = {(p.tp_index, p.rank % sizes.expert_slices): p for p in places}.values()
-    listed = {v: None for place in distinct for v in list_variants(config, place, options, card)}
+    listed = {
+        v: None for coords in distinct for v in list_variants(config, coords, engine_config, card)
+    }
     variants = sorted((v for v in listed if only in v.name), key=lambda variant: variant.name)
     if not variants:
         raise UserError(f"No variant has {only!r} in its name.")

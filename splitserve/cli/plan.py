@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from splitserve.cli.flags import MemoryFlags, with_flag_groups
 from splitserve.errors import UserError
-from splitserve.layout import Layout, Place
+from splitserve.layout import Layout, RankCoords
 from splitserve.planner.devices import Device, parse_memory, readable
 
 if TYPE_CHECKING:
@@ -48,14 +48,16 @@ def plan(
     config = read_config(find_config(model))
     plans, problems = [], []
     for role, layout in clusters:
-        options = memory.options().for_worker(role, device.is_gpu)
+        engine_config = memory.engine_config().for_worker(role, device.is_gpu)
         if not (problem := why_illegal(config, layout)):
-            plans.append((role, make_plan(config, layout, options, device)))
+            plans.append((role, make_plan(config, layout, engine_config, device)))
             problem = plans[-1][1].problem
         if problem:
-            problems.append(refusal(config, layout, options, lambda _: device, problem))
+            problems.append(refusal(config, layout, engine_config, lambda _: device, problem))
     problems = list(dict.fromkeys(problems))
-    spec = options.with_drafting(config).cache_spec(options.cache_dtype(config), options.block_size)
+    spec = engine_config.with_drafting(config).cache_spec(
+        engine_config.cache_dtype(config), engine_config.block_size
+    )
     report = {
         "parameters": count_parameters(config),
         "kv_bytes_per_token": spec.token_bytes,
@@ -84,7 +86,9 @@ def _describe(role: str, plan: "Plan") -> dict[str, Any]:
                 "layers": [rank.layers[0], rank.layers[-1]],
                 "weight_bytes": rank.weight_bytes,
                 "workspace_bytes": rank.workspace_bytes,
-                "graph_bytes": plan.footprint.graphs(Place(plan.layout, index)),  # of the workspace
+                "graph_bytes": plan.footprint.graphs(
+                    RankCoords(plan.layout, index)
+                ),  # of the workspace
                 "communication_bytes": rank.communication_bytes,
                 "kv_bytes": rank.block_bytes * plan.blocks + rank.window_bytes,
             }

@@ -8,7 +8,7 @@ from typer import Option
 from splitserve.cli import flags
 from splitserve.cli.flags import RouterFlags, ServiceFlags, with_flag_groups
 from splitserve.jsonfile import read_text
-from splitserve.rpc.lifecycle import Listener
+from splitserve.rpc.lifecycle import Supervisor
 
 
 @with_flag_groups
@@ -31,7 +31,7 @@ def router(
     from splitserve.router.serve import RouterSettings, serve_router
     from splitserve.router.service import RequestLimits
 
-    async def serve(listener: Listener) -> None:
+    async def serve(supervisor: Supervisor) -> None:
         overrides = ModelOverrides(routing.served_model_name, _template(routing.chat_template))
         settings = RouterSettings(
             host=host,
@@ -45,7 +45,7 @@ def router(
             security=service.start("router", api_key, ssl_ca_certs),
             inner_port=inner_port,
         )
-        await serve_router(settings, listener)
+        await serve_router(settings, supervisor)
 
     run_service(serve, launcher_fd)
 

@@ -91,7 +91,9 @@ def up(
     def check_layouts(config: ModelConfig) -> None:
         for (role, layout), gpus, (own, _) in zip(workers, dealt, shares, strict=True):
             machine = Host(sum(ranks), engine.threads, engine.kernels, gpus)
-            machine.plan(config, layout, own.options().for_worker(role, bool(gpus)), is_whole=True)
+            machine.plan(
+                config, layout, own.engine_config().for_worker(role, bool(gpus)), is_whole=True
+            )
 
     check_layouts(find_model(model, check_layouts)[1].config)  # downloads once, for all workers
 

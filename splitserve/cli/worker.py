@@ -11,7 +11,7 @@ from typer import Option
 from splitserve.cli import flags
 from splitserve.cli.flags import EngineFlags, MemoryFlags, ServiceFlags, VllmFlags, with_flag_groups
 from splitserve.layout import Layout
-from splitserve.rpc.lifecycle import Listener
+from splitserve.rpc.lifecycle import Supervisor
 from splitserve.rpc.security import Security
 from splitserve.worker.gpus import choose_gpus, deal
 from splitserve.worker.settings import Launch, Role, WorkerSettings
@@ -76,7 +76,7 @@ async def _serve(
     engine: EngineFlags,
     layout: Layout,
     security: Security,
-    listener: Listener,
+    supervisor: Supervisor,
 ) -> None:
     from splitserve.checkpoint.find import find_model
     from splitserve.launch.ranks import supervise_ranks
@@ -86,14 +86,14 @@ async def _serve(
     given = Launch.from_environment(layout)
     launch = given or Launch(0, layout.ranks, 0, layout.ranks)
     (gpus,) = deal(choose_gpus(engine.devices, engine.kernels), [launch.local_ranks])
-    options = memory.options().for_worker(role, bool(gpus))
+    engine_config = memory.engine_config().for_worker(role, bool(gpus))
     host = Host(
         max(worker.host_ranks or 1, launch.local_ranks), engine.threads, engine.kernels, gpus
     )
     plan_for = functools.partial(
         host.plan,
         layout=layout,
-        options=options,
+        engine_config=engine_config,
         is_whole=launch.local_ranks == launch.ranks,
     )
     name, checkpoint = find_model(worker.model, plan_for)
@@ -101,7 +101,7 @@ async def _serve(
     if layout.ranks > 1 and not given:
         own = sys.argv[sys.argv.index(role) + 1 :]
         arguments = [word for word in own if not word.startswith("--launcher-fd=")]
-        supervise_ranks(role, layout.ranks, arguments, listener)
+        supervise_ranks(role, layout.ranks, arguments, supervisor)
 
     from splitserve.decode.service import add_decode_service
     from splitserve.prefill.service import add_prefill_service
@@ -113,7 +113,7 @@ async def _serve(
         routers=routers,
         layout=layout,
         launch=launch,
-        options=options,
+        engine_config=engine_config,
         host=worker.host,
         grpc_port=worker.grpc_port,
         advertise_host=worker.advertise_host,
@@ -130,5 +130,5 @@ async def _serve(
         add_decode_service, local_prefill_tokens=engine.local_prefill_tokens
     )
     await serve_rank(
-        settings, checked, add_prefill_service if role == "prefill" else add_decode, listener
+        settings, checked, add_prefill_service if role == "prefill" else add_decode, supervisor
     )

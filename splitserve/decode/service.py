@@ -14,7 +14,7 @@ from urllib.parse import quote
 import grpc
 
 from splitserve.decode.guide import AnswerGuide, Vocabulary
-from splitserve.engine.sampling_params import Sampling, Token
+from splitserve.engine.sampling_params import SamplingParams, Token
 from splitserve.engine.sequence import Finish, Sequence, State
 from splitserve.errors import InvalidRequestError
 from splitserve.kvtransfer.reader import HandoffReader, Receipt
@@ -162,12 +162,12 @@ class DecodeService(DecodeServicer):
         return receipt
 
 
-def _sampling(message: decode_pb2.Sampling) -> Sampling:
+def _sampling(message: decode_pb2.Sampling) -> SamplingParams:
     fields = {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
     fields["stop_tokens"] = frozenset(message.stop_tokens)
     fields["logit_bias"] = dict(message.logit_bias)
     fields["logprobs"] = message.logprobs if message.HasField("logprobs") else None
-    return Sampling(**fields)
+    return SamplingParams(**fields)
 
 
 def _add_tokens(reply: DecodeReply, tokens: list[Token]) -> None:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from splitserve.layout import Place, split
+from splitserve.layout import RankCoords, split
 
 # A timeout cannot tell a slow load from a hang, or say whose it is. The watchdog does both.
 COLLECTIVE_TIME = timedelta(days=7)
@@ -23,13 +23,13 @@ class PeerLostError(Exception):
 class Collectives:
     """With one rank it needs no process group. Otherwise all ranks must create it together."""
 
-    def __init__(self, place: Place, device: torch.device) -> None:
-        self.place, self.device = place, device
+    def __init__(self, coords: RankCoords, device: torch.device) -> None:
+        self.coords, self.device = coords, device
         self.shares_logits = False  # with every tensor-parallel rank, so that each can sample
         # For the watchdog: a count that moves while the rank does, and what it is waiting in.
         self.pulse = 0
         self.waiting_in: str | None = None
-        layout = place.layout
+        layout = coords.layout
         self._tensor_group = _own_group(layout.tp)
         self._stage_group = _own_group(layout.stage_ranks) if layout.dp > 1 else None
         self._sending: Any = None
@@ -43,18 +43,18 @@ class Collectives:
 
     def gather_columns(self, x: Tensor, total: int) -> Tensor | None:
         """Joins the tensor-parallel ranks' shares of `total` columns, on the first of them."""
-        place, tp = self.place, self.place.layout.tp
+        coords, tp = self.coords, self.coords.layout.tp
         if tp == 1:
             return x
         widths = [len(split(total, tp, index)) for index in range(tp)]
         padded = torch.nn.functional.pad(x, (0, widths[0] - x.shape[1]))
-        is_receiver = self.shares_logits or place.tp_index == 0
+        is_receiver = self.shares_logits or coords.tp_index == 0
         shares = [torch.empty_like(padded) for _ in widths] if is_receiver else None
         with self._waiting("a gather"):
             if shares and self.shares_logits:
                 dist.all_gather(shares, padded, self._tensor_group)
             else:
-                dist.gather(padded, shares, place.rank - place.tp_index, self._tensor_group)
+                dist.gather(padded, shares, coords.rank - coords.tp_index, self._tensor_group)
         if shares is None:
             return None
         return torch.cat([share[:, :width] for share, width in zip(shares, widths, strict=True)], 1)
@@ -76,11 +76,11 @@ class Collectives:
         with self._waiting("a send to the next stage"):
             if self._sending:
                 self._sending.wait()
-            self._sending = dist.isend(x, self.place.rank + self.place.layout.stage_ranks)
+            self._sending = dist.isend(x, self.coords.rank + self.coords.layout.stage_ranks)
 
     def receive_from_previous_stage(self, x: Tensor) -> Tensor:
         with self._waiting("a receive from the previous stage"):
-            dist.recv(x, self.place.rank - self.place.layout.stage_ranks)
+            dist.recv(x, self.coords.rank - self.coords.layout.stage_ranks)
         return x
 
     def warm_up(self) -> None:
@@ -88,11 +88,11 @@ class Collectives:
         zeros = partial(torch.zeros, device=self.device)
         self.sum(zeros(1))
         if self._stage_group:
-            ranks = self.place.layout.stage_ranks
+            ranks = self.coords.layout.stage_ranks
             self.all_to_all(zeros(ranks), zeros(ranks))
-        if not self.place.is_first_stage:
+        if not self.coords.is_first_stage:
             self.receive_from_previous_stage(zeros(1))
-        if not self.place.is_last_stage:
+        if not self.coords.is_last_stage:
             self.send_to_next_stage(zeros(1))
 
     @contextmanager

@@ -9,7 +9,7 @@ from torch import Tensor
 from splitserve.distributed.collectives import Collectives
 from splitserve.distributed.exchange_size import ExchangeSize
 from splitserve.kernels.formats import ceil_div
-from splitserve.models.batch import Round
+from splitserve.models.batch import StepShape
 
 # (out, x, this rank's slot for each choice or -1, the choices' weights)
 AddExperts = Callable[[Tensor, Tensor, Tensor, Tensor], None]
@@ -25,7 +25,7 @@ class ExpertExchange:
     def __init__(self, collectives: Collectives, size: ExchangeSize) -> None:
         self._collectives = collectives
         self._size = size
-        layout, device = collectives.place.layout, collectives.device
+        layout, device = collectives.coords.layout, collectives.device
         self._group_of_rank = (
             torch.arange(layout.stage_ranks, device=device) // layout.expert_slices
         )
@@ -43,17 +43,17 @@ class ExpertExchange:
         groups: Tensor,  # [T, top k]: the expert group that serves each choice
         slots: Tensor,  # [T, top k]: the slot in that group
         weights: Tensor,
-        round: Round,
+        step_shape: StepShape,
         compute: AddExperts,
     ) -> None:
-        share = self._collectives.place.tensor_share(len(x))
+        share = self._collectives.coords.tensor_share(len(x))
         mine = slice(share.start, share.stop)
         is_there = groups[mine] == self._group_of_rank[:, None, None]  # [ranks, tokens, top k]
         slots_there = slots[mine].expand_as(is_there).masked_fill(~is_there, -1)
-        if round.has_prompts:
+        if step_shape.has_prompts:
             self._exchange_exactly(out[mine], x[mine], slots_there, weights[mine], compute)
         else:
-            capacity = ceil_div(round.tokens, self._collectives.place.layout.tp)
+            capacity = ceil_div(step_shape.tokens, self._collectives.coords.layout.tp)
             self._exchange_padded(out[mine], x[mine], slots_there, weights[mine], capacity, compute)
 
     def _exchange_padded(

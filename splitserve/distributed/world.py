@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from splitserve.distributed.collectives import COLLECTIVE_TIME, PeerLostError
 from splitserve.errors import UserError
-from splitserve.layout import Place
+from splitserve.layout import RankCoords
 from splitserve.rpc.network import listen
 from splitserve.worker.settings import STORE_SOCKET_VARIABLE
 
@@ -27,10 +27,10 @@ JOIN_TIME = timedelta(minutes=5)
 class World:
     """With one rank there is nobody to meet, and torch.distributed is left alone."""
 
-    def __init__(self, place: Place, gpu: int | None) -> None:
-        self.place = place
+    def __init__(self, coords: RankCoords, gpu: int | None) -> None:
+        self.coords = coords
         self.address: str | None = None  # at which the other ranks reach this one
-        if place.layout.ranks == 1:
+        if coords.layout.ranks == 1:
             return
         try:
             self.address = _own_address(os.environ["MASTER_ADDR"])
@@ -44,19 +44,19 @@ class World:
             dist.init_process_group(
                 "gloo" if gpu is None else "cpu:gloo,cuda:nccl",  # RCCL goes by that name too
                 store=self.store,
-                rank=place.rank,
-                world_size=place.layout.ranks,
+                rank=coords.rank,
+                world_size=coords.layout.ranks,
                 timeout=COLLECTIVE_TIME,
             )
         except (RuntimeError, OSError, KeyError) as error:
             reason = str(error).partition("\n")[0]
             raise UserError(
-                f"Rank {place.rank} could not meet the other ranks: {reason}. Check that all were "
+                f"Rank {coords.rank} could not meet the other ranks: {reason}. Check that all were "
                 "started, and that they reach each other and torchrun's --master-addr."
             ) from None
 
     def _open_store(self) -> Any:
-        rank, ranks = self.place.rank, self.place.layout.ranks
+        rank, ranks = self.coords.rank, self.coords.layout.ranks
         if STORE_SOCKET_VARIABLE not in os.environ:
             return next(dist.rendezvous("env://", rank, ranks, timeout=JOIN_TIME))[0]
         # Given a socket, the store stays on loopback; by itself it listens everywhere.
@@ -71,8 +71,8 @@ class World:
         )
 
     def _wait_for_all(self) -> None:
-        keys = [f"present/{rank}" for rank in range(self.place.layout.ranks)]
-        self.store.set(keys[self.place.rank], "")
+        keys = [f"present/{rank}" for rank in range(self.coords.layout.ranks)]
+        self.store.set(keys[self.coords.rank], "")
         try:
             self.store.wait(keys, JOIN_TIME)
         except dist.DistStoreError:
@@ -81,7 +81,7 @@ class World:
 
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value, on every rank."""
-        values = [value] * self.place.layout.ranks
+        values = [value] * self.coords.layout.ranks
         if len(values) > 1:
             try:
                 dist.all_gather_object(values, value)
@@ -94,11 +94,11 @@ class World:
         hub, key = members[0], f"link/{purpose}/{members[0]}"
         if self.address is None or len(members) == 1:
             return {}
-        if self.place.rank != hub:
+        if self.coords.rank != hub:
             host, port, secret = self.store.get(key).split(b" ")
             link = _as_link(socket.create_connection((host.decode(), int(port))))
             answer_challenge(link, secret)
-            link.send(self.place.rank)
+            link.send(self.coords.rank)
             return {hub: link}
         links: dict[int, Connection] = {}
         with listen(self.address, 0, "--host") as listener:

@@ -5,7 +5,7 @@ from array import array
 _MATCHED_TOKENS = (4, 3, 2)
 
 
-class Lookup:
+class PromptLookup:
     """Searches a sequence's bytes, which is quick enough to need no index."""
 
     def __init__(self) -> None:

@@ -6,7 +6,7 @@ from typing import Protocol
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     max_tokens: int
     min_tokens: int = 0
     stop_tokens: frozenset[int] = frozenset()
@@ -27,10 +27,10 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class Draw:
+class SampleRequest:
     """A request for one token."""
 
-    sampling: Sampling
+    sampling: SamplingParams
     position: int
     prompt_length: int
     history: list[int]  # all tokens so far; left empty unless there are penalties

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import accumulate, islice
 from typing import Any
 
-from splitserve.engine.sampling_params import Draw, Sampling, Token
+from splitserve.engine.sampling_params import SampleRequest, SamplingParams, Token
 from splitserve.engine.sequence import Chunk, Finish, Sequence, State, Step
 from splitserve.kvcache.block_pool import BlockPool
 from splitserve.kvcache.blocks import blocks_for
@@ -44,11 +44,11 @@ def _is_drawing(sequence: Sequence) -> bool:
     return sequence.state is State.RUNNING and is_sent and has_room
 
 
-def _draw(sequence: Sequence, drafts: list[int]) -> Draw:
+def _draw(sequence: Sequence, drafts: list[int]) -> SampleRequest:
     assert sequence.sampling
     history = sequence.tokens + drafts if sequence.sampling.has_penalties else []
     position = len(sequence.tokens) + len(drafts)
-    return Draw(sequence.sampling, position, sequence.prompt_length, history)
+    return SampleRequest(sequence.sampling, position, sequence.prompt_length, history)
 
 
 def _reusable_tokens(sequence: Sequence) -> int:
@@ -248,11 +248,11 @@ class Scheduler:
             return 0
         following = sequence.tokens[start + len(tokens) : start + len(tokens) + 1]
         draw = _draw(sequence, []) if sampling and not following else None
-        scored: tuple[Draw, ...] = ()
+        scored: tuple[SampleRequest, ...] = ()
         if sampling and sequence.is_scoring:
-            plain = Sampling(1, logprobs=sampling.logprobs or 0)
+            plain = SamplingParams(1, logprobs=sampling.logprobs or 0)
             successors = sequence.tokens[start + 1 : sequence.prompt_length][: len(tokens)]
-            scored = tuple(Draw(plain, 0, 0, [], given=token) for token in successors)
+            scored = tuple(SampleRequest(plain, 0, 0, [], given=token) for token in successors)
         successor = following[0] if following else sequence.successor
         return self._send(step, sequence, tokens, draw, scored=scored, successor=successor)
 
@@ -286,11 +286,16 @@ class Scheduler:
             if not self.pool.available:
                 return 0
             self._add_block(sequence)
-        draw = Draw(sequence.sampling, start + 1, sequence.prompt_length, [])
+        draw = SampleRequest(sequence.sampling, start + 1, sequence.prompt_length, [])
         return self._send(step, sequence, [~sequence.draw_row], draw)
 
     def _send(
-        self, step: Step, sequence: Sequence, tokens: list[int], draw: Draw | None, **more: Any
+        self,
+        step: Step,
+        sequence: Sequence,
+        tokens: list[int],
+        draw: SampleRequest | None,
+        **more: Any,
     ) -> int:
         start = sequence.computed + sequence.in_flight
         sequence.in_flight += len(tokens)

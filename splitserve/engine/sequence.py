@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from splitserve.engine.prompt_lookup import Lookup
-from splitserve.engine.sampling_params import Draw, Guide, Sampling, Token
+from splitserve.engine.prompt_lookup import PromptLookup
+from splitserve.engine.sampling_params import Guide, SampleRequest, SamplingParams, Token
 from splitserve.kvcache.blocks import BlockHashes
 
 
@@ -37,7 +37,7 @@ class Window(NamedTuple):
 class Sequence:
     tokens: list[int]
     hashes: BlockHashes
-    sampling: Sampling | None  # None computes the cache and nothing more
+    sampling: SamplingParams | None  # None computes the cache and nothing more
     prompt_length: int
     # Wait for a hand-off if at least this many tokens are uncached. None computes them here.
     hand_off_from: int | None = None
@@ -49,7 +49,7 @@ class Sequence:
     finish: Finish | None = None
     blocks: list[int] = field(default_factory=list)
     window: Window | None = None
-    landmarks: tuple[int, ...] = ()  # block counts after which later prompts may well go on
+    reuse_points: tuple[int, ...] = ()  # block counts after which later prompts may well go on
     computed: int = 0
     published: int = 0  # leading blocks that have been offered to the prefix cache
     in_flight: int = 0  # tokens after those, in steps that have not come back
@@ -57,7 +57,7 @@ class Sequence:
     cached_tokens: int | None = None  # the prefix hit when it first got blocks
     unsent: list[Token] = field(default_factory=list)
     drafts: tuple[int, ...] = ()
-    lookup: Lookup = field(default_factory=Lookup)
+    lookup: PromptLookup = field(default_factory=PromptLookup)
 
     @property
     def needs_its_tokens(self) -> bool:
@@ -76,8 +76,10 @@ class Chunk:
     tokens: list[int]  # ~i stands for the token that draw i of the step before is making
     start: int
     blocks: list[int]
-    draw: Draw | None  # for the successor of its last token
-    scored: tuple[Draw, ...] = ()  # for the successors of its first tokens, which are known
+    draw: SampleRequest | None  # for the successor of its last token
+    scored: tuple[
+        SampleRequest, ...
+    ] = ()  # for the successors of its first tokens, which are known
     drafted: int = 0  # its last tokens are guesses, which the draws in `scored` check
     successor: int = 0  # of its last token, if it has no draw
     window: Window | None = None  # None means the same numbers as `blocks`
@@ -90,7 +92,7 @@ class Chunk:
         return made[: next(wrong, self.drafted) + 1]
 
     @property
-    def draws(self) -> tuple[Draw, ...]:
+    def draws(self) -> tuple[SampleRequest, ...]:
         return (*self.scored, self.draw) if self.draw else self.scored
 
 

@@ -7,15 +7,19 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from splitserve.engine.sampling_params import Draw
+from splitserve.engine.sampling_params import SampleRequest
 from splitserve.engine.sequence import Chunk
-from splitserve.kernels.interface import Pages
+from splitserve.kernels.interface import AttentionMetadata
 from splitserve.kvcache.spec import CacheSpec
-from splitserve.models.batch import Batch, Round
+from splitserve.models.batch import Batch, StepShape
 
 
 def make_batch(
-    chunks: list[Chunk], absorbs: list[bool], round: Round, spec: CacheSpec, device: torch.device
+    chunks: list[Chunk],
+    absorbs: list[bool],
+    step_shape: StepShape,
+    spec: CacheSpec,
+    device: torch.device,
 ) -> Batch:
     absorbed = [chunk for chunk, is_first in zip(chunks, absorbs, strict=True) if is_first]
     expanded = [chunk for chunk, is_first in zip(chunks, absorbs, strict=True) if not is_first]
@@ -29,10 +33,10 @@ def make_batch(
         tokens=send([token for chunk in ordered for token in chunk.tokens], np.int64),
         positions=send([p for chunk in ordered for p in _positions(chunk)], np.int32),
         slots=send(slots, np.int64),
-        absorbed=make_pages(absorbed, device) if absorbed else None,
-        expanded=make_pages(expanded, device) if expanded else None,
+        absorbed=make_attention_metadata(absorbed, device) if absorbed else None,
+        expanded=make_attention_metadata(expanded, device) if expanded else None,
         logit_rows=send(logit_rows(chunks, absorbs), np.int64),
-        round=round,
+        step_shape=step_shape,
         window_tables=windows,
     )
 
@@ -55,21 +59,21 @@ def logit_rows(chunks: list[Chunk], absorbs: list[bool]) -> list[int]:
     return rows
 
 
-def round_of(chunks: list[Chunk]) -> Round:
+def shape_of(chunks: list[Chunk]) -> StepShape:
     tokens = sum(len(chunk.tokens) for chunk in chunks)
     has_prompts = tokens > sum(1 + chunk.drafted for chunk in chunks)
-    return Round(tokens, has_prompts, any(c.draw or c.scored for c in chunks))
+    return StepShape(tokens, has_prompts, any(c.draw or c.scored for c in chunks))
 
 
-def draws_of(chunks: list[Chunk]) -> list[Draw]:
+def draws_of(chunks: list[Chunk]) -> list[SampleRequest]:
     return [draw for chunk in chunks for draw in chunk.draws]
 
 
-def make_pages(chunks: list[Chunk], device: torch.device) -> Pages:
+def make_attention_metadata(chunks: list[Chunk], device: torch.device) -> AttentionMetadata:
     counts = tuple(len(chunk.tokens) for chunk in chunks)
     lengths = tuple(chunk.start + len(chunk.tokens) for chunk in chunks)
     send = partial(upload, device=device)
-    return Pages(
+    return AttentionMetadata(
         block_tables=send(block_tables([chunk.blocks for chunk in chunks]), np.int32),
         query_starts=send([0, *accumulate(counts)], np.int32),
         sequence_of=send([i for i, chunk in enumerate(chunks) for _ in chunk.tokens], np.int32),

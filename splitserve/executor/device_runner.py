@@ -9,13 +9,13 @@ from splitserve.engine.sampling_params import Token
 from splitserve.engine.sequence import Chunk
 from splitserve.executor.batches import draws_of
 from splitserve.executor.device_sampler import start_sampling
-from splitserve.executor.runner import Collect, Runner
+from splitserve.executor.runner import Collect, ModelRunner
 from splitserve.kernels.gpu.backend import TritonKernels
 from splitserve.kvcache.storage import KvCache
 from splitserve.models.decoder import Decoder
 
 
-class DeviceRunner(Runner):
+class DeviceModelRunner(ModelRunner):
     """Every tensor-parallel rank samples, so each has the tokens that the next step takes in."""
 
     is_asynchronous = True

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from splitserve.engine.sampling_params import Draw, Token
+from splitserve.engine.sampling_params import SampleRequest, Token
 from splitserve.executor.batches import upload
 from splitserve.executor.runner import Collect
 from splitserve.executor.sampler import GREEDY_BELOW
@@ -14,7 +14,7 @@ from splitserve.kernels.gpu.backend import TritonKernels
 
 
 def start_sampling(
-    kernels: TritonKernels, logits: Tensor, draws: list[Draw]
+    kernels: TritonKernels, logits: Tensor, draws: list[SampleRequest]
 ) -> tuple[Tensor, Collect]:
     """The tokens on the device, and a function to call once the device has finished."""
     asked, device = [draw.sampling for draw in draws], kernels.device
@@ -57,7 +57,7 @@ def start_sampling(
     return tokens, collect
 
 
-def _masked(scores: Tensor, draws: list[Draw]) -> Tensor:
+def _masked(scores: Tensor, draws: list[SampleRequest]) -> Tensor:
     if all(draw.allowed is None for draw in draws):
         return scores
     width, device = -(-scores.shape[1] // 8), scores.device
@@ -67,7 +67,7 @@ def _masked(scores: Tensor, draws: list[Draw]) -> Tensor:
     return scores.masked_fill(bits.flatten(1)[:, : scores.shape[1]] == 0, -torch.inf)
 
 
-def _adjusted(logits: Tensor, draws: list[Draw]) -> Tensor:
+def _adjusted(logits: Tensor, draws: list[SampleRequest]) -> Tensor:
     """Few tokens are biased or penalised, so the host lists them."""
     places: list[int] = []
     changes: list[tuple[float, float, float]] = []

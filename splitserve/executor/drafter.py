@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from splitserve.engine.sampling_params import Draw, Sampling, Token
+from splitserve.engine.sampling_params import SampleRequest, SamplingParams, Token
 from splitserve.engine.sequence import Chunk
 from splitserve.executor.batches import upload
-from splitserve.models.batch import Round
+from splitserve.models.batch import StepShape
 
 if TYPE_CHECKING:
-    from splitserve.executor.runner import Runner
+    from splitserve.executor.runner import ModelRunner
 
 
 @dataclass
@@ -24,16 +24,16 @@ class _Stream:
     drafts: tuple[int, ...] = ()
 
 
-class Drafter:
+class MtpDrafter:
     """It runs on every rank of the last stage. All of them sample, so all have the same tokens."""
 
-    def __init__(self, runner: "Runner", count: int, step_tokens: int) -> None:
+    def __init__(self, runner: "ModelRunner", count: int, step_tokens: int) -> None:
         self._runner, self._count = runner, count
         self._states = runner.model.final_states = runner.model.new_hidden(step_tokens)
         runner.model.collectives.shares_logits = True
 
     def follow(
-        self, chunks: list[Chunk], answers: list[Token | None], round: Round
+        self, chunks: list[Chunk], answers: list[Token | None], step_shape: StepShape
     ) -> list[Token | None]:
         """Returns the answers, with drafts on each sequence's last good one."""
         runner, answers = self._runner, list(answers)
@@ -49,26 +49,26 @@ class Drafter:
                 row = known + len(kept) - 2
                 last = Chunk([successors[row]], chunk.start + row, chunk.blocks, chunk.draw)
                 streams.append(_Stream(last, first_row + row, taken - len(own) + len(kept) - 1))
-        batch = runner.make_batch(shifted, round._replace(wants_logits=False))
+        batch = runner.make_batch(shifted, step_shape._replace(wants_logits=False))
         runner.model.predict(batch, runner.cache, self._states[: len(batch.tokens)])
-        if round.wants_logits:
-            self._draft(streams, round)
+        if step_shape.wants_logits:
+            self._draft(streams, step_shape)
         for stream in streams:
             token = answers[stream.answer]
             answers[stream.answer] = token and replace(token, drafts=stream.drafts)
         return answers
 
-    def _draft(self, streams: list[_Stream], round: Round) -> None:
+    def _draft(self, streams: list[_Stream], step_shape: StepShape) -> None:
         """Replicas that share experts make every pass, with or without rows of their own."""
         runner, states, size = self._runner, self._states, self._runner.cache.spec.block_size
         for _ in range(self._count):
             streams = [s for s in streams if s.chunk.start < len(s.chunk.blocks) * size]
-            if not streams and runner.model.place.layout.dp == 1:
+            if not streams and runner.model.coords.layout.dp == 1:
                 return
             chunks = [replace(s.chunk, draw=_guess(s.chunk)) for s in streams]
             states = states[upload([s.state for s in streams], np.int64, runner.device)]
             logits, states = runner.model.predict(
-                runner.make_batch(chunks, round), runner.cache, states
+                runner.make_batch(chunks, step_shape), runner.cache, states
             )
             guesses = runner.sample(logits, chunks)()
             for row, (stream, guess) in enumerate(zip(streams, guesses, strict=True)):
@@ -77,12 +77,12 @@ class Drafter:
                 stream.state, stream.drafts = row, (*stream.drafts, token)
 
 
-def _guess(chunk: Chunk) -> Draw:
+def _guess(chunk: Chunk) -> SampleRequest:
     """With the noise that the real draw will have, so that sampled drafts are right more often."""
     assert chunk.draw
     asked = chunk.draw.sampling
-    plain = Sampling(
+    plain = SamplingParams(
         1, seed=asked.seed, temperature=asked.temperature, top_k=asked.top_k, top_p=asked.top_p,
         min_p=asked.min_p,
     )  # fmt: skip
-    return Draw(plain, chunk.start + 2, 0, [])
+    return SampleRequest(plain, chunk.start + 2, 0, [])

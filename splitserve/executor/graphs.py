@@ -10,10 +10,10 @@ from torch import Tensor
 
 from splitserve.engine.sequence import Chunk, Window
 from splitserve.executor.batches import block_tables, logit_rows, upload
-from splitserve.kernels.interface import Pages
+from splitserve.kernels.interface import AttentionMetadata
 from splitserve.kvcache.blocks import blocks_for
 from splitserve.kvcache.storage import KvCache
-from splitserve.models.batch import Batch, Round
+from splitserve.models.batch import Batch, StepShape
 from splitserve.models.decoder import Decoder
 
 Work = Callable[[], None]
@@ -52,7 +52,7 @@ class DecodeGraphs:
         most, block_size = sizes[-1], cache.spec.block_size
         spare = Window(0, [len(cache.pools[-1]) - 1])
         self._padding = Chunk([0], 0, [len(cache.memory) - 1], None, window=spare)
-        self._pads = len(sizes) < most or model.place.layout.dp > 1
+        self._pads = len(sizes) < most or model.coords.layout.dp > 1
         self._rows = torch.arange(most + 1, device=device)
         self._starts = self._rows.int()
         self._inputs = self._rows.new_zeros(4, most)  # token, position, slot, whether it pads
@@ -61,7 +61,7 @@ class DecodeGraphs:
         )
         self._windows = self._tables.new_zeros(most, cache.spec.reach_blocks + 2)
         self._hidden = self._output = model.new_hidden(most).zero_()
-        if model.place.is_last_stage:
+        if model.coords.is_last_stage:
             self._output = self._hidden.new_empty(
                 most, model.config.vocab_size, dtype=torch.float32
             )
@@ -71,22 +71,26 @@ class DecodeGraphs:
         for counts in model.expert_counts().values():
             counts.zero_()
 
-    def suit(self, round: Round) -> bool:
-        return round.wants_logits and not round.has_prompts and round.tokens <= self._sizes[-1]
+    def suit(self, step_shape: StepShape) -> bool:
+        return (
+            step_shape.wants_logits
+            and not step_shape.has_prompts
+            and step_shape.tokens <= self._sizes[-1]
+        )
 
     def run(
-        self, chunks: list[Chunk], round: Round, resolve: Callable[[Tensor], None]
+        self, chunks: list[Chunk], step_shape: StepShape, resolve: Callable[[Tensor], None]
     ) -> Tensor | None:
         """On the last stage, a row of logits for each draw. The next step may overwrite them."""
-        # Replicas that share experts agree on `round`, and so replay the same size.
-        size = self._sizes[bisect_left(self._sizes, round.tokens)]
-        place, collectives = self._model.place, self._model.collectives
+        # Replicas that share experts agree on `step_shape`, and so replay the same size.
+        size = self._sizes[bisect_left(self._sizes, step_shape.tokens)]
+        coords, collectives = self._model.coords, self._model.collectives
         self._fill(chunks, size)
         resolve(self._inputs[0, :size])
-        if not place.is_first_stage:
+        if not coords.is_first_stage:
             collectives.receive_from_previous_stage(self._hidden[:size])
         self._graphs[size]()
-        if place.is_last_stage:
+        if coords.is_last_stage:
             rows = logit_rows(chunks, [True] * len(chunks))
             if rows == list(range(len(rows))):
                 return self._output[: len(rows)]
@@ -120,10 +124,10 @@ class DecodeGraphs:
         tokens, positions, slots, is_padding = self._inputs[:, :size]
         positions, rows = positions.int(), self._starts[: size + 1]
         batch = Batch(
-            tokens, positions, slots, Pages(self._tables[:size], rows, rows[:size], positions),
-            None, self._rows[:size], Round(size, False, True),
+            tokens, positions, slots, AttentionMetadata(self._tables[:size], rows, rows[:size], positions),
+            None, self._rows[:size], StepShape(size, False, True),
             is_padding.bool() if self._pads else None, self._windows[:size],
         )  # fmt: skip
-        hidden = None if self._model.place.is_first_stage else self._hidden[:size]
+        hidden = None if self._model.coords.is_first_stage else self._hidden[:size]
         if (output := self._model.compute(batch, self._cache, hidden)) is not None:
             self._output[:size] = output

@@ -17,22 +17,22 @@ import torch
 import xxhash
 
 from splitserve.checkpoint.weights import CheckpointReader, Progress
-from splitserve.config import Options
+from splitserve.config import EngineConfig
 from splitserve.distributed.collectives import Collectives
 from splitserve.distributed.expert_exchange import ExpertExchange
 from splitserve.distributed.world import World
-from splitserve.engine.sampling_params import Draw, Sampling
+from splitserve.engine.sampling_params import SampleRequest, SamplingParams
 from splitserve.engine.sequence import Chunk
 from splitserve.errors import UserError
-from splitserve.executor.batches import round_of
-from splitserve.executor.drafter import Drafter
+from splitserve.executor.batches import shape_of
+from splitserve.executor.drafter import MtpDrafter
 from splitserve.executor.graphs import DecodeGraphs, capture_on
 from splitserve.executor.rank import Rank, Source
-from splitserve.executor.runner import Runner
+from splitserve.executor.runner import ModelRunner
 from splitserve.executor.triton_setup import open_triton
 from splitserve.executor.watchdog import Watchdog
 from splitserve.kernels.cpu.backend import CpuKernels
-from splitserve.kernels.cpu.core_lending import Neighbours
+from splitserve.kernels.cpu.core_lending import CoreLending
 from splitserve.kernels.interface import Kernels
 from splitserve.kernels.select import select_kernels
 from splitserve.kvcache.blocks import blocks_for
@@ -40,7 +40,7 @@ from splitserve.kvcache.storage import KvCache
 from splitserve.kvtransfer.choose import choose_transport
 from splitserve.layout import split
 from splitserve.models.build import make_model
-from splitserve.models.build_context import Parts
+from splitserve.models.build_context import BuildContext
 from splitserve.models.decoder import Decoder
 from splitserve.planner.plan import Plan
 from splitserve.rpc.signature import PROTOCOL_VERSION, first_difference
@@ -50,7 +50,7 @@ from splitserve.worker.settings import WorkerSettings
 
 
 @dataclass(frozen=True)
-class Started:
+class LoadedRank:
     rank: Rank
     worker_id: str
     signature: dict[str, str]
@@ -68,29 +68,31 @@ def start_rank(
     watchdog: Watchdog,
     advertised_host: str,
     progress: Progress,
-) -> Started:
-    place, plan, config = world.place, checked.plan, checked.checkpoint.config
+) -> LoadedRank:
+    coords, plan, config = world.coords, checked.plan, checked.checkpoint.config
     choice = choose_transport(settings.transport, settings.host, settings.own_ucx_devices)
     signature = _agree_on_signature(settings, checked, world, choice.kind)
     worker_id = world.gather(f"{settings.role}-{secrets.token_hex(4)}")[0]
     kernels: Kernels[Any]
-    if triton := open_triton(settings, plan, place) if settings.uses_triton else None:
+    if triton := open_triton(settings, plan, coords) if settings.uses_triton else None:
         kernels = triton
     else:
-        dtype = getattr(torch, settings.options.weight_dtype(config))
+        dtype = getattr(torch, settings.engine_config.weight_dtype(config))
         kernels = select_kernels(settings.kernels, dtype, plan.footprint.device.threads)
 
-    collectives = Collectives(place, kernels.device)
+    collectives = Collectives(coords, kernels.device)
     collectives.warm_up()
     exchange = ExpertExchange(collectives, size) if (size := plan.footprint.exchange) else None
 
-    share = checked.share(place)
-    parts = Parts(config, share, kernels, collectives, CheckpointReader(checked.checkpoint))
-    model = make_model(parts, plan.context_length, exchange, progress)
+    shard = checked.shard(coords)
+    build = BuildContext(config, shard, kernels, collectives, CheckpointReader(checked.checkpoint))
+    model = make_model(build, plan.context_length, exchange, progress)
     blocks = min(world.gather(plan.blocks))
-    spare = int(bool(triton and settings.options.graph_sizes))  # for the rows that pad a graph
-    cache = KvCache(plan.cache, share.layers, blocks + spare, kernels.device, plan.window_blocks)
-    name = f"{worker_id}/{place.rank}"
+    spare = int(
+        bool(triton and settings.engine_config.graph_sizes)
+    )  # for the rows that pad a graph
+    cache = KvCache(plan.cache, shard.layers, blocks + spare, kernels.device, plan.window_blocks)
+    name = f"{worker_id}/{coords.rank}"
     transport = choice.open(name, cache.region, settings.host, advertised_host)
 
     _keep_freed_memory()
@@ -99,11 +101,11 @@ def start_rank(
     if settings.seat and isinstance(kernels, CpuKernels):
         with contextlib.suppress(OSError):  # without /proc, it keeps to its own cores
             threads = plan.footprint.device.threads
-            neighbours = Neighbours(settings.seat, threads, kernels.set_threads)
+            neighbours = CoreLending(settings.seat, threads, kernels.set_threads)
     rank = Rank(runner, transport, watchdog, neighbours)
     _clear_trial_blocks(cache)
-    trial = _worst_case(settings.options)
-    if any(world.gather(None in rank.step(trial, round_of(trial)).result().tokens)):
+    trial = _worst_case(settings.engine_config)
+    if any(world.gather(None in rank.step(trial, shape_of(trial)).result().tokens)):
         raise UserError(
             f"The weights in {checked.checkpoint.folder} give NaN, so they are damaged. "
             "Download or copy the checkpoint again."
@@ -117,29 +119,33 @@ def start_rank(
         torch.cuda.synchronize()
 
     status = RankStatus(
-        rank=place.rank,
+        rank=coords.rank,
         pid=os.getpid(),
-        layers=[share.layers[0], share.layers[-1]],
+        layers=[shard.layers[0], shard.layers[-1]],
         weight_bytes=model.weight_bytes,
         communication_bytes=exchange.nbytes if exchange else 0,
         kv_bytes=cache.region.nbytes,
     )
-    everyone = world.gather((Source(transport.peer, share.layers, cache.memory.nbytes), status))
-    sources, statuses = zip(*(everyone[member] for member in place.replica_ranks), strict=True)
-    return Started(rank, worker_id, signature, kernels.name, blocks, list(sources), list(statuses))
+    everyone = world.gather((Source(transport.peer, shard.layers, cache.memory.nbytes), status))
+    sources, statuses = zip(*(everyone[member] for member in coords.replica_ranks), strict=True)
+    return LoadedRank(
+        rank, worker_id, signature, kernels.name, blocks, list(sources), list(statuses)
+    )
 
 
-def _runner(model: Decoder, cache: KvCache, plan: Plan, uses_triton: bool) -> Runner:
-    options, sizes = plan.footprint.options, plan.footprint.graph_sizes
-    runner, capture = Runner(model, cache), capture_on(model.kernels.device)
+def _runner(model: Decoder, cache: KvCache, plan: Plan, uses_triton: bool) -> ModelRunner:
+    engine_config, sizes = plan.footprint.engine_config, plan.footprint.graph_sizes
+    runner, capture = ModelRunner(model, cache), capture_on(model.kernels.device)
     if uses_triton:
-        from splitserve.executor.device_runner import DeviceRunner  # which imports Triton
+        from splitserve.executor.device_runner import DeviceModelRunner  # which imports Triton
 
-        runner, sizes = DeviceRunner(model, cache), options.graph_sizes
+        runner, sizes = DeviceModelRunner(model, cache), engine_config.graph_sizes
     elif isinstance(model.kernels, CpuKernels):
         capture = model.kernels.capture
-    if model.predictor:
-        runner.drafter = Drafter(runner, options.speculative_tokens, options.max_num_batched_tokens)
+    if model.mtp_layer:
+        runner.drafter = MtpDrafter(
+            runner, engine_config.speculative_tokens, engine_config.max_num_batched_tokens
+        )
     if sizes:
         runner.graphs = DecodeGraphs(model, cache, sizes, plan.context_length, capture)
     return runner
@@ -165,14 +171,14 @@ def _agree_on_signature(
         "protocol": PROTOCOL_VERSION,
         "tokenizer": xxhash.xxh3_64_hexdigest(checked.text.tokenizer_json.encode()),
         "block_size": str(plan.cache.block_size),
-        "kv_cache_dtype": settings.options.cache_dtype(config),
+        "kv_cache_dtype": settings.engine_config.cache_dtype(config),
         "transport": transport,
     }
     # One rank on each host reads the files for this; the others read only their own slices.
     is_reader = settings.launch.local_rank == 0
     hosts = world.gather(checked.checkpoint.fingerprint() if is_reader else "")
-    signature["weights"] = hosts[world.place.rank] or hosts[0]
-    internal = asdict(settings.options) | {
+    signature["weights"] = hosts[world.coords.rank] or hosts[0]
+    internal = asdict(settings.engine_config) | {
         "role": settings.role,
         "layout": settings.layout,
         "device": settings.gpu.target if settings.gpu else "cpu",
@@ -190,14 +196,14 @@ def _agree_on_signature(
     return signature
 
 
-def _worst_case(options: Options) -> list[Chunk]:
+def _worst_case(engine_config: EngineConfig) -> list[Chunk]:
     """The most tokens and logits, in short chunks behind a prefix: absorbing needs most memory."""
-    size, streams = options.block_size, options.step_streams
+    size, streams = engine_config.block_size, engine_config.step_streams
     chunks = []
     for stream in range(streams):
-        length = len(split(options.max_num_batched_tokens, streams, stream))
+        length = len(split(engine_config.max_num_batched_tokens, streams, stream))
         start = 2 * length
-        draw = Draw(Sampling(max_tokens=1), start + length, 1, [])
+        draw = SampleRequest(SamplingParams(max_tokens=1), start + length, 1, [])
         chunks.append(Chunk([0] * length, start, [0] * blocks_for(start + length, size), draw))
     return chunks
 

@@ -15,12 +15,12 @@ import torch.distributed as dist
 
 from splitserve.distributed.collectives import COLLECTIVE_TIME, PeerLostError
 from splitserve.distributed.world import World
-from splitserve.models.batch import Round
+from splitserve.models.batch import StepShape
 
 
 def group_of_first_ranks(world: World) -> Any:
     """All ranks must call this together."""
-    layout = world.place.layout
+    layout = world.coords.layout
     ranks = [layout.rank(0, replica, 0) for replica in range(layout.dp)]
     return dist.new_group(ranks, COLLECTIVE_TIME, backend="gloo")
 
@@ -32,22 +32,22 @@ class Lockstep:
         self._group = group
         self._store = world.store
         self._sleeping_store = world.store.clone()  # a wait keeps its connection busy
-        self._tidies_up = world.place.replica == 0
+        self._tidies_up = world.coords.replica == 0
         self._threads = ThreadPoolExecutor(2, "lockstep")
         self._loop = asyncio.get_running_loop()
         self._naps = 0
         self._nap: Future[None] | None = None
         self._fall_asleep()
 
-    async def agree(self, ours: Round) -> Round:
+    async def agree(self, ours: StepShape) -> StepShape:
         nap, self._nap = self._nap, None
-        round = await asyncio.wrap_future(self._threads.submit(self._agree, ours, nap))
-        self.is_awaited = round.tokens > 0
+        step_shape = await asyncio.wrap_future(self._threads.submit(self._agree, ours, nap))
+        self.is_awaited = step_shape.tokens > 0
         if not self.is_awaited:
             self._fall_asleep()
-        return round
+        return step_shape
 
-    def _agree(self, ours: Round, nap: Future[None] | None) -> Round:
+    def _agree(self, ours: StepShape, nap: Future[None] | None) -> StepShape:
         values = torch.tensor(ours)
         try:
             if nap:
@@ -59,7 +59,7 @@ class Lockstep:
         except RuntimeError as error:
             raise PeerLostError(f"agreeing on a step failed: {error}") from None
         tokens, has_prompts, wants_logits = values.tolist()
-        return Round(tokens, bool(has_prompts), bool(wants_logits))
+        return StepShape(tokens, bool(has_prompts), bool(wants_logits))
 
     @property
     def _key(self) -> str:

@@ -12,12 +12,12 @@ from typing import NamedTuple, TypeVar
 from splitserve.distributed.collectives import PeerLostError
 from splitserve.engine.sampling_params import Token
 from splitserve.engine.sequence import Chunk
-from splitserve.executor.runner import Runner
+from splitserve.executor.runner import ModelRunner
 from splitserve.executor.watchdog import Activity, Watchdog
-from splitserve.kernels.cpu.core_lending import Neighbours
+from splitserve.kernels.cpu.core_lending import CoreLending
 from splitserve.kvtransfer.mapping import plan_reads
 from splitserve.kvtransfer.transport import Peer, TransferError, Transport, uncancellable_future
-from splitserve.models.batch import Round
+from splitserve.models.batch import StepShape
 
 Result = TypeVar("Result")
 
@@ -36,7 +36,7 @@ class Delivery:
     failure: str | None = None
 
 
-class Stepped(NamedTuple):
+class StepResult(NamedTuple):
     tokens: list[Token | None]
     late_compiles: int  # so far
 
@@ -46,10 +46,10 @@ class Rank:
 
     def __init__(
         self,
-        runner: Runner,
+        runner: ModelRunner,
         transport: Transport,
         watchdog: Watchdog,
-        neighbours: Neighbours | None = None,
+        neighbours: CoreLending | None = None,
     ) -> None:
         self._neighbours = neighbours
         self._runner = runner
@@ -61,22 +61,22 @@ class Rank:
         self._at_work: set[int] = set()
         watchdog.activity = self._activity
 
-    def step(self, chunks: list[Chunk], round: Round) -> Future[Stepped]:
+    def step(self, chunks: list[Chunk], step_shape: StepShape) -> Future[StepResult]:
         """It ends only once the step's cache entries are written."""
         runner = self._runner
 
-        def finish(collect: Callable[[], list[Token | None]]) -> Stepped:
-            return Stepped(self._guarded(collect), runner.late_compiles)
+        def finish(collect: Callable[[], list[Token | None]]) -> StepResult:
+            return StepResult(self._guarded(collect), runner.late_compiles)
 
         def run() -> list[Token | None]:
             others = self._neighbours
-            with others.stepping(not round.has_prompts) if others else nullcontext():
-                return runner.run(chunks, round)
+            with others.stepping(not step_shape.has_prompts) if others else nullcontext():
+                return runner.run(chunks, step_shape)
 
         if not runner.is_asynchronous:
             return self._steps.submit(finish, run)
         # One thread queues the next step while another waits for this one.
-        started = self._steps.submit(self._guarded, partial(runner.start, chunks, round))
+        started = self._steps.submit(self._guarded, partial(runner.start, chunks, step_shape))
         return self._waits.submit(lambda: finish(started.result()))
 
     def checksums(self, blocks: list[int], is_window: bool) -> Future[list[int]]:
@@ -90,14 +90,14 @@ class Rank:
         self, sources: list[Source], theirs: list[int], ours: list[int], is_window: bool
     ) -> Future[Delivery]:
         """Fetches this rank's piece of the blocks. Ends only once no byte can land."""
-        cache, place = self._runner.cache, self._runner.model.place
+        cache, coords = self._runner.cache, self._runner.model.coords
         delivery: Future[Delivery] = uncancellable_future()
         try:
             wanted, *held = (
                 cache.piece(is_window, layers)
                 for layers in (cache.layers, *(s.layers for s in sources))
             )
-            plans = plan_reads(held, wanted, theirs, ours, place.rank + theirs[0])
+            plans = plan_reads(held, wanted, theirs, ours, coords.rank + theirs[0])
         except (TransferError, IndexError):
             delivery.set_result(Delivery([], "", "the prefill ranks hold other layers than these"))
             return delivery
@@ -131,6 +131,6 @@ class Rank:
     def _activity(self) -> Activity:
         collectives = self._runner.model.collectives
         # NCCL's calls return at once, so a rank that waits for its GPU may be waiting for a peer.
-        may_be_a_peer = self._runner.device.type == "cuda" and collectives.place.layout.ranks > 1
+        may_be_a_peer = self._runner.device.type == "cuda" and collectives.coords.layout.ranks > 1
         waiting_in = "its GPU or a collective" if may_be_a_peer else collectives.waiting_in
         return (collectives.pulse, waiting_in) if self._at_work else None

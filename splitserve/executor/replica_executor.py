@@ -13,13 +13,13 @@ from typing import Any
 from splitserve.engine.engine import Answers
 from splitserve.engine.sampling_params import Token
 from splitserve.engine.sequence import Chunk
-from splitserve.executor.batches import round_of
+from splitserve.executor.batches import shape_of
 from splitserve.executor.lockstep import Lockstep
-from splitserve.executor.rank import Delivery, Rank, Source, Stepped
+from splitserve.executor.rank import Delivery, Rank, Source, StepResult
 from splitserve.kvtransfer.transport import TransferError, uncancellable_future
 
 
-class Team:
+class ReplicaExecutor:
     """The first rank's view. Results are listed stage by stage, then by tensor-parallel index.
 
     A link that breaks leaves its calls unanswered, as the watchdog is about to stop the worker.
@@ -49,12 +49,12 @@ class Team:
         return self._lockstep is not None and self._lockstep.is_awaited
 
     async def start(self, chunks: list[Chunk]) -> Answers | None:
-        round = round_of(chunks)
+        step_shape = shape_of(chunks)
         if self._lockstep:
-            round = await self._lockstep.agree(round)
-        if not round.tokens:
+            step_shape = await self._lockstep.agree(step_shape)
+        if not step_shape.tokens:
             return None
-        return asyncio.ensure_future(self._answers(self._call("step", chunks, round)))
+        return asyncio.ensure_future(self._answers(self._call("step", chunks, step_shape)))
 
     async def checksums(self, blocks: list[int], is_window: bool) -> list[int]:
         return self._whole_checksums(await self._call("checksums", blocks, is_window))[0]
@@ -72,7 +72,7 @@ class Team:
         stages = (await self._call("expert_counts"))[:: self._tp]
         return {layer: counts for stage in stages for layer, counts in stage.items()}
 
-    async def _answers(self, results: asyncio.Future[list[Stepped]]) -> list[Token | None]:
+    async def _answers(self, results: asyncio.Future[list[StepResult]]) -> list[Token | None]:
         steps = await results
         self.late_compiles = sum(step.late_compiles for step in steps)
         return steps[-self._tp].tokens  # the last stage's first rank

@@ -10,20 +10,20 @@ from torch import Tensor
 from splitserve.engine.sampling_params import Token
 from splitserve.engine.sequence import Chunk
 from splitserve.executor import batches
-from splitserve.executor.batches import draws_of, round_of, upload
+from splitserve.executor.batches import draws_of, shape_of, upload
 from splitserve.executor.graphs import DecodeGraphs
 from splitserve.executor.sampler import sample
 from splitserve.kvcache.storage import KvCache
-from splitserve.models.batch import Batch, Round
+from splitserve.models.batch import Batch, StepShape
 from splitserve.models.decoder import Decoder
 
 if TYPE_CHECKING:
-    from splitserve.executor.drafter import Drafter
+    from splitserve.executor.drafter import MtpDrafter
 
 Collect = Callable[[], list[Token | None]]
 
 
-class Runner:
+class ModelRunner:
     is_asynchronous = False
     late_compiles = 0
 
@@ -32,22 +32,22 @@ class Runner:
         self.cache = cache
         self.device = model.kernels.device
         self.graphs: DecodeGraphs | None = None
-        self.drafter: Drafter | None = None
+        self.drafter: MtpDrafter | None = None
         self._latest: list[Token | None] = []
 
-    def run(self, chunks: list[Chunk], round: Round | None = None) -> list[Token | None]:
+    def run(self, chunks: list[Chunk], step_shape: StepShape | None = None) -> list[Token | None]:
         """On the rank that samples, one answer for each draw, in order."""
-        return self.start(chunks, round)()
+        return self.start(chunks, step_shape)()
 
-    def start(self, chunks: list[Chunk], round: Round | None = None) -> Collect:
+    def start(self, chunks: list[Chunk], step_shape: StepShape | None = None) -> Collect:
         """The result waits until all the step's writes are done, and gives its tokens."""
-        round = round or round_of(chunks)
+        step_shape = step_shape or shape_of(chunks)
         self.model.collectives.pulse += 1
         with torch.inference_mode():
-            collect = self.sample(self._forward(chunks, round), chunks)
+            collect = self.sample(self._forward(chunks, step_shape), chunks)
             if self.drafter is None:
                 return collect
-            answers = self.drafter.follow(chunks, collect(), round)
+            answers = self.drafter.follow(chunks, collect(), step_shape)
         return self._once_done(lambda: answers)
 
     def sample(self, logits: Tensor | None, chunks: list[Chunk]) -> Collect:
@@ -68,9 +68,9 @@ class Runner:
         first_word = cache.piece(is_window, cache.layers).start // 4
         return self.model.kernels.checksums(cache.pools[is_window], indices, first_word).tolist()
 
-    def make_batch(self, chunks: list[Chunk], round: Round | None = None) -> Batch:
-        round, spec = round or round_of(chunks), self.cache.spec
-        return batches.make_batch(chunks, self._absorbs(chunks), round, spec, self.device)
+    def make_batch(self, chunks: list[Chunk], step_shape: StepShape | None = None) -> Batch:
+        step_shape, spec = step_shape or shape_of(chunks), self.cache.spec
+        return batches.make_batch(chunks, self._absorbs(chunks), step_shape, spec, self.device)
 
     def first_rows(self, chunks: list[Chunk]) -> list[int]:
         return batches.first_rows(chunks, self._absorbs(chunks))
@@ -80,10 +80,10 @@ class Runner:
         absorbs = self.model.absorbs
         return [absorbs(len(c.tokens) - c.drafted, c.start + len(c.tokens)) for c in chunks]
 
-    def _forward(self, chunks: list[Chunk], round: Round) -> Tensor | None:
-        if self.graphs and self.graphs.suit(round):
-            return self.graphs.run(chunks, round, self._resolve)
-        batch = self.make_batch(chunks, round)
+    def _forward(self, chunks: list[Chunk], step_shape: StepShape) -> Tensor | None:
+        if self.graphs and self.graphs.suit(step_shape):
+            return self.graphs.run(chunks, step_shape, self._resolve)
+        batch = self.make_batch(chunks, step_shape)
         self._resolve(batch.tokens)
         return self.model.forward(batch, self.cache)
 

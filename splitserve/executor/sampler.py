@@ -3,14 +3,14 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from splitserve.engine.sampling_params import Draw, Sampling, Token
+from splitserve.engine.sampling_params import SampleRequest, SamplingParams, Token
 
 Row = NDArray[np.float32]
 
 GREEDY_BELOW = 1e-5
 
 
-def sample(logits: Row, draw: Draw) -> Token | None:
+def sample(logits: Row, draw: SampleRequest) -> Token | None:
     """None if the logits are not all numbers, or no token is allowed: such a row must fail."""
     best = int(logits.argmax())  # NaN counts as the largest
     if not np.isfinite(logits[best]):
@@ -33,7 +33,7 @@ def sample(logits: Row, draw: Draw) -> Token | None:
     return Token(token, float(logprobs[token]), tuple((i, float(logprobs[i])) for i in likeliest))
 
 
-def _adjusted(logits: Row, draw: Draw) -> Row:
+def _adjusted(logits: Row, draw: SampleRequest) -> Row:
     sampling = draw.sampling
     too_early = draw.position - draw.prompt_length < sampling.min_tokens
     if draw.allowed is not None:
@@ -57,7 +57,7 @@ def _adjusted(logits: Row, draw: Draw) -> Row:
     return scores
 
 
-def _random_choice(scores: Row, draw: Draw) -> int:
+def _random_choice(scores: Row, draw: SampleRequest) -> int:
     """Runs a race in which each token's noise depends only on the seed, the position and its id.
 
     Unlike a point on the cumulative distribution, the winner does not move with the rounding
@@ -71,7 +71,7 @@ def _random_choice(scores: Row, draw: Draw) -> int:
     return int((weights / np.maximum(noise, 1e-300)).argmax())
 
 
-def _least_weight(weights: Row, sampling: Sampling) -> float:
+def _least_weight(weights: Row, sampling: SamplingParams) -> float:
     """The cut made by min-p, then top-k, then top-p. The largest weight is 1."""
     if not sampling.top_k and sampling.top_p >= 1:
         return sampling.min_p

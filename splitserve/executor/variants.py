@@ -6,24 +6,24 @@ import torch
 from torch import Tensor
 
 from splitserve.checkpoint.weights import WeightReader
-from splitserve.config import Options
+from splitserve.config import EngineConfig
 from splitserve.distributed.collectives import Collectives
-from splitserve.engine.sampling_params import Draw, Sampling
+from splitserve.engine.sampling_params import SampleRequest, SamplingParams
 from splitserve.engine.sequence import Chunk
-from splitserve.executor.batches import make_batch, round_of
+from splitserve.executor.batches import make_batch, shape_of
 from splitserve.kernels.formats import FP4_BLOCK, FP8_BLOCK, ceil_div
 from splitserve.kernels.fp8 import FP8
 from splitserve.kernels.gpu.backend import TritonKernels
-from splitserve.kernels.gpu.launch import Launcher, Variant
+from splitserve.kernels.gpu.launch import KernelLauncher, Variant
 from splitserve.kernels.gpu.targets import Target
 from splitserve.kvcache.blocks import blocks_for
 from splitserve.kvcache.storage import KvCache
-from splitserve.layout import Place
+from splitserve.layout import RankCoords
 from splitserve.models.build import make_model
-from splitserve.models.build_context import Parts
+from splitserve.models.build_context import BuildContext
 from splitserve.models.config import ModelConfig
 from splitserve.models.decoder import Decoder
-from splitserve.models.shard import Share
+from splitserve.models.shard import ModelShard
 from splitserve.models.tensors import expected_tensors, may_be_fp4, may_be_fp8
 from splitserve.planner.experts import place_experts, slots_per_group
 
@@ -45,23 +45,29 @@ class _NoWeights(WeightReader):
         return torch.empty(shape, dtype=dtype, device=_META)
 
 
-def empty_model(config: ModelConfig, share: Share, options: Options, target: Target) -> Decoder:
-    kernels = TritonKernels(target, getattr(torch, options.weight_dtype(config)), _META, Launcher())
-    parts = Parts(config, share, kernels, Collectives(Place(), _META), _NoWeights(config))
-    return make_model(parts, config.context_length(options.max_model_len))
+def empty_model(
+    config: ModelConfig, shard: ModelShard, engine_config: EngineConfig, target: Target
+) -> Decoder:
+    kernels = TritonKernels(
+        target, getattr(torch, engine_config.weight_dtype(config)), _META, KernelLauncher()
+    )
+    build = BuildContext(
+        config, shard, kernels, Collectives(RankCoords(), _META), _NoWeights(config)
+    )
+    return make_model(build, config.context_length(engine_config.max_model_len))
 
 
 def list_variants(
-    config: ModelConfig, place: Place, options: Options, target: Target
+    config: ModelConfig, coords: RankCoords, engine_config: EngineConfig, target: Target
 ) -> list[Variant]:
     """Tiles change at powers of two or further apart, so those step sizes meet them all."""
     config = replace(config, uses_mtp=False)  # that layer is like the one before it
-    share = _one_layer_of_each_kind(config, place, options)
-    model = empty_model(config, share, options, target)
-    spec = config.cache_spec(options.cache_dtype(config), options.block_size)
-    cache, kernels = KvCache(spec, share.layers, 2, _META), model.kernels
+    shard = _one_layer_of_each_kind(config, coords, engine_config)
+    model = empty_model(config, shard, engine_config, target)
+    spec = config.cache_spec(engine_config.cache_dtype(config), engine_config.block_size)
+    cache, kernels = KvCache(spec, shard.layers, 2, _META), model.kernels
     assert isinstance(kernels, TritonKernels)
-    most, draw = options.max_num_batched_tokens, Draw(Sampling(1), 0, 0, [])
+    most, draw = engine_config.max_num_batched_tokens, SampleRequest(SamplingParams(1), 0, 0, [])
     sizes = {most, *(2**power for power in range(most.bit_length()))}
     longest = max(tile.m for tile in kernels.target.tiles.products)
     steps = [(size, 0, True) for size in sizes]
@@ -70,7 +76,7 @@ def list_variants(
     with torch.inference_mode():
         for size, start, absorbs in steps:
             chunk = Chunk([0] * size, start, [0] * blocks_for(start + size, spec.block_size), draw)
-            model.forward(make_batch([chunk], [absorbs], round_of([chunk]), spec, _META), cache)
+            model.forward(make_batch([chunk], [absorbs], shape_of([chunk]), spec, _META), cache)
     numbers = torch.empty(1, 2, dtype=torch.int64, device=_META)
     for pool in cache.pools:
         kernels.checksums(pool, numbers[0], 0)
@@ -78,15 +84,19 @@ def list_variants(
     return list(kernels.launch.variants)
 
 
-def _one_layer_of_each_kind(config: ModelConfig, place: Place, options: Options) -> Share:
-    layout, count = place.layout, config.num_hidden_layers
+def _one_layer_of_each_kind(
+    config: ModelConfig, coords: RankCoords, engine_config: EngineConfig
+) -> ModelShard:
+    layout, count = coords.layout, config.num_hidden_layers
     kinds = list(map(config.layer_kind, range(count)))
     end = max(map(kinds.index, kinds)) + 1
     layers = range(max(i for i in range(end) if set(kinds[i:end]) == set(kinds)), end)
     experts = config.n_routed_experts
-    slots = slots_per_group(experts, options.redundant_experts, layout.ep)
+    slots = slots_per_group(experts, engine_config.redundant_experts, layout.ep)
     placed = {
         layer: place_experts([0] * experts, layout.ep, slots)
         for layer in filter(config.has_experts, layers)
     }
-    return Share(Place(replace(layout, pp=1), place.rank % layout.stage_ranks), layers, placed)
+    return ModelShard(
+        RankCoords(replace(layout, pp=1), coords.rank % layout.stage_ranks), layers, placed
+    )

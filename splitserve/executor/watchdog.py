@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from splitserve.distributed.world import World
-from splitserve.rpc.lifecycle import Listener
+from splitserve.rpc.lifecycle import Supervisor
 
 # Time is counted in ticks, so a worker that was frozen as a whole blames nobody when it wakes.
 _TICK_SECONDS = 0.25
@@ -30,18 +30,20 @@ Activity = tuple[int, str | None] | None
 
 
 class Watchdog:
-    def __init__(self, world: World, name: str, step_timeout: float, listener: Listener) -> None:
+    def __init__(
+        self, world: World, name: str, step_timeout: float, supervisor: Supervisor
+    ) -> None:
         self.activity: Callable[[], Activity] = lambda: None
         self.is_serving = False
         self.is_draining = False
-        self.is_drained = not world.place.leads  # only a replica's first rank has requests
+        self.is_drained = not world.coords.leads  # only a replica's first rank has requests
         self._name = name
-        self._rank = world.place.rank
+        self._rank = world.coords.rank
         self._step_timeout = step_timeout
-        self._listener = listener
+        self._listener = supervisor
         self._stopping = threading.RLock()
         self._homes = world.gather(f"pid {os.getpid()} on {socket.gethostname()}")
-        self._links = world.link("watchdog", list(range(world.place.layout.ranks)))
+        self._links = world.link("watchdog", list(range(world.coords.layout.ranks)))
         self._pulses: dict[int, int] = {}  # as each link last gave it; rank 0 gives the sum
         self._busy_ranks = set(self._links)
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()

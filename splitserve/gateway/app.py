@@ -31,7 +31,7 @@ from splitserve.gateway.openai.requests import (
 from splitserve.gateway.page import page
 from splitserve.gateway.streaming import GenerationResponse
 from splitserve.gateway.upstream import Routers
-from splitserve.rpc.lifecycle import DRAIN_SECONDS, Listener
+from splitserve.rpc.lifecycle import DRAIN_SECONDS, Supervisor
 from splitserve.rpc.messages import to_json
 from splitserve.rpc.network import join_address, listen, local_name
 from splitserve.rpc.security import Security
@@ -200,7 +200,7 @@ class _Server(uvicorn.Server):
 
 
 async def serve_gateway(
-    host: str, port: int, routers: Sequence[str], security: Security, listener: Listener
+    host: str, port: int, routers: Sequence[str], security: Security, supervisor: Supervisor
 ) -> None:
     security.warn_if_open(host, "--api-key")
     socket = listen(host, port, "--port")
@@ -216,8 +216,8 @@ async def serve_gateway(
             timeout_graceful_shutdown=DRAIN_SECONDS,
         )
     )
-    listener.on_terminate(lambda: setattr(server, "should_exit", True))
+    supervisor.on_terminate(lambda: setattr(server, "should_exit", True))
     address = join_address(local_name(host), socket.getsockname()[1])
-    listener.ready(f"{'https' if security.ssl_certfile else 'http'}://{address}", "gateway")
+    supervisor.ready(f"{'https' if security.ssl_certfile else 'http'}://{address}", "gateway")
     await server.serve([socket])
-    listener.leave()
+    supervisor.leave()

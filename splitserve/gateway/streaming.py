@@ -15,7 +15,7 @@ from splitserve.gateway.openai.prompts import generate_all
 from splitserve.gateway.openai.replies import Writer
 from splitserve.gateway.openai.requests import GenerationBody
 from splitserve.gateway.upstream import Routers
-from splitserve.rpc.idle_timeout import patience
+from splitserve.rpc.idle_timeout import idle_timeout
 from splitserve.v1.router_pb2 import GenerateReply
 
 _UNREAD_SECONDS = 300  # a client that takes nothing for this long has vanished
@@ -75,7 +75,7 @@ class GenerationResponse(Response):
 
         headers = [*_STREAM_HEADERS, self._id_header]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        async with patience(_UNREAD_SECONDS) as unread:
+        async with idle_timeout(_UNREAD_SECONDS) as unread:
             await write(self._writer.chunks(first))
             try:
                 async for reply in rest:

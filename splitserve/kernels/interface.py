@@ -19,7 +19,7 @@ CHECKSUM_FACTOR = 0x9E3779B1
 
 
 @dataclass(frozen=True, eq=False)
-class Pages:
+class AttentionMetadata:
     """Where some sequences' cache entries lie, and which of their tokens are queries."""
 
     block_tables: Tensor  # [S, blocks] int32
@@ -95,19 +95,30 @@ class Kernels(Protocol[Weight]):
         kv: Tensor,  # [T, latent + rope]
         norm_weight: Tensor,  # [latent] float32
         eps: float,
-        turns: Tensor,  # [T, rope / 2, 2] float32: cosine and sine
+        cos_sin: Tensor,  # [T, rope / 2, 2] float32: cosine and sine
         cache: Tensor,
         slots: Tensor,  # [T] int64: block * block size + offset
     ) -> None:
         """Rotates q in place, and stores the normalised latent with the rotated key."""
 
     def absorbed_attention(
-        self, q_latent: Tensor, q_rope: Tensor, cache: Tensor, pages: Pages, scale: float
+        self,
+        q_latent: Tensor,
+        q_rope: Tensor,
+        cache: Tensor,
+        metadata: AttentionMetadata,
+        scale: float,
     ) -> Tensor:
         """Causal attention on the entries themselves. Returns latents, [T, H, latent]."""
 
     def expanded_attention(
-        self, q: Tensor, key_up: Weight, value_up: Weight, cache: Tensor, pages: Pages, scale: float
+        self,
+        q: Tensor,
+        key_up: Weight,
+        value_up: Weight,
+        cache: Tensor,
+        metadata: AttentionMetadata,
+        scale: float,
     ) -> Tensor:
         """Causal attention on keys and values expanded a stretch at a time: [T, H, value]."""
 
@@ -120,21 +131,23 @@ class Kernels(Protocol[Weight]):
         Also returns the logarithm of each softmax's sum, [T, H] float32. No entries give zeros.
         """
 
-    def grouped_attention(self, q: Tensor, cache: Tensor, pages: Pages, scale: float) -> Tensor:
+    def grouped_attention(
+        self, q: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float
+    ) -> Tensor:
         """Causal attention of [T, H, width] on [blocks, block size, groups, key + value]."""
 
     def select_entries(
-        self, q: Tensor, weights: Tensor, cache: Tensor, pages: Pages, top_k: int, ratio: int,
+        self, q: Tensor, weights: Tensor, cache: Tensor, metadata: AttentionMetadata, top_k: int, ratio: int,
         block_size: int,
     ) -> Tensor:  # fmt: skip
         """For each query, the indices of the `top_k` finished entries of most merit, in any order.
 
         Merit is the sum over heads of weights [T, H] float32 times relu(q . entry). Where there
-        are fewer entries, they come first. See `Pages.slots`.
+        are fewer entries, they come first. See `AttentionMetadata.slots`.
         """
 
     def compress(
-        self, how: Compression, raw: Tensor, recent: Tensor, positions: Tensor, turns: Tensor,
+        self, how: Compression, raw: Tensor, recent: Tensor, positions: Tensor, cos_sin: Tensor,
         cache: Tensor, slots: Tensor,
     ) -> None:  # fmt: skip
         """Each token that ends a group stores its pooled, normalised and rotated entry.

@@ -7,17 +7,17 @@ from torch.nn import functional
 from splitserve.kernels.gate import Gate
 
 
-def rotated(x: Tensor, turns: Tensor) -> Tensor:
+def rotated(x: Tensor, cos_sin: Tensor) -> Tensor:
     """Turns each pair of neighbours by its cosine and sine."""
     pairs = x.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-    product = torch.view_as_complex(pairs.unflatten(-1, (-1, 2))) * torch.view_as_complex(turns)
+    product = torch.view_as_complex(pairs.unflatten(-1, (-1, 2))) * torch.view_as_complex(cos_sin)
     return torch.view_as_real(product).flatten(-2).to(x.dtype)
 
 
-def rotate_ends(x: Tensor, turns: Tensor) -> None:
+def rotate_ends(x: Tensor, cos_sin: Tensor) -> None:
     """In place, on the last values of each head of [T, H, width]."""
-    ends = x[..., -2 * turns.shape[1] :]
-    ends.copy_(rotated(ends, turns[:, None]))
+    ends = x[..., -2 * cos_sin.shape[1] :]
+    ends.copy_(rotated(ends, cos_sin[:, None]))
 
 
 def read_slots(cache: Tensor, slots: Tensor) -> Tensor:

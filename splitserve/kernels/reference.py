@@ -19,7 +19,7 @@ from splitserve.kernels.fp8 import (
     quantised,
 )
 from splitserve.kernels.gate import Gate
-from splitserve.kernels.interface import CHECKSUM_FACTOR, Compression, Pages
+from splitserve.kernels.interface import CHECKSUM_FACTOR, AttentionMetadata, Compression
 from splitserve.kernels.plain import gate_scores, read_slots, rotated, write_slots
 
 
@@ -90,27 +90,32 @@ class ReferenceKernels:
         kv: Tensor,
         norm_weight: Tensor,
         eps: float,
-        turns: Tensor,
+        cos_sin: Tensor,
         cache: Tensor,
         slots: Tensor,
     ) -> None:
         if not len(slots):  # an idle replica
             return
-        rope = 2 * turns.shape[1]
-        q[..., -rope:] = rotated(q[..., -rope:], turns[:, None])
+        rope = 2 * cos_sin.shape[1]
+        q[..., -rope:] = rotated(q[..., -rope:], cos_sin[:, None])
         latent = self.rms_norm(kv[:, :-rope], norm_weight, eps)
-        key = rotated(kv[:, -rope:], turns)
+        key = rotated(kv[:, -rope:], cos_sin)
         is_fp8 = cache.dtype == torch.uint8
         entries = encode_entries(latent, key) if is_fp8 else torch.cat([latent, key], dim=-1)
         write_slots(cache, slots, entries)
 
     def absorbed_attention(
-        self, q_latent: Tensor, q_rope: Tensor, cache: Tensor, pages: Pages, scale: float
+        self,
+        q_latent: Tensor,
+        q_rope: Tensor,
+        cache: Tensor,
+        metadata: AttentionMetadata,
+        scale: float,
     ) -> Tensor:
         q = torch.cat([q_latent, q_rope], dim=-1)
         out, latent = torch.empty_like(q_latent), q_latent.shape[-1]
-        for rows, stretches in _contexts(cache, pages, q.dtype, latent):
-            softmax = _RunningSoftmax(pages.positions[rows])
+        for rows, stretches in _contexts(cache, metadata, q.dtype, latent):
+            softmax = _RunningSoftmax(metadata.positions[rows])
             for entries in stretches:
                 shares = softmax.shares(q[rows] @ entries.T, scale)
                 softmax.add(shares @ entries[:, :latent])
@@ -123,14 +128,14 @@ class ReferenceKernels:
         key_up: PlainWeight,
         value_up: PlainWeight,
         cache: Tensor,
-        pages: Pages,
+        metadata: AttentionMetadata,
         scale: float,
     ) -> Tensor:
         key_matrices, value_matrices = key_up.whole(q.dtype), value_up.whole(q.dtype)
         heads, value_width, latent = value_matrices.shape
         out = q.new_empty(len(q), heads, value_width)
-        for rows, stretches in _contexts(cache, pages, q.dtype, latent):
-            softmax = _RunningSoftmax(pages.positions[rows])
+        for rows, stretches in _contexts(cache, metadata, q.dtype, latent):
+            softmax = _RunningSoftmax(metadata.positions[rows])
             for entries in stretches:
                 nope = torch.einsum("kl,hdl->khd", entries[:, :latent], key_matrices)
                 values = torch.einsum("kl,hdl->khd", entries[:, :latent], value_matrices)
@@ -155,10 +160,12 @@ class ReferenceKernels:
             log_mass[token] = scores.logsumexp(-1)
         return out, log_mass
 
-    def grouped_attention(self, q: Tensor, cache: Tensor, pages: Pages, scale: float) -> Tensor:
+    def grouped_attention(
+        self, q: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float
+    ) -> Tensor:
         out, members = q.new_empty(q.shape), q.shape[1] // cache.shape[2]
-        for rows, stretches in _contexts(cache, pages, q.dtype, 0):
-            softmax = _RunningSoftmax(pages.positions[rows])
+        for rows, stretches in _contexts(cache, metadata, q.dtype, 0):
+            softmax = _RunningSoftmax(metadata.positions[rows])
             for entries in stretches:
                 keys, values = entries.repeat_interleave(members, 1).chunk(2, -1)
                 shares = softmax.shares(torch.einsum("thd,khd->thk", q[rows], keys), scale)
@@ -167,12 +174,12 @@ class ReferenceKernels:
         return out
 
     def select_entries(
-        self, q: Tensor, weights: Tensor, cache: Tensor, pages: Pages, top_k: int, ratio: int,
+        self, q: Tensor, weights: Tensor, cache: Tensor, metadata: AttentionMetadata, top_k: int, ratio: int,
         block_size: int,
     ) -> Tensor:  # fmt: skip
         chosen = torch.zeros(len(q), top_k, dtype=torch.int32, device=q.device)
-        for token, position in enumerate(pages.positions.tolist()):
-            own = replace(pages, sequence_of=pages.sequence_of[token, None])
+        for token, position in enumerate(metadata.positions.tolist()):
+            own = replace(metadata, sequence_of=metadata.sequence_of[token, None])
             indices = torch.arange((position + 1) // ratio, device=q.device)
             keys = read_slots(cache, own.slots(indices[None], ratio, block_size)[0])
             merits = (keys.float() @ q[token].float().T).relu() @ weights[token]
@@ -181,7 +188,7 @@ class ReferenceKernels:
         return chosen
 
     def compress(
-        self, how: Compression, raw: Tensor, recent: Tensor, positions: Tensor, turns: Tensor,
+        self, how: Compression, raw: Tensor, recent: Tensor, positions: Tensor, cos_sin: Tensor,
         cache: Tensor, slots: Tensor,
     ) -> None:  # fmt: skip
         ratio, width = len(how.bias), len(how.norm_weight)
@@ -193,8 +200,8 @@ class ReferenceKernels:
             own = back, spans - 1 - back // ratio
             values, gates = (x.unflatten(1, (spans, width))[own] for x in (values, gates))
             pooled = self.rms_norm((values * gates.softmax(0)).sum(0), how.norm_weight, how.eps)
-            rope = 2 * turns.shape[1]
-            pooled[-rope:] = rotated(pooled[-rope:], turns[token])
+            rope = 2 * cos_sin.shape[1]
+            pooled[-rope:] = rotated(pooled[-rope:], cos_sin[token])
             write_slots(cache, slots[token], pooled)
 
     def sinkhorn(self, squares: Tensor, iterations: int, eps: float) -> None:
@@ -242,7 +249,7 @@ class ReferenceKernels:
 
 
 def _contexts(
-    cache: Tensor, pages: Pages, dtype: torch.dtype, latent: int
+    cache: Tensor, metadata: AttentionMetadata, dtype: torch.dtype, latent: int
 ) -> Iterator[tuple[slice, Iterator[Tensor]]]:
     """Each sequence's query rows, with its cache entries in stretches of bounded size."""
 
@@ -253,9 +260,9 @@ def _contexts(
             is_fp8 = cache.dtype == torch.uint8
             yield (decode_entries(entries, latent) if is_fp8 else entries).to(dtype)
 
-    bounds = pairwise(pages.query_starts.tolist())
-    for table, (start, end) in zip(pages.block_tables, bounds, strict=True):
-        yield slice(start, end), stretches(table, int(pages.positions[end - 1]) + 1)
+    bounds = pairwise(metadata.query_starts.tolist())
+    for table, (start, end) in zip(metadata.block_tables, bounds, strict=True):
+        yield slice(start, end), stretches(table, int(metadata.positions[end - 1]) + 1)
 
 
 class _RunningSoftmax:

@@ -46,7 +46,7 @@ class Windows:
         last = (len(sequence.tokens) - (sequence.sampling is not None)) // self._block_size
         first = max(0, (last if receives else len(hit)) - self._needs.reach)
         sequence.window = Window(first, self.pool.match(hit[first:]))
-        sequence.landmarks = len(hit), matched, last
+        sequence.reuse_points = len(hit), matched, last
         self.pool.hold(sequence.window.blocks)
         if receives:
             self.cover(sequence, len(sequence.tokens))
@@ -66,7 +66,7 @@ class Windows:
         passed = max(0, sequence.computed // self._block_size - reach - first)
         for index, block in enumerate(blocks[:passed], first):
             # Or one long prompt would push out the ends of all others.
-            is_wanted = any(end - reach <= index < end for end in sequence.landmarks)
+            is_wanted = any(end - reach <= index < end for end in sequence.reuse_points)
             self.pool.release([block], is_first_to_go=not is_wanted)
         sequence.window = Window(first + passed, blocks[passed:])
 

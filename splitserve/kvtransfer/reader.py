@@ -101,7 +101,7 @@ class HandoffReader:
         replica, scheduler = self._replica, self._replica.engine.scheduler
         pool = scheduler.windows.pool if scheduler.windows and is_window else scheduler.pool
         reading: asyncio.Future[Any] = asyncio.ensure_future(
-            replica.team.read(sources, list(news.block_ids), ours, is_window)
+            replica.executor.read(sources, list(news.block_ids), ours, is_window)
         )
         try:
             await asyncio.wait(

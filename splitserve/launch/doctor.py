@@ -21,7 +21,7 @@ from splitserve.kernels.cpu.library import usable_instruction_sets
 from splitserve.kernels.gpu.store import KernelStore
 from splitserve.kvtransfer.choose import choose_transport, rdma_ports
 from splitserve.kvtransfer.transport import TransferError
-from splitserve.layout import Layout, Place
+from splitserve.layout import Layout, RankCoords
 from splitserve.planner.devices import readable
 from splitserve.rpc.network import listen
 from splitserve.worker.gpus import Gpu, choose_gpus, has_gpu_driver
@@ -159,6 +159,9 @@ class Checks:
 
 def _add_up(rank: int, gpu: int | None, port: int) -> float:
     os.environ.update(MASTER_ADDR=_HOST, MASTER_PORT=str(port))
-    place, device = Place(Layout(tp=2), rank), torch.device("cpu" if gpu is None else f"cuda:{gpu}")
-    World(place, gpu)
-    return float(Collectives(place, device).sum(torch.tensor([rank + 1.0], device=device)))
+    coords, device = (
+        RankCoords(Layout(tp=2), rank),
+        torch.device("cpu" if gpu is None else f"cuda:{gpu}"),
+    )
+    World(coords, gpu)
+    return float(Collectives(coords, device).sum(torch.tensor([rank + 1.0], device=device)))

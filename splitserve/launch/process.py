@@ -18,7 +18,7 @@ import uvloop
 
 from splitserve.errors import UserError
 from splitserve.launch.progress import LoadingBars
-from splitserve.rpc.lifecycle import Listener
+from splitserve.rpc.lifecycle import Supervisor
 from splitserve.rpc.network import allow_many_connections
 
 log = logging.getLogger(__name__)
@@ -84,15 +84,15 @@ class LauncherLink(Process):
 
 
 def run_service(
-    serve: Callable[[Listener], Coroutine[Any, Any, None]], launcher_fd: int | None
+    serve: Callable[[Supervisor], Coroutine[Any, Any, None]], launcher_fd: int | None
 ) -> NoReturn:
-    listener = Terminal() if launcher_fd is None else LauncherLink(launcher_fd)
+    supervisor = Terminal() if launcher_fd is None else LauncherLink(launcher_fd)
 
     async def main() -> NoReturn:
         try:
-            await serve(listener)
+            await serve(supervisor)
         except UserError as error:
-            listener.abort(str(error))
+            supervisor.abort(str(error))
         except Exception:
             traceback.print_exc()
         _exit(1)

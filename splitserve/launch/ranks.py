@@ -7,17 +7,19 @@ from typing import NoReturn
 from splitserve.cli.flags import DEFAULT_HOST
 from splitserve.errors import UserError
 from splitserve.launch.launcher import Launcher
-from splitserve.rpc.lifecycle import Listener
+from splitserve.rpc.lifecycle import Supervisor
 from splitserve.rpc.network import listen
 from splitserve.worker.settings import RANK_VARIABLES, STORE_SOCKET_VARIABLE
 
 
-def supervise_ranks(role: str, ranks: int, arguments: list[str], listener: Listener) -> NoReturn:
+def supervise_ranks(
+    role: str, ranks: int, arguments: list[str], supervisor: Supervisor
+) -> NoReturn:
     loaded: dict[str, float] = {}
 
     def show_progress(name: str, fraction: float) -> None:
         loaded[name] = fraction
-        listener.progress(sum(loaded.values()) / ranks)
+        supervisor.progress(sum(loaded.values()) / ranks)
 
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, lambda *_: sys.exit(0))  # unwinds, and so waits for the ranks to end
@@ -36,9 +38,9 @@ def supervise_ranks(role: str, ranks: int, arguments: list[str], listener: Liste
                 )
         launcher.wait_until_ready()
         first = launcher.children[0]
-        listener.ready(first.address or "", first.summary)
+        supervisor.ready(first.address or "", first.summary)
         signal.signal(signal.SIGTERM, lambda *_: first.process.terminate())  # it drains them all
         dead = launcher.wait_for_death()
         if dead.process.wait() != 0:
             raise UserError(dead.cause_of_death())
-    listener.leave()
+    supervisor.leave()

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from splitserve.kernels.interface import Pages
+from splitserve.kernels.interface import AttentionMetadata
 
 
-class Round(NamedTuple):
+class StepShape(NamedTuple):
     """What replicas that share experts agree on before a step: each field is their largest."""
 
     tokens: int
@@ -26,10 +26,10 @@ class Batch:
     tokens: Tensor  # [T] int64
     positions: Tensor  # [T] int32
     slots: Tensor  # [T] int64: where each token's cache entry goes
-    absorbed: Pages | None
-    expanded: Pages | None
+    absorbed: AttentionMetadata | None
+    expanded: AttentionMetadata | None
     logit_rows: Tensor  # int64: the tokens whose successors are wanted
-    round: Round
+    step_shape: StepShape
     is_padding: Tensor | None = None  # [T] bool: rows that only fill a graph's fixed size
     # [S, 1 + blocks] int32: the index of each sequence's first window block, then those blocks.
     # A model with a window absorbs every sequence.

@@ -12,15 +12,15 @@ from splitserve.distributed.collectives import Collectives
 from splitserve.kernels.fp8 import Matrix
 from splitserve.kernels.interface import Kernels
 from splitserve.models.config import ModelConfig
-from splitserve.models.shard import Share
+from splitserve.models.shard import ModelShard
 
 
 @dataclass
-class Parts:
+class BuildContext:
     """Everything that a layer keeps passes through here, and is counted against the plan."""
 
     config: ModelConfig
-    share: Share
+    shard: ModelShard
     kernels: Kernels[Any]
     collectives: Collectives
     read: WeightReader

@@ -11,7 +11,7 @@ from splitserve.distributed.expert_exchange import ExpertExchange
 from splitserve.kernels.interface import Kernels
 from splitserve.kvcache.storage import KvCache
 from splitserve.models.batch import Batch
-from splitserve.models.build_context import Parts
+from splitserve.models.build_context import BuildContext
 from splitserve.models.layers.feed_forward import FeedForward, MixtureOfExperts
 from splitserve.models.layers.rope import Rope
 
@@ -21,7 +21,7 @@ _EMBEDDING = "model.embed_tokens.weight"
 class Attention(Protocol):
     """A rank has some of the heads and all of the cache, which therefore needs no re-sharding."""
 
-    def __init__(self, parts: Parts, layer: int) -> None: ...
+    def __init__(self, build: BuildContext, layer: int) -> None: ...
 
     def store(self, x: Tensor, where: Any, cache: KvCache, batch: Batch) -> Any:
         """Caches the tokens' entries, and returns their queries. `where` is from `locate`."""
@@ -34,17 +34,17 @@ class Layer:
     """Each sum onto the residual is left to the next norm, which does both in one pass."""
 
     def __init__(
-        self, parts: Parts, index: int, exchange: ExpertExchange | None, attention: Attention
+        self, build: BuildContext, index: int, exchange: ExpertExchange | None, attention: Attention
     ) -> None:
-        prefix, config = f"model.layers.{index}", parts.config
+        prefix, config = f"model.layers.{index}", build.config
         self.index, self.attention = index, attention
-        self.kernels, self.collectives, self.config = parts.kernels, parts.collectives, config
-        self.attention_norm = parts.vector(f"{prefix}.input_layernorm.weight")
-        self.feed_forward_norm = parts.vector(f"{prefix}.post_attention_layernorm.weight")
+        self.kernels, self.collectives, self.config = build.kernels, build.collectives, config
+        self.attention_norm = build.vector(f"{prefix}.input_layernorm.weight")
+        self.feed_forward_norm = build.vector(f"{prefix}.post_attention_layernorm.weight")
         self.feed_forward = (
-            MixtureOfExperts(parts, f"{prefix}.mlp", index, exchange)
+            MixtureOfExperts(build, f"{prefix}.mlp", index, exchange)
             if config.has_experts(index)
-            else FeedForward(parts, f"{prefix}.mlp", config.intermediate_size)
+            else FeedForward(build, f"{prefix}.mlp", config.intermediate_size)
         )
 
     def begin(
@@ -66,14 +66,14 @@ class Layer:
         return _scaled(self.collectives.sum(term), self.config.residual_multiplier)
 
 
-class Predictor:
+class MtpLayer:
     """The MTP layer. From a token's final state and its successor, it guesses the next after."""
 
-    def __init__(self, parts: Parts, layer: Layer) -> None:
+    def __init__(self, build: BuildContext, layer: Layer) -> None:
         prefix, self.layer = f"model.layers.{layer.index}", layer
         names = "enorm", "hnorm", "shared_head.norm"
-        *self._input_norms, self.norm = (parts.vector(f"{prefix}.{n}.weight") for n in names)
-        self._join = parts.pack([parts.read.matrix(f"{prefix}.eh_proj.weight")])
+        *self._input_norms, self.norm = (build.vector(f"{prefix}.{n}.weight") for n in names)
+        self._join = build.pack([build.read.matrix(f"{prefix}.eh_proj.weight")])
 
     def join(self, embedded: Tensor, states: Tensor) -> Tensor:
         kernels, eps = self.layer.kernels, self.layer.config.rms_norm_eps
@@ -88,27 +88,31 @@ class Decoder:
     can_expand: ClassVar[bool] = False
 
     def __init__(
-        self, parts: Parts, context_length: int, exchange: ExpertExchange | None, progress: Progress
+        self,
+        build: BuildContext,
+        context_length: int,
+        exchange: ExpertExchange | None,
+        progress: Progress,
     ) -> None:
-        config, share, self._parts = parts.config, parts.share, parts
-        self.kernels: Kernels[Any] = parts.kernels
-        self.config, self.place, self.collectives = config, share.place, parts.collectives
+        config, shard, self._parts = build.config, build.shard, build
+        self.kernels: Kernels[Any] = build.kernels
+        self.config, self.coords, self.collectives = config, shard.coords, build.collectives
         self.rope = Rope(config, context_length, self.kernels.device)
-        self.vocabulary = self.place.tensor_share(config.vocab_size)
-        has_predictor = config.num_hidden_layers in share.layers
-        if self.place.is_first_stage or has_predictor:
-            table = parts.read.matrix(_EMBEDDING, self.vocabulary)
-            self.embedding = parts.keep(table.to(self.kernels.stored_type(table)).clone())
+        self.vocabulary = self.coords.tensor_share(config.vocab_size)
+        has_mtp_layer = config.num_hidden_layers in shard.layers
+        if self.coords.is_first_stage or has_mtp_layer:
+            table = build.read.matrix(_EMBEDDING, self.vocabulary)
+            self.embedding = build.keep(table.to(self.kernels.stored_type(table)).clone())
             del table
-        if self.place.is_last_stage:  # before the layers, as it is the most that is mapped at once
-            self.norm = parts.vector("model.norm.weight")
+        if self.coords.is_last_stage:  # before the layers, as it is the most that is mapped at once
+            self.norm = build.vector("model.norm.weight")
             head = _EMBEDDING if config.tie_word_embeddings else "lm_head.weight"
-            self.head = parts.pack([parts.read.matrix(head, self.vocabulary)])
+            self.head = build.pack([build.read.matrix(head, self.vocabulary)])
         self.layers = []
-        for index in share.layers:
-            self.layers.append(self.layer(parts, index, exchange, self.attention(parts, index)))
-            progress(len(self.layers) / len(share.layers))
-        self.predictor = Predictor(parts, self.layers.pop()) if has_predictor else None
+        for index in shard.layers:
+            self.layers.append(self.layer(build, index, exchange, self.attention(build, index)))
+            progress(len(self.layers) / len(shard.layers))
+        self.mtp_layer = MtpLayer(build, self.layers.pop()) if has_mtp_layer else None
         self.final_states: Tensor | None = None  # if set, each step leaves them here
 
     @property
@@ -121,7 +125,7 @@ class Decoder:
 
     def locate(self, batch: Batch, cache: KvCache) -> Any:
         """What all layers need to know of the tokens' positions."""
-        return self.rope.turns(batch.positions)
+        return self.rope.cos_sin(batch.positions)
 
     def expert_counts(self) -> dict[int, Tensor]:
         """The tokens routed to each expert so far, by layer."""
@@ -134,12 +138,12 @@ class Decoder:
     def forward(self, batch: Batch, cache: KvCache) -> Tensor | None:
         """Caches the batch's tokens. The rank that samples gets the wanted logits, in float32."""
         hidden = None
-        if not self.place.is_first_stage:
+        if not self.coords.is_first_stage:
             hidden = self.collectives.receive_from_previous_stage(
                 self.new_hidden(len(batch.tokens))
             )
         result = self.compute(batch, cache, hidden)
-        if self.place.is_last_stage:
+        if self.coords.is_last_stage:
             return result
         assert result is not None
         self.collectives.send_to_next_stage(result)
@@ -153,7 +157,7 @@ class Decoder:
         """This stage alone. It gives the next one's hidden states or, if it is the last, logits."""
         residual = self.embed(batch.tokens) if hidden is None else hidden
         update = self._run(self.layers, residual, batch, cache)
-        if not self.place.is_last_stage:
+        if not self.coords.is_last_stage:
             return residual if update is None else residual + update
         if not batch.logit_rows.numel() and self.final_states is None:
             return None
@@ -164,17 +168,17 @@ class Decoder:
 
     def predict(self, batch: Batch, cache: KvCache, states: Tensor) -> tuple[Tensor | None, Tensor]:
         """Runs the MTP layer, whose tokens are the successors of those that gave `states`."""
-        assert self.predictor
-        residual = self.predictor.join(self.embed(batch.tokens), states)
-        update = self._run([self.predictor.layer], residual, batch, cache)
+        assert self.mtp_layer
+        residual = self.mtp_layer.join(self.embed(batch.tokens), states)
+        update = self._run([self.mtp_layer.layer], residual, batch, cache)
         if batch.logit_rows.numel():
-            norm, eps = self.predictor.norm, self.config.rms_norm_eps
+            norm, eps = self.mtp_layer.norm, self.config.rms_norm_eps
             states = self.kernels.rms_norm(residual, norm, eps, update)
         return self._logits(states, batch), states
 
     def embed(self, tokens: Tensor) -> Tensor:
         dtype, multiplier = self.kernels.activation_dtype, self.config.embedding_multiplier
-        if self.place.layout.tp == 1:
+        if self.coords.layout.tp == 1:
             return _scaled(self.embedding[tokens].to(dtype), multiplier)
         rows = tokens - self.vocabulary.start
         held = rows.clamp(0, len(self.vocabulary) - 1)
@@ -191,7 +195,7 @@ class Decoder:
         for layer in layers:
             self.collectives.pulse += 1
             begun = layer.begin(residual, update, where, cache, batch)
-            if layer.index == self.config.layer_count - 1 and not batch.round.wants_logits:
+            if layer.index == self.config.layer_count - 1 and not batch.step_shape.wants_logits:
                 return None  # the rest would change no entry
             update = layer.finish(residual, begun, cache, batch)
         return update

@@ -10,20 +10,20 @@ from splitserve.errors import UserError, describe_invalid
 from splitserve.jsonfile import read_json_object
 from splitserve.kernels.formats import FP8_BLOCK
 from splitserve.models.config import Json, ModelConfig, rope_fields, without_nulls
-from splitserve.models.deepseek_v3.config import LatentConfig
-from splitserve.models.deepseek_v4.config import CompressedConfig
-from splitserve.models.deepseek_v32.config import SparseConfig
-from splitserve.models.llama.config import GroupedConfig
+from splitserve.models.deepseek_v3.config import DeepseekV3Config
+from splitserve.models.deepseek_v4.config import DeepseekV4Config
+from splitserve.models.deepseek_v32.config import DeepseekV32Config
+from splitserve.models.llama.config import LlamaConfig
 
 FAMILIES: dict[str, type[ModelConfig]] = {
-    "deepseek_v2": LatentConfig,
-    "deepseek_v3": LatentConfig,
-    "kimi_k2": LatentConfig,
-    "deepseek_v32": SparseConfig,
-    "deepseek_v4": CompressedConfig,
-    "llama": GroupedConfig,
-    "qwen2": GroupedConfig,
-    "granitemoe": GroupedConfig,
+    "deepseek_v2": DeepseekV3Config,
+    "deepseek_v3": DeepseekV3Config,
+    "kimi_k2": DeepseekV3Config,
+    "deepseek_v32": DeepseekV32Config,
+    "deepseek_v4": DeepseekV4Config,
+    "llama": LlamaConfig,
+    "qwen2": LlamaConfig,
+    "granitemoe": LlamaConfig,
 }
 
 

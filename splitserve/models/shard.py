@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from splitserve.layout import Place
+from splitserve.layout import RankCoords
 from splitserve.models.config import ModelConfig
 
 # For each expert group, the expert in each of its slots. A busy expert may be in several groups.
@@ -11,8 +11,8 @@ ExpertSlots = list[list[int]]
 
 
 @dataclass(frozen=True)
-class Share:
-    place: Place
+class ModelShard:
+    coords: RankCoords
     layers: range
     experts: dict[int, ExpertSlots]  # by layer
 
@@ -20,4 +20,6 @@ class Share:
     def whole(cls, config: ModelConfig) -> Self:
         in_order = [list(range(config.n_routed_experts))]
         layers = range(config.layer_count)
-        return cls(Place(), layers, dict.fromkeys(filter(config.has_experts, layers), in_order))
+        return cls(
+            RankCoords(), layers, dict.fromkeys(filter(config.has_experts, layers), in_order)
+        )

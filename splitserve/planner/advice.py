@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import islice
 
-from splitserve.config import Options
+from splitserve.config import EngineConfig
 from splitserve.errors import UserError
-from splitserve.layout import MAX_RANKS, Layout, Place
+from splitserve.layout import MAX_RANKS, Layout, RankCoords
 from splitserve.models.config import ModelConfig
 from splitserve.planner.devices import Device
 from splitserve.planner.footprint import Footprint
@@ -20,35 +20,39 @@ _MOST_PLANS_TRIED = 40
 
 
 def checked_plan(
-    config: ModelConfig, layout: Layout, options: Options, device_for: DeviceFor
+    config: ModelConfig, layout: Layout, engine_config: EngineConfig, device_for: DeviceFor
 ) -> Plan:
     if not (problem := why_illegal(config, layout)):
-        plan = make_plan(config, layout, options, device_for(layout))
+        plan = make_plan(config, layout, engine_config, device_for(layout))
         if not (problem := plan.problem):
             return plan
-    raise UserError(refusal(config, layout, options, device_for, problem))
+    raise UserError(refusal(config, layout, engine_config, device_for, problem))
 
 
 def refusal(
-    config: ModelConfig, layout: Layout, options: Options, device_for: DeviceFor, problem: str
+    config: ModelConfig,
+    layout: Layout,
+    engine_config: EngineConfig,
+    device_for: DeviceFor,
+    problem: str,
 ) -> str:
-    nearest = nearest_layouts(config, layout, options, device_for)
+    nearest = nearest_layouts(config, layout, engine_config, device_for)
     listed = "; ".join(map(str, nearest))
     advice = f"Nearest layouts that work: {listed}" if nearest else "No nearby layout does"
     return f"The layout {layout} cannot work: {problem}. {advice}."
 
 
 def nearest_layouts(
-    config: ModelConfig, layout: Layout, options: Options, device_for: DeviceFor
+    config: ModelConfig, layout: Layout, engine_config: EngineConfig, device_for: DeviceFor
 ) -> list[Layout]:
     def weights_could_fit(other: Layout) -> bool:
-        footprint = Footprint(config, other, options, device_for(other))
-        all_layers = footprint.weights(Place(other, 0), range(config.num_hidden_layers))
-        share = options.gpu_memory_utilization if footprint.device.is_gpu else 1
+        footprint = Footprint(config, other, engine_config, device_for(other))
+        all_layers = footprint.weights(RankCoords(other, 0), range(config.num_hidden_layers))
+        share = engine_config.gpu_memory_utilization if footprint.device.is_gpu else 1
         return all_layers / other.pp < footprint.device.memory * share
 
     def fits(other: Layout) -> bool:
-        return not make_plan(config, other, options, device_for(other)).problem
+        return not make_plan(config, other, engine_config, device_for(other)).problem
 
     by_distance = sorted(_candidates(config, layout), key=lambda other: _distance(layout, other))
     hopeful = islice(filter(weights_could_fit, by_distance), _MOST_PLANS_TRIED)

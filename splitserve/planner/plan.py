@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from splitserve.config import Options
+from splitserve.config import EngineConfig
 from splitserve.kernels.formats import FP4_BLOCK, ceil_div
 from splitserve.kvcache.blocks import blocks_for
 from splitserve.kvcache.spec import CacheSpec
 from splitserve.kvcache.windows import WindowNeeds
-from splitserve.layout import Layout, Place
+from splitserve.layout import Layout, RankCoords
 from splitserve.models.config import ModelConfig
 from splitserve.planner.devices import Device, readable
 from splitserve.planner.footprint import Footprint
@@ -60,14 +60,14 @@ class Plan:
 
 
 def _window_needs(footprint: Footprint, spec: CacheSpec) -> WindowNeeds:
-    step = blocks_for(footprint.options.max_num_batched_tokens, spec.block_size)
-    drafts = blocks_for(footprint.options.speculative_tokens, spec.block_size)
+    step = blocks_for(footprint.engine_config.max_num_batched_tokens, spec.block_size)
+    drafts = blocks_for(footprint.engine_config.speculative_tokens, spec.block_size)
     return WindowNeeds(spec.reach_blocks, drafts, step * max(2, footprint.layout.pp))
 
 
 def _window_blocks(footprint: Footprint, spec: CacheSpec) -> int:
     """Enough for every sequence, and for a quarter as many prefixes beside them."""
-    sequences = footprint.options.max_num_seqs
+    sequences = footprint.engine_config.max_num_seqs
     seats = sequences + max(4, sequences // 4)
     return _window_needs(footprint, spec).blocks(seats) + 1 if spec.window else 0
 
@@ -90,27 +90,33 @@ def why_illegal(config: ModelConfig, layout: Layout) -> str | None:
     return config.why_not_split(layout.tp)
 
 
-def make_plan(config: ModelConfig, layout: Layout, options: Options, device: Device) -> Plan:
+def make_plan(
+    config: ModelConfig, layout: Layout, engine_config: EngineConfig, device: Device
+) -> Plan:
     """The layout must be legal."""
-    config = options.with_drafting(config)
-    footprint = Footprint(config, layout, options, device)
-    spec = config.cache_spec(options.cache_dtype(config), options.block_size)
-    context = config.context_length(options.max_model_len)
+    config = engine_config.with_drafting(config)
+    footprint = Footprint(config, layout, engine_config, device)
+    spec = config.cache_spec(engine_config.cache_dtype(config), engine_config.block_size)
+    context = config.context_length(engine_config.max_model_len)
     ranks = _rank_plans(footprint, spec)
-    usable = int(device.memory * (options.gpu_memory_utilization if device.is_gpu else 1))
+    usable = int(device.memory * (engine_config.gpu_memory_utilization if device.is_gpu else 1))
 
     def room(rank: int) -> int:
-        for_padding = device.is_gpu and bool(options.graph_sizes)
+        for_padding = device.is_gpu and bool(engine_config.graph_sizes)
         return (usable - ranks[rank].fixed_bytes) // ranks[rank].block_bytes - for_padding
 
     tightest = min(range(layout.ranks), key=room)
-    if options.kv_cache_tokens:
-        blocks = least = blocks_for(ceil_div(options.kv_cache_tokens, layout.dp), spec.block_size)
+    if engine_config.kv_cache_tokens:
+        blocks = least = blocks_for(
+            ceil_div(engine_config.kv_cache_tokens, layout.dp), spec.block_size
+        )
     else:
-        least = blocks_for(options.max_model_len or min(context, _LEAST_TOKENS), spec.block_size)
+        least = blocks_for(
+            engine_config.max_model_len or min(context, _LEAST_TOKENS), spec.block_size
+        )
         blocks = room(tightest)
         if not device.is_gpu:
-            ever_needed = options.max_num_seqs * blocks_for(context, spec.block_size)
+            ever_needed = engine_config.max_num_seqs * blocks_for(context, spec.block_size)
             blocks = max(least, min(ever_needed, int(blocks * _HOST_CACHE_SHARE)))
     if room(tightest) >= least:
         return Plan(footprint, spec, context, ranks, usable, blocks, None)
@@ -120,7 +126,7 @@ def make_plan(config: ModelConfig, layout: Layout, options: Options, device: Dev
 
 def _rank_plans(footprint: Footprint, spec: CacheSpec) -> list[RankPlan]:
     config, layout = footprint.config, footprint.layout
-    largest = Place(layout, 0)  # where a split is uneven, the first rank has the longer share
+    largest = RankCoords(layout, 0)  # where a split is uneven, the first rank has the longer share
     count = config.num_hidden_layers
     of_kind = {config.layer_kind(i): i for i in range(config.layer_count)}
     size_of = {kind: footprint.layer(largest, index) for kind, index in of_kind.items()}
@@ -139,8 +145,8 @@ def _rank_plans(footprint: Footprint, spec: CacheSpec) -> list[RankPlan]:
             len(spec.window.piece(layers)) * _window_blocks(footprint, spec) if spec.window else 0
         )
         for index in range(layout.stage_ranks):
-            place = Place(layout, stage * layout.stage_ranks + index)
-            weights, workspace = footprint.weights(place, layers), footprint.workspace(place)
+            coords = RankCoords(layout, stage * layout.stage_ranks + index)
+            weights, workspace = footprint.weights(coords, layers), footprint.workspace(coords)
             plans.append(RankPlan(layers, weights, workspace, communication, block_bytes, window))
     return plans
 
@@ -148,13 +154,13 @@ def _rank_plans(footprint: Footprint, spec: CacheSpec) -> list[RankPlan]:
 def _too_large(
     footprint: Footprint, index: int, rank: RankPlan, usable: int, least: int, room: int
 ) -> str:
-    options, device = footprint.options, footprint.device
-    tokens = least * options.block_size
+    engine_config, device = footprint.engine_config, footprint.device
+    tokens = least * engine_config.block_size
     has = f"its share of the free memory is {readable(usable)}"
     if device.is_gpu:
         has = (
             f"it may use {readable(usable)} ({readable(device.memory)} x "
-            f"--gpu-memory-utilization {options.gpu_memory_utilization})"
+            f"--gpu-memory-utilization {engine_config.gpu_memory_utilization})"
         )
     problem = (
         f"rank {index} needs {readable(rank.weight_bytes)} for weights, "
@@ -164,9 +170,9 @@ def _too_large(
     )
     if room > 0:
         flag, replicas = "--max-model-len", 1
-        if options.kv_cache_tokens:
+        if engine_config.kv_cache_tokens:
             flag, replicas = "--kv-cache-tokens", footprint.layout.dp
-        return f"{problem}. Use at most {flag} {room * options.block_size * replicas}"
+        return f"{problem}. Use at most {flag} {room * engine_config.block_size * replicas}"
     if rank.weight_bytes < usable:
         return f"{problem}. A lower --max-num-batched-tokens or --max-num-seqs needs less"
     return problem

@@ -42,7 +42,7 @@ class PrefillService(PrefillServicer):
                 layer_count=len(source.layers),
                 window_offset=source.window_offset,
             )
-            for source in replica.team.sources
+            for source in replica.executor.sources
         ]
 
     async def Handoff(  # type: ignore[override]
@@ -91,7 +91,7 @@ class PrefillService(PrefillServicer):
             return len(sequence.blocks) if is_whole else sequence.computed // self._block_size
 
         async def describe(index: int, blocks: list[int], is_window: bool) -> HandoffReply.Blocks:
-            checksums = await self._replica.team.checksums(blocks, is_window)
+            checksums = await self._replica.executor.checksums(blocks, is_window)
             return HandoffReply.Blocks(
                 first_token=index * self._block_size, block_ids=blocks, checksums=checksums
             )

@@ -15,7 +15,7 @@ from splitserve.router.redis_store import RedisStore
 from splitserve.router.registry import Registry
 from splitserve.router.service import RequestLimits, RouterService
 from splitserve.router.store import MemoryStore
-from splitserve.rpc.lifecycle import DRAIN_SECONDS, Listener, run_together
+from splitserve.rpc.lifecycle import DRAIN_SECONDS, Supervisor, run_together
 from splitserve.rpc.multiplex import MultiplexService
 from splitserve.rpc.network import is_loopback, join_address, local_name
 from splitserve.rpc.security import Security
@@ -40,7 +40,7 @@ class RouterSettings:
     inner_port: int | None  # plain, on loopback, for the services that `up` starts
 
 
-async def serve_router(settings: RouterSettings, listener: Listener) -> None:
+async def serve_router(settings: RouterSettings, supervisor: Supervisor) -> None:
     if settings.security.api_key and not (settings.security.secret or is_loopback(settings.host)):
         raise UserError(
             "Beyond loopback, --api-key needs --secret too, or anyone could join as a worker and "
@@ -66,14 +66,14 @@ async def serve_router(settings: RouterSettings, listener: Listener) -> None:
     )
     await server.set_serving(False)
     await server.grpc.start()
-    listener.ready(
+    supervisor.ready(
         join_address(local_name(settings.host), server.port),
         f"127.0.0.1:{inner}" if inner else "router",
     )
 
     async def leave_when_told() -> None:
         told = asyncio.Event()
-        listener.on_terminate(told.set)
+        supervisor.on_terminate(told.set)
         await told.wait()
         membership.is_leaving = True
         await membership.update_health()
@@ -81,7 +81,7 @@ async def serve_router(settings: RouterSettings, listener: Listener) -> None:
         while service.counts["running"] and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
         await asyncio.sleep(0.1)  # for the last replies to leave
-        listener.leave()
+        supervisor.leave()
 
     if shared:
         shared.on_stranger = membership.meet

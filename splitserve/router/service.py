@@ -24,7 +24,7 @@ from splitserve.router.metrics import Metrics
 from splitserve.router.placement import Placer
 from splitserve.router.request import Job, Model, make_prompt, prepare
 from splitserve.router.status import describe_workers, sum_expert_load
-from splitserve.rpc.idle_timeout import patience
+from splitserve.rpc.idle_timeout import idle_timeout
 from splitserve.rpc.messages import to_json
 from splitserve.rpc.server import (
     RETRIES_KEY,
@@ -198,7 +198,7 @@ class RouterService(RouterServicer):
             )
         self._queued.add(call)
         # One deadline covers a worker that makes no token and a client that takes none.
-        async with patience(limits.stall_seconds) as stall:
+        async with idle_timeout(limits.stall_seconds) as stall:
 
             async def pass_on(reply: GenerateReply) -> None:
                 if call in self._queued and not call.request.HasField("resume"):

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 
-class Patience:
+class IdleTimeout:
     def __init__(self) -> None:
         self.since: float | None = time.monotonic()  # None while the wait does not count
 
@@ -15,9 +15,9 @@ class Patience:
 
 
 @asynccontextmanager
-async def patience(seconds: float) -> AsyncIterator[Patience]:
+async def idle_timeout(seconds: float) -> AsyncIterator[IdleTimeout]:
     """Raises TimeoutError once a wait has lasted that long."""
-    loop, own = asyncio.get_running_loop(), Patience()
+    loop, own = asyncio.get_running_loop(), IdleTimeout()
 
     timer: asyncio.TimerHandle
 

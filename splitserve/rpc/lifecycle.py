@@ -8,7 +8,7 @@ from typing import Any, NoReturn, Protocol
 DRAIN_SECONDS = 25
 
 
-class Listener(Protocol):
+class Supervisor(Protocol):
     """Whoever started the service: a person at a terminal, or the launcher."""
 
     def progress(self, fraction: float) -> None: ...

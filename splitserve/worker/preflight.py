@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from splitserve.checkpoint.folder import Checkpoint, open_checkpoint
-from splitserve.config import Options
+from splitserve.config import EngineConfig
 from splitserve.kernels.cpu.library import usable_instruction_sets
-from splitserve.layout import Layout, Place
+from splitserve.layout import Layout, RankCoords
 from splitserve.models.config import ModelConfig
-from splitserve.models.shard import Share
+from splitserve.models.shard import ModelShard
 from splitserve.planner.advice import checked_plan
 from splitserve.planner.devices import Device
 from splitserve.planner.expert_load import Counts, read_expert_load
@@ -28,15 +28,15 @@ class Preflight:
     plan: Plan
     expert_load: Counts
 
-    def share(self, place: Place) -> Share:
-        config, groups = self.checkpoint.config, place.layout.ep
-        layers, experts = self.plan.ranks[place.rank].layers, config.n_routed_experts
+    def shard(self, coords: RankCoords) -> ModelShard:
+        config, groups = self.checkpoint.config, coords.layout.ep
+        layers, experts = self.plan.ranks[coords.rank].layers, config.n_routed_experts
         slots = self.plan.footprint.expert_slots
         placements = {
             layer: place_experts(self.expert_load.get(layer, [0] * experts), groups, slots)
             for layer in filter(config.has_experts, layers)
         }
-        return Share(place, layers, placements)
+        return ModelShard(coords, layers, placements)
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,9 @@ class Host:
     gpus: list[Gpu]  # of one worker
     memory: int = field(default_factory=available_memory)
 
-    def plan(self, config: ModelConfig, layout: Layout, options: Options, is_whole: bool) -> Plan:
+    def plan(
+        self, config: ModelConfig, layout: Layout, engine_config: EngineConfig, is_whole: bool
+    ) -> Plan:
         """`is_whole` says that all of the layout's ranks are here."""
         is_native = self.kernels in ("auto", "native") and bool(usable_instruction_sets())
         cores = usable_cores()
@@ -61,7 +63,7 @@ class Host:
             threads = self.threads or max(1, cores // sharing)
             return Device(self.memory // sharing, False, threads, is_native)
 
-        return checked_plan(config, layout, options, device_for)
+        return checked_plan(config, layout, engine_config, device_for)
 
 
 def preflight(

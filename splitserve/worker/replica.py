@@ -8,7 +8,7 @@ import grpc
 
 from splitserve.engine.engine import Engine
 from splitserve.errors import InvalidRequestError
-from splitserve.executor.replica_executor import Team
+from splitserve.executor.replica_executor import ReplicaExecutor
 from splitserve.kvcache.blocks import BlockHashes
 from splitserve.rpc.security import Security
 from splitserve.rpc.validation import check_token_ids
@@ -36,7 +36,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 class Replica:
     info: ReplicaInfo
     engine: Engine
-    team: Team
+    executor: ReplicaExecutor
     text: TextFiles
     security: Security
     block_bytes: tuple[int, ...]  # on all its ranks together; then of any window block
@@ -48,7 +48,7 @@ class Replica:
         scheduler = self.engine.scheduler
         for name in _SCHEDULERS_COUNTERS:
             setattr(self.counters, name, getattr(scheduler, name))
-        self.counters.late_compiles = self.team.late_compiles
+        self.counters.late_compiles = self.executor.late_compiles
         return ReplicaLoad(
             running=len(scheduler.active),
             waiting=len(scheduler.waiting),
@@ -93,5 +93,5 @@ class WorkerService(WorkerServicer):
         return DrainWorkerReply()
 
     async def CountExperts(self, request: CountExpertsRequest, context: Context) -> ExpertCounts:
-        counts = await self._replica.team.expert_counts()
+        counts = await self._replica.executor.expert_counts()
         return ExpertCounts(layers={i: ExpertCounts.Layer(tokens=n) for i, n in counts.items()})

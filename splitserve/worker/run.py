@@ -13,15 +13,15 @@ from splitserve.distributed.world import JOIN_TIME, World
 from splitserve.engine.engine import Engine
 from splitserve.engine.scheduler import Limits, Scheduler
 from splitserve.errors import UserError
-from splitserve.executor.loading import Started, start_rank
+from splitserve.executor.loading import LoadedRank, start_rank
 from splitserve.executor.lockstep import Lockstep, group_of_first_ranks
-from splitserve.executor.replica_executor import Team, follow
+from splitserve.executor.replica_executor import ReplicaExecutor, follow
 from splitserve.executor.watchdog import Watchdog
 from splitserve.kvcache.block_pool import BlockPool
 from splitserve.kvcache.windows import Windows
-from splitserve.layout import Place
+from splitserve.layout import RankCoords
 from splitserve.planner.plan import Plan
-from splitserve.rpc.lifecycle import DRAIN_SECONDS, Listener, run_together
+from splitserve.rpc.lifecycle import DRAIN_SECONDS, Supervisor, run_together
 from splitserve.rpc.network import is_loopback, is_wildcard, join_address
 from splitserve.rpc.server import Server
 from splitserve.v1.registry_pb2 import ROLE_DECODE, ROLE_PREFILL, ModelText, ReplicaInfo
@@ -39,48 +39,48 @@ AddService = Callable[[Replica, Server], None]
 
 
 async def serve_rank(
-    settings: WorkerSettings, checked: Preflight, add_service: AddService, listener: Listener
+    settings: WorkerSettings, checked: Preflight, add_service: AddService, supervisor: Supervisor
 ) -> None:
-    place = Place(settings.layout, settings.launch.rank)
+    coords = RankCoords(settings.layout, settings.launch.rank)
     server = None
-    if place.leads:
-        port = settings.grpc_port and settings.grpc_port + place.replica
+    if coords.leads:
+        port = settings.grpc_port and settings.grpc_port + coords.replica
         server = Server(settings.host, port, [settings.role.title(), "Worker"], settings.security)
         settings.security.warn_if_open(settings.host, "--secret")
     try:
         async with asyncio.timeout(JOIN_TIME.total_seconds() + 60):  # then the watchdog takes over
             world = await asyncio.to_thread(
-                World, place, settings.gpu.index if settings.gpu else None
+                World, coords, settings.gpu.index if settings.gpu else None
             )
             host = _advertised_host(settings, world)
             watchdog = await asyncio.to_thread(
-                Watchdog, world, settings.role, settings.rank_timeout, listener
+                Watchdog, world, settings.role, settings.rank_timeout, supervisor
             )
     except (TimeoutError, PeerLostError):
-        raise UserError(f"Rank {place.rank} lost another rank while they were meeting.") from None
+        raise UserError(f"Rank {coords.rank} lost another rank while they were meeting.") from None
     try:
         started = await asyncio.to_thread(
-            start_rank, settings, checked, world, watchdog, host, listener.progress
+            start_rank, settings, checked, world, watchdog, host, supervisor.progress
         )
-        links = list(world.link("team", place.replica_ranks).values())
+        links = list(world.link("team", coords.replica_ranks).values())
         group = group_of_first_ranks(world) if checked.plan.footprint.exchange else None
         watchdog.is_serving = True
-        listener.on_terminate(watchdog.drain)
+        supervisor.on_terminate(watchdog.drain)
         if server is None:
-            listener.ready(host, f"{started.worker_id}, rank {place.rank}")
+            supervisor.ready(host, f"{started.worker_id}, rank {coords.rank}")
             await asyncio.to_thread(follow, started.rank, links[0])
             raise PeerLostError("its replica's first rank hung up")
         lockstep = None if group is None else Lockstep(world, group)
-        team = Team(started.rank, links, place.layout.tp, started.sources, lockstep)
+        executor = ReplicaExecutor(started.rank, links, coords.layout.tp, started.sources, lockstep)
         info = _describe(settings, checked, started, join_address(host, server.port))
         spec = checked.plan.cache
         replica = Replica(
             info,
-            _engine(settings, checked.plan, started, team),
-            team,
+            _engine(settings, checked.plan, started, executor),
+            executor,
             checked.text,
             settings.security,
-            tuple(place.layout.tp * s.block_bytes for s in (spec, spec.window) if s),
+            tuple(coords.layout.tp * s.block_bytes for s in (spec, spec.window) if s),
             info.signature["transport"],
         )
         if lockstep:
@@ -89,14 +89,18 @@ async def serve_rank(
         text = ModelText(**asdict(checked.text))
         add_WorkerServicer_to_server(WorkerService(replica, text, watchdog.drain), server.grpc)
         await run_together(
-            _lead(replica, server, text, settings, listener), _drain(replica, watchdog)
+            _lead(replica, server, text, settings, supervisor), _drain(replica, watchdog)
         )
     except PeerLostError as error:
         await asyncio.to_thread(watchdog.lost_peer, error)
 
 
 async def _lead(
-    replica: Replica, server: Server, text: ModelText, settings: WorkerSettings, listener: Listener
+    replica: Replica,
+    server: Server,
+    text: ModelText,
+    settings: WorkerSettings,
+    supervisor: Supervisor,
 ) -> None:
     info, reporter = replica.info, Reporter(replica, text)
     await server.set_serving(True)
@@ -105,7 +109,7 @@ async def _lead(
     async def announce() -> None:
         await reporter.joined.wait()
         tokens = replica.engine.scheduler.pool.total * info.block_size * info.replicas
-        listener.ready(
+        supervisor.ready(
             info.address,
             f"{info.worker_id}: {info.layout}, {info.kernels} kernels, {replica.transport}, "
             f"cache of {tokens:,} tokens",
@@ -145,17 +149,17 @@ def _advertised_host(settings: WorkerSettings, world: World) -> str:
 
 
 def _describe(
-    settings: WorkerSettings, checked: Preflight, started: Started, address: str
+    settings: WorkerSettings, checked: Preflight, started: LoadedRank, address: str
 ) -> ReplicaInfo:
-    block_size = settings.options.block_size
+    block_size = settings.engine_config.block_size
     limit = min(checked.plan.context_length, started.blocks * block_size)
-    if settings.launch.rank == 0 and limit < (settings.options.max_model_len or 0):
+    if settings.launch.rank == 0 and limit < (settings.engine_config.max_model_len or 0):
         log.warning(
             "A replica's cache holds %d tokens, so --max-model-len is lowered to that.", limit
         )
     return ReplicaInfo(
         worker_id=started.worker_id,
-        replica=Place(settings.layout, settings.launch.rank).replica,
+        replica=RankCoords(settings.layout, settings.launch.rank).replica,
         replicas=settings.layout.dp,
         role=ROLE_PREFILL if settings.role == "prefill" else ROLE_DECODE,
         address=address,
@@ -171,20 +175,24 @@ def _describe(
     )
 
 
-def _engine(settings: WorkerSettings, plan: Plan, started: Started, team: Team) -> Engine:
-    options = settings.options
+def _engine(
+    settings: WorkerSettings, plan: Plan, started: LoadedRank, executor: ReplicaExecutor
+) -> Engine:
+    engine_config = settings.engine_config
     stages, all_ranks_sample = settings.layout.pp, settings.uses_triton or settings.layout.tp == 1
     limits = Limits(
-        options.block_size,
-        options.max_num_seqs,
-        options.max_num_batched_tokens,
+        engine_config.block_size,
+        engine_config.max_num_seqs,
+        engine_config.max_num_batched_tokens,
         stages,
         # A pipeline overlaps by itself, and drafts must be checked before the next step is known.
-        looks_ahead=all_ranks_sample and stages == 1 and not options.speculative_tokens,
-        draft_tokens=options.speculative_tokens,
+        looks_ahead=all_ranks_sample and stages == 1 and not engine_config.speculative_tokens,
+        draft_tokens=engine_config.speculative_tokens,
         model_drafts=plan.footprint.config.uses_mtp,
     )
     windows = None
     if plan.window_blocks:
-        windows = Windows(BlockPool(plan.window_blocks - 1), plan.window_needs, options.block_size)
-    return Engine(Scheduler(BlockPool(started.blocks), limits, windows), team)
+        windows = Windows(
+            BlockPool(plan.window_blocks - 1), plan.window_needs, engine_config.block_size
+        )
+    return Engine(Scheduler(BlockPool(started.blocks), limits, windows), executor)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
-from splitserve.config import Options
+from splitserve.config import EngineConfig
 from splitserve.errors import UserError
 from splitserve.layout import Layout
 from splitserve.rpc.security import Security
@@ -48,7 +48,7 @@ class WorkerSettings:
     routers: tuple[str, ...]
     layout: Layout
     launch: Launch
-    options: Options
+    engine_config: EngineConfig
     host: str
     grpc_port: int
     advertise_host: str | None

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from splitserve.engine.sampling_params import Sampling, Token
+from splitserve.engine.sampling_params import SamplingParams, Token
 from splitserve.engine.scheduler import Limits, Scheduler
 from splitserve.engine.sequence import Finish, Sequence, State
 from splitserve.kvcache.block_pool import BlockPool
@@ -20,7 +20,7 @@ def next_token(tokens):
 
 
 def make_sequence(prompt, max_tokens=None, hand_off_from=None, salt="", **sampling):
-    asked = Sampling(max_tokens, **sampling) if max_tokens else None
+    asked = SamplingParams(max_tokens, **sampling) if max_tokens else None
     return Sequence(list(prompt), BlockHashes(BLOCK, salt), asked, len(prompt), hand_off_from)
 
 

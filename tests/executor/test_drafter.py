@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from splitserve.engine.prompt_lookup import Lookup
-from splitserve.engine.sampling_params import Sampling
+from splitserve.engine.prompt_lookup import PromptLookup
+from splitserve.engine.sampling_params import SamplingParams
 from splitserve.engine.scheduler import Limits, Scheduler
 from splitserve.engine.sequence import Sequence
-from splitserve.executor.drafter import Drafter
+from splitserve.executor.drafter import MtpDrafter
 from splitserve.kvcache.block_pool import BlockPool
 from splitserve.kvcache.blocks import BlockHashes
 from tests.support.cluster import random_prompt
@@ -27,13 +27,15 @@ class Engine:
     def __init__(self, model, drafts):
         self.runner = load(model, uses_mtp=drafts > 0)
         if drafts:
-            self.runner.drafter = Drafter(self.runner, drafts, 40)
+            self.runner.drafter = MtpDrafter(self.runner, drafts, 40)
         limits = Limits(16, 8, 40, draft_tokens=drafts, model_drafts=True)
         self.scheduler = Scheduler(BlockPool(64), limits)
 
     def run(self, prompts, samplings):
         sequences = [
-            Sequence(list(prompt), BlockHashes(16, lookahead=1), Sampling(24, **asked), len(prompt))
+            Sequence(
+                list(prompt), BlockHashes(16, lookahead=1), SamplingParams(24, **asked), len(prompt)
+            )
             for prompt, asked in zip(prompts, samplings, strict=True)
         ]
         self.scheduler.waiting.extend(sequences)
@@ -66,7 +68,7 @@ def test_answers_are_the_same_whatever_the_drafts(tmp_path, drafts, least, most)
 
 @given(st.lists(st.sampled_from([0, 1, 256, 65536]), min_size=1, max_size=30))
 def test_lookup_continues_the_latest_of_the_longest_matches(tokens):
-    lookup = Lookup()
+    lookup = PromptLookup()
     for end in range(1, len(tokens) + 1):
         known = tokens[:end]
         ends = (

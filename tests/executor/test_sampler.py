@@ -3,14 +3,16 @@ import pytest
 import torch
 from transformers import generation
 
-from splitserve.engine.sampling_params import Draw, Sampling
+from splitserve.engine.sampling_params import SampleRequest, SamplingParams
 from splitserve.executor.sampler import sample
 
 LOGITS = np.array([0.5, 2.0, -1.0, 1.5, 0.0, 1.0, -3.0, 1.8], np.float32)
 
 
 def draw(logits=LOGITS, position=1, history=(), prompt_length=1, **settings):
-    return sample(logits, Draw(Sampling(9, **settings), position, prompt_length, list(history)))
+    return sample(
+        logits, SampleRequest(SamplingParams(9, **settings), position, prompt_length, list(history))
+    )
 
 
 @pytest.mark.parametrize(

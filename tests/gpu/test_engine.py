@@ -10,9 +10,9 @@ from safetensors.torch import save_file
 from splitserve.bench.random_model import BENCH_CONFIG
 from splitserve.checkpoint.folder import open_checkpoint
 from splitserve.checkpoint.weights import CheckpointReader
-from splitserve.config import Options
+from splitserve.config import EngineConfig
 from splitserve.engine.sequence import Chunk
-from splitserve.executor.runner import Runner
+from splitserve.executor.runner import ModelRunner
 from splitserve.kernels.gpu.local import IS_INTERPRETED, local_kernels
 from splitserve.kernels.reference import ReferenceKernels
 from splitserve.kvcache.storage import KvCache
@@ -43,7 +43,7 @@ def write_checkpoint(folder, is_fp8):
 
 
 def reference_logprob(model, tokens):
-    runner = Runner(model, KvCache(CONFIG.cache_spec("float32", 16), range(2), 4))
+    runner = ModelRunner(model, KvCache(CONFIG.cache_spec("float32", 16), range(2), 4))
     batch = runner.make_batch([Chunk(tokens[:-1], 0, [0, 1, 2, 3], object())])
     return float(model.forward(batch, runner.cache)[0].log_softmax(0)[tokens[-1]])
 
@@ -58,7 +58,9 @@ if not IS_INTERPRETED:
 @pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
 def test_streams_match_and_compile_nothing_late(tmp_path, dtype, is_fp8, cache, tolerance, eager):
     checkpoint = write_checkpoint(tmp_path, is_fp8)
-    options = Options(dtype, cache, max_num_seqs=5, max_num_batched_tokens=32, enforce_eager=eager)
+    options = EngineConfig(
+        dtype, cache, max_num_seqs=5, max_num_batched_tokens=32, enforce_eager=eager
+    )
     runner = device_runner(checkpoint, local_kernels(getattr(torch, dtype)), options)
     answers = generate(runner, options, PROMPTS, [5, 3, 4])
     assert runner.late_compiles == 0

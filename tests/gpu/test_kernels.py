@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from splitserve.engine.sequence import Chunk
-from splitserve.executor.batches import make_pages
+from splitserve.executor.batches import make_attention_metadata
 from splitserve.kernels.formats import fp8_entry_bytes
 from splitserve.kernels.fp8 import FP8, Fp8Matrix, decode_entries, quantised
 from splitserve.kernels.gate import Gate
@@ -113,12 +113,12 @@ def test_rms_norm(dtype, adds):
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, FP8], ids=str)
 def test_rope_and_cache(stored):
     pair, latent, rope = Pair(), 150, 6
-    q, turns, norm = pair.random(9, 19, 16), pair.random(9, 3, 2), pair.random(latent)
+    q, cos_sin, norm = pair.random(9, 19, 16), pair.random(9, 3, 2), pair.random(latent)
     kv = pair.random(9, latent + rope) * torch.logspace(-6, 0, latent + rope).to(DEVICE)
     slots, results = torch.randperm(24)[:9].to(DEVICE), []
     for backend in (pair.ours, pair.theirs):
         rotated, cache = q.clone(), nan_cache(3, 8, latent, rope, stored, DEVICE)
-        backend.rope_and_cache(rotated, kv, norm, 1e-6, turns, cache, slots)
+        backend.rope_and_cache(rotated, kv, norm, 1e-6, cos_sin, cache, slots)
         entries = cache.flatten(0, 1)
         results.append(
             (rotated, decode_entries(entries, latent) if stored == FP8 else entries.float())
@@ -135,11 +135,11 @@ def test_rope_and_cache(stored):
 )
 def test_absorbed_attention(dtype, stored, heads, processors, spans):
     pair = Pair(dtype, processors=processors)
-    cache, pages = paged_contexts(spans, 150, 6, stored, DEVICE)
-    q = pair.random(len(pages.positions), heads, 156)
+    cache, metadata = paged_contexts(spans, 150, 6, stored, DEVICE)
+    q = pair.random(len(metadata.positions), heads, 156)
     pair.agree(
-        pair.ours.absorbed_attention(*q.split([150, 6], 2), cache, pages, 0.1),
-        pair.theirs.absorbed_attention(*q.float().split([150, 6], 2), cache, pages, 0.1),
+        pair.ours.absorbed_attention(*q.split([150, 6], 2), cache, metadata, 0.1),
+        pair.theirs.absorbed_attention(*q.float().split([150, 6], 2), cache, metadata, 0.1),
     )
 
 
@@ -149,11 +149,11 @@ def test_absorbed_attention(dtype, stored, heads, processors, spans):
 def test_expanded_attention(dtype, form, stored, window):
     pair = Pair(dtype, form)
     pair.ours.attention.window = window
-    cache, pages = paged_contexts([(0, 1), (66, 33), (230, 7), (16, 140)], 37, 6, stored, DEVICE)
+    cache, metadata = paged_contexts([(0, 1), (66, 33), (230, 7), (16, 140)], 37, 6, stored, DEVICE)
     keys, values, q = pair.weights(2, 11, 37), pair.weights(2, 19, 37), pair.random(181, 2, 17)
     pair.agree(
-        pair.ours.expanded_attention(q, keys[0], values[0], cache, pages, 0.3),
-        pair.theirs.expanded_attention(q.float(), keys[1], values[1], cache, pages, 0.3),
+        pair.ours.expanded_attention(q, keys[0], values[0], cache, metadata, 0.3),
+        pair.theirs.expanded_attention(q.float(), keys[1], values[1], cache, metadata, 0.3),
     )
 
 
@@ -215,13 +215,18 @@ def test_cache_offsets_past_32_bits(stored):
     pair, slots = Pair(), torch.tensor([8, 9], device=DEVICE)
     width = fp8_entry_bytes(32, 8) if stored == FP8 else 40
     near = torch.zeros(3, 4, width, dtype=torch.uint8 if stored == FP8 else stored, device=DEVICE)
-    q, kv, turns, norm = (pair.random(*shape) for shape in [(2, 1, 40), (2, 40), (2, 4, 2), (32,)])
-    pages, up = make_pages([Chunk([0, 0], 0, [2], None)], q.device), pair.weights(1, 32, 32)
+    q, kv, cos_sin, norm = (
+        pair.random(*shape) for shape in [(2, 1, 40), (2, 40), (2, 4, 2), (32,)]
+    )
+    metadata, up = (
+        make_attention_metadata([Chunk([0, 0], 0, [2], None)], q.device),
+        pair.weights(1, 32, 32),
+    )
     results = []
     for backend, cache, weight in [(pair.ours, far_apart(near), up[0]), (pair.theirs, near, up[1])]:
-        backend.rope_and_cache(q.clone(), kv, norm, 1e-6, turns, cache, slots)
-        absorbed = backend.absorbed_attention(*q.split([32, 8], 2), cache, pages, 0.2)
-        expanded = backend.expanded_attention(q, weight, weight, cache, pages, 0.2)
+        backend.rope_and_cache(q.clone(), kv, norm, 1e-6, cos_sin, cache, slots)
+        absorbed = backend.absorbed_attention(*q.split([32, 8], 2), cache, metadata, 0.2)
+        expanded = backend.expanded_attention(q, weight, weight, cache, metadata, 0.2)
         results.append(torch.cat([absorbed, expanded]))
     pair.agree(*results)
 

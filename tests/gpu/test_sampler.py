@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from splitserve.engine.sampling_params import Draw, Sampling
+from splitserve.engine.sampling_params import SampleRequest, SamplingParams
 from splitserve.executor import sampler
 from splitserve.executor.device_sampler import start_sampling
 from splitserve.kernels.gpu.local import local_kernels
@@ -31,7 +31,7 @@ def test_greedy_rows_equal_the_cpus_with_penalties_bias_bans_and_logprobs():
         {},
     ]
     draws = [
-        Draw(Sampling(9, **s), 4, 1, b + b[1:2] if i in (2, 3) else [])
+        SampleRequest(SamplingParams(9, **s), 4, 1, b + b[1:2] if i in (2, 3) else [])
         for i, (s, b) in enumerate(zip(settings, best, strict=True))
     ]
     *answers, not_a_number = on_device(logits, draws)
@@ -44,7 +44,7 @@ def test_greedy_rows_equal_the_cpus_with_penalties_bias_bans_and_logprobs():
 
 def test_draws_follow_the_distribution_and_depend_only_on_seed_and_position():
     draws = [
-        Draw(Sampling(9, temperature=0.7, seed=2**64 - 1 - i % 2), i // 2, 0, [])
+        SampleRequest(SamplingParams(9, temperature=0.7, seed=2**64 - 1 - i % 2), i // 2, 0, [])
         for i in range(300)
     ]
     tokens = [token.id for token in on_device(LOGITS.repeat(300, 1), draws)]
@@ -65,14 +65,16 @@ def test_draws_follow_the_distribution_and_depend_only_on_seed_and_position():
     ids=str,
 )
 def test_cuts(settings, kept):
-    draws = [Draw(Sampling(9, temperature=1, **settings), i, 0, []) for i in range(12)]
+    draws = [
+        SampleRequest(SamplingParams(9, temperature=1, **settings), i, 0, []) for i in range(12)
+    ]
     assert {token.id for token in on_device(LOGITS.repeat(12, 1), draws)} == kept
 
 
 def test_masks_and_given_tokens():
-    plain = Sampling(9, logprobs=0)
-    draws = [Draw(plain, 1, 1, [], allowed=mask) for mask in (b"\x14\x01", None, b"\0\0")]
-    draws.append(Draw(plain, 1, 1, [], given=6))
+    plain = SamplingParams(9, logprobs=0)
+    draws = [SampleRequest(plain, 1, 1, [], allowed=mask) for mask in (b"\x14\x01", None, b"\0\0")]
+    draws.append(SampleRequest(plain, 1, 1, [], given=6))
     masked, free, impossible, given = on_device(LOGITS.repeat(4, 1), draws)
     assert (masked.id, free.id, impossible, given.id) == (4, 1, None, 6)
     assert given.logprob == pytest.approx(float(LOGITS.log_softmax(0)[6]), abs=1e-5)

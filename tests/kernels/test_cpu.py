@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from splitserve.engine.sequence import Chunk
-from splitserve.executor.batches import make_pages
+from splitserve.executor.batches import make_attention_metadata
 from splitserve.kernels.cpu.backend import CpuKernels
 from splitserve.kernels.cpu.library import usable_instruction_sets
 from splitserve.kernels.formats import fp8_entry_bytes
@@ -77,7 +77,7 @@ def test_rms_norm(native, adds):
 
 @both_types
 def test_rope_and_cache(native, dtype):
-    q, kv, norm, turns = (
+    q, kv, norm, cos_sin = (
         torch.randn(40, 3, 16),
         torch.randn(40, 27),
         torch.rand(21),
@@ -87,7 +87,7 @@ def test_rope_and_cache(native, dtype):
     results = []
     for backend in (native, reference):
         rotated, cache = q.clone(), torch.zeros(8, 2, 8, 27, dtype=dtype)
-        backend.rope_and_cache(rotated, kv, norm, 1e-6, turns, cache[:, 1], slots)
+        backend.rope_and_cache(rotated, kv, norm, 1e-6, cos_sin, cache[:, 1], slots)
         results.append((rotated, cache))
     assert_close(*results)
 
@@ -98,38 +98,38 @@ def test_rope_and_cache(native, dtype):
     "spans", [[(700, 1)], [(0, 1), (530, 1)], [(15, 1), (16, 1), (60, 9)]], ids=str
 )
 def test_absorbed_attention(native, dtype, heads, spans):
-    cache, pages = paged_contexts(spans, 37, 6, dtype)
-    q = torch.randn(len(pages.positions), heads, 43)
-    arguments = q[..., :37].contiguous(), q[..., 37:], cache, pages, 0.3
+    cache, metadata = paged_contexts(spans, 37, 6, dtype)
+    q = torch.randn(len(metadata.positions), heads, 43)
+    arguments = q[..., :37].contiguous(), q[..., 37:], cache, metadata, 0.3
     agree(native.absorbed_attention(*arguments), reference.absorbed_attention(*arguments))
 
 
 @all_types
 @pytest.mark.parametrize(("latent", "rope"), [(512, 64), (165, 40), (130, 70)])
 def test_absorbed_attention_on_entries_of_several_slices(native, dtype, latent, rope):
-    cache, pages = paged_contexts([(130, 1), (7, 2)], latent, rope, dtype)
-    q = torch.randn(len(pages.positions), 20, latent + rope)
-    arguments = q[..., :latent].contiguous(), q[..., latent:], cache, pages, 0.05
+    cache, metadata = paged_contexts([(130, 1), (7, 2)], latent, rope, dtype)
+    q = torch.randn(len(metadata.positions), 20, latent + rope)
+    arguments = q[..., :latent].contiguous(), q[..., latent:], cache, metadata, 0.05
     agree(native.absorbed_attention(*arguments), reference.absorbed_attention(*arguments))
 
 
 @both_types
 @pytest.mark.parametrize("width", [80, 128])
 def test_grouped_attention_on_heads_of_several_slices(native, dtype, width):
-    cache, pages = paged_contexts([(130, 1), (7, 9)], 2 * 2 * width, 0, dtype)
-    q = torch.randn(len(pages.positions), 6, width)
-    arguments = q, cache.unflatten(2, (2, 2 * width)), pages, 0.1
+    cache, metadata = paged_contexts([(130, 1), (7, 9)], 2 * 2 * width, 0, dtype)
+    q = torch.randn(len(metadata.positions), 6, width)
+    arguments = q, cache.unflatten(2, (2, 2 * width)), metadata, 0.1
     agree(native.grouped_attention(*arguments), reference.grouped_attention(*arguments))
 
 
 @all_types
 def test_expanded_attention(native, dtype):
-    cache, pages = paged_contexts([(0, 1), (0, 33), (500, 70), (16, 300)], 37, 6, dtype)
+    cache, metadata = paged_contexts([(0, 1), (0, 33), (500, 70), (16, 300)], 37, 6, dtype)
     keys, values = weights(native, 3, 11, 37, dtype), weights(native, 3, 19, 37, dtype)
-    q = torch.randn(len(pages.positions), 3, 17)
+    q = torch.randn(len(metadata.positions), 3, 17)
     agree(
-        native.expanded_attention(q, keys[0], values[0], cache, pages, 0.3),
-        reference.expanded_attention(q, keys[1], values[1], cache, pages, 0.3),
+        native.expanded_attention(q, keys[0], values[0], cache, metadata, 0.3),
+        reference.expanded_attention(q, keys[1], values[1], cache, metadata, 0.3),
     )
 
 
@@ -188,8 +188,8 @@ def test_fp8_entries_round_as_torch_does(native):
     results = []
     for backend in (native, reference):
         cache = torch.zeros(4, 16, fp8_entry_bytes(latent, rope), dtype=torch.uint8)
-        q, turns = torch.ones(64, 1, rope), torch.ones(64, 3, 2)
-        backend.rope_and_cache(q, kv, torch.ones(latent), 1e-6, turns, cache, torch.arange(64))
+        q, cos_sin = torch.ones(64, 1, rope), torch.ones(64, 3, 2)
+        backend.rope_and_cache(q, kv, torch.ones(latent), 1e-6, cos_sin, cache, torch.arange(64))
         results.append(decode_entries(cache.flatten(0, 1), latent))
     assert_close(*results, rtol=1e-5, atol=0)
     exact = reference.rms_norm(kv[:, :latent], torch.ones(latent), 1e-6)
@@ -206,10 +206,12 @@ def test_an_idle_replica_stores_no_rows_in_an_fp8_cache(native):
 
 def test_cache_offsets_past_32_bits(native):
     cache = torch.empty(2**31 + 1024, dtype=torch.bfloat16).as_strided((2, 4, 8), (2**31, 8, 1))
-    q, kv, turns = torch.randn(1, 1, 8), torch.randn(1, 8), torch.rand(1, 1, 2)
-    native.rope_and_cache(q, kv, torch.ones(6), 1e-6, turns, cache, torch.tensor([4]))
-    pages = make_pages([Chunk([0], 0, [1], None)], reference.device)
-    only_value = native.absorbed_attention(q[..., :6].contiguous(), q[..., 6:], cache, pages, 1.0)
+    q, kv, cos_sin = torch.randn(1, 1, 8), torch.randn(1, 8), torch.rand(1, 1, 2)
+    native.rope_and_cache(q, kv, torch.ones(6), 1e-6, cos_sin, cache, torch.tensor([4]))
+    metadata = make_attention_metadata([Chunk([0], 0, [1], None)], reference.device)
+    only_value = native.absorbed_attention(
+        q[..., :6].contiguous(), q[..., 6:], cache, metadata, 1.0
+    )
     agree(only_value[0, 0], reference.rms_norm(kv[0, :6], torch.ones(6), 1e-6).bfloat16().float())
 
 

@@ -11,19 +11,19 @@ from torch.utils._pytree import tree_leaves
 
 from splitserve.bench.random_model import BENCH_CONFIG
 from splitserve.checkpoint.folder import open_checkpoint
-from splitserve.config import Options
-from splitserve.engine.sampling_params import Draw, Sampling
+from splitserve.config import EngineConfig
+from splitserve.engine.sampling_params import SampleRequest, SamplingParams
 from splitserve.engine.sequence import Chunk
 from splitserve.executor.graphs import DecodeGraphs
-from splitserve.executor.runner import Runner
+from splitserve.executor.runner import ModelRunner
 from splitserve.executor.variants import empty_model, list_variants
 from splitserve.kernels.fp8 import quantised
 from splitserve.kernels.gpu.local import local_kernels
 from splitserve.kernels.gpu.targets import TARGETS
 from splitserve.kvcache.storage import KvCache
-from splitserve.layout import Layout, Place
-from splitserve.models.batch import Round
-from splitserve.models.shard import Share
+from splitserve.layout import Layout, RankCoords
+from splitserve.models.batch import StepShape
+from splitserve.models.shard import ModelShard
 from splitserve.planner.devices import GIB, Device
 from splitserve.planner.plan import make_plan
 from tests.support.checkpoints import (
@@ -36,7 +36,7 @@ from tests.support.cluster import random_prompt
 from tests.support.devices import device_runner, generate
 from tests.support.models import load
 
-OPTIONS = Options("float32", max_num_seqs=4, max_num_batched_tokens=48)
+OPTIONS = EngineConfig("float32", max_num_seqs=4, max_num_batched_tokens=48)
 GPU_CONFIG = replace(BENCH_CONFIG, is_fp8=True, num_hidden_layers=2)
 
 
@@ -156,7 +156,7 @@ def test_padded_steps_equal_plain_ones_and_write_only_the_spare_block(checkpoint
     for count in (7, 3, 5, 1):  # a smaller step follows a larger one's leftovers
         chunks = [Chunk([9], len(prompts[i]), tables[i], True) for i in range(7 - count, 7)]
         expected = plain.model.forward(plain.make_batch(chunks), plain.cache)
-        logits = graphs.run(chunks, Round(count, False, True), lambda tokens: None)
+        logits = graphs.run(chunks, StepShape(count, False, True), lambda tokens: None)
         torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
         for prompt in prompts[7 - count :]:
             prompt.append(9)
@@ -166,11 +166,13 @@ def test_padded_steps_equal_plain_ones_and_write_only_the_spare_block(checkpoint
 
 def empty_runner(config, options, target):
     """Tensors with no data cannot be read, so whatever runs on them never waits for a device."""
-    model = empty_model(config, Share.whole(config), options, target)
-    model.kernels.launch.add(list_variants(config, Place(), options, target))
+    model = empty_model(config, ModelShard.whole(config), options, target)
+    model.kernels.launch.add(list_variants(config, RankCoords(), options, target))
     model.kernels.launch.is_sealed = True
     spec = config.cache_spec(options.cache_dtype(config), 16)
-    return Runner(model, KvCache(spec, range(config.num_hidden_layers), 9, model.kernels.device))
+    return ModelRunner(
+        model, KvCache(spec, range(config.num_hidden_layers), 9, model.kernels.device)
+    )
 
 
 @pytest.mark.parametrize(
@@ -179,8 +181,8 @@ def empty_runner(config, options, target):
 )
 def test_s7_thirty_new_lengths_and_batch_sizes_need_no_new_variant(target, changes, cache, caplog):
     config, source = replace(GPU_CONFIG, **changes), random.Random(0)
-    runner = empty_runner(config, Options(kv_cache_dtype=cache), TARGETS[target])
-    model, draw = runner.model, Draw(Sampling(1), 0, 0, [])
+    runner = empty_runner(config, EngineConfig(kv_cache_dtype=cache), TARGETS[target])
+    model, draw = runner.model, SampleRequest(SamplingParams(1), 0, 0, [])
     for _ in range(30):
         lengths = [1] * int(2 ** source.uniform(-1, 8))
         lengths += [int(2 ** source.uniform(1, 8.5)) for _ in range(source.randint(not lengths, 2))]
@@ -196,9 +198,9 @@ def test_s7_thirty_new_lengths_and_batch_sizes_need_no_new_variant(target, chang
 
 
 def test_the_plan_has_the_gpus_weights_and_graphs():
-    options, card = Options(max_num_seqs=100), Device(80 * GIB, True)
+    options, card = EngineConfig(max_num_seqs=100), Device(80 * GIB, True)
     plan = make_plan(GPU_CONFIG, Layout(), options, card)
-    model = empty_model(GPU_CONFIG, Share.whole(GPU_CONFIG), options, TARGETS["sm_90"])
+    model = empty_model(GPU_CONFIG, ModelShard.whole(GPU_CONFIG), options, TARGETS["sm_90"])
     assert plan.ranks[0].weight_bytes == model.weight_bytes
     assert options.graph_sizes == [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 100]
     eager = make_plan(GPU_CONFIG, Layout(), replace(options, enforce_eager=True), card)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from splitserve.kvcache.spec import CacheGroup, CacheSpec
 from splitserve.kvtransfer.mapping import plan_reads
 from splitserve.kvtransfer.transport import TransferError
-from splitserve.layout import Layout, Place
+from splitserve.layout import Layout, RankCoords
 
 LAYERS, POOL_BLOCKS = 61, 12
 SPEC = CacheSpec(
@@ -26,8 +26,8 @@ def replicas(draw):
     layout = Layout(draw(st.integers(1, 144 // (tp * pp))), tp, pp)
     cuts = sorted(draw(st.permutations(range(1, LAYERS)))[: pp - 1])
     pieces = [SPEC.piece(range(a, b)) for a, b in pairwise([0, *cuts, LAYERS])]
-    member = Place(layout, draw(st.integers(0, layout.ranks - 1)))
-    return {rank: pieces[Place(layout, rank).stage] for rank in member.replica_ranks}
+    member = RankCoords(layout, draw(st.integers(0, layout.ranks - 1)))
+    return {rank: pieces[RankCoords(layout, rank).stage] for rank in member.replica_ranks}
 
 
 def labelled_pool(piece):

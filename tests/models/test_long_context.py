@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from splitserve.engine.sampling_params import Draw, Sampling
+from splitserve.engine.sampling_params import SampleRequest, SamplingParams
 from splitserve.engine.sequence import Chunk
 from splitserve.kernels.cpu import library
 from tests.support.checkpoints import TOLERANCE, make_checkpoint
@@ -33,7 +33,7 @@ def run_long_prompt(folder):
         chunk = Chunk(tokens[start:end], start, blocks[: end // 16], None)
         runner.run([chunk])
         if end in (4096, LENGTH):
-            draw = Draw(Sampling(1, logprobs=0), end, end, [])
+            draw = SampleRequest(SamplingParams(1, logprobs=0), end, end, [])
             last = Chunk(tokens[end - 1 : end], end - 1, chunk.blocks, draw)
             scratch[end] = scratch_bytes(runner, [chunk, last])
     assert 0 < scratch[LENGTH][0] <= scratch[4096][0], scratch

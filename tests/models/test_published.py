@@ -7,8 +7,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from splitserve.checkpoint.folder import open_checkpoint
-from splitserve.config import Options
-from splitserve.engine.sampling_params import Draw, Sampling
+from splitserve.config import EngineConfig
+from splitserve.engine.sampling_params import SampleRequest, SamplingParams
 from splitserve.engine.sequence import Chunk
 from splitserve.errors import UserError
 from splitserve.executor.graphs import DecodeGraphs
@@ -43,12 +43,16 @@ def test_it_matches_transformers_and_takes_the_planned_memory(family, backend):
     runner = load(model, backend)
     served = logprobs_in_chunks(runner, TOKENS, [3, 124, 1, 1, 2, 131])
     assert (served - reference_logprobs(judge, TOKENS)).abs().max() <= TOLERANCE
-    plan = make_plan(runner.model.config, Layout(), Options("float32"), device)
+    plan = make_plan(runner.model.config, Layout(), EngineConfig("float32"), device)
     assert plan.ranks[0].weight_bytes == runner.model.weight_bytes
 
 
 def test_replayed_steps_match_too(family):
-    runner, blocks, draw = load(family[0]), list(range(20)), Draw(Sampling(1, logprobs=1), 0, 0, [])
+    runner, blocks, draw = (
+        load(family[0]),
+        list(range(20)),
+        SampleRequest(SamplingParams(1, logprobs=1), 0, 0, []),
+    )
     runner.graphs = DecodeGraphs(
         runner.model, runner.cache, [1, 2, 3], 320, runner.model.kernels.capture
     )
@@ -74,8 +78,8 @@ def test_what_a_family_cannot_do_is_refused_by_name(tmp_path):
     config = read_config(make_checkpoint(tmp_path, "qwen2") / "config.json")
     assert "2 key-value heads" in why_illegal(config, Layout(tp=3))
     for options, cause in [
-        (Options(kv_cache_dtype="fp8"), "fp8 is not supported for qwen2"),
-        (Options(speculative_tokens=1, speculative_method="mtp"), "no MTP layer"),
+        (EngineConfig(kv_cache_dtype="fp8"), "fp8 is not supported for qwen2"),
+        (EngineConfig(speculative_tokens=1, speculative_method="mtp"), "no MTP layer"),
     ]:
         with pytest.raises(UserError, match=cause):
             make_plan(config, Layout(), options, Device(GIB, False))
@@ -89,7 +93,7 @@ def test_the_real_configs_are_planned_with_transformers_parameter_counts(path):
         theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **raw))
     floats = [tensor for tensor in theirs.state_dict().values() if tensor.is_floating_point()]
     assert count_parameters(config) == sum(tensor.numel() for tensor in floats)
-    options = Options(speculative_tokens=1)
+    options = EngineConfig(speculative_tokens=1)
     assert not make_plan(
         config, Layout.parse("tp=8,pp=2"), options, Device(140 * GIB, True)
     ).problem

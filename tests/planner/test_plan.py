@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from splitserve.config import Options
+from splitserve.config import EngineConfig
 from splitserve.errors import UserError
 from splitserve.layout import Layout
 from splitserve.models.registry import read_config
@@ -78,7 +78,7 @@ def test_s2_a_bad_layout_is_refused_with_the_cause_and_layouts_that_work(r1, lay
 
 def test_s2_communication_buffers_count_against_the_fit(r1):
     config, layout = read_config(r1), Layout.parse("dp=144")
-    options = Options(gpu_memory_utilization=1, max_model_len=16)
+    options = EngineConfig(gpu_memory_utilization=1, max_model_len=16)
     rank = make_plan(config, layout, options, Device(80 * GIB, True)).ranks[0]
     assert rank.communication_bytes > 144 * 1024 * 7168 * 2
     without = Device(rank.fixed_bytes - rank.communication_bytes + GIB, True)
@@ -136,7 +136,9 @@ def test_the_table_needs_no_torch(r1):
 def test_planned_weights_equal_allocated_ones(checkpoints, fp8_checkpoints, backend, dtype):
     for folder in [*checkpoints.values(), *fp8_checkpoints]:
         device = Device(GIB, False, native_kernels=backend == "native")
-        planned = make_plan(read_config(folder / "config.json"), Layout(), Options(dtype), device)
+        planned = make_plan(
+            read_config(folder / "config.json"), Layout(), EngineConfig(dtype), device
+        )
         assert planned.ranks[0].weight_bytes == load(folder, backend, dtype).model.weight_bytes
 
 

@@ -119,10 +119,10 @@ def reference_drafts(model, donor, tokens, count):
         states = main.model(ids[:, :-1]).last_hidden_state
         for _ in range(count):
             positions = torch.arange(1, ids.shape[1])[None]
-            turns = main.model.rotary_emb(states, positions)
-            last = layer(main.model.embed_tokens(ids[:, 1:]), states, turns, None, positions, None)[
-                :, -1:
-            ]
+            cos_sin = main.model.rotary_emb(states, positions)
+            last = layer(
+                main.model.embed_tokens(ids[:, 1:]), states, cos_sin, None, positions, None
+            )[:, -1:]
             ids, states = (
                 torch.cat([ids, main.lm_head(last).argmax(-1)], 1),
                 torch.cat([states, last], 1),

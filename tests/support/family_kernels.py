@@ -14,10 +14,13 @@ SPANS = [(0, 1), (150, 1), (2, 3), (50, 13)]
 
 def check_listed_attention(ours, theirs, random, agree):
     for stored, latent, rope in [(torch.bfloat16, 40, 0), (torch.bfloat16, 37, 6), (FP8, 150, 6)]:
-        cache, pages = paged_contexts([(299, 1)], latent, rope, stored, ours.device)
+        cache, metadata = paged_contexts([(299, 1)], latent, rope, stored, ours.device)
         for counts in ([0, 1, 70], [200], [0]):
             indices = torch.rand(len(counts), 300).argsort()[:, :200].to(ours.device)
-            listed = pages.slots(indices, 1, 16), torch.tensor(counts).to(ours.device, torch.int32)
+            listed = (
+                metadata.slots(indices, 1, 16),
+                torch.tensor(counts).to(ours.device, torch.int32),
+            )
             q = random(len(counts), 19, latent), random(len(counts), 19, rope)
             out, log_mass = ours.listed_attention(*q, cache, *listed, 0.2)
             expected = theirs.listed_attention(*(x.float() for x in q), cache, *listed, 0.2)
@@ -26,39 +29,41 @@ def check_listed_attention(ours, theirs, random, agree):
 
 
 def check_grouped_attention(ours, theirs, random, agree):
-    cache, pages = paged_contexts(SPANS, 3 * 2 * 14, 0, torch.bfloat16, ours.device)
+    cache, metadata = paged_contexts(SPANS, 3 * 2 * 14, 0, torch.bfloat16, ours.device)
     for members in (1, 7, 35):
         q, own = random(18, 2 * members + 1, 14)[:, 1:], cache.unflatten(2, (3, 28))[:, :, 1:]
         agree(
-            ours.grouped_attention(q, own, pages, 0.3),
-            theirs.grouped_attention(q.float(), own, pages, 0.3),
+            ours.grouped_attention(q, own, metadata, 0.3),
+            theirs.grouped_attention(q.float(), own, metadata, 0.3),
         )
 
 
 def check_select_entries(ours, theirs, random, agree):
-    cache, pages = paged_contexts(SPANS, 22, 0, torch.bfloat16, ours.device)
+    cache, metadata = paged_contexts(SPANS, 22, 0, torch.bfloat16, ours.device)
     q, weights = random(18, 36, 22), random(18, 36).float()
     for ratio in (1, 4):
         results = (
             backend.select_entries(
-                q, weights, cache[:, : 16 // ratio], pages, 9, ratio, 16
+                q, weights, cache[:, : 16 // ratio], metadata, 9, ratio, 16
             ).tolist()
             for backend in (ours, theirs)
         )
-        for count, *rows in zip(((pages.positions + 1) // ratio).tolist(), *results, strict=True):
+        for count, *rows in zip(
+            ((metadata.positions + 1) // ratio).tolist(), *results, strict=True
+        ):
             assert sorted(rows[0][:count]) == sorted(rows[1][:count])
 
 
 def check_compress(ours, theirs, random, agree):
     for ratio, spans in [(4, 2), (20, 1)]:
-        raw, pages = paged_contexts(SPANS, 2 * spans * 22, 0, torch.bfloat16, ours.device)
-        earlier = pages.positions[:, None] - torch.arange(24, device=ours.device)
-        recent, turns = pages.slots(earlier.clamp(min=0), 1, 16), random(18, 3, 2).float()
+        raw, metadata = paged_contexts(SPANS, 2 * spans * 22, 0, torch.bfloat16, ours.device)
+        earlier = metadata.positions[:, None] - torch.arange(24, device=ours.device)
+        recent, cos_sin = metadata.slots(earlier.clamp(min=0), 1, 16), random(18, 3, 2).float()
         how = Compression(random(ratio, spans * 22).float(), random(22).float(), 1e-6)
         slots = torch.randperm(20)[:18].to(ours.device, torch.int32)
         caches = [nan_cache(5, 4, 22, 0, torch.float32, ours.device) for _ in range(2)]
         for backend, cache in zip((ours, theirs), caches, strict=True):
-            backend.compress(how, raw, recent, pages.positions, turns, cache, slots)
+            backend.compress(how, raw, recent, metadata.positions, cos_sin, cache, slots)
         assert caches[1].isfinite().any()
         assert_close(*caches, equal_nan=True)
 

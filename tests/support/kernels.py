@@ -5,7 +5,7 @@ import random
 import torch
 
 from splitserve.engine.sequence import Chunk
-from splitserve.executor.batches import make_pages
+from splitserve.executor.batches import make_attention_metadata
 from splitserve.kernels.formats import fp8_entry_bytes
 from splitserve.kernels.fp8 import FP8, Fp8Matrix, encode_entries
 from splitserve.kernels.gate import Gate
@@ -49,4 +49,4 @@ def paged_contexts(spans, latent, rope, dtype, device="cpu", block_size=16):
             device
         )
         chunks.append(Chunk([0] * count, start, table, None))
-    return cache, make_pages(chunks, torch.device(device))
+    return cache, make_attention_metadata(chunks, torch.device(device))

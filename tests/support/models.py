@@ -7,10 +7,10 @@ import torch
 from splitserve.checkpoint.folder import open_checkpoint
 from splitserve.checkpoint.weights import CheckpointReader
 from splitserve.engine.sequence import Chunk
-from splitserve.executor.runner import Runner
+from splitserve.executor.runner import ModelRunner
 from splitserve.kernels.select import select_kernels
 from splitserve.kvcache.storage import KvCache
-from splitserve.models.batch import Round
+from splitserve.models.batch import StepShape
 from splitserve.models.build import whole_model
 from splitserve.models.registry import read_config
 
@@ -31,7 +31,9 @@ def load(
     read = CheckpointReader(checkpoint)
     cache = KvCache(config.cache_spec(cache_dtype or dtype, 16), range(config.layer_count), blocks)
     cache.region.fill_(0xFF)  # NaN
-    return Runner(whole_model(config, kernels, read, config.context_length(max_model_len)), cache)
+    return ModelRunner(
+        whole_model(config, kernels, read, config.context_length(max_model_len)), cache
+    )
 
 
 def logprobs_in_chunks(runner, tokens, sizes):
@@ -40,7 +42,7 @@ def logprobs_in_chunks(runner, tokens, sizes):
     for size in sizes:
         batch = runner.make_batch([Chunk(tokens[start : start + size], start, blocks, None)])
         batch = dataclasses.replace(
-            batch, logit_rows=torch.arange(size), round=Round(size, True, True)
+            batch, logit_rows=torch.arange(size), step_shape=StepShape(size, True, True)
         )
         rows.append(runner.model.forward(batch, runner.cache))
         start += size

@@ -16,7 +16,7 @@ from splitserve.kernels.formats import FP4_BYTES, packed_bytes
 from splitserve.kernels.fp4 import FP4
 from splitserve.kernels.fp8 import FP8, Fp8Matrix, Matrix, narrow_type
 from splitserve.kernels.gate import Gate, Scoring
-from splitserve.kernels.interface import Compression, Pages
+from splitserve.kernels.interface import AttentionMetadata, Compression
 
 _TYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, FP8: 2, torch.uint8: 2, FP4: 3}
 
@@ -117,21 +117,28 @@ class CpuKernels:
         kv: Tensor,
         norm_weight: Tensor,
         eps: float,
-        turns: Tensor,
+        cos_sin: Tensor,
         cache: Tensor,
         slots: Tensor,
     ) -> None:
-        layer = _cache(cache, norm_weight.shape[0], 2 * turns.shape[1])
+        layer = _cache(cache, norm_weight.shape[0], 2 * cos_sin.shape[1])
         self._c.rope_and_cache(
             byref(layer), _heads(q), q.stride(0), *q.shape, _strided(kv), kv.stride(0),
-            _dense(norm_weight), norm_weight.shape[0], eps, _dense(turns),
+            _dense(norm_weight), norm_weight.shape[0], eps, _dense(cos_sin),
             _dense(slots, torch.int64),
         )  # fmt: skip
 
     def absorbed_attention(
-        self, q_latent: Tensor, q_rope: Tensor, cache: Tensor, pages: Pages, scale: float
+        self,
+        q_latent: Tensor,
+        q_rope: Tensor,
+        cache: Tensor,
+        metadata: AttentionMetadata,
+        scale: float,
     ) -> Tensor:
-        return self._absorb(q_latent, q_rope, cache, (byref(_pages(pages)), None, 0, None), scale)
+        return self._absorb(
+            q_latent, q_rope, cache, (byref(_pages(metadata)), None, 0, None), scale
+        )
 
     def listed_attention(
         self, q_latent: Tensor, q_rope: Tensor, cache: Tensor, slots: Tensor, counts: Tensor,
@@ -153,33 +160,35 @@ class CpuKernels:
         )  # fmt: skip
         return out
 
-    def grouped_attention(self, q: Tensor, cache: Tensor, pages: Pages, scale: float) -> Tensor:
+    def grouped_attention(
+        self, q: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float
+    ) -> Tensor:
         out, groups = torch.empty(q.shape), cache.shape[2]
         self._c.grouped_attention(
-            byref(_cache(cache, cache.shape[3])), byref(_pages(pages)), _heads(q), q.stride(0),
+            byref(_cache(cache, cache.shape[3])), byref(_pages(metadata)), _heads(q), q.stride(0),
             len(q), groups, q.shape[1] // groups, scale, out.data_ptr(),
         )  # fmt: skip
         return out
 
     def select_entries(
-        self, q: Tensor, weights: Tensor, cache: Tensor, pages: Pages, top_k: int, ratio: int,
+        self, q: Tensor, weights: Tensor, cache: Tensor, metadata: AttentionMetadata, top_k: int, ratio: int,
         block_size: int,
     ) -> Tensor:  # fmt: skip
         chosen = torch.empty(len(q), top_k, dtype=torch.int32)
         self._c.select_entries(
-            byref(_cache(cache, q.shape[2])), byref(_pages(pages)), _dense(q), _dense(weights),
+            byref(_cache(cache, q.shape[2])), byref(_pages(metadata)), _dense(q), _dense(weights),
             *q.shape[:2], top_k, ratio, block_size, chosen.data_ptr(),
         )  # fmt: skip
         return chosen
 
     def compress(
-        self, how: Compression, raw: Tensor, recent: Tensor, positions: Tensor, turns: Tensor,
+        self, how: Compression, raw: Tensor, recent: Tensor, positions: Tensor, cos_sin: Tensor,
         cache: Tensor, slots: Tensor,
     ) -> None:  # fmt: skip
         self._c.compress(
             byref(_cache(raw, raw.shape[2])), _dense(recent, torch.int32), recent.stride(0),
             _dense(positions, torch.int32), len(positions), _dense(how.bias), len(how.bias),
-            _dense(how.norm_weight), how.eps, _dense(turns), 2 * turns.shape[1],
+            _dense(how.norm_weight), how.eps, _dense(cos_sin), 2 * cos_sin.shape[1],
             byref(_cache(cache, cache.shape[2])), _dense(slots, torch.int32),
         )  # fmt: skip
 
@@ -192,13 +201,13 @@ class CpuKernels:
         key_up: PackedWeight,
         value_up: PackedWeight,
         cache: Tensor,
-        pages: Pages,
+        metadata: AttentionMetadata,
         scale: float,
     ) -> Tensor:
         out = torch.empty(q.shape[0], q.shape[1], value_up.outputs)
         layer = _cache(cache, key_up.matrix.inputs, q.shape[2] - key_up.outputs)
         self._c.expanded_attention(
-            byref(layer), byref(_pages(pages)), pages.block_tables.shape[0],
+            byref(layer), byref(_pages(metadata)), metadata.block_tables.shape[0],
             key_up.address, value_up.address, _heads(q), q.stride(0), scale, out.data_ptr(),
         )  # fmt: skip
         return out
@@ -264,9 +273,9 @@ def _cache(cache: Tensor, latent: int, rope: int = 0) -> library.Cache:
     )  # fmt: skip
 
 
-def _pages(pages: Pages) -> library.Pages:
-    tensors = pages.block_tables, pages.sequence_of, pages.positions, pages.query_starts
-    return library.Pages(*(_dense(t, torch.int32) for t in tensors), pages.block_tables.shape[1])
+def _pages(metadata: AttentionMetadata) -> library.Pages:
+    tensors = metadata.block_tables, metadata.sequence_of, metadata.positions, metadata.query_starts
+    return library.Pages(*(_dense(t, torch.int32) for t in tensors), metadata.block_tables.shape[1])
 
 
 @memoize

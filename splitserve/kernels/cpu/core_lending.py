@@ -16,7 +16,7 @@ def make_seats(workers: int) -> list[str]:
     return [f"{index}:/proc/{os.getpid()}/fd/{descriptor}" for index in range(workers)]
 
 
-class Neighbours:
+class CoreLending:
     def __init__(self, seat: str, threads: int, set_threads: Callable[[int], None]) -> None:
         index, _, path = seat.partition(":")
         with Path(path).open("r+b") as file:

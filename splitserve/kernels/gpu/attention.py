@@ -10,12 +10,12 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from splitserve.kernels.formats import EXPANDED_WINDOW, FP8_BLOCK, MOST_SPLITS, ceil_div
-from splitserve.kernels.gpu.launch import Launcher, Offset, Stride
+from splitserve.kernels.gpu.launch import KernelLauncher, Offset, Stride
 from splitserve.kernels.gpu.products import Products
 from splitserve.kernels.gpu.source import attention, rows
 from splitserve.kernels.gpu.targets import Target
 from splitserve.kernels.gpu.weight import GpuWeight
-from splitserve.kernels.interface import Pages
+from splitserve.kernels.interface import AttentionMetadata
 
 _LEAST_SPLIT = 128  # keys; below this, merging costs more than splitting gains
 _PROGRAMS_PER_PROCESSOR = 4
@@ -46,7 +46,7 @@ def _describe(cache: Tensor, latent: int, rope: int) -> tuple[tuple[Any, ...], d
 
 
 class Attention:
-    def __init__(self, launch: Launcher, target: Target, products: Products) -> None:
+    def __init__(self, launch: KernelLauncher, target: Target, products: Products) -> None:
         self.window = EXPANDED_WINDOW
         self._launch = launch
         self._target = target
@@ -55,21 +55,29 @@ class Attention:
         self._format = "e4m3" if target.fp8 == "e4m3" else "bits"
 
     def rope_and_cache(
-        self, q: Tensor, kv: Tensor, norm_weight: Tensor, eps: float, turns: Tensor, cache: Tensor,
+        self, q: Tensor, kv: Tensor, norm_weight: Tensor, eps: float, cos_sin: Tensor, cache: Tensor,
         slots: Tensor,
     ) -> None:  # fmt: skip
-        rope = 2 * turns.shape[1]
+        rope = 2 * cos_sin.shape[1]
         views, constants = _describe(cache, len(norm_weight), rope)
         self._launch(
             rows.rope_and_cache, (len(q),), *_by_head(q[..., -rope:]), q.shape[1],
-            kv, Stride(kv.stride(0)), norm_weight, eps, turns, slots, *views, HEADS=16, **constants,
+            kv, Stride(kv.stride(0)), norm_weight, eps, cos_sin, slots, *views, HEADS=16, **constants,
         )  # fmt: skip
 
     def absorbed(
-        self, q_latent: Tensor, q_rope: Tensor, cache: Tensor, pages: Pages, scale: float
+        self,
+        q_latent: Tensor,
+        q_rope: Tensor,
+        cache: Tensor,
+        metadata: AttentionMetadata,
+        scale: float,
     ) -> Tensor:
-        out, keys = q_latent.new_empty(q_latent.shape), (pages.block_tables, pages.sequence_of)
-        self._absorb(q_latent, q_rope, cache, *keys, pages.positions, scale, out, None)
+        out, keys = (
+            q_latent.new_empty(q_latent.shape),
+            (metadata.block_tables, metadata.sequence_of),
+        )
+        self._absorb(q_latent, q_rope, cache, *keys, metadata.positions, scale, out, None)
         return out
 
     def listed(
@@ -113,13 +121,15 @@ class Attention:
                 SPLITS2=MOST_SPLITS, LEAST=_LEAST_SPLIT,
             )  # fmt: skip
 
-    def grouped(self, q: Tensor, cache: Tensor, pages: Pages, scale: float) -> Tensor:
+    def grouped(
+        self, q: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float
+    ) -> Tensor:
         (tokens, heads, width), groups = q.shape, cache.shape[2]
         out, tile, members = q.new_empty(q.shape), self._target.tiles.expanded, heads // groups
         self._launch(
             attention.grouped_attention, (tokens, groups), q, Stride(q.stride(0)),
-            pages.block_tables, pages.block_tables.stride(0), pages.sequence_of, pages.positions,
-            pages.query_starts, scale * math.log2(math.e), out, cache, Stride(cache.stride(0)),
+            metadata.block_tables, metadata.block_tables.stride(0), metadata.sequence_of, metadata.positions,
+            metadata.query_starts, scale * math.log2(math.e), out, cache, Stride(cache.stride(0)),
             warps=4, stages=tile.stages, BLOCK=cache.shape[1], ENTRY=cache.stride(1),
             MEMBERS=members, WIDTH=width, WIDTH2=padded(width),
             M=max(min(tile.m, 64), padded(members)), N=tile.n,
@@ -127,7 +137,7 @@ class Attention:
         return out
 
     def expanded(
-        self, q: Tensor, key_up: GpuWeight, value_up: GpuWeight, cache: Tensor, pages: Pages,
+        self, q: Tensor, key_up: GpuWeight, value_up: GpuWeight, cache: Tensor, metadata: AttentionMetadata,
         scale: float,
     ) -> Tensor:  # fmt: skip
         """The contexts are laid end to end, and expanded a window at a time."""
@@ -137,16 +147,16 @@ class Attention:
         out = q.new_empty(len(q), heads, value)
         carried = torch.empty_like(out, dtype=torch.float32)
         carried_log_mass = carried.new_empty(len(q) * heads)
-        starts = [0, *accumulate(pages.lengths)]
+        starts = [0, *accumulate(metadata.lengths)]
         for start in range(0, starts[-1], self.window):
             end = min(start + self.window, starts[-1])
             first, last = bisect_right(starts, start) - 1, bisect_left(starts, end)
             window = first, Offset(start), Offset(end)
             latents, ropes = q.new_empty(end - start, latent), q.new_empty(end - start, rope)
-            longest = min(end - start, max(pages.lengths[first:last]))
+            longest = min(end - start, max(metadata.lengths[first:last]))
             self._launch(
                 attention.gather_entries, (ceil_div(longest, _GATHERED), last - first),
-                pages.block_tables, pages.block_tables.stride(0), pages.key_starts, *window,
+                metadata.block_tables, metadata.block_tables.stride(0), metadata.key_starts, *window,
                 latents, ropes, *views, FORMAT=self._format, N=_GATHERED, **constants,
             )  # fmt: skip
             for_each_head = latents[:, None].expand(-1, heads, -1)
@@ -154,8 +164,8 @@ class Attention:
             values = self._products.grouped(for_each_head, value_up, q.dtype)
             self._launch(
                 attention.expanded_attention,
-                (ceil_div(max(pages.query_counts[first:last]), tile.m), heads, last - first),
-                *_by_head(q), keys, ropes, values, pages.query_starts, pages.key_starts, *window,
+                (ceil_div(max(metadata.query_counts[first:last]), tile.m), heads, last - first),
+                *_by_head(q), keys, ropes, values, metadata.query_starts, metadata.key_starts, *window,
                 scale * math.log2(math.e), out, carried, carried_log_mass,
                 warps=tile.warps, stages=tile.stages, HEADS=heads, NOPE=nope, ROPE=rope,
                 VALUE=value, NOPE2=padded(nope), ROPE2=padded(rope), VALUE2=padded(value),

@@ -11,7 +11,7 @@ from triton import next_power_of_2
 from splitserve.kernels.formats import ceil_div
 from splitserve.kernels.fp8 import Matrix, narrow_type
 from splitserve.kernels.gpu.attention import Attention
-from splitserve.kernels.gpu.launch import Launcher, Offset, Size, Stride
+from splitserve.kernels.gpu.launch import KernelLauncher, Offset, Size, Stride
 from splitserve.kernels.gpu.products import Products
 from splitserve.kernels.gpu.source import rows, sampling
 from splitserve.kernels.gpu.sparse import Sparse
@@ -24,7 +24,7 @@ _CHECKSUM_WORDS = 4096
 
 class TritonKernels:
     def __init__(
-        self, target: Target, dtype: torch.dtype, device: torch.device, launch: Launcher
+        self, target: Target, dtype: torch.dtype, device: torch.device, launch: KernelLauncher
     ) -> None:
         if dtype == torch.float32:
             target = replace(target, tiles=FLOAT32_TILES)

@@ -74,7 +74,7 @@ def _is_aligned(tensor: Tensor) -> bool:
     return all(offset * tensor.itemsize % 16 == 0 for offset in offsets)
 
 
-class Launcher:
+class KernelLauncher:
     """`prepare` makes a variant runnable. Without it, calls are only listed."""
 
     def __init__(self, prepare: Callable[[Variant], Run] | None = None) -> None:

@@ -7,7 +7,7 @@ import triton
 
 from splitserve.kernels.gpu.backend import TritonKernels
 from splitserve.kernels.gpu.compiler import Compiler
-from splitserve.kernels.gpu.launch import Launcher, interpret
+from splitserve.kernels.gpu.launch import KernelLauncher, interpret
 from splitserve.kernels.gpu.store import KernelStore
 from splitserve.kernels.gpu.targets import Target, find_target
 
@@ -25,6 +25,6 @@ def local_target() -> Target:
 def local_kernels(dtype: torch.dtype, target: Target | None = None) -> TritonKernels:
     target = target or local_target()
     if IS_INTERPRETED:
-        return TritonKernels(target, dtype, torch.device("cpu"), Launcher(interpret))
-    launch = Launcher(Compiler(local_target(), KernelStore()).load)
+        return TritonKernels(target, dtype, torch.device("cpu"), KernelLauncher(interpret))
+    launch = KernelLauncher(Compiler(local_target(), KernelStore()).load)
     return TritonKernels(target, dtype, torch.device("cuda", 0), launch)

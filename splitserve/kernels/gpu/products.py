@@ -10,7 +10,7 @@ from triton import next_power_of_2
 
 from splitserve.kernels.formats import FP8_BLOCK, ceil_div
 from splitserve.kernels.gate import Gate
-from splitserve.kernels.gpu.launch import Launcher, Size, Stride
+from splitserve.kernels.gpu.launch import KernelLauncher, Size, Stride
 from splitserve.kernels.gpu.source import experts, matmul
 from splitserve.kernels.gpu.targets import Target, Tile
 from splitserve.kernels.gpu.weight import GpuWeight
@@ -20,7 +20,7 @@ _STEP = 1024
 
 
 class Products:
-    def __init__(self, launch: Launcher, target: Target) -> None:
+    def __init__(self, launch: KernelLauncher, target: Target) -> None:
         self._launch = launch
         self._target = target
 

@@ -14,7 +14,7 @@ _SPLIT_PROGRAMS = 4 * 304  # of absorbed attention, on the card with the most pr
 
 
 @dataclass(frozen=True, kw_only=True)
-class LatentConfig(ModelConfig):
+class DeepseekV3Config(ModelConfig):
     q_lora_rank: int | None = None
     kv_lora_rank: int
     qk_nope_head_dim: int

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from splitserve.kernels.formats import INDEX_SCORES
 from splitserve.kvcache.spec import ELEMENT_BYTES, CacheDType, CacheGroup, CacheSpec, DType
 from splitserve.models.config import MatrixBytes, Shapes
-from splitserve.models.deepseek_v3.config import LatentConfig
+from splitserve.models.deepseek_v3.config import DeepseekV3Config
 from splitserve.planner.devices import Device
 
 NUMBERS_PER_SLOT = 16  # while a list of entries is turned into slots
@@ -16,7 +16,7 @@ def selection_scratch(device: Device) -> int:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SparseConfig(LatentConfig):
+class DeepseekV32Config(DeepseekV3Config):
     q_lora_rank: int
     index_n_heads: int
     index_head_dim: int

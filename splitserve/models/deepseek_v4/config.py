@@ -19,7 +19,7 @@ _MODULES = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompressedConfig(ModelConfig):
+class DeepseekV4Config(ModelConfig):
     RENAMES = (
         (r"(\.w\w+|_proj)\.scale$", r"\1.weight_scale_inv"),
         *((rf"\b{published}\b", ours) for published, ours in _MODULES.items()),

@@ -9,21 +9,21 @@ from torch.nn import functional
 from splitserve.distributed.expert_exchange import ExpertExchange
 from splitserve.kvcache.storage import KvCache
 from splitserve.models.batch import Batch
-from splitserve.models.build_context import Parts
+from splitserve.models.build_context import BuildContext
 from splitserve.models.decoder import Attention, Layer
-from splitserve.models.deepseek_v4.config import CompressedConfig
+from splitserve.models.deepseek_v4.config import DeepseekV4Config
 
 
 class Mixer:
     """It works in float32, as in training."""
 
-    def __init__(self, parts: Parts, prefix: str) -> None:
-        assert isinstance(parts.config, CompressedConfig)
-        self._config, self._kernels = parts.config, parts.kernels
+    def __init__(self, build: BuildContext, prefix: str) -> None:
+        assert isinstance(build.config, DeepseekV4Config)
+        self._config, self._kernels = build.config, build.kernels
         self._weight, self._base, scales = (
-            parts.vector(prefix + n) for n in ("fn", "base", "scale")
+            build.vector(prefix + n) for n in ("fn", "base", "scale")
         )
-        self._streams = streams = parts.config.hc_mult
+        self._streams = streams = build.config.hc_mult
         sizes = [streams, streams, streams * streams]
         self._scales = torch.cat(
             [x.expand(n) for x, n in zip(scales.split(1), sizes, strict=False)]
@@ -51,11 +51,11 @@ class Mixer:
 
 class HyperLayer(Layer):
     def __init__(
-        self, parts: Parts, index: int, exchange: ExpertExchange | None, attention: Attention
+        self, build: BuildContext, index: int, exchange: ExpertExchange | None, attention: Attention
     ) -> None:
-        super().__init__(parts, index, exchange, attention)
-        self._attention_mixer = Mixer(parts, f"model.layers.{index}.attn_hc.")
-        self._feed_forward_mixer = Mixer(parts, f"model.layers.{index}.ffn_hc.")
+        super().__init__(build, index, exchange, attention)
+        self._attention_mixer = Mixer(build, f"model.layers.{index}.attn_hc.")
+        self._feed_forward_mixer = Mixer(build, f"model.layers.{index}.ffn_hc.")
 
     def begin(
         self, residual: Tensor, update: Tensor | None, where: Any, cache: KvCache, batch: Batch

@@ -13,32 +13,32 @@ from splitserve.errors import UserError
 from splitserve.kernels.fp8 import join_rows
 from splitserve.kernels.plain import gate_scores
 from splitserve.models.batch import Batch
-from splitserve.models.build_context import Parts
+from splitserve.models.build_context import BuildContext
 from splitserve.models.shard import ExpertSlots
 
 
-def _pack_slices(parts: Parts, prefixes: list[str], inner: range) -> tuple[Any, Any]:
-    read = parts.read.matrix
+def _pack_slices(build: BuildContext, prefixes: list[str], inner: range) -> tuple[Any, Any]:
+    read = build.read.matrix
     gate_up = (
         join_rows(read(f"{p}.gate_proj.weight", inner), read(f"{p}.up_proj.weight", inner))
         for p in prefixes
     )
     down = (read(f"{p}.down_proj.weight", columns=inner) for p in prefixes)
-    return parts.pack(gate_up, len(prefixes), gated=True), parts.pack(down, len(prefixes))
+    return build.pack(gate_up, len(prefixes), gated=True), build.pack(down, len(prefixes))
 
 
-def _read_table(parts: Parts, name: str) -> Tensor:
-    table = parts.read.vector(name).int()
-    if not table.is_meta and not 0 <= table.min() <= table.max() < parts.config.n_routed_experts:
+def _read_table(build: BuildContext, name: str) -> Tensor:
+    table = build.read.vector(name).int()
+    if not table.is_meta and not 0 <= table.min() <= table.max() < build.config.n_routed_experts:
         raise UserError(f"{name} names experts that do not exist, so the checkpoint is damaged.")
     return table
 
 
 class FeedForward:
-    def __init__(self, parts: Parts, prefix: str, inner: int) -> None:
-        self.kernels = parts.kernels
+    def __init__(self, build: BuildContext, prefix: str, inner: int) -> None:
+        self.kernels = build.kernels
         self.gate_up, self.down = _pack_slices(
-            parts, [prefix], parts.share.place.tensor_share(inner)
+            build, [prefix], build.shard.coords.tensor_share(inner)
         )
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
@@ -47,24 +47,24 @@ class FeedForward:
 
 class MixtureOfExperts:
     def __init__(
-        self, parts: Parts, prefix: str, layer: int, exchange: ExpertExchange | None
+        self, build: BuildContext, prefix: str, layer: int, exchange: ExpertExchange | None
     ) -> None:
-        config, self.place = parts.config, parts.share.place
-        slots, self.table = parts.share.experts[layer], None
-        self.kernels, self.gate, self.exchange = parts.kernels, config.gate, exchange
-        self.gate_weight = parts.pack([parts.read.matrix(f"{prefix}.gate.weight")])
+        config, self.coords = build.config, build.shard.coords
+        slots, self.table = build.shard.experts[layer], None
+        self.kernels, self.gate, self.exchange = build.kernels, config.gate, exchange
+        self.gate_weight = build.pack([build.read.matrix(f"{prefix}.gate.weight")])
         if layer < config.num_hash_layers:
-            self.table = parts.keep(_read_table(parts, f"{prefix}.gate.tid2eid"))
+            self.table = build.keep(_read_table(build, f"{prefix}.gate.tid2eid"))
         elif config.topk_method == "noaux_tc":
-            self.gate_bias = parts.vector(f"{prefix}.gate.e_score_correction_bias")
+            self.gate_bias = build.vector(f"{prefix}.gate.e_score_correction_bias")
         else:
-            self.gate_bias = parts.keep(torch.zeros(self.gate.experts))
+            self.gate_bias = build.keep(torch.zeros(self.gate.experts))
         self.shared = None
         if config.n_shared_experts:
-            self.shared = FeedForward(parts, f"{prefix}.shared_experts", config.shared_size)
-        names = [f"{prefix}.experts.{expert}" for expert in slots[self.place.expert_group]]
-        inner = self.place.expert_share(config.moe_intermediate_size)
-        self.gate_up, self.down = _pack_slices(parts, names, inner)
+            self.shared = FeedForward(build, f"{prefix}.shared_experts", config.shared_size)
+        names = [f"{prefix}.experts.{expert}" for expert in slots[self.coords.expert_group]]
+        inner = self.coords.expert_share(config.moe_intermediate_size)
+        self.gate_up, self.down = _pack_slices(build, names, inner)
         is_whole, device = slots == [list(range(self.gate.experts))], self.kernels.device
         self.copies = None if is_whole else Copies(slots, device)
         self.token_counts = torch.zeros(self.gate.experts, dtype=torch.int64, device=device)
@@ -82,12 +82,12 @@ class MixtureOfExperts:
         if self.exchange:
             groups = torch.zeros_like(slots) if groups is None else groups
             self.exchange.add_experts(
-                out, x, groups, slots, weights, batch.round, self._add_experts
+                out, x, groups, slots, weights, batch.step_shape, self._add_experts
             )
             return out
         # With one replica every rank already has every token, so nothing needs dispatching.
         if groups is not None:
-            slots = slots.masked_fill(groups != self.place.expert_group, -1)
+            slots = slots.masked_fill(groups != self.coords.expert_group, -1)
         self._add_experts(out, x, slots, weights)
         return out
 

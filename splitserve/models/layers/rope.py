@@ -30,7 +30,7 @@ class Rope:
         self._frequencies = self._frequencies.to(device)
         self._magnitude = _magnitude(rope)
 
-    def turns(self, positions: Tensor) -> Tensor:  # [T] to [T, pairs, 2]: cosine and sine
+    def cos_sin(self, positions: Tensor) -> Tensor:  # [T] to [T, pairs, 2]: cosine and sine
         angles = positions[:, None] * self._frequencies
         return torch.stack([angles.cos(), angles.sin()], dim=-1) * self._magnitude
 
@@ -50,9 +50,9 @@ def _yarn_ramp(rope: RopeConfig, width: int) -> Tensor:
 
 
 def _llama_ramp(rope: RopeConfig, periods: Tensor) -> Tensor:
-    turns = rope.original_max_position_embeddings / (2 * math.pi * periods)
+    cos_sin = rope.original_max_position_embeddings / (2 * math.pi * periods)
     span = rope.high_freq_factor - rope.low_freq_factor or 0.001
-    ramp: Tensor = (rope.high_freq_factor - turns) / span
+    ramp: Tensor = (rope.high_freq_factor - cos_sin) / span
     return ramp.clamp(0, 1)
 
 

@@ -8,7 +8,7 @@ from splitserve.models.config import Json, MatrixBytes, ModelConfig, Shapes
 
 
 @dataclass(frozen=True, kw_only=True)
-class GroupedConfig(ModelConfig):
+class LlamaConfig(ModelConfig):
     RENAMES = (
         (r"\.input_linear\.weight", ".experts.gate_up_proj"),
         (r"\.output_linear\.weight", ".experts.down_proj"),

@@ -7,22 +7,22 @@ from splitserve.kernels.fp8 import join_rows
 from splitserve.kernels.plain import rotate_ends
 from splitserve.kvcache.storage import KvCache
 from splitserve.models.batch import Batch
-from splitserve.models.build_context import Parts
+from splitserve.models.build_context import BuildContext
 from splitserve.models.decoder import Decoder
 from splitserve.models.layers.rope import interleaving
-from splitserve.models.llama.config import GroupedConfig
+from splitserve.models.llama.config import LlamaConfig
 
-Where = tuple[Tensor, Tensor, Tensor]  # each token's turns, block and offset
+LlamaMetadata = tuple[Tensor, Tensor, Tensor]  # each token's turns, block and offset
 
 
-class GroupedAttention:
-    def __init__(self, parts: Parts, layer: int) -> None:
-        config, prefix, read = parts.config, f"model.layers.{layer}.self_attn", parts.read
-        assert isinstance(config, GroupedConfig)
-        heads, width = parts.share.place.tensor_share(config.num_attention_heads), config.head_dim
+class GroupedQueryAttention:
+    def __init__(self, build: BuildContext, layer: int) -> None:
+        config, prefix, read = build.config, f"model.layers.{layer}.self_attn", build.read
+        assert isinstance(config, LlamaConfig)
+        heads, width = build.shard.coords.tensor_share(config.num_attention_heads), config.head_dim
         groups, own = config.num_key_value_heads, range(heads.start * width, heads.stop * width)
         members = config.num_attention_heads // groups
-        self.kernels, self.layer, self.heads = parts.kernels, layer, len(heads)
+        self.kernels, self.layer, self.heads = build.kernels, layer, len(heads)
         self.entry_shape, self.scale = (
             (groups, 2, width),
             config.attention_multiplier or width**-0.5,
@@ -35,19 +35,19 @@ class GroupedAttention:
         q, k, v = (
             read.matrix(f"{prefix}.{n}_proj.weight", own if n == "q" else None) for n in "qkv"
         )
-        self.qkv, self.bias = parts.pack([join_rows(join_rows(q, k), v)[order]]), None
+        self.qkv, self.bias = build.pack([join_rows(join_rows(q, k), v)[order]]), None
         if config.has_biases:
             q_bias, *others = (read.vector(f"{prefix}.{name}_proj.bias") for name in "qkv")
-            self.bias = parts.keep(torch.cat([q_bias[own.start : own.stop], *others])[order])
-        self.out = parts.pack([read.matrix(f"{prefix}.o_proj.weight", columns=own)])
+            self.bias = build.keep(torch.cat([q_bias[own.start : own.stop], *others])[order])
+        self.out = build.pack([read.matrix(f"{prefix}.o_proj.weight", columns=own)])
 
-    def store(self, x: Tensor, where: Where, cache: KvCache, batch: Batch) -> Tensor:
-        (turns, blocks, offsets), (groups, _, width) = where, self.entry_shape
+    def store(self, x: Tensor, where: LlamaMetadata, cache: KvCache, batch: Batch) -> Tensor:
+        (cos_sin, blocks, offsets), (groups, _, width) = where, self.entry_shape
         projected = self.kernels.linear(x, self.qkv)
         if self.bias is not None:
             projected.add_(self.bias)
         heads: Tensor = projected.unflatten(1, (-1, width))
-        rotate_ends(heads[:, :-groups], turns)
+        rotate_ends(heads[:, :-groups], cos_sin)
         entries = cache.entries("heads", self.layer).unflatten(2, self.entry_shape)
         pairs = heads[:, self.heads :].unflatten(1, (2, groups)).transpose(1, 2)
         entries[blocks, offsets] = pairs.to(entries.dtype)
@@ -61,9 +61,9 @@ class GroupedAttention:
         return self.kernels.linear(q.flatten(1), self.out)
 
 
-class GroupedModel(Decoder):
-    attention = GroupedAttention
+class LlamaModel(Decoder):
+    attention = GroupedQueryAttention
 
-    def locate(self, batch: Batch, cache: KvCache) -> Where:
+    def locate(self, batch: Batch, cache: KvCache) -> LlamaMetadata:
         size = cache.spec.block_size
-        return self.rope.turns(batch.positions), batch.slots // size, batch.slots % size
+        return self.rope.cos_sin(batch.positions), batch.slots // size, batch.slots % size

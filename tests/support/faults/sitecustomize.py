@@ -33,9 +33,9 @@ def fill_caches_with_nan():
 def corrupt_announced_blocks():
     import torch
 
-    from splitserve.executor.runner import Runner
+    from splitserve.executor.runner import ModelRunner
 
-    checksums = Runner.checksums
+    checksums = ModelRunner.checksums
 
     def corrupting(self, blocks, is_window):
         block = self.cache.pools[is_window][blocks[0]]
@@ -46,13 +46,13 @@ def corrupt_announced_blocks():
             block[2] ^= 1
         return sums
 
-    Runner.checksums = corrupting
+    ModelRunner.checksums = corrupting
 
 
 def disturb_steps():
-    from splitserve.executor.runner import Runner
+    from splitserve.executor.runner import ModelRunner
 
-    start = Runner.start
+    start = ModelRunner.start
 
     def disturbed(self, chunks, *arguments):
         while is_on(f"hang-rank-{os.environ.get('RANK', 0)}"):
@@ -63,7 +63,7 @@ def disturb_steps():
             os._exit(1)
         return start(self, chunks, *arguments)
 
-    Runner.start = disturbed
+    ModelRunner.start = disturbed
 
 
 def follow_scripts():

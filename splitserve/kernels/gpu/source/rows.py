@@ -28,14 +28,14 @@ def rotated(values, cos, sin):
 
 @triton.jit
 def rope_and_cache(
-    q_rope, q_stride, q_head_stride, heads, kv, kv_stride, norm_weight, eps, turns, slots,
+    q_rope, q_stride, q_head_stride, heads, kv, kv_stride, norm_weight, eps, cos_sin, slots,
     latents, ropes, scales, block_stride,
     BLOCK: tl.constexpr, ENTRY: tl.constexpr, LATENT: tl.constexpr, ROPE: tl.constexpr,
     LATENT2: tl.constexpr, ROPE2: tl.constexpr, RUN: tl.constexpr, HEADS: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     r = tl.arange(0, ROPE2)[None, :]
-    turn = tl.load(turns + token * ROPE + r, r < ROPE, 0.0)
+    turn = tl.load(cos_sin + token * ROPE + r, r < ROPE, 0.0)
     cos, sin = tl.split(tl.reshape(turn, (1, ROPE2 // 2, 2)))
     for first in range(0, heads, HEADS):
         head = first + tl.arange(0, HEADS)[:, None]

@@ -71,7 +71,7 @@ def top_merits(
 
 @triton.jit
 def compress(
-    raw, raw_stride, recent, recent_stride, positions, bias, norm_weight, eps, turns,
+    raw, raw_stride, recent, recent_stride, positions, bias, norm_weight, eps, cos_sin,
     cache, block_stride, slots,
     RAW_BLOCK: tl.constexpr, BLOCK: tl.constexpr, RATIO: tl.constexpr, SPANS: tl.constexpr,
     WIDTH: tl.constexpr, WIDTH2: tl.constexpr, ROPE: tl.constexpr,
@@ -97,7 +97,7 @@ def compress(
         pooled *= tl.rsqrt(tl.sum(pooled * pooled) / WIDTH + eps)
         pooled *= tl.load(norm_weight + at, at < WIDTH, 0.0)
         is_turned = (at >= WIDTH - ROPE) & (at < WIDTH)
-        turn = tl.load(turns + (token + 1) * ROPE - WIDTH + at, is_turned, 0.0)
+        turn = tl.load(cos_sin + (token + 1) * ROPE - WIDTH + at, is_turned, 0.0)
         cos, sin = tl.split(tl.reshape(turn, (1, WIDTH2 // 2, 2)))
         slot = tl.load(slots + token).to(tl.int64)
         entry = cache + slot // BLOCK * block_stride + slot % BLOCK * WIDTH
