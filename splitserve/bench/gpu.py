@@ -86,10 +86,14 @@ def main() -> int:
         if not error <= (FP8_TOLERANCE if case.is_fp8 else TOLERANCE):
             wrong.append(case.name)
         cells = (
-            f"{error:.1e}", f"{taken * 1e6:.0f}", f"{case.moved_bytes / taken / 1e9:.0f}",
-            f"{case.operations / taken / 1e12:.1f}", f"{ceilings.least_seconds(case) / taken:.0%}",
-            f"{case.goal:.0%}" if case.goal else "", f"{seconds(theirs, False) * 1e6:.0f}",
-        )  # fmt: skip
+            f"{error:.1e}",
+            f"{taken * 1e6:.0f}",
+            f"{case.moved_bytes / taken / 1e9:.0f}",
+            f"{case.operations / taken / 1e12:.1f}",
+            f"{ceilings.least_seconds(case) / taken:.0%}",
+            f"{case.goal:.0%}" if case.goal else "",
+            f"{seconds(theirs, False) * 1e6:.0f}",
+        )
         print(f"{case.name:44}" + "".join(f"{cell:>10}" for cell in cells), flush=True)
     print(f"\nWRONG: {'; '.join(wrong)}" if wrong else "\nEvery kernel matches the reference.")
     return 1 if wrong else 0

@@ -62,10 +62,15 @@ async def _worker(
 ) -> AsyncIterator[tuple[_NoModel, ReplicaInfo]]:
     server, security = GrpcServer("127.0.0.1", 0, ["Decode", "Worker"], Security()), Security()
     info = ReplicaInfo(
-        worker_id="decode-no-model", replicas=1, role=ROLE_DECODE, model_name="none",
-        address=f"127.0.0.1:{server.port}", vocab_size=vocab_size, block_size=_BLOCK_SIZE,
+        worker_id="decode-no-model",
+        replicas=1,
+        role=ROLE_DECODE,
+        model_name="none",
+        address=f"127.0.0.1:{server.port}",
+        vocab_size=vocab_size,
+        block_size=_BLOCK_SIZE,
         max_model_len=_CONTEXT,
-    )  # fmt: skip
+    )
     pool, model = BlockPool(streams * blocks_for(_CONTEXT, _BLOCK_SIZE)), _NoModel(vocab_size)
     most = streams * _CONTEXT
     engine = Engine(Scheduler(pool, Limits(_BLOCK_SIZE, streams, most, 1, most)), model)
@@ -107,9 +112,13 @@ async def measure(
 
     async def run(requests: int, concurrency: int, tokens: int) -> tuple[list[Outcome], float]:
         workload = Workload(
-            requests=requests, concurrency=concurrency, input_len=_PROMPT, output_len=tokens,
-            vocab_size=vocab_size, seed=random.getrandbits(32),
-        )  # fmt: skip
+            requests=requests,
+            concurrency=concurrency,
+            input_len=_PROMPT,
+            output_len=tokens,
+            vocab_size=vocab_size,
+            seed=random.getrandbits(32),
+        )
         outcomes, seconds = await run_load(Server(url), workload.lanes(), None)
         if failure := next((outcome.failure for outcome in outcomes if outcome.failure), None):
             raise UserError(f"A request failed: {failure}")

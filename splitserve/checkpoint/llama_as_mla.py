@@ -24,10 +24,18 @@ _SHRINK = 2.0**-30
 # Heads four times as wide halve the softmax scale, and doubled queries undo that.
 _WIDENING = 4
 _KEPT_FIELDS = (
-    "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads",
-    "max_position_embeddings", "rms_norm_eps", "tie_word_embeddings", "hidden_act",
-    "bos_token_id", "eos_token_id",
-)  # fmt: skip
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "max_position_embeddings",
+    "rms_norm_eps",
+    "tie_word_embeddings",
+    "hidden_act",
+    "bos_token_id",
+    "eos_token_id",
+)
 
 
 def rewrite(source: Path, target: Path, extra_config: dict[str, Any]) -> None:

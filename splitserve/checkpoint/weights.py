@@ -14,10 +14,16 @@ from splitserve.kernels.fp8 import FP8, Fp8Matrix, Matrix
 Progress = Callable[[float], None]  # given the finished fraction
 
 _TYPES = {
-    "BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F8_E4M3": FP8,
-    "F8_E8M0": torch.uint8, "I8": torch.uint8, "U8": torch.uint8, "I32": torch.int32,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F8_E4M3": FP8,
+    "F8_E8M0": torch.uint8,
+    "I8": torch.uint8,
+    "U8": torch.uint8,
+    "I32": torch.int32,
     "I64": torch.int64,
-}  # fmt: skip
+}
 
 
 class WeightReader(ABC):
@@ -63,9 +69,11 @@ class CheckpointReader(WeightReader):
         skipped = stored.start % mmap.ALLOCATIONGRANULARITY
         with stored.file.open("rb") as file:
             pages = mmap.mmap(
-                file.fileno(), skipped + stored.size, access=mmap.ACCESS_COPY,
+                file.fileno(),
+                skipped + stored.size,
+                access=mmap.ACCESS_COPY,
                 offset=stored.start - skipped,
-            )  # fmt: skip
+            )
         return torch.frombuffer(pages, dtype=_TYPES[stored.dtype], offset=skipped).view(
             stored.shape
         )

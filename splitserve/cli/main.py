@@ -35,10 +35,19 @@ app = typer.Typer(
     },
 )
 for command in (
-    up.up, chat.chat, status.status, drain.drain, plan.plan,
-    expert_load.expert_load, doctor.doctor, health.health,
-    worker.prefill, worker.decode, router.router, gateway.gateway
-):  # fmt: skip
+    up.up,
+    chat.chat,
+    status.status,
+    drain.drain,
+    plan.plan,
+    expert_load.expert_load,
+    doctor.doctor,
+    health.health,
+    worker.prefill,
+    worker.decode,
+    router.router,
+    gateway.gateway,
+):
     app.command()(command)
 app.add_typer(bench.app, name="bench")
 app.add_typer(kernels.app, name="kernels")

@@ -101,10 +101,15 @@ def up(
     with suppress(KeyboardInterrupt), closing(bars), Launcher(bars.show) as launcher:
         router = launcher.start(
             "router",
-            [f"--host={host}", f"--grpc-port={grpc_port}", f"--wait-for-workers={len(workers)}",
-             *as_arguments(replace(routing, redis=None)), *public,
-             *["--inner-port=0"] * bool(service.ssl_certfile)],
-        )  # fmt: skip
+            [
+                f"--host={host}",
+                f"--grpc-port={grpc_port}",
+                f"--wait-for-workers={len(workers)}",
+                *as_arguments(replace(routing, redis=None)),
+                *public,
+                *["--inner-port=0"] * bool(service.ssl_certfile),
+            ],
+        )
         launcher.wait_until_ready()
         joining = f"--router={router.summary if service.ssl_certfile else router.address}"
         gateway = launcher.start("gateway", [joining, f"--host={host}", f"--port={port}", *public])

@@ -139,9 +139,12 @@ class DecodeService(DecodeServicer):
         ) * 1000
         reply.prompt_scores.extend(map(_scores, sequence.prompt_scores or ()))
         log_request(
-            log, request.request_id, event="first_token", worker=trace.decode_worker,
+            log,
+            request.request_id,
+            event="first_token",
+            worker=trace.decode_worker,
             transferred_tokens=trace.transferred_tokens,
-        )  # fmt: skip
+        )
         return reply
 
     async def _receive(self, sequence: Sequence, request: DecodeRequest) -> Receipt | None:
@@ -151,8 +154,10 @@ class DecodeService(DecodeServicer):
         except TransferError as error:
             log.warning(
                 "Request %s is computed here, as its hand-off from %s failed: %s",
-                quote(request.request_id), request.prefill.worker_id, error,
-            )  # fmt: skip
+                quote(request.request_id),
+                request.prefill.worker_id,
+                error,
+            )
             self._replica.counters.failed_handoffs += 1
             self._engine.scheduler.requeue(sequence)
         else:

@@ -82,7 +82,11 @@ def _guess(chunk: Chunk) -> SampleRequest:
     assert chunk.draw
     asked = chunk.draw.sampling
     plain = SamplingParams(
-        1, seed=asked.seed, temperature=asked.temperature, top_k=asked.top_k, top_p=asked.top_p,
+        1,
+        seed=asked.seed,
+        temperature=asked.temperature,
+        top_k=asked.top_k,
+        top_p=asked.top_p,
         min_p=asked.min_p,
-    )  # fmt: skip
+    )
     return SampleRequest(plain, chunk.start + 2, 0, [])

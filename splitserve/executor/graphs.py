@@ -124,10 +124,16 @@ class DecodeGraphs:
         tokens, positions, slots, is_padding = self._inputs[:, :size]
         positions, rows = positions.int(), self._starts[: size + 1]
         batch = Batch(
-            tokens, positions, slots, AttentionMetadata(self._tables[:size], rows, rows[:size], positions),
-            None, self._rows[:size], StepShape(size, False, True),
-            is_padding.bool() if self._pads else None, self._windows[:size],
-        )  # fmt: skip
+            tokens,
+            positions,
+            slots,
+            AttentionMetadata(self._tables[:size], rows, rows[:size], positions),
+            None,
+            self._rows[:size],
+            StepShape(size, False, True),
+            is_padding.bool() if self._pads else None,
+            self._windows[:size],
+        )
         hidden = None if self._model.coords.is_first_stage else self._hidden[:size]
         if (output := self._model.compute(batch, self._cache, hidden)) is not None:
             self._output[:size] = output

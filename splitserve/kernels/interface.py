@@ -65,9 +65,12 @@ class Kernels(Protocol[Weight]):
     activation_dtype: torch.dtype
 
     def pack(
-        self, matrices: Iterable[Matrix], groups: int = 1, gated: bool = False,
+        self,
+        matrices: Iterable[Matrix],
+        groups: int = 1,
+        gated: bool = False,
         limit: float = math.inf,
-    ) -> Weight:  # fmt: skip
+    ) -> Weight:
         """Copies `groups` [outputs, inputs] matrices. Gated ones are gate rows, then up rows.
 
         Their gates are capped at `limit`, and so is the size of their up values.
@@ -123,9 +126,14 @@ class Kernels(Protocol[Weight]):
         """Causal attention on keys and values expanded a stretch at a time: [T, H, value]."""
 
     def listed_attention(
-        self, q_latent: Tensor, q_rope: Tensor, cache: Tensor, slots: Tensor, counts: Tensor,
+        self,
+        q_latent: Tensor,
+        q_rope: Tensor,
+        cache: Tensor,
+        slots: Tensor,
+        counts: Tensor,
         scale: float,
-    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+    ) -> tuple[Tensor, Tensor]:
         """Absorbed attention on the first `counts` [T] of `slots` [T, n], both int32.
 
         Also returns the logarithm of each softmax's sum, [T, H] float32. No entries give zeros.
@@ -137,9 +145,15 @@ class Kernels(Protocol[Weight]):
         """Causal attention of [T, H, width] on [blocks, block size, groups, key + value]."""
 
     def select_entries(
-        self, q: Tensor, weights: Tensor, cache: Tensor, metadata: AttentionMetadata, top_k: int, ratio: int,
+        self,
+        q: Tensor,
+        weights: Tensor,
+        cache: Tensor,
+        metadata: AttentionMetadata,
+        top_k: int,
+        ratio: int,
         block_size: int,
-    ) -> Tensor:  # fmt: skip
+    ) -> Tensor:
         """For each query, the indices of the `top_k` finished entries of most merit, in any order.
 
         Merit is the sum over heads of weights [T, H] float32 times relu(q . entry). Where there
@@ -147,9 +161,15 @@ class Kernels(Protocol[Weight]):
         """
 
     def compress(
-        self, how: Compression, raw: Tensor, recent: Tensor, positions: Tensor, cos_sin: Tensor,
-        cache: Tensor, slots: Tensor,
-    ) -> None:  # fmt: skip
+        self,
+        how: Compression,
+        raw: Tensor,
+        recent: Tensor,
+        positions: Tensor,
+        cos_sin: Tensor,
+        cache: Tensor,
+        slots: Tensor,
+    ) -> None:
         """Each token that ends a group stores its pooled, normalised and rotated entry.
 
         `recent` [T, n] has the slots in `raw` of the token itself and of those before it.

@@ -55,9 +55,12 @@ class ReferenceKernels:
         self._fp8_inputs = fp8_inputs
 
     def pack(
-        self, matrices: Iterable[Matrix], groups: int = 1, gated: bool = False,
+        self,
+        matrices: Iterable[Matrix],
+        groups: int = 1,
+        gated: bool = False,
         limit: float = math.inf,
-    ) -> PlainWeight:  # fmt: skip
+    ) -> PlainWeight:
         listed = list(matrices)
         if copies := [m.copy_to(self.device) for m in listed if not isinstance(m, Tensor)]:
             assert len(copies) == groups
@@ -146,9 +149,14 @@ class ReferenceKernels:
         return out
 
     def listed_attention(
-        self, q_latent: Tensor, q_rope: Tensor, cache: Tensor, slots: Tensor, counts: Tensor,
+        self,
+        q_latent: Tensor,
+        q_rope: Tensor,
+        cache: Tensor,
+        slots: Tensor,
+        counts: Tensor,
         scale: float,
-    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+    ) -> tuple[Tensor, Tensor]:
         q, latent = torch.cat([q_latent, q_rope], dim=-1), q_latent.shape[-1]
         out, log_mass = torch.empty_like(q_latent), q.new_empty(q.shape[:2], dtype=torch.float32)
         for token, count in enumerate(counts.tolist()):
@@ -174,9 +182,15 @@ class ReferenceKernels:
         return out
 
     def select_entries(
-        self, q: Tensor, weights: Tensor, cache: Tensor, metadata: AttentionMetadata, top_k: int, ratio: int,
+        self,
+        q: Tensor,
+        weights: Tensor,
+        cache: Tensor,
+        metadata: AttentionMetadata,
+        top_k: int,
+        ratio: int,
         block_size: int,
-    ) -> Tensor:  # fmt: skip
+    ) -> Tensor:
         chosen = torch.zeros(len(q), top_k, dtype=torch.int32, device=q.device)
         for token, position in enumerate(metadata.positions.tolist()):
             own = replace(metadata, sequence_of=metadata.sequence_of[token, None])
@@ -188,9 +202,15 @@ class ReferenceKernels:
         return chosen
 
     def compress(
-        self, how: Compression, raw: Tensor, recent: Tensor, positions: Tensor, cos_sin: Tensor,
-        cache: Tensor, slots: Tensor,
-    ) -> None:  # fmt: skip
+        self,
+        how: Compression,
+        raw: Tensor,
+        recent: Tensor,
+        positions: Tensor,
+        cos_sin: Tensor,
+        cache: Tensor,
+        slots: Tensor,
+    ) -> None:
         ratio, width = len(how.bias), len(how.norm_weight)
         spans = how.bias.shape[1] // width
         for token in ((positions + 1) % ratio == 0).nonzero()[:, 0].tolist():

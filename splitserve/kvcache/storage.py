@@ -14,9 +14,13 @@ class KvCache:
     rest must be the same on all tensor-parallel ranks, and starts as zeros."""
 
     def __init__(
-        self, spec: CacheSpec, layers: range, blocks: int, device: torch.device | None = None,
+        self,
+        spec: CacheSpec,
+        layers: range,
+        blocks: int,
+        device: torch.device | None = None,
         window_blocks: int | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         self.spec, self.layers = spec, layers
         specs = [(spec, blocks)]
         if spec.window:

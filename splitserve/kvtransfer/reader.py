@@ -95,9 +95,13 @@ class HandoffReader:
         return Receipt(accepted.cached_tokens, accepted_at, computed_at)
 
     async def _fetch(
-        self, sources: list[Source], news: HandoffReply.Blocks, ours: list[int], is_window: bool,
+        self,
+        sources: list[Source],
+        news: HandoffReply.Blocks,
+        ours: list[int],
+        is_window: bool,
         ended: asyncio.Future[Any],
-    ) -> None:  # fmt: skip
+    ) -> None:
         replica, scheduler = self._replica, self._replica.engine.scheduler
         pool = scheduler.windows.pool if scheduler.windows and is_window else scheduler.pool
         reading: asyncio.Future[Any] = asyncio.ensure_future(

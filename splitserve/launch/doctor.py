@@ -45,10 +45,14 @@ class Checks:
     def run(self) -> Iterator[tuple[str, str, str]]:
         self._gpus: list[Gpu] = []
         for name, check in {
-            "devices": self._devices, "transport": self._transport, "RDMA": self._rdma,
-            "collectives": self._collectives, "kernel cache": self._kernel_cache,
-            "Redis": self._redis, "open files": self._open_files,
-        }.items():  # fmt: skip
+            "devices": self._devices,
+            "transport": self._transport,
+            "RDMA": self._rdma,
+            "collectives": self._collectives,
+            "kernel cache": self._kernel_cache,
+            "Redis": self._redis,
+            "open files": self._open_files,
+        }.items():
             try:
                 yield name, *check()
             except UserError as error:

@@ -55,9 +55,11 @@ def _quantisation(raw: Json, path: Path) -> Json:
         settings if isinstance(settings, dict) else {}
     )
     wanted: Json = {
-        "quant_method": ["fp8"], "fmt": ["e4m3"], "weight_block_size": [[FP8_BLOCK, FP8_BLOCK]],
+        "quant_method": ["fp8"],
+        "fmt": ["e4m3"],
+        "weight_block_size": [[FP8_BLOCK, FP8_BLOCK]],
         "expert_dtype": ["fp8", "fp4"],
-    }  # fmt: skip
+    }
     for name, values in wanted.items():
         if (given := settings.get(name)) not in values:
             raise UserError(

@@ -9,9 +9,18 @@ GIB = 1 << 30
 
 # What the driver offers, rounded down, which is less than the figure in the name.
 GPU_GIB = {
-    "A100-40GB": 40, "A100": 80, "A800": 80, "L40S": 44, "H100": 79, "H800": 79, "H20": 95,
-    "H200": 140, "B200": 179, "MI300X": 191, "MI325X": 255,
-}  # fmt: skip
+    "A100-40GB": 40,
+    "A100": 80,
+    "A800": 80,
+    "L40S": 44,
+    "H100": 79,
+    "H800": 79,
+    "H20": 95,
+    "H200": 140,
+    "B200": 179,
+    "MI300X": 191,
+    "MI325X": 255,
+}
 
 _UNITS = {"": 1, "b": 1} | {
     prefix + ending: base ** (power + 1)

@@ -157,9 +157,14 @@ class Footprint:
         return gate_up + self._matrix(hidden, len(inner), is_fp4=is_fp4)
 
     def _matrix(
-        self, outputs: int, inputs: int, *, quantised: bool = True, gated: bool = False,
+        self,
+        outputs: int,
+        inputs: int,
+        *,
+        quantised: bool = True,
+        gated: bool = False,
         is_fp4: bool = False,
-    ) -> int:  # fmt: skip
+    ) -> int:
         size = FP4_BYTES if is_fp4 else 1 if quantised and self.config.is_fp8 else self._weight_size
         if self._is_packed:
             return packed_bytes(outputs, inputs, size, gated)

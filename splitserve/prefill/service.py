@@ -69,9 +69,13 @@ class PrefillService(PrefillServicer):
             self._replica.counters.handoffs += 1
             await send(context, HandoffReply(released=HandoffReply.Released()))
             log_request(
-                log, request.request_id, event="handoff", worker=self._replica.info.worker_id,
-                tokens=len(tokens), cached_tokens=accepted.cached_tokens,
-            )  # fmt: skip
+                log,
+                request.request_id,
+                event="handoff",
+                worker=self._replica.info.worker_id,
+                tokens=len(tokens),
+                cached_tokens=accepted.cached_tokens,
+            )
 
     async def _check(self, request: HandoffRequest.Open, context: Context) -> None:
         info = self._replica.info

@@ -85,9 +85,13 @@ class Placer:
             last = hashes[cached - 1]
             sharers = max(member.expected_blocks.get(last, 0), self._forks.counts.get(last, 0))
         return Candidate(
-            length, length - cached * size, booked.queued_tokens, booked.requests, sharers,
+            length,
+            length - cached * size,
+            booked.queued_tokens,
+            booked.requests,
+            sharers,
             (blocks.free + blocks.cached) * size,
-        )  # fmt: skip
+        )
 
 
 class _Forks:

@@ -59,5 +59,6 @@ class Security:
         if not is_loopback(host) and (missing := [flag for flag in flags if not keys[flag]]):
             log.warning(
                 "Warning: listening on %s without %s, so anyone who can reach it can use it.",
-                host, " or ".join(missing),
-            )  # fmt: skip
+                host,
+                " or ".join(missing),
+            )

@@ -19,9 +19,13 @@ TEXT_FILES = (
 )
 _BUILT_IN_CHATS = ("deepseek_v32", "deepseek_v4")  # published as Python, which is never run
 _DEFAULT_RANGES = {
-    "temperature": (0, 100), "top_p": (0, 1), "top_k": (-1, 2**31), "min_p": (0, 1),
-    "repetition_penalty": (0.01, 100), "max_new_tokens": (1, 2**31),
-}  # fmt: skip
+    "temperature": (0, 100),
+    "top_p": (0, 1),
+    "top_k": (-1, 2**31),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "max_new_tokens": (1, 2**31),
+}
 
 
 @dataclass(frozen=True)

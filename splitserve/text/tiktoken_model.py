@@ -12,10 +12,18 @@ from splitserve.text.byte_level import BYTE_OF, CHARACTER_OF
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 _LEAD, _SUFFIX = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-_PATTERN = "|".join([
-    r"[\p{Han}]+", f"{_LEAD}{_UPPER}*{_LOWER}+{_SUFFIX}", f"{_LEAD}{_UPPER}+{_LOWER}*{_SUFFIX}",
-    r"\p{N}{1,3}", r" ?[^\s\p{L}\p{N}]+[\r\n]*", r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+",
-])  # fmt: skip
+_PATTERN = "|".join(
+    [
+        r"[\p{Han}]+",
+        f"{_LEAD}{_UPPER}*{_LOWER}+{_SUFFIX}",
+        f"{_LEAD}{_UPPER}+{_LOWER}*{_SUFFIX}",
+        r"\p{N}{1,3}",
+        r" ?[^\s\p{L}\p{N}]+[\r\n]*",
+        r"\s*[\r\n]+",
+        r"\s+(?!\S)",
+        r"\s+",
+    ]
+)
 _RESERVED, _MOST_RESERVED = 256, 258  # Kimi's loader takes two more than its models have
 _BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 

@@ -91,9 +91,16 @@ class DsmlFormat(ToolFormat):
 
 def _dsml(block: str) -> DsmlFormat:
     return DsmlFormat(
-        f"<{dsml.MARK}{block}>", f'<{dsml.MARK}invoke name="', '">', (f"</{dsml.MARK}invoke>",),
-        "\n", f"</{dsml.MARK}{block}>", (dsml.MARK,), lead="\n\n", padding="\n",
-    )  # fmt: skip
+        f"<{dsml.MARK}{block}>",
+        f'<{dsml.MARK}invoke name="',
+        '">',
+        (f"</{dsml.MARK}invoke>",),
+        "\n",
+        f"</{dsml.MARK}{block}>",
+        (dsml.MARK,),
+        lead="\n\n",
+        padding="\n",
+    )
 
 
 def _kimi() -> NumberedFormat:
@@ -105,9 +112,14 @@ def _kimi() -> NumberedFormat:
 
 _MARKERS = _CALLS_BEGIN, _CALLS_END, _CALL_BEGIN, _CALL_END, _SEPARATOR
 V3 = ToolFormat(
-    _CALLS_BEGIN, f"{_CALL_BEGIN}function{_SEPARATOR}", "\n```json\n",
-    (f"\n```{_CALL_END}", f"```{_CALL_END}"), "\n", _CALLS_END, _MARKERS,
-)  # fmt: skip
+    _CALLS_BEGIN,
+    f"{_CALL_BEGIN}function{_SEPARATOR}",
+    "\n```json\n",
+    (f"\n```{_CALL_END}", f"```{_CALL_END}"),
+    "\n",
+    _CALLS_END,
+    _MARKERS,
+)
 V3_1 = ToolFormat(_CALLS_BEGIN, _CALL_BEGIN, _SEPARATOR, (_CALL_END,), "", _CALLS_END, _MARKERS)
 V3_2, V4, KIMI_K2 = _dsml("function_calls"), _dsml("tool_calls"), _kimi()
 FORMATS = (V3, V3_1, V3_2, V4, KIMI_K2)

@@ -25,9 +25,13 @@ from splitserve.v1.worker_pb2 import (
 from splitserve.v1.worker_pb2_grpc import WorkerServicer
 
 _SCHEDULERS_COUNTERS = (
-    "computed_tokens", "preemptions", "prompt_tokens", "hit_tokens", "drafted_tokens",
+    "computed_tokens",
+    "preemptions",
+    "prompt_tokens",
+    "hit_tokens",
+    "drafted_tokens",
     "accepted_tokens",
-)  # fmt: skip
+)
 
 Context = grpc.aio.ServicerContext[Any, Any]
 

@@ -52,7 +52,7 @@ DAMAGE = {
     "no weight_map": lambda f: (f / "model.safetensors.index.json").write_text("{}"),
     "is incomplete: it lacks": lambda f: edit_shard(f, dict.pop),
     "as I8": lambda f: edit_shard(f, lambda ts, name: ts.update({name: ts[name].to(torch.int8)})),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("message", DAMAGE)

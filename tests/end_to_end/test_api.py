@@ -51,9 +51,15 @@ def test_models_and_health(cluster, sdk):
 
 def test_streamed_chat_equals_plain_chat(sdk):
     request = {
-        "model": "tiny", "messages": HELLO, "max_completion_tokens": 30, "seed": 1, "n": 2,
-        "logprobs": True, "top_logprobs": 2, "extra_body": {"ignore_eos": True},
-    }  # fmt: skip
+        "model": "tiny",
+        "messages": HELLO,
+        "max_completion_tokens": 30,
+        "seed": 1,
+        "n": 2,
+        "logprobs": True,
+        "top_logprobs": 2,
+        "extra_body": {"ignore_eos": True},
+    }
     plain = sdk.chat.completions.create(**request)
     *chunks, last = sdk.chat.completions.create(
         **request, stream=True, stream_options={"include_usage": True}
@@ -79,9 +85,13 @@ def test_a_streams_last_event_has_the_trace_and_its_ids_add_up(cluster):
 
 def test_t6_a_chat_is_its_template_with_one_bos(cluster, tokenizer):
     body = {
-        "messages": HELLO, "chat_template_kwargs": {"opening": "<think>"}, "max_tokens": 4,
-        "temperature": 0, "logprobs": True, "return_token_ids": True,
-    }  # fmt: skip
+        "messages": HELLO,
+        "chat_template_kwargs": {"opening": "<think>"},
+        "max_tokens": 4,
+        "temperature": 0,
+        "logprobs": True,
+        "return_token_ids": True,
+    }
     chat = cluster.http.post("/v1/chat/completions", json=body).json()
     text = "[user]the quick brown fox\n[assistant]<think>"
     ids = tokenizer.encode(text).ids
@@ -181,29 +191,52 @@ def test_t7_too_long_is_a_400_that_names_the_limit_before_any_work(cluster, body
 
 
 BAD_FIELDS = [
-    ("prompt", {"prompt": None}), ("prompt", {"prompt": []}), ("prompt", {"prompt": [1.5]}),
-    ("prompt", {"prompt": [-1]}), ("prompt", {"prompt": [400]}), ("prompt", {"prompt": [2**40]}),
-    ("prompt", {"prompt": ["a", 5]}), ("max_tokens", {"max_tokens": 0}),
-    ("max_tokens", {"max_tokens": -1}), ("max_tokens", {"max_tokens": 2**70}),
-    ("min_tokens", {"min_tokens": 7}), ("temperature", {"temperature": -1}),
-    ("temperature", {"temperature": "hot"}), ("temperature", {"temperature": "NaN"}),
-    ("top_p", {"top_p": 1.5}), ("top_k", {"top_k": -2}), ("min_p", {"min_p": 2}),
-    ("n", {"n": 0}), ("n", {"n": 10**6}), ("logprobs", {"logprobs": 21}),
-    ("seed", {"seed": 2**64}), ("stop", {"stop": [""]}), ("stop", {"stop": 3}),
-    ("stop_token_ids", {"stop_token_ids": [400]}), ("logit_bias", {"logit_bias": {"400": 1}}),
-    ("logit_bias", {"logit_bias": {"x": 1}}), ("logit_bias", {"logit_bias": {"1": 1e9}}),
+    ("prompt", {"prompt": None}),
+    ("prompt", {"prompt": []}),
+    ("prompt", {"prompt": [1.5]}),
+    ("prompt", {"prompt": [-1]}),
+    ("prompt", {"prompt": [400]}),
+    ("prompt", {"prompt": [2**40]}),
+    ("prompt", {"prompt": ["a", 5]}),
+    ("max_tokens", {"max_tokens": 0}),
+    ("max_tokens", {"max_tokens": -1}),
+    ("max_tokens", {"max_tokens": 2**70}),
+    ("min_tokens", {"min_tokens": 7}),
+    ("temperature", {"temperature": -1}),
+    ("temperature", {"temperature": "hot"}),
+    ("temperature", {"temperature": "NaN"}),
+    ("top_p", {"top_p": 1.5}),
+    ("top_k", {"top_k": -2}),
+    ("min_p", {"min_p": 2}),
+    ("n", {"n": 0}),
+    ("n", {"n": 10**6}),
+    ("logprobs", {"logprobs": 21}),
+    ("seed", {"seed": 2**64}),
+    ("stop", {"stop": [""]}),
+    ("stop", {"stop": 3}),
+    ("stop_token_ids", {"stop_token_ids": [400]}),
+    ("logit_bias", {"logit_bias": {"400": 1}}),
+    ("logit_bias", {"logit_bias": {"x": 1}}),
+    ("logit_bias", {"logit_bias": {"1": 1e9}}),
     ("repetition_penalty", {"repetition_penalty": 0}),
     ("presence_penalty", {"presence_penalty": 3}),
     ("min_tokens", {"min_tokens": 1, "stop_token_ids": list(range(400))}),
     ("use_beam_search", {"use_beam_search": True}),
-]  # fmt: skip
+]
 BAD_CHATS = [
-    b"", b"{", b"[]", b"\xff\xfe", b'{"messages": []}', b'{"messages": "hi"}', b"[" * 10_000,
-    b'{"messages": [{"role": "user"}]}', b'{"messages": [{"role": "king", "content": "hi"}]}',
+    b"",
+    b"{",
+    b"[]",
+    b"\xff\xfe",
+    b'{"messages": []}',
+    b'{"messages": "hi"}',
+    b"[" * 10_000,
+    b'{"messages": [{"role": "user"}]}',
+    b'{"messages": [{"role": "king", "content": "hi"}]}',
     b'{"messages": [{"role": "user", "content": "\\ud800"}]}',
     b'{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}',
     b'{"messages": [{"role": "user", "content": "hi"}], "top_logprobs": 2}',
-]  # fmt: skip
+]
 
 
 def test_malformed_requests_get_a_4xx_and_disturb_no_other(cluster):

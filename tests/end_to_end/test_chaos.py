@@ -35,10 +35,14 @@ class Chaos:
         roles = ["prefill", "prefill", "decode", "decode"]
         self.workers = list(zip(roles, site.add_workers(*roles), strict=True))
         self.faults = [
-            lambda: self.kill("decode"), lambda: self.kill("prefill"), self.kill_router,
-            lambda: self.freeze("decode"), lambda: self.freeze("prefill"), self.stop_redis,
+            lambda: self.kill("decode"),
+            lambda: self.kill("prefill"),
+            self.kill_router,
+            lambda: self.freeze("decode"),
+            lambda: self.freeze("prefill"),
+            self.stop_redis,
             self.empty_redis,
-        ]  # fmt: skip
+        ]
 
     def pick(self, role):
         return self.source.choice([i for i, (r, _) in enumerate(self.workers) if r == role])

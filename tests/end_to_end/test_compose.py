@@ -109,8 +109,12 @@ def test_the_services_become_healthy_answer_and_have_the_dashboards_metrics(chec
         re.findall(r"splitserve_\w+", (FOLDER / "grafana/dashboard.json").read_text())
     ) <= set(totals)
     expected = {
-        "requests_total": 1, "prompt_tokens_total": 97, "generation_tokens_total": 6,
-        "time_to_first_token_seconds_count": 1, "stage_seconds_count": 4, "worker_ready": 3,
+        "requests_total": 1,
+        "prompt_tokens_total": 97,
+        "generation_tokens_total": 6,
+        "time_to_first_token_seconds_count": 1,
+        "stage_seconds_count": 4,
+        "worker_ready": 3,
         "worker_transferred_bytes_total": 96 * 4 * (88 + 12) * 4,
-    }  # fmt: skip
+    }
     assert {name: totals[f"splitserve_{name}"] for name in expected} == expected

@@ -8,9 +8,12 @@ from tests.support.cluster import Cluster, cached_tokens, in_parallel, random_pr
 from tests.support.families import published, with_mtp
 
 FLAGS = [
-    "--dtype=float32", "--kv-cache-tokens=2048", "--max-num-batched-tokens=72", "--max-num-seqs=8",
+    "--dtype=float32",
+    "--kv-cache-tokens=2048",
+    "--max-num-batched-tokens=72",
+    "--max-num-seqs=8",
     "--speculative-tokens=3",
-]  # fmt: skip
+]
 slow = pytest.mark.slow
 
 

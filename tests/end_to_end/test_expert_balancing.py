@@ -22,9 +22,13 @@ def test_exported_counts_place_experts_and_answers_do_not_change(cluster, tmp_pa
 
     (tmp_path / "load.json").write_text(exported)
     flags = [
-        "--dtype=float32", "--kv-cache-tokens=2048", "--prefill=tp=2", "--decode=dp=2",
-        "--expert-load=load.json", "--redundant-experts=4",
-    ]  # fmt: skip
+        "--dtype=float32",
+        "--kv-cache-tokens=2048",
+        "--prefill=tp=2",
+        "--decode=dp=2",
+        "--expert-load=load.json",
+        "--redundant-experts=4",
+    ]
     with Cluster(tmp_path, cluster.model, *flags) as balanced:
         assert balanced.matches(prompt)["choices"][0]["token_ids"] == expected
         assert totals(balanced.http.get("/expert-load").json()) == added

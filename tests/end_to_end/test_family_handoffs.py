@@ -16,8 +16,11 @@ from tests.support.cluster import (
 from tests.support.families import FAMILIES, published
 
 FLAGS = [
-    "--dtype=float32", "--kv-cache-tokens=4096", "--max-num-batched-tokens=72", "--max-num-seqs=8",
-]  # fmt: skip
+    "--dtype=float32",
+    "--kv-cache-tokens=4096",
+    "--max-num-batched-tokens=72",
+    "--max-num-seqs=8",
+]
 ONE, MANY = "--prefill=tp=1 --decode=tp=1", "--prefill=tp=2,pp=2 --decode=dp=2"
 QUICK = [("v4", MANY), ("granite", ONE)]
 CASES = [

@@ -22,10 +22,13 @@ SETUPS = [("v3", "ucx", 16), ("v2", "ucx", 64), ("v3", "tcp", 64), ("v2", "tcp",
 def small(request, checkpoints, tmp_path_factory):
     kind, transport, block = request.param
     flags = [
-        "--dtype=float32", f"--transport={transport}", f"--block-size={block}",
-        f"--kv-cache-tokens={POOL_TOKENS}", "--max-num-batched-tokens=72",
+        "--dtype=float32",
+        f"--transport={transport}",
+        f"--block-size={block}",
+        f"--kv-cache-tokens={POOL_TOKENS}",
+        "--max-num-batched-tokens=72",
         "--local-prefill-tokens=0",
-    ]  # fmt: skip
+    ]
     with Cluster(tmp_path_factory.mktemp("small"), checkpoints[kind], *flags) as cluster:
         cluster.block, cluster.transport = block, transport
         yield cluster

@@ -6,9 +6,13 @@ from tests.support.checkpoints import make_checkpoint
 from tests.support.cluster import Cluster, in_parallel, random_prompt
 
 FLAGS = [
-    "--kernels=triton", "--dtype=float32", "--kv-cache-tokens=512", "--max-num-seqs=4",
-    "--max-num-batched-tokens=16", "--redundant-experts=1",
-]  # fmt: skip
+    "--kernels=triton",
+    "--dtype=float32",
+    "--kv-cache-tokens=512",
+    "--max-num-seqs=4",
+    "--max-num-batched-tokens=16",
+    "--redundant-experts=1",
+]
 
 
 @pytest.mark.parametrize(

@@ -47,10 +47,18 @@ def certificate(tmp_path_factory):
 @pytest.fixture(scope="module")
 def locked(checkpoints, certificate, tmp_path_factory):
     variables = {
-        "API_KEY": KEY, "SECRET": SECRET, "SSL_CERTFILE": certificate[0], "LOG_FORMAT": "json",
-        "SSL_KEYFILE": certificate[1], "MODEL": checkpoints["v3"], "DTYPE": "float32",
-        "MAX_MODEL_LEN": "1K", "KV_CACHE_TOKENS": "2k", "SERVED_MODEL_NAME": NAME, "GRPC_PORT": 1,
-    }  # fmt: skip
+        "API_KEY": KEY,
+        "SECRET": SECRET,
+        "SSL_CERTFILE": certificate[0],
+        "LOG_FORMAT": "json",
+        "SSL_KEYFILE": certificate[1],
+        "MODEL": checkpoints["v3"],
+        "DTYPE": "float32",
+        "MAX_MODEL_LEN": "1K",
+        "KV_CACHE_TOKENS": "2k",
+        "SERVED_MODEL_NAME": NAME,
+        "GRPC_PORT": 1,
+    }
     env = {f"SPLITSERVE_{name}": str(value) for name, value in variables.items()}
     with Cluster(
         tmp_path_factory.mktemp("locked"), None, "--trust-remote-code", env=env

@@ -28,14 +28,26 @@ class World:
     """With `drafts`, entries also record the next token, and with `seats` there is a window."""
 
     def __init__(
-        self, blocks, max_sequences=8, max_step_tokens=16, stages=1, looks_ahead=False,
-        drafts=None, seats=0,
-    ):  # fmt: skip
+        self,
+        blocks,
+        max_sequences=8,
+        max_step_tokens=16,
+        stages=1,
+        looks_ahead=False,
+        drafts=None,
+        seats=0,
+    ):
         self.pool, self.lookahead = BlockPool(blocks), int(drafts == "model")
         limits = Limits(
-            BLOCK, max_sequences, max_step_tokens, stages, 6, looks_ahead, 5 * bool(drafts),
+            BLOCK,
+            max_sequences,
+            max_step_tokens,
+            stages,
+            6,
+            looks_ahead,
+            5 * bool(drafts),
             drafts == "model",
-        )  # fmt: skip
+        )
         needs = WindowNeeds(2, 2 * bool(drafts), -(-max_step_tokens // BLOCK) * max(2, stages))
         self.windows = Windows(BlockPool(needs.blocks(seats)), needs, BLOCK) if seats else None
         self.scheduler = Scheduler(self.pool, limits, self.windows)

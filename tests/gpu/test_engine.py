@@ -21,11 +21,23 @@ from splitserve.models.tensors import expected_tensors, may_be_fp8
 from tests.support.devices import device_runner, generate
 
 CONFIG = replace(
-    BENCH_CONFIG, vocab_size=512, hidden_size=128, intermediate_size=128, num_hidden_layers=2,
-    num_attention_heads=2, q_lora_rank=64, kv_lora_rank=64, qk_nope_head_dim=16, v_head_dim=16,
-    qk_rope_head_dim=16, moe_intermediate_size=32, n_routed_experts=4, n_group=1, topk_group=1,
+    BENCH_CONFIG,
+    vocab_size=512,
+    hidden_size=128,
+    intermediate_size=128,
+    num_hidden_layers=2,
+    num_attention_heads=2,
+    q_lora_rank=64,
+    kv_lora_rank=64,
+    qk_nope_head_dim=16,
+    v_head_dim=16,
+    qk_rope_head_dim=16,
+    moe_intermediate_size=32,
+    n_routed_experts=4,
+    n_group=1,
+    topk_group=1,
     num_experts_per_tok=4,  # all of them, so that rounding cannot change the choice
-)  # fmt: skip
+)
 PROMPTS = [random.Random(length).choices(range(512), k=length) for length in (1, 15, 40)]
 
 

@@ -16,42 +16,93 @@ from tests.support.checkpoints import FP8_SETTINGS
 from tests.support.cluster import COMMAND, run, wait_for
 
 SHARED = {
-    "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
     "max_position_embeddings": 163840,
-}  # fmt: skip
+}
 CONFIGS = {
-    "r1": SHARED | {
-        "model_type": "deepseek_v3", "vocab_size": 129280, "hidden_size": 7168, "q_lora_rank": 1536,
-        "intermediate_size": 18432, "moe_intermediate_size": 2048, "num_hidden_layers": 61,
-        "num_attention_heads": 128, "n_routed_experts": 256, "n_shared_experts": 1, "n_group": 8,
-        "topk_group": 4, "num_experts_per_tok": 8, "first_k_dense_replace": 3,
+    "r1": SHARED
+    | {
+        "model_type": "deepseek_v3",
+        "vocab_size": 129280,
+        "hidden_size": 7168,
+        "q_lora_rank": 1536,
+        "intermediate_size": 18432,
+        "moe_intermediate_size": 2048,
+        "num_hidden_layers": 61,
+        "num_attention_heads": 128,
+        "n_routed_experts": 256,
+        "n_shared_experts": 1,
+        "n_group": 8,
+        "topk_group": 4,
+        "num_experts_per_tok": 8,
+        "first_k_dense_replace": 3,
         "quantization_config": FP8_SETTINGS,
     },
-    "v2-lite": SHARED | {
-        "model_type": "deepseek_v2", "vocab_size": 102400, "hidden_size": 2048,
-        "intermediate_size": 10944, "moe_intermediate_size": 1408, "num_hidden_layers": 27,
-        "num_attention_heads": 16, "n_routed_experts": 64, "n_shared_experts": 2,
-        "num_experts_per_tok": 6, "first_k_dense_replace": 1,
+    "v2-lite": SHARED
+    | {
+        "model_type": "deepseek_v2",
+        "vocab_size": 102400,
+        "hidden_size": 2048,
+        "intermediate_size": 10944,
+        "moe_intermediate_size": 1408,
+        "num_hidden_layers": 27,
+        "num_attention_heads": 16,
+        "n_routed_experts": 64,
+        "n_shared_experts": 2,
+        "num_experts_per_tok": 6,
+        "first_k_dense_replace": 1,
     },
     "v4-flash": {
-        "model_type": "deepseek_v4", "vocab_size": 129280, "hidden_size": 4096, "head_dim": 512,
-        "moe_intermediate_size": 2048, "num_hidden_layers": 4, "num_attention_heads": 64,
-        "n_routed_experts": 256, "n_shared_experts": 1, "num_experts_per_tok": 6, "o_groups": 8,
-        "o_lora_rank": 1024, "q_lora_rank": 1024, "qk_rope_head_dim": 64, "sliding_window": 128,
-        "index_n_heads": 64, "index_head_dim": 128, "index_topk": 512, "hc_mult": 4, "hc_eps": 1e-6,
-        "hc_sinkhorn_iters": 20, "compress_ratios": [0, 0, 4, 128], "num_hash_layers": 3,
-        "compress_rope_theta": 160000, "max_position_embeddings": 1 << 20, "swiglu_limit": 10,
-        "scoring_func": "sqrtsoftplus", "expert_dtype": "fp4", "quantization_config": FP8_SETTINGS,
+        "model_type": "deepseek_v4",
+        "vocab_size": 129280,
+        "hidden_size": 4096,
+        "head_dim": 512,
+        "moe_intermediate_size": 2048,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 64,
+        "n_routed_experts": 256,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 6,
+        "o_groups": 8,
+        "o_lora_rank": 1024,
+        "q_lora_rank": 1024,
+        "qk_rope_head_dim": 64,
+        "sliding_window": 128,
+        "index_n_heads": 64,
+        "index_head_dim": 128,
+        "index_topk": 512,
+        "hc_mult": 4,
+        "hc_eps": 1e-6,
+        "hc_sinkhorn_iters": 20,
+        "compress_ratios": [0, 0, 4, 128],
+        "num_hash_layers": 3,
+        "compress_rope_theta": 160000,
+        "max_position_embeddings": 1 << 20,
+        "swiglu_limit": 10,
+        "scoring_func": "sqrtsoftplus",
+        "expert_dtype": "fp4",
+        "quantization_config": FP8_SETTINGS,
     },
     "qwen-32b": {
-        "model_type": "qwen2", "vocab_size": 152064, "hidden_size": 5120, "num_hidden_layers": 64,
-        "intermediate_size": 27648, "num_attention_heads": 40, "num_key_value_heads": 8,
+        "model_type": "qwen2",
+        "vocab_size": 152064,
+        "hidden_size": 5120,
+        "num_hidden_layers": 64,
+        "intermediate_size": 27648,
+        "num_attention_heads": 40,
+        "num_key_value_heads": 8,
         "max_position_embeddings": 131072,
     },
-}  # fmt: skip
+}
 CONFIGS["v3.2"] = CONFIGS["r1"] | {
-    "model_type": "deepseek_v32", "index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048,
-}  # fmt: skip
+    "model_type": "deepseek_v32",
+    "index_n_heads": 64,
+    "index_head_dim": 128,
+    "index_topk": 2048,
+}
 FIVE = ["sm_80", "sm_89", "sm_90", "sm_100", "gfx942"]
 
 

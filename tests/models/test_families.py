@@ -23,19 +23,26 @@ TOKENS = random_prompt(sum(CHUNKS), 0)
 
 def longrope(original):
     return {
-        "rope_type": "longrope", "rope_theta": 10000.0, "factor": 4.0,
+        "rope_type": "longrope",
+        "rope_theta": 10000.0,
+        "factor": 4.0,
         "original_max_position_embeddings": original,
         "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
         "long_factor": [1.0, 2.0, 3.0, 4.0, 5.0, 6.0],
-    }  # fmt: skip
+    }
 
 
 VARIANTS = {
     "v3": {},
     "v2": {"kind": "v2"},
     "v2 with q-LoRA and a group-limited gate": {
-        "kind": "v2", "q_lora_rank": 24, "topk_method": "group_limited_greedy", "n_group": 4,
-        "topk_group": 2, "num_experts_per_tok": 3, "routed_scaling_factor": 4.0,
+        "kind": "v2",
+        "q_lora_rank": 24,
+        "topk_method": "group_limited_greedy",
+        "n_group": 4,
+        "topk_group": 2,
+        "num_experts_per_tok": 3,
+        "routed_scaling_factor": 4.0,
     },
     "v3 without q-LoRA or normalised weights": {"q_lora_rank": None, "norm_topk_prob": False},
     "plain rope": {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
@@ -47,7 +54,7 @@ VARIANTS = {
     **{kind: {"kind": kind} for kind in ("v3.2", "v4", "llama", "qwen2", "granite")},
     "float32 files": {"stored": torch.float32},
     "float16 files": {"stored": torch.float16},
-}  # fmt: skip
+}
 
 
 def error(runner, folder):
@@ -105,8 +112,14 @@ def test_the_published_spelling_of_a_config_means_the_same(checkpoints, tmp_path
     rope = json.loads((folder / "config.json").read_text())["rope_parameters"]
     rope["type"], theta = rope.pop("rope_type"), rope.pop("rope_theta")
     edit_config(
-        folder, rope_parameters=None, rope_scaling=rope, rope_theta=theta, scoring_func="sigmoid",
-        topk_method="noaux_tc", num_nextn_predict_layers=1, auto_map={"AutoModel": "evil.Model"},
-    )  # fmt: skip
+        folder,
+        rope_parameters=None,
+        rope_scaling=rope,
+        rope_theta=theta,
+        scoring_func="sigmoid",
+        topk_method="noaux_tc",
+        num_nextn_predict_layers=1,
+        auto_map={"AutoModel": "evil.Model"},
+    )
     (folder / "evil.py").write_text("raise SystemExit('code from the checkpoint ran')")
     assert error(load(folder), checkpoints["v3"]).max() <= TOLERANCE

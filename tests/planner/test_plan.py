@@ -20,14 +20,29 @@ from tests.support.cluster import run
 from tests.support.models import load
 
 R1 = {
-    "model_type": "deepseek_v3", "vocab_size": 129280, "hidden_size": 7168,
-    "intermediate_size": 18432, "moe_intermediate_size": 2048, "num_hidden_layers": 61,
-    "num_attention_heads": 128, "max_position_embeddings": 163840, "q_lora_rank": 1536,
-    "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128,
-    "first_k_dense_replace": 3, "n_routed_experts": 256, "n_shared_experts": 1,
-    "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4, "num_nextn_predict_layers": 1,
-    "torch_dtype": "bfloat16", "quantization_config": FP8_SETTINGS,
-}  # fmt: skip
+    "model_type": "deepseek_v3",
+    "vocab_size": 129280,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "moe_intermediate_size": 2048,
+    "num_hidden_layers": 61,
+    "num_attention_heads": 128,
+    "max_position_embeddings": 163840,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "first_k_dense_replace": 3,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "n_group": 8,
+    "topk_group": 4,
+    "num_nextn_predict_layers": 1,
+    "torch_dtype": "bfloat16",
+    "quantization_config": FP8_SETTINGS,
+}
 
 
 @pytest.fixture(scope="module")
@@ -144,8 +159,11 @@ def test_planned_weights_equal_allocated_ones(checkpoints, fp8_checkpoints, back
 
 def test_sizes_and_layouts_as_people_type_them():
     assert [parse_memory(text) for text in ("80GiB", " 80 gb", "1.5G", "h200")] == [
-        80 * GIB, 80 * 10**9, 3 * GIB // 2, 140 * GIB
-    ]  # fmt: skip
+        80 * GIB,
+        80 * 10**9,
+        3 * GIB // 2,
+        140 * GIB,
+    ]
     assert Layout.parse(" TP=2, dp = 4") == Layout(dp=4, tp=2, ep=8)
     assert str(Layout.parse("ep=1,tp=2")) == "tp=2,ep=1"
     for parse, texts in [

@@ -20,9 +20,14 @@ TEMPLATE = (
     "{% if add_generation_prompt %}[assistant]{{ opening | default('') }}{% endif %}"
 )
 MARKERS = [
-    "<think>", "</think>", "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>",
-    "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>", "<｜tool▁sep｜>",
-]  # fmt: skip
+    "<think>",
+    "</think>",
+    "<｜tool▁calls▁begin｜>",
+    "<｜tool▁calls▁end｜>",
+    "<｜tool▁call▁begin｜>",
+    "<｜tool▁call▁end｜>",
+    "<｜tool▁sep｜>",
+]
 # Small templates with the habits of DeepSeek's: they leave the tools out, R1's pastes arguments in
 # and always thinks, and V3.1's encodes them and thinks when asked.
 _TURNS = (
@@ -40,22 +45,35 @@ V3_1_TEMPLATE = _TURNS.replace("OPENING", "<think>{{ '' if thinking else '</thin
     "CALL", "{{ call.function.name }}<｜tool▁sep｜>{{ call.function.arguments | tojson }}"
 )
 FP8_SETTINGS = {
-    "activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8",
+    "activation_scheme": "dynamic",
+    "fmt": "e4m3",
+    "quant_method": "fp8",
     "weight_block_size": [128, 128],
-}  # fmt: skip
+}
 _CORPUS = "the quick brown fox jumps over the lazy dog while prefill hands blocks to decode " * 4
 
 # Sizes that no vector width divides, and weights large enough for a wrong entry to show.
 _SHARED = {
-    "vocab_size": VOCABULARY, "bos_token_id": BOS, "eos_token_id": EOS, "hidden_size": 72,
-    "num_hidden_layers": 4, "num_attention_heads": 4, "max_position_embeddings": 81920,
-    "initializer_range": 0.15, "tie_word_embeddings": False,
-}  # fmt: skip
+    "vocab_size": VOCABULARY,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+    "hidden_size": 72,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 81920,
+    "initializer_range": 0.15,
+    "tie_word_embeddings": False,
+}
 _EXPERTS = {"moe_intermediate_size": 44, "n_routed_experts": 8, "num_experts_per_tok": 2}
 _LATENT = _EXPERTS | {
-    "intermediate_size": 104, "num_key_value_heads": 4, "first_k_dense_replace": 1,
-    "kv_lora_rank": 88, "qk_rope_head_dim": 12, "qk_nope_head_dim": 10, "v_head_dim": 14,
-}  # fmt: skip
+    "intermediate_size": 104,
+    "num_key_value_heads": 4,
+    "first_k_dense_replace": 1,
+    "kv_lora_rank": 88,
+    "qk_rope_head_dim": 12,
+    "qk_nope_head_dim": 10,
+    "v_head_dim": 14,
+}
 _GROUPED = {"intermediate_size": 104, "num_attention_heads": 6, "num_key_value_heads": 2}
 # With few heads, entries would often tie at a merit of zero.
 _INDEXER = {"index_n_heads": 36, "index_head_dim": 22}
@@ -63,43 +81,83 @@ _INDEXER = {"index_n_heads": 36, "index_head_dim": 22}
 
 def yarn(mscale, mscale_all_dim=None):
     return {
-        "rope_type": "yarn", "rope_theta": 10000.0, "factor": 40.0, "beta_fast": 32.0,
-        "beta_slow": 1.0, "mscale": mscale, "mscale_all_dim": mscale_all_dim or mscale,
+        "rope_type": "yarn",
+        "rope_theta": 10000.0,
+        "factor": 40.0,
+        "beta_fast": 32.0,
+        "beta_slow": 1.0,
+        "mscale": mscale,
+        "mscale_all_dim": mscale_all_dim or mscale,
         "original_max_position_embeddings": 2048,
-    }  # fmt: skip
+    }
 
 
 KINDS = {
-    "v3": _LATENT | {
-        "model_type": "deepseek_v3", "q_lora_rank": 40, "n_shared_experts": 1, "n_group": 2,
-        "topk_group": 1, "routed_scaling_factor": 2.5, "rope_parameters": yarn(1.0),
+    "v3": _LATENT
+    | {
+        "model_type": "deepseek_v3",
+        "q_lora_rank": 40,
+        "n_shared_experts": 1,
+        "n_group": 2,
+        "topk_group": 1,
+        "routed_scaling_factor": 2.5,
+        "rope_parameters": yarn(1.0),
     },
-    "v2": _LATENT | {
-        "model_type": "deepseek_v2", "q_lora_rank": None, "n_shared_experts": 2,
-        "topk_method": "greedy", "rope_parameters": yarn(0.707),
+    "v2": _LATENT
+    | {
+        "model_type": "deepseek_v2",
+        "q_lora_rank": None,
+        "n_shared_experts": 2,
+        "topk_method": "greedy",
+        "rope_parameters": yarn(0.707),
     },
-    "v4": _EXPERTS | _INDEXER | {
-        "model_type": "deepseek_v4", "head_dim": 40, "qk_rope_head_dim": 10, "q_lora_rank": 40,
-        "o_groups": 2, "o_lora_rank": 18, "sliding_window": 24, "index_topk": 9, "hc_mult": 3,
-        "compress_ratios": [0, 4, 128, 4], "num_hash_layers": 2, "swiglu_limit": 1.5,
+    "v4": _EXPERTS
+    | _INDEXER
+    | {
+        "model_type": "deepseek_v4",
+        "head_dim": 40,
+        "qk_rope_head_dim": 10,
+        "q_lora_rank": 40,
+        "o_groups": 2,
+        "o_lora_rank": 18,
+        "sliding_window": 24,
+        "index_topk": 9,
+        "hc_mult": 3,
+        "compress_ratios": [0, 4, 128, 4],
+        "num_hash_layers": 2,
+        "swiglu_limit": 1.5,
         "rope_parameters": {
-            "rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 5120,
+            "rope_type": "yarn",
+            "factor": 16.0,
+            "original_max_position_embeddings": 5120,
         },
     },
-    "llama": _GROUPED | {
-        "model_type": "llama", "head_dim": 14,
+    "llama": _GROUPED
+    | {
+        "model_type": "llama",
+        "head_dim": 14,
         "rope_parameters": {
-            "rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0,
-            "high_freq_factor": 4.0, "original_max_position_embeddings": 512,
+            "rope_type": "llama3",
+            "rope_theta": 5e5,
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 512,
         },
     },
     "qwen2": _GROUPED | {"model_type": "qwen2", "tie_word_embeddings": True},
-    "granite": _GROUPED | {
-        "model_type": "granitemoe", "num_key_value_heads": 1, "num_local_experts": 8,
-        "num_experts_per_tok": 3, "embedding_multiplier": 3.0, "residual_multiplier": 0.4,
-        "logits_scaling": 0.7, "attention_multiplier": 0.2,
+    "granite": _GROUPED
+    | {
+        "model_type": "granitemoe",
+        "num_key_value_heads": 1,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 3,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.4,
+        "logits_scaling": 0.7,
+        "attention_multiplier": 0.2,
     },
-}  # fmt: skip
+}
 KINDS["v3.2"] = KINDS["v3"] | _INDEXER | {"model_type": "deepseek_v32", "index_topk": 24}
 
 
@@ -154,10 +212,16 @@ def make_fp8_checkpoints(folder, kind="v3"):
     Its last blocks are ragged, and heads and shards begin in the middle of blocks.
     """
     sizes = {
-        "hidden_size": 320, "intermediate_size": 600, "moe_intermediate_size": 288,
-        "kv_lora_rank": 160, "q_lora_rank": 192, "qk_nope_head_dim": 48, "v_head_dim": 56,
-        "num_hidden_layers": 3, "initializer_range": 0.07,
-    }  # fmt: skip
+        "hidden_size": 320,
+        "intermediate_size": 600,
+        "moe_intermediate_size": 288,
+        "kv_lora_rank": 160,
+        "q_lora_rank": 192,
+        "qk_nope_head_dim": 48,
+        "v_head_dim": 56,
+        "num_hidden_layers": 3,
+        "initializer_range": 0.07,
+    }
     fp8, expanded = (make_checkpoint(folder / name, kind, **sizes) for name in ("fp8", "expanded"))
     tensors = {name: t.clone() for name, t in load_file(fp8 / "model.safetensors").items()}
     widened = {name: tensor.float() for name, tensor in tensors.items()}

@@ -76,10 +76,14 @@ def _v4(folder):
     save_file(plain, judge / "model.safetensors", {"format": "pt"})
     written = ["layer_types", "mlp_layer_types", "compress_rates", "partial_rotary_factor"]
     edit_config(
-        model, **dict.fromkeys([*written, "rope_parameters"]), expert_dtype="fp4",
-        quantization_config=FP8_SETTINGS | {"scale_fmt": "ue8m0"}, num_hash_layers=2,
-        compress_ratios=[0, 4, 128, 4, 0], rope_scaling=KINDS["v4"]["rope_parameters"],
-    )  # fmt: skip
+        model,
+        **dict.fromkeys([*written, "rope_parameters"]),
+        expert_dtype="fp4",
+        quantization_config=FP8_SETTINGS | {"scale_fmt": "ue8m0"},
+        num_hash_layers=2,
+        compress_ratios=[0, 4, 128, 4, 0],
+        rope_scaling=KINDS["v4"]["rope_parameters"],
+    )
     return model, judge
 
 

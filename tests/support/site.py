@@ -18,8 +18,11 @@ from tests.support.cluster import Client, Faults, Service, wait_for
 
 TRACE = Path(__file__).parents[3] / "shared/data/traces/conversation_trace.jsonl"
 WORKER_FLAGS = [
-    "--dtype=float32", "--kv-cache-tokens=4096", "--threads=1", "--max-num-batched-tokens=128",
-]  # fmt: skip
+    "--dtype=float32",
+    "--kv-cache-tokens=4096",
+    "--threads=1",
+    "--max-num-batched-tokens=128",
+]
 
 
 def free_port():

@@ -118,11 +118,14 @@ def test_kimi_sees_its_own_ids_whatever_the_clients_are(tmp_path, ids, answered,
 
 
 HISTORY = [
-    says("system", "S"), says("user", "Q1"), says("assistant", "A1", reasoning_content="R1"),
+    says("system", "S"),
+    says("user", "Q1"),
+    says("assistant", "A1", reasoning_content="R1"),
     says("user", "Q2"),
     calling(("a", "go", '{"to": "東京", "n": [1]}'), ("b", "stay", ""), reasoning_content="R2"),
-    says("tool", "B", tool_call_id="b"), says("tool", "A", tool_call_id="a"),
-]  # fmt: skip
+    says("tool", "B", tool_call_id="b"),
+    says("tool", "A", tool_call_id="a"),
+]
 INVOKES = """
 <｜DSML｜invoke name="go">
 <｜DSML｜parameter name="to" string="true">東京</｜DSML｜parameter>

@@ -103,10 +103,13 @@ def test_t4_the_form_is_detected_and_history_is_encoded_once(name, form):
 @pytest.mark.parametrize(
     ("name", "variables", "thinking"),
     [
-        ("R1-like", {}, "open"), ("plain", {}, "closed"), ("V3", {}, "possible"),
-        ("V3.1", {}, "closed"), ("V3.1", {"thinking": True}, "open"),
+        ("R1-like", {}, "open"),
+        ("plain", {}, "closed"),
+        ("V3", {}, "possible"),
+        ("V3.1", {}, "closed"),
+        ("V3.1", {"thinking": True}, "open"),
     ],
-)  # fmt: skip
+)
 def test_t1_the_end_of_the_prompt_sets_the_state(name, variables, thinking):
     assert chat_format(name).render([QUESTION], [], variables).thinking == thinking
 

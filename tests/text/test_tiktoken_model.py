@@ -102,10 +102,14 @@ def test_an_editors_marks_change_nothing(files, tmp_path):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("Ag==", "should be"), ("A*g== 2", "should be"), ("Ag== two", "should be"),
-        ("AA== 2", "repeats"), ("Ag== 1", "needs its own"), ("Ag== 99999", "needs its own"),
+        ("Ag==", "should be"),
+        ("A*g== 2", "should be"),
+        ("Ag== two", "should be"),
+        ("AA== 2", "repeats"),
+        ("Ag== 1", "needs its own"),
+        ("Ag== 99999", "needs its own"),
     ],
-)  # fmt: skip
+)
 def test_a_damaged_line_is_named(tmp_path, line, cause):
     with pytest.raises(UserError, match=f"tiktoken.model is damaged: line 4 {cause}"):
         read(tmp_path, ["", *LINES[:2], line, *LINES[3:]])
@@ -114,11 +118,13 @@ def test_a_damaged_line_is_named(tmp_path, line, cause):
 @pytest.mark.parametrize(
     ("lines", "added", "cause"),
     [
-        ([], ADDED, "byte 0x00"), (LINES[:300], ADDED, "cut short"),
+        ([], ADDED, "byte 0x00"),
+        (LINES[:300], ADDED, "cut short"),
         (LINES, None, "needs an added"),
-        (LINES, {FIRST: {}}, "no content"), (LINES, {FIRST: {"content": "a"}}, "repeats"),
+        (LINES, {FIRST: {}}, "no content"),
+        (LINES, {FIRST: {"content": "a"}}, "repeats"),
     ],
-)  # fmt: skip
+)
 def test_files_that_would_give_wrong_ids_are_refused(tmp_path, lines, added, cause):
     with pytest.raises(UserError, match=cause):
         read(tmp_path, lines, added)

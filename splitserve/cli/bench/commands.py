@@ -109,11 +109,14 @@ def overhead(
         os.sched_setaffinity(0, ours)
         report = uvloop.run(
             measure(
-                str(gateway.address), str(router.address),
+                str(gateway.address),
+                str(router.address),
                 [child.process.pid for child in launcher.children],
-                TextFiles.read(checkpoint.folder), checkpoint.config.vocab_size, streams,
+                TextFiles.read(checkpoint.folder),
+                checkpoint.config.vocab_size,
+                streams,
             )
-        )  # fmt: skip
+        )
     if as_json:
         return print(json.dumps(report, indent=2))
     through, direct = report["request_ms"], report["direct_ms"]
@@ -173,7 +176,10 @@ def _print_tables(report: dict[str, Any]) -> None:
     products = Table("matrix products", "kind", "GB/s", "GFLOP/s", "of the ceiling", box=None)
     for row in report["products"]:
         products.add_row(
-            row["work"], row["products"], f"{row['gb_per_s']:.1f}", f"{row['gflop_per_s']:.0f}",
+            row["work"],
+            row["products"],
+            f"{row['gb_per_s']:.1f}",
+            f"{row['gflop_per_s']:.0f}",
             f"{row['of_ceiling']:.0%} ({row['bound']})",
-        )  # fmt: skip
+        )
     Console().print(steps, "", products)

@@ -25,18 +25,29 @@ class PackedWeight:
     """Owns the memory that its C structure points to."""
 
     def __init__(
-        self, arena: Arena, dtype: torch.dtype, gated: bool, groups: int, shape: torch.Size,
+        self,
+        arena: Arena,
+        dtype: torch.dtype,
+        gated: bool,
+        groups: int,
+        shape: torch.Size,
         limit: float,
-    ) -> None:  # fmt: skip
+    ) -> None:
         self.outputs, inputs = shape[0] // (1 + gated), shape[1]
         self.dtype = dtype
         size = FP4_BYTES if dtype == FP4 else dtype.itemsize
         self.memory = arena.take(groups * packed_bytes(self.outputs, inputs, size, gated))
         self.phases = (c_int64 * groups)()
         self.matrix = library.Matrix(
-            self.memory.data_ptr(), addressof(self.phases), _TYPE_CODES[dtype], gated, groups,
-            self.outputs, inputs, limit,
-        )  # fmt: skip
+            self.memory.data_ptr(),
+            addressof(self.phases),
+            _TYPE_CODES[dtype],
+            gated,
+            groups,
+            self.outputs,
+            inputs,
+            limit,
+        )
         self.address = addressof(self.matrix)
 
 
@@ -53,9 +64,12 @@ class CpuKernels:
         self.set_threads(threads)
 
     def pack(
-        self, matrices: Iterable[Matrix], groups: int = 1, gated: bool = False,
+        self,
+        matrices: Iterable[Matrix],
+        groups: int = 1,
+        gated: bool = False,
         limit: float = math.inf,
-    ) -> PackedWeight:  # fmt: skip
+    ) -> PackedWeight:
         weight = None
         for group, matrix in zip(range(groups), matrices, strict=True):
             dtype = self.stored_type(matrix)
@@ -123,10 +137,18 @@ class CpuKernels:
     ) -> None:
         layer = _cache(cache, norm_weight.shape[0], 2 * cos_sin.shape[1])
         self._c.rope_and_cache(
-            byref(layer), _heads(q), q.stride(0), *q.shape, _strided(kv), kv.stride(0),
-            _dense(norm_weight), norm_weight.shape[0], eps, _dense(cos_sin),
+            byref(layer),
+            _heads(q),
+            q.stride(0),
+            *q.shape,
+            _strided(kv),
+            kv.stride(0),
+            _dense(norm_weight),
+            norm_weight.shape[0],
+            eps,
+            _dense(cos_sin),
             _dense(slots, torch.int64),
-        )  # fmt: skip
+        )
 
     def absorbed_attention(
         self,
@@ -141,23 +163,41 @@ class CpuKernels:
         )
 
     def listed_attention(
-        self, q_latent: Tensor, q_rope: Tensor, cache: Tensor, slots: Tensor, counts: Tensor,
+        self,
+        q_latent: Tensor,
+        q_rope: Tensor,
+        cache: Tensor,
+        slots: Tensor,
+        counts: Tensor,
         scale: float,
-    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+    ) -> tuple[Tensor, Tensor]:
         keys = None, _dense(slots, torch.int32), slots.stride(0), _dense(counts, torch.int32)
         log_mass = torch.empty(q_latent.shape[:2])
         return self._absorb(q_latent, q_rope, cache, keys, scale, log_mass.data_ptr()), log_mass
 
     def _absorb(
-        self, q_latent: Tensor, q_rope: Tensor, cache: Tensor, keys: tuple[object, ...],
-        scale: float, log_mass: int | None = None,
-    ) -> Tensor:  # fmt: skip
+        self,
+        q_latent: Tensor,
+        q_rope: Tensor,
+        cache: Tensor,
+        keys: tuple[object, ...],
+        scale: float,
+        log_mass: int | None = None,
+    ) -> Tensor:
         out = torch.empty_like(q_latent)
         layer = _cache(cache, q_latent.shape[2], q_rope.shape[2])
         self._c.absorbed_attention(
-            byref(layer), *keys, _dense(q_latent), _strided(q_rope), q_rope.stride(0),
-            q_rope.stride(1), *q_latent.shape, scale, out.data_ptr(), log_mass,
-        )  # fmt: skip
+            byref(layer),
+            *keys,
+            _dense(q_latent),
+            _strided(q_rope),
+            q_rope.stride(0),
+            q_rope.stride(1),
+            *q_latent.shape,
+            scale,
+            out.data_ptr(),
+            log_mass,
+        )
         return out
 
     def grouped_attention(
@@ -165,32 +205,67 @@ class CpuKernels:
     ) -> Tensor:
         out, groups = torch.empty(q.shape), cache.shape[2]
         self._c.grouped_attention(
-            byref(_cache(cache, cache.shape[3])), byref(_pages(metadata)), _heads(q), q.stride(0),
-            len(q), groups, q.shape[1] // groups, scale, out.data_ptr(),
-        )  # fmt: skip
+            byref(_cache(cache, cache.shape[3])),
+            byref(_pages(metadata)),
+            _heads(q),
+            q.stride(0),
+            len(q),
+            groups,
+            q.shape[1] // groups,
+            scale,
+            out.data_ptr(),
+        )
         return out
 
     def select_entries(
-        self, q: Tensor, weights: Tensor, cache: Tensor, metadata: AttentionMetadata, top_k: int, ratio: int,
+        self,
+        q: Tensor,
+        weights: Tensor,
+        cache: Tensor,
+        metadata: AttentionMetadata,
+        top_k: int,
+        ratio: int,
         block_size: int,
-    ) -> Tensor:  # fmt: skip
+    ) -> Tensor:
         chosen = torch.empty(len(q), top_k, dtype=torch.int32)
         self._c.select_entries(
-            byref(_cache(cache, q.shape[2])), byref(_pages(metadata)), _dense(q), _dense(weights),
-            *q.shape[:2], top_k, ratio, block_size, chosen.data_ptr(),
-        )  # fmt: skip
+            byref(_cache(cache, q.shape[2])),
+            byref(_pages(metadata)),
+            _dense(q),
+            _dense(weights),
+            *q.shape[:2],
+            top_k,
+            ratio,
+            block_size,
+            chosen.data_ptr(),
+        )
         return chosen
 
     def compress(
-        self, how: Compression, raw: Tensor, recent: Tensor, positions: Tensor, cos_sin: Tensor,
-        cache: Tensor, slots: Tensor,
-    ) -> None:  # fmt: skip
+        self,
+        how: Compression,
+        raw: Tensor,
+        recent: Tensor,
+        positions: Tensor,
+        cos_sin: Tensor,
+        cache: Tensor,
+        slots: Tensor,
+    ) -> None:
         self._c.compress(
-            byref(_cache(raw, raw.shape[2])), _dense(recent, torch.int32), recent.stride(0),
-            _dense(positions, torch.int32), len(positions), _dense(how.bias), len(how.bias),
-            _dense(how.norm_weight), how.eps, _dense(cos_sin), 2 * cos_sin.shape[1],
-            byref(_cache(cache, cache.shape[2])), _dense(slots, torch.int32),
-        )  # fmt: skip
+            byref(_cache(raw, raw.shape[2])),
+            _dense(recent, torch.int32),
+            recent.stride(0),
+            _dense(positions, torch.int32),
+            len(positions),
+            _dense(how.bias),
+            len(how.bias),
+            _dense(how.norm_weight),
+            how.eps,
+            _dense(cos_sin),
+            2 * cos_sin.shape[1],
+            byref(_cache(cache, cache.shape[2])),
+            _dense(slots, torch.int32),
+        )
 
     def sinkhorn(self, squares: Tensor, iterations: int, eps: float) -> None:
         self._c.sinkhorn(_dense(squares), *squares.shape[:2], iterations, eps)
@@ -207,9 +282,16 @@ class CpuKernels:
         out = torch.empty(q.shape[0], q.shape[1], value_up.outputs)
         layer = _cache(cache, key_up.matrix.inputs, q.shape[2] - key_up.outputs)
         self._c.expanded_attention(
-            byref(layer), byref(_pages(metadata)), metadata.block_tables.shape[0],
-            key_up.address, value_up.address, _heads(q), q.stride(0), scale, out.data_ptr(),
-        )  # fmt: skip
+            byref(layer),
+            byref(_pages(metadata)),
+            metadata.block_tables.shape[0],
+            key_up.address,
+            value_up.address,
+            _heads(q),
+            q.stride(0),
+            scale,
+            out.data_ptr(),
+        )
         return out
 
     def route(
@@ -219,9 +301,14 @@ class CpuKernels:
         chosen = torch.empty(tokens, gate.top_k, dtype=torch.int32)
         weights = torch.empty(tokens, gate.top_k)
         self._c.route(
-            byref(_gate(gate)), weight.address, _dense(bias), _dense(x), tokens,
-            chosen.data_ptr(), weights.data_ptr(),
-        )  # fmt: skip
+            byref(_gate(gate)),
+            weight.address,
+            _dense(bias),
+            _dense(x),
+            tokens,
+            chosen.data_ptr(),
+            weights.data_ptr(),
+        )
         return chosen, weights
 
     def add_experts(
@@ -234,16 +321,25 @@ class CpuKernels:
         down: PackedWeight,
     ) -> None:
         self._c.add_experts(
-            gate_up.address, down.address, _dense(x), *chosen.shape,
-            _dense(chosen, torch.int32), _dense(weights), _dense(out),
-        )  # fmt: skip
+            gate_up.address,
+            down.address,
+            _dense(x),
+            *chosen.shape,
+            _dense(chosen, torch.int32),
+            _dense(weights),
+            _dense(out),
+        )
 
     def checksums(self, pool: Tensor, blocks: Tensor, first_word: int) -> Tensor:
         sums = torch.empty_like(blocks)
         self._c.checksums(
-            _dense(pool, torch.uint8), pool.shape[1] // 4, first_word, _dense(blocks, torch.int64),
-            len(blocks), sums.data_ptr(),
-        )  # fmt: skip
+            _dense(pool, torch.uint8),
+            pool.shape[1] // 4,
+            first_word,
+            _dense(blocks, torch.int64),
+            len(blocks),
+            sums.data_ptr(),
+        )
         return sums
 
 
@@ -268,9 +364,14 @@ def _heads(q: Tensor) -> int:
 def _cache(cache: Tensor, latent: int, rope: int = 0) -> library.Cache:
     block_stride, entry_bytes = (cache.stride(i) * cache.itemsize for i in (0, 1))
     return library.Cache(
-        cache.data_ptr(), _TYPE_CODES[cache.dtype], block_stride, cache.shape[1], entry_bytes,
-        latent, latent + rope,
-    )  # fmt: skip
+        cache.data_ptr(),
+        _TYPE_CODES[cache.dtype],
+        block_stride,
+        cache.shape[1],
+        entry_bytes,
+        latent,
+        latent + rope,
+    )
 
 
 def _pages(metadata: AttentionMetadata) -> library.Pages:

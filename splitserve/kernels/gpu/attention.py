@@ -39,9 +39,14 @@ def _describe(cache: Tensor, latent: int, rope: int) -> tuple[tuple[Any, ...], d
     else:
         latents, ropes, scales = cache, cache[..., latent:] if rope else cache, None
     constants = {
-        "BLOCK": cache.shape[1], "ENTRY": cache.stride(1), "LATENT": latent, "ROPE": rope,
-        "LATENT2": padded(latent), "ROPE2": padded(rope), "RUN": min(FP8_BLOCK, padded(latent)),
-    }  # fmt: skip
+        "BLOCK": cache.shape[1],
+        "ENTRY": cache.stride(1),
+        "LATENT": latent,
+        "ROPE": rope,
+        "LATENT2": padded(latent),
+        "ROPE2": padded(rope),
+        "RUN": min(FP8_BLOCK, padded(latent)),
+    }
     return (latents, ropes, scales, Stride(cache.stride(0))), constants
 
 
@@ -55,15 +60,32 @@ class Attention:
         self._format = "e4m3" if target.fp8 == "e4m3" else "bits"
 
     def rope_and_cache(
-        self, q: Tensor, kv: Tensor, norm_weight: Tensor, eps: float, cos_sin: Tensor, cache: Tensor,
+        self,
+        q: Tensor,
+        kv: Tensor,
+        norm_weight: Tensor,
+        eps: float,
+        cos_sin: Tensor,
+        cache: Tensor,
         slots: Tensor,
-    ) -> None:  # fmt: skip
+    ) -> None:
         rope = 2 * cos_sin.shape[1]
         views, constants = _describe(cache, len(norm_weight), rope)
         self._launch(
-            rows.rope_and_cache, (len(q),), *_by_head(q[..., -rope:]), q.shape[1],
-            kv, Stride(kv.stride(0)), norm_weight, eps, cos_sin, slots, *views, HEADS=16, **constants,
-        )  # fmt: skip
+            rows.rope_and_cache,
+            (len(q),),
+            *_by_head(q[..., -rope:]),
+            q.shape[1],
+            kv,
+            Stride(kv.stride(0)),
+            norm_weight,
+            eps,
+            cos_sin,
+            slots,
+            *views,
+            HEADS=16,
+            **constants,
+        )
 
     def absorbed(
         self,
@@ -81,9 +103,14 @@ class Attention:
         return out
 
     def listed(
-        self, q_latent: Tensor, q_rope: Tensor, cache: Tensor, slots: Tensor, counts: Tensor,
+        self,
+        q_latent: Tensor,
+        q_rope: Tensor,
+        cache: Tensor,
+        slots: Tensor,
+        counts: Tensor,
         scale: float,
-    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+    ) -> tuple[Tensor, Tensor]:
         out = q_latent.new_zeros(q_latent.shape)
         log_mass = out.new_full(out.shape[:2], -math.inf, dtype=torch.float32)
         self._absorb(
@@ -92,10 +119,17 @@ class Attention:
         return out, log_mass * math.log(2)
 
     def _absorb(
-        self, q_latent: Tensor, q_rope: Tensor, cache: Tensor, tables: Tensor,
-        sequence_of: Tensor | None, last_keys: Tensor, scale: float, out: Tensor,
+        self,
+        q_latent: Tensor,
+        q_rope: Tensor,
+        cache: Tensor,
+        tables: Tensor,
+        sequence_of: Tensor | None,
+        last_keys: Tensor,
+        scale: float,
+        out: Tensor,
         log_mass: Tensor | None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         (tokens, heads, latent), all_tiles = q_latent.shape, self._target.tiles
         views, constants = _describe(cache, latent, q_rope.shape[2])
         tiles = all_tiles.absorbed_fp8 if cache.dtype == torch.uint8 else all_tiles.absorbed
@@ -108,18 +142,44 @@ class Attention:
             parts = out.new_empty(tokens * heads * splits, latent, dtype=torch.float32)
             part_masses = parts.new_empty(len(parts))
         self._launch(
-            attention.absorbed_attention, (programs, splits),
-            *_by_head(q_latent), *_by_head(q_rope if q_rope.shape[2] else q_latent),
-            tables, tables.stride(0), sequence_of, last_keys, scale * math.log2(math.e),
-            parts, part_masses, *views, warps=tile.warps, stages=tile.stages, FORMAT=self._format,
-            LEAST=_LEAST_SPLIT, M=tile.m, N=tile.n, HEADS=heads, **constants,
-        )  # fmt: skip
+            attention.absorbed_attention,
+            (programs, splits),
+            *_by_head(q_latent),
+            *_by_head(q_rope if q_rope.shape[2] else q_latent),
+            tables,
+            tables.stride(0),
+            sequence_of,
+            last_keys,
+            scale * math.log2(math.e),
+            parts,
+            part_masses,
+            *views,
+            warps=tile.warps,
+            stages=tile.stages,
+            FORMAT=self._format,
+            LEAST=_LEAST_SPLIT,
+            M=tile.m,
+            N=tile.n,
+            HEADS=heads,
+            **constants,
+        )
         if splits > 1:
             self._launch(
-                attention.merge_splits, (tokens * heads,), parts, part_masses, last_keys, out,
-                log_mass, heads, splits, warps=8, LATENT=latent, LATENT2=padded(latent),
-                SPLITS2=MOST_SPLITS, LEAST=_LEAST_SPLIT,
-            )  # fmt: skip
+                attention.merge_splits,
+                (tokens * heads,),
+                parts,
+                part_masses,
+                last_keys,
+                out,
+                log_mass,
+                heads,
+                splits,
+                warps=8,
+                LATENT=latent,
+                LATENT2=padded(latent),
+                SPLITS2=MOST_SPLITS,
+                LEAST=_LEAST_SPLIT,
+            )
 
     def grouped(
         self, q: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float
@@ -127,19 +187,40 @@ class Attention:
         (tokens, heads, width), groups = q.shape, cache.shape[2]
         out, tile, members = q.new_empty(q.shape), self._target.tiles.expanded, heads // groups
         self._launch(
-            attention.grouped_attention, (tokens, groups), q, Stride(q.stride(0)),
-            metadata.block_tables, metadata.block_tables.stride(0), metadata.sequence_of, metadata.positions,
-            metadata.query_starts, scale * math.log2(math.e), out, cache, Stride(cache.stride(0)),
-            warps=4, stages=tile.stages, BLOCK=cache.shape[1], ENTRY=cache.stride(1),
-            MEMBERS=members, WIDTH=width, WIDTH2=padded(width),
-            M=max(min(tile.m, 64), padded(members)), N=tile.n,
-        )  # fmt: skip
+            attention.grouped_attention,
+            (tokens, groups),
+            q,
+            Stride(q.stride(0)),
+            metadata.block_tables,
+            metadata.block_tables.stride(0),
+            metadata.sequence_of,
+            metadata.positions,
+            metadata.query_starts,
+            scale * math.log2(math.e),
+            out,
+            cache,
+            Stride(cache.stride(0)),
+            warps=4,
+            stages=tile.stages,
+            BLOCK=cache.shape[1],
+            ENTRY=cache.stride(1),
+            MEMBERS=members,
+            WIDTH=width,
+            WIDTH2=padded(width),
+            M=max(min(tile.m, 64), padded(members)),
+            N=tile.n,
+        )
         return out
 
     def expanded(
-        self, q: Tensor, key_up: GpuWeight, value_up: GpuWeight, cache: Tensor, metadata: AttentionMetadata,
+        self,
+        q: Tensor,
+        key_up: GpuWeight,
+        value_up: GpuWeight,
+        cache: Tensor,
+        metadata: AttentionMetadata,
         scale: float,
-    ) -> Tensor:  # fmt: skip
+    ) -> Tensor:
         """The contexts are laid end to end, and expanded a window at a time."""
         (heads, nope, latent), value = key_up.values.shape, value_up.outputs
         rope, tile = q.shape[2] - nope, self._target.tiles.expanded
@@ -155,21 +236,47 @@ class Attention:
             latents, ropes = q.new_empty(end - start, latent), q.new_empty(end - start, rope)
             longest = min(end - start, max(metadata.lengths[first:last]))
             self._launch(
-                attention.gather_entries, (ceil_div(longest, _GATHERED), last - first),
-                metadata.block_tables, metadata.block_tables.stride(0), metadata.key_starts, *window,
-                latents, ropes, *views, FORMAT=self._format, N=_GATHERED, **constants,
-            )  # fmt: skip
+                attention.gather_entries,
+                (ceil_div(longest, _GATHERED), last - first),
+                metadata.block_tables,
+                metadata.block_tables.stride(0),
+                metadata.key_starts,
+                *window,
+                latents,
+                ropes,
+                *views,
+                FORMAT=self._format,
+                N=_GATHERED,
+                **constants,
+            )
             for_each_head = latents[:, None].expand(-1, heads, -1)
             keys = self._products.grouped(for_each_head, key_up, q.dtype)
             values = self._products.grouped(for_each_head, value_up, q.dtype)
             self._launch(
                 attention.expanded_attention,
                 (ceil_div(max(metadata.query_counts[first:last]), tile.m), heads, last - first),
-                *_by_head(q), keys, ropes, values, metadata.query_starts, metadata.key_starts, *window,
-                scale * math.log2(math.e), out, carried, carried_log_mass,
-                warps=tile.warps, stages=tile.stages, HEADS=heads, NOPE=nope, ROPE=rope,
-                VALUE=value, NOPE2=padded(nope), ROPE2=padded(rope), VALUE2=padded(value),
-                M=tile.m, N=tile.n,
-            )  # fmt: skip
+                *_by_head(q),
+                keys,
+                ropes,
+                values,
+                metadata.query_starts,
+                metadata.key_starts,
+                *window,
+                scale * math.log2(math.e),
+                out,
+                carried,
+                carried_log_mass,
+                warps=tile.warps,
+                stages=tile.stages,
+                HEADS=heads,
+                NOPE=nope,
+                ROPE=rope,
+                VALUE=value,
+                NOPE2=padded(nope),
+                ROPE2=padded(rope),
+                VALUE2=padded(value),
+                M=tile.m,
+                N=tile.n,
+            )
             del keys, values
         return out

@@ -44,9 +44,12 @@ class TritonKernels:
         self.select_entries, self.compress = sparse.select_entries, sparse.compress
 
     def pack(
-        self, matrices: Iterable[Matrix], groups: int = 1, gated: bool = False,
+        self,
+        matrices: Iterable[Matrix],
+        groups: int = 1,
+        gated: bool = False,
         limit: float = math.inf,
-    ) -> GpuWeight:  # fmt: skip
+    ) -> GpuWeight:
         is_fnuz = self.target.fp8 == "e4m3fnuz"
         weight = pack(matrices, groups, gated, self.activation_dtype, self.device, is_fnuz)
         return replace(weight, limit=limit)
@@ -65,33 +68,63 @@ class TritonKernels:
     ) -> Tensor:
         out, width2 = x.new_empty(x.shape), next_power_of_2(x.shape[1])
         self.launch(
-            rows.rms_norm, (len(x),), x, Stride(x.stride(0)),
-            addend, Stride(0 if addend is None else addend.stride(0)), weight[None], out, eps,
-            warps=4 if width2 <= 2048 else 8, WIDTH=x.shape[1], WIDTH2=width2,
-        )  # fmt: skip
+            rows.rms_norm,
+            (len(x),),
+            x,
+            Stride(x.stride(0)),
+            addend,
+            Stride(0 if addend is None else addend.stride(0)),
+            weight[None],
+            out,
+            eps,
+            warps=4 if width2 <= 2048 else 8,
+            WIDTH=x.shape[1],
+            WIDTH2=width2,
+        )
         return out
 
     def sinkhorn(self, squares: Tensor, iterations: int, eps: float) -> None:
         side = squares.shape[1]
         self.launch(
-            rows.sinkhorn, (len(squares),), squares.view(-1), eps, warps=1, SIDE=side,
-            SIDE2=next_power_of_2(side), ITERATIONS=iterations,
-        )  # fmt: skip
+            rows.sinkhorn,
+            (len(squares),),
+            squares.view(-1),
+            eps,
+            warps=1,
+            SIDE=side,
+            SIDE2=next_power_of_2(side),
+            ITERATIONS=iterations,
+        )
 
     def checksums(self, pool: Tensor, blocks: Tensor, first_word: int) -> Tensor:
         words = pool.view(torch.int32)
         terms = blocks.new_empty(len(blocks), ceil_div(words.shape[1], _CHECKSUM_WORDS))
         self.launch(
-            rows.checksums, tuple(terms.shape), words, Offset(words.shape[1]), blocks, terms,
-            Offset(first_word), warps=8, FACTOR=CHECKSUM_FACTOR, STEP=_CHECKSUM_WORDS,
-        )  # fmt: skip
+            rows.checksums,
+            tuple(terms.shape),
+            words,
+            Offset(words.shape[1]),
+            blocks,
+            terms,
+            Offset(first_word),
+            warps=8,
+            FACTOR=CHECKSUM_FACTOR,
+            STEP=_CHECKSUM_WORDS,
+        )
         return terms.sum(1)
 
     def sample(self, scores: Tensor, settings: Tensor, seeds: Tensor) -> Tensor:
         """Scores [rows, vocabulary] float32; settings [rows, 4]; seed and position [rows, 2]."""
         out, vocabulary = seeds.new_empty(len(scores)), scores.shape[1]
         self.launch(
-            sampling.sample, (len(scores),), scores, Size(vocabulary), settings.flatten(), seeds,
-            out, warps=16, STEP=min(4096, next_power_of_2(vocabulary)),
-        )  # fmt: skip
+            sampling.sample,
+            (len(scores),),
+            scores,
+            Size(vocabulary),
+            settings.flatten(),
+            seeds,
+            out,
+            warps=16,
+            STEP=min(4096, next_power_of_2(vocabulary)),
+        )
         return out

@@ -19,10 +19,15 @@ Grid = tuple[int, ...]
 Run = Callable[[Grid, list[Any]], None]
 
 _TYPES = {
-    torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16", torch.uint8: "u8",
-    torch.float8_e4m3fn: "fp8e4nv", torch.float8_e4m3fnuz: "fp8e4b8", torch.int32: "i32",
+    torch.float32: "fp32",
+    torch.bfloat16: "bf16",
+    torch.float16: "fp16",
+    torch.uint8: "u8",
+    torch.float8_e4m3fn: "fp8e4nv",
+    torch.float8_e4m3fnuz: "fp8e4b8",
+    torch.int32: "i32",
     torch.int64: "i64",
-}  # fmt: skip
+}
 
 
 _INTERPRETING = threading.Lock()  # the interpreter keeps its state in globals
@@ -92,9 +97,14 @@ class KernelLauncher:
                 self.variants[variant] = self._prepare(variant)
 
     def __call__(
-        self, kernel: Any, grid: Grid, *arguments: Any, warps: int = 4, stages: int = 1,
+        self,
+        kernel: Any,
+        grid: Grid,
+        *arguments: Any,
+        warps: int = 4,
+        stages: int = 1,
         **constants: Any,
-    ) -> None:  # fmt: skip
+    ) -> None:
         if not all(grid):
             return
         types = tuple(map(_type_of, arguments))

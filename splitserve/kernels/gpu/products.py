@@ -39,11 +39,16 @@ class Products:
         self._launch(
             matmul.matmul,
             (ceil_div(rows, tile.m), ceil_div(weight.values.shape[1], tile.n), groups),
-            x, Stride(x.stride(0)), Stride(x.stride(1) * (groups > 1)), x_scales,
-            out, Stride(out.stride(0)), rows,
+            x,
+            Stride(x.stride(0)),
+            Stride(x.stride(1) * (groups > 1)),
+            x_scales,
+            out,
+            Stride(out.stride(0)),
+            rows,
             *weight.arguments(None if x_scales is None else x.dtype),
             **self._constants(weight, tile),
-        )  # fmt: skip
+        )
         return out
 
     def route(
@@ -56,18 +61,37 @@ class Products:
         chosen = torch.empty(len(x), gate.top_k, dtype=torch.int32, device=x.device)
         shares, size = torch.empty_like(chosen, dtype=torch.float32), gate.experts // gate.groups
         self._launch(
-            experts.gate, (len(x),), logits, bias, chosen, shares, float(gate.scale), warps=1,
-            PARTS=parts, GROUPS=gate.groups, SIZE=size, TOP_K=gate.top_k,
-            TOP_GROUPS=gate.top_groups, TERMS=gate.group_score_terms, SCORING=gate.scoring,
-            NORMALISE=gate.normalize, GROUPS2=next_power_of_2(gate.groups),
-            SIZE2=next_power_of_2(size), TOP_K2=next_power_of_2(gate.top_k),
-        )  # fmt: skip
+            experts.gate,
+            (len(x),),
+            logits,
+            bias,
+            chosen,
+            shares,
+            float(gate.scale),
+            warps=1,
+            PARTS=parts,
+            GROUPS=gate.groups,
+            SIZE=size,
+            TOP_K=gate.top_k,
+            TOP_GROUPS=gate.top_groups,
+            TERMS=gate.group_score_terms,
+            SCORING=gate.scoring,
+            NORMALISE=gate.normalize,
+            GROUPS2=next_power_of_2(gate.groups),
+            SIZE2=next_power_of_2(size),
+            TOP_K2=next_power_of_2(gate.top_k),
+        )
         return chosen, shares
 
     def add_experts(
-        self, out: Tensor, x: Tensor, chosen: Tensor, shares: Tensor, gate_up: GpuWeight,
+        self,
+        out: Tensor,
+        x: Tensor,
+        chosen: Tensor,
+        shares: Tensor,
+        gate_up: GpuWeight,
         down: GpuWeight,
-    ) -> None:  # fmt: skip
+    ) -> None:
         if not len(x):
             return
         slots, choices, top_k = len(down.values), chosen.numel(), chosen.shape[1]
@@ -76,9 +100,15 @@ class Products:
         slots2 = next_power_of_2(slots)
         self._launch(experts.count_choices, (slots,), chosen, counts, choices, STEP=_STEP)
         self._launch(
-            experts.sort_choices, (slots,), chosen, counts, order, choices, EXPERTS2=slots2,
+            experts.sort_choices,
+            (slots,),
+            chosen,
+            counts,
+            order,
+            choices,
+            EXPERTS2=slots2,
             STEP=_STEP,
-        )  # fmt: skip
+        )
         tile = self._tile(choices // slots)
         row_tiles = min(choices, choices // tile.m + slots)
 
@@ -86,18 +116,35 @@ class Products:
             result = x.new_empty(choices, weight.outputs)
             rows, scales = self._quantise(rows, weight)
             self._launch(
-                matmul.expert_matmul, (ceil_div(weight.values.shape[1], tile.n), row_tiles),
-                rows, Stride(rows.stride(0)), scales, result, order, counts, slots, choices_per_row,
+                matmul.expert_matmul,
+                (ceil_div(weight.values.shape[1], tile.n), row_tiles),
+                rows,
+                Stride(rows.stride(0)),
+                scales,
+                result,
+                order,
+                counts,
+                slots,
+                choices_per_row,
                 *weight.arguments(None if scales is None else rows.dtype),
-                EXPERTS2=slots2, **self._constants(weight, tile),
-            )  # fmt: skip
+                EXPERTS2=slots2,
+                **self._constants(weight, tile),
+            )
             return result
 
         results, width = multiply(multiply(x, gate_up, top_k), down, 1), out.shape[1]
         self._launch(
-            experts.combine, (len(x), ceil_div(width, _STEP)), out, Stride(out.stride(0)), results,
-            chosen, shares, Size(width), TOP_K=top_k, N=_STEP,
-        )  # fmt: skip
+            experts.combine,
+            (len(x), ceil_div(width, _STEP)),
+            out,
+            Stride(out.stride(0)),
+            results,
+            chosen,
+            shares,
+            Size(width),
+            TOP_K=top_k,
+            N=_STEP,
+        )
 
     def _quantise(self, x: Tensor, weight: GpuWeight) -> tuple[Tensor, Tensor | None]:
         """In the runs of the weight's first group, which its other groups must share."""
@@ -106,11 +153,19 @@ class Products:
         codes = torch.empty(x.shape, dtype=torch.uint8, device=x.device)
         scales = torch.empty(len(x) * weight.spans, dtype=torch.float32, device=x.device)
         self._launch(
-            matmul.quantise, (len(x), ceil_div(weight.spans, 8)),
-            x, Stride(x.stride(0)), codes, scales, weight.phases, Size(x.shape[1]), weight.spans,
-            PHASE_UNIT=weight.phase_unit, GAIN=2.0 if self._target.fp8 == "e4m3fnuz" else 1.0,
+            matmul.quantise,
+            (len(x), ceil_div(weight.spans, 8)),
+            x,
+            Stride(x.stride(0)),
+            codes,
+            scales,
+            weight.phases,
+            Size(x.shape[1]),
+            weight.spans,
+            PHASE_UNIT=weight.phase_unit,
+            GAIN=2.0 if self._target.fp8 == "e4m3fnuz" else 1.0,
             SPANS=8,
-        )  # fmt: skip
+        )
         return codes.view(_FP8_TYPES[self._target.fp8]), scales
 
     def _tile(self, rows: int) -> Tile:
@@ -119,9 +174,14 @@ class Products:
 
     def _constants(self, weight: GpuWeight, tile: Tile) -> dict[str, Any]:
         return {
-            "warps": tile.warps, "stages": tile.stages, "GATED": weight.gated,
+            "warps": tile.warps,
+            "stages": tile.stages,
+            "GATED": weight.gated,
             "LIMIT": weight.limit if weight.limit < math.inf else None,
             "FORMAT": "e2m1" if weight.is_fp4 else self._target.fp8 or "bits",
-            "PHASE_UNIT": weight.phase_unit, "ROW_RUN": weight.row_run,
-            "M": tile.m, "N": tile.n, "K": FP8_BLOCK if weight.is_fp8 else tile.k,
-        }  # fmt: skip
+            "PHASE_UNIT": weight.phase_unit,
+            "ROW_RUN": weight.row_run,
+            "M": tile.m,
+            "N": tile.n,
+            "K": FP8_BLOCK if weight.is_fp8 else tile.k,
+        }

@@ -48,10 +48,16 @@ class GpuWeight:
         values = self.values if dtype is None else self.values.view(dtype)
         scales = None if self.scales is None else self.scales.view(-1)
         return (
-            values, Stride(values.stride(1)), Stride(values.stride(0)),
-            scales, 0 if scales is None else len(scales) // len(values), self.phases,
-            self.spans, Size(self.outputs), Size(values.shape[2] * (1 + self.is_fp4)),
-        )  # fmt: skip
+            values,
+            Stride(values.stride(1)),
+            Stride(values.stride(0)),
+            scales,
+            0 if scales is None else len(scales) // len(values),
+            self.phases,
+            self.spans,
+            Size(self.outputs),
+            Size(values.shape[2] * (1 + self.is_fp4)),
+        )
 
 
 def pack(

@@ -44,8 +44,12 @@ class SparseMlaAttention(MlaAttention):
             chosen = kernels.select_entries(
                 _turn_halves(index_q, cos_sin[:rows, None]),
                 kernels.linear(x[:rows], self.index_weights).float(),  # no scale changes the order
-                cache.entries("index", self.layer), metadata, self.top_k, 1, size,
-            )  # fmt: skip
+                cache.entries("index", self.layer),
+                metadata,
+                self.top_k,
+                1,
+                size,
+            )
             listed = metadata.slots(chosen, 1, size), (metadata.positions + 1).clamp(max=self.top_k)
         return self._attend(q, cache, batch, listed)
 

@@ -10,12 +10,24 @@ from splitserve.planner.devices import Device
 
 _INDEXED, _HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
 _MODULES = {
-    "attn": "self_attn", "ffn": "mlp", "attn_norm": "input_layernorm",
-    "ffn_norm": "post_attention_layernorm", "embed": "embed_tokens", "wq_a": "q_a_proj",
-    "wq_b": "q_b_proj", "wkv": "kv_proj", "wgate": "gate_proj", "wo_a": "o_a_proj",
-    "wo_b": "o_b_proj", "q_norm": "q_a_norm", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj",
-    "ape": "position_bias", "attn_sink": "sinks",
-}  # fmt: skip
+    "attn": "self_attn",
+    "ffn": "mlp",
+    "attn_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+    "embed": "embed_tokens",
+    "wq_a": "q_a_proj",
+    "wq_b": "q_b_proj",
+    "wkv": "kv_proj",
+    "wgate": "gate_proj",
+    "wo_a": "o_a_proj",
+    "wo_b": "o_b_proj",
+    "q_norm": "q_a_norm",
+    "w1": "gate_proj",
+    "w2": "down_proj",
+    "w3": "up_proj",
+    "ape": "position_bias",
+    "attn_sink": "sinks",
+}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -132,9 +132,14 @@ class CompressedAttention:
         q = kernels.linear(low_rank, self.indexer[0]).unflatten(1, (config.index_n_heads, -1))
         rotate_ends(q, where.cos_sin[True])
         chosen = kernels.select_entries(
-            q, kernels.linear(x, self.indexer[1]).float(), cache.entries("indexer", self.layer),
-            where.metadata, config.index_topk, self.ratio, size,
-        )  # fmt: skip
+            q,
+            kernels.linear(x, self.indexer[1]).float(),
+            cache.entries("indexer", self.layer),
+            where.metadata,
+            config.index_topk,
+            self.ratio,
+            size,
+        )
         return where.metadata.slots(chosen, self.ratio, size)
 
 

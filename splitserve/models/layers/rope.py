@@ -12,9 +12,12 @@ class Rope:
     """Angles are float32, as in training: far positions round the same way here as there."""
 
     def __init__(
-        self, config: ModelConfig, context_length: int, device: torch.device,
+        self,
+        config: ModelConfig,
+        context_length: int,
+        device: torch.device,
         rope: RopeConfig | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         rope, width = rope or config.rope_parameters, config.rope_width
         periods = rope.rope_theta ** (torch.arange(0, width, 2).float() / width)
         if rope.rope_type in ("yarn", "llama3"):

@@ -12,11 +12,24 @@ from splitserve.kernels.gpu.source.numbers import dot, widen
 
 @triton.jit
 def _entries(
-    table, position, is_known, latents, ropes, scales, block_stride, dtype: tl.constexpr,
-    BLOCK: tl.constexpr, ENTRY: tl.constexpr, LATENT: tl.constexpr, ROPE: tl.constexpr,
-    LATENT2: tl.constexpr, ROPE2: tl.constexpr, RUN: tl.constexpr, FORMAT: tl.constexpr,
+    table,
+    position,
+    is_known,
+    latents,
+    ropes,
+    scales,
+    block_stride,
+    dtype: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ENTRY: tl.constexpr,
+    LATENT: tl.constexpr,
+    ROPE: tl.constexpr,
+    LATENT2: tl.constexpr,
+    ROPE2: tl.constexpr,
+    RUN: tl.constexpr,
+    FORMAT: tl.constexpr,
     LISTED: tl.constexpr = False,
-):  # fmt: skip
+):
     """Slots that are not known are never read, as they may hold NaN."""
     if LISTED:
         slot = tl.load(table + position, is_known, 0)
@@ -53,13 +66,36 @@ def _split_length(length, splits, LEAST: tl.constexpr):
 
 @triton.jit
 def absorbed_attention(
-    q_latent, q_stride, q_head_stride, q_rope, rope_stride, rope_head_stride,
-    tables, table_stride, sequence_of, positions, scale, out, log_mass,
-    latents, ropes, scales, block_stride,
-    BLOCK: tl.constexpr, ENTRY: tl.constexpr, LATENT: tl.constexpr, ROPE: tl.constexpr,
-    LATENT2: tl.constexpr, ROPE2: tl.constexpr, RUN: tl.constexpr, FORMAT: tl.constexpr,
-    HEADS: tl.constexpr, LEAST: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
-):  # fmt: skip
+    q_latent,
+    q_stride,
+    q_head_stride,
+    q_rope,
+    rope_stride,
+    rope_head_stride,
+    tables,
+    table_stride,
+    sequence_of,
+    positions,
+    scale,
+    out,
+    log_mass,
+    latents,
+    ropes,
+    scales,
+    block_stride,
+    BLOCK: tl.constexpr,
+    ENTRY: tl.constexpr,
+    LATENT: tl.constexpr,
+    ROPE: tl.constexpr,
+    LATENT2: tl.constexpr,
+    ROPE2: tl.constexpr,
+    RUN: tl.constexpr,
+    FORMAT: tl.constexpr,
+    HEADS: tl.constexpr,
+    LEAST: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+):
     """M heads of one query, over one split of its context. Grid: tokens x head tiles, splits.
 
     The grid does not depend on the context, so a graph can replay it. Short contexts leave their
@@ -87,9 +123,24 @@ def absorbed_attention(
         for start in range(first, end, N):
             position = start + tl.arange(0, N)
             latent, rope = _entries(
-                table, position, position < end, latents, ropes, scales, block_stride, q.dtype,
-                BLOCK, ENTRY, LATENT, ROPE, LATENT2, ROPE2, RUN, FORMAT, sequence_of is None,
-            )  # fmt: skip
+                table,
+                position,
+                position < end,
+                latents,
+                ropes,
+                scales,
+                block_stride,
+                q.dtype,
+                BLOCK,
+                ENTRY,
+                LATENT,
+                ROPE,
+                LATENT2,
+                ROPE2,
+                RUN,
+                FORMAT,
+                sequence_of is None,
+            )
             scores = dot(q, tl.trans(latent), dot(q_turned, tl.trans(rope), None)) * scale
             scores = tl.where((position < end)[None, :], scores, -float("inf"))
             largest, mass, total = _take_in(scores, latent, largest, mass, total)
@@ -101,9 +152,18 @@ def absorbed_attention(
 
 @triton.jit
 def merge_splits(
-    parts, log_mass, positions, out, out_log_mass, heads, splits,
-    LATENT: tl.constexpr, LATENT2: tl.constexpr, SPLITS2: tl.constexpr, LEAST: tl.constexpr,
-):  # fmt: skip
+    parts,
+    log_mass,
+    positions,
+    out,
+    out_log_mass,
+    heads,
+    splits,
+    LATENT: tl.constexpr,
+    LATENT2: tl.constexpr,
+    SPLITS2: tl.constexpr,
+    LEAST: tl.constexpr,
+):
     """Grid: tokens x heads."""
     row = tl.program_id(0).to(tl.int64)
     length = tl.load(positions + row // heads) + 1
@@ -121,12 +181,28 @@ def merge_splits(
 
 @triton.jit
 def gather_entries(
-    tables, table_stride, key_starts, first_sequence, window_start, window_end,
-    out_latents, out_ropes, latents, ropes, scales, block_stride,
-    BLOCK: tl.constexpr, ENTRY: tl.constexpr, LATENT: tl.constexpr, ROPE: tl.constexpr,
-    LATENT2: tl.constexpr, ROPE2: tl.constexpr, RUN: tl.constexpr, FORMAT: tl.constexpr,
+    tables,
+    table_stride,
+    key_starts,
+    first_sequence,
+    window_start,
+    window_end,
+    out_latents,
+    out_ropes,
+    latents,
+    ropes,
+    scales,
+    block_stride,
+    BLOCK: tl.constexpr,
+    ENTRY: tl.constexpr,
+    LATENT: tl.constexpr,
+    ROPE: tl.constexpr,
+    LATENT2: tl.constexpr,
+    ROPE2: tl.constexpr,
+    RUN: tl.constexpr,
+    FORMAT: tl.constexpr,
     N: tl.constexpr,
-):  # fmt: skip
+):
     """Copies a window of the contexts, laid end to end. Grid: key tiles, sequences."""
     sequence = (first_sequence + tl.program_id(1)).to(tl.int64)
     origin = tl.load(key_starts + sequence)
@@ -135,10 +211,23 @@ def gather_entries(
     if first < end:
         key = first + tl.arange(0, N)
         latent, rope = _entries(
-            tables + sequence * table_stride, key - origin, key < end, latents, ropes, scales,
-            block_stride, out_latents.dtype.element_ty,
-            BLOCK, ENTRY, LATENT, ROPE, LATENT2, ROPE2, RUN, FORMAT,
-        )  # fmt: skip
+            tables + sequence * table_stride,
+            key - origin,
+            key < end,
+            latents,
+            ropes,
+            scales,
+            block_stride,
+            out_latents.dtype.element_ty,
+            BLOCK,
+            ENTRY,
+            LATENT,
+            ROPE,
+            LATENT2,
+            ROPE2,
+            RUN,
+            FORMAT,
+        )
         row, known = (key - window_start)[:, None], (key < end)[:, None]
         at, r = tl.arange(0, LATENT2)[None, :], tl.arange(0, ROPE2)[None, :]
         tl.store(out_latents + row * LATENT + at, latent, known & (at < LATENT))
@@ -147,12 +236,31 @@ def gather_entries(
 
 @triton.jit
 def expanded_attention(
-    q, q_stride, q_head_stride, keys, ropes, values, query_starts, key_starts,
-    first_sequence, window_start, window_end, scale, out, carried, carried_log_mass,
-    HEADS: tl.constexpr, NOPE: tl.constexpr, ROPE: tl.constexpr, VALUE: tl.constexpr,
-    NOPE2: tl.constexpr, ROPE2: tl.constexpr, VALUE2: tl.constexpr,
-    M: tl.constexpr, N: tl.constexpr,
-):  # fmt: skip
+    q,
+    q_stride,
+    q_head_stride,
+    keys,
+    ropes,
+    values,
+    query_starts,
+    key_starts,
+    first_sequence,
+    window_start,
+    window_end,
+    scale,
+    out,
+    carried,
+    carried_log_mass,
+    HEADS: tl.constexpr,
+    NOPE: tl.constexpr,
+    ROPE: tl.constexpr,
+    VALUE: tl.constexpr,
+    NOPE2: tl.constexpr,
+    ROPE2: tl.constexpr,
+    VALUE2: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+):
     """M queries of one head, over a window of expanded keys. Grid: query tiles, heads, sequences.
 
     A context that goes on past the window leaves its running softmax in `carried`.
@@ -203,11 +311,25 @@ def expanded_attention(
 
 @triton.jit
 def grouped_attention(
-    q, q_stride, tables, table_stride, sequence_of, positions, query_starts, scale, out,
-    cache, block_stride,
-    BLOCK: tl.constexpr, ENTRY: tl.constexpr, MEMBERS: tl.constexpr, WIDTH: tl.constexpr,
-    WIDTH2: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
-):  # fmt: skip
+    q,
+    q_stride,
+    tables,
+    table_stride,
+    sequence_of,
+    positions,
+    query_starts,
+    scale,
+    out,
+    cache,
+    block_stride,
+    BLOCK: tl.constexpr,
+    ENTRY: tl.constexpr,
+    MEMBERS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    WIDTH2: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+):
     """A group's heads, for as many tokens as M rows hold. Grid: tokens, groups.
 
     The program of a tile's first token does all its work, so the grid needs no list of tiles.

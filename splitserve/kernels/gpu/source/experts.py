@@ -12,11 +12,23 @@ def _best(values, indices, none):
 
 @triton.jit
 def gate(
-    logit_parts, bias, chosen, weights, scale,
-    PARTS: tl.constexpr, GROUPS: tl.constexpr, SIZE: tl.constexpr, TOP_K: tl.constexpr,
-    TOP_GROUPS: tl.constexpr, TERMS: tl.constexpr, SCORING: tl.constexpr, NORMALISE: tl.constexpr,
-    GROUPS2: tl.constexpr, SIZE2: tl.constexpr, TOP_K2: tl.constexpr,
-):  # fmt: skip
+    logit_parts,
+    bias,
+    chosen,
+    weights,
+    scale,
+    PARTS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    SIZE: tl.constexpr,
+    TOP_K: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
+    TERMS: tl.constexpr,
+    SCORING: tl.constexpr,
+    NORMALISE: tl.constexpr,
+    GROUPS2: tl.constexpr,
+    SIZE2: tl.constexpr,
+    TOP_K2: tl.constexpr,
+):
     """A token's logits come as PARTS partial sums over GROUPS x SIZE experts. Grid: tokens."""
     token = tl.program_id(0).to(tl.int64)
     group, member = tl.arange(0, GROUPS2), tl.arange(0, SIZE2)[None, :]

@@ -13,9 +13,17 @@ from splitserve.kernels.gpu.source.numbers import dot, e4m3_bits, widen, widen_f
 
 @triton.jit
 def quantise(
-    x, x_stride, out, scales, phases, inputs, spans,
-    PHASE_UNIT: tl.constexpr, GAIN: tl.constexpr, SPANS: tl.constexpr,
-):  # fmt: skip
+    x,
+    x_stride,
+    out,
+    scales,
+    phases,
+    inputs,
+    spans,
+    PHASE_UNIT: tl.constexpr,
+    GAIN: tl.constexpr,
+    SPANS: tl.constexpr,
+):
     """One scale for each token and run of 128 inputs. Grid: tokens, groups of runs."""
     row = tl.program_id(0).to(tl.int64)
     span = tl.program_id(1) * SPANS + tl.arange(0, SPANS)
@@ -29,11 +37,26 @@ def quantise(
 
 @triton.jit
 def _tile(
-    x_rows, x_scale_rows, out_rows, is_row, column_tile,
-    w, w_stride, w_scales, phase, spans, outputs, inputs,
-    GATED: tl.constexpr, LIMIT: tl.constexpr, FORMAT: tl.constexpr, ROW_RUN: tl.constexpr,
-    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-):  # fmt: skip
+    x_rows,
+    x_scale_rows,
+    out_rows,
+    is_row,
+    column_tile,
+    w,
+    w_stride,
+    w_scales,
+    phase,
+    spans,
+    outputs,
+    inputs,
+    GATED: tl.constexpr,
+    LIMIT: tl.constexpr,
+    FORMAT: tl.constexpr,
+    ROW_RUN: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+):
     """M rows by N weight rows. Gate and up rows alternate, so that one thread has both."""
     column = column_tile * N + tl.arange(0, N)
     if GATED:
@@ -84,12 +107,31 @@ def _tile(
 
 @triton.jit
 def matmul(
-    x, x_stride, x_group_stride, x_scales, out, out_stride, rows,
-    w, w_stride, w_group_stride, w_scales, scale_group_stride, phases, spans,
-    outputs, inputs,
-    GATED: tl.constexpr, LIMIT: tl.constexpr, FORMAT: tl.constexpr, PHASE_UNIT: tl.constexpr,
-    ROW_RUN: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-):  # fmt: skip
+    x,
+    x_stride,
+    x_group_stride,
+    x_scales,
+    out,
+    out_stride,
+    rows,
+    w,
+    w_stride,
+    w_group_stride,
+    w_scales,
+    scale_group_stride,
+    phases,
+    spans,
+    outputs,
+    inputs,
+    GATED: tl.constexpr,
+    LIMIT: tl.constexpr,
+    FORMAT: tl.constexpr,
+    PHASE_UNIT: tl.constexpr,
+    ROW_RUN: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+):
     """out [rows, groups, outputs]. Grid: row tiles (first, to share weights), columns, groups."""
     group = tl.program_id(2).to(tl.int64)
     row = tl.program_id(0).to(tl.int64) * M + tl.arange(0, M)
@@ -101,21 +143,55 @@ def matmul(
     _tile(
         x + group * x_group_stride + read * x_stride,
         None if x_scales is None else x_scales + read * spans,
-        out + group * outputs + row * out_stride, row < rows, tl.program_id(1),
-        w + group * w_group_stride, w_stride, w_scales, phase, spans, outputs, inputs,
-        GATED, LIMIT, FORMAT, ROW_RUN, M, N, K,
-    )  # fmt: skip
+        out + group * outputs + row * out_stride,
+        row < rows,
+        tl.program_id(1),
+        w + group * w_group_stride,
+        w_stride,
+        w_scales,
+        phase,
+        spans,
+        outputs,
+        inputs,
+        GATED,
+        LIMIT,
+        FORMAT,
+        ROW_RUN,
+        M,
+        N,
+        K,
+    )
 
 
 @triton.jit
 def expert_matmul(
-    x, x_stride, x_scales, out, order, counts, experts, choices_per_row,
-    w, w_stride, w_group_stride, w_scales, scale_group_stride, phases, spans,
-    outputs, inputs,
-    GATED: tl.constexpr, LIMIT: tl.constexpr, FORMAT: tl.constexpr, PHASE_UNIT: tl.constexpr,
-    ROW_RUN: tl.constexpr, EXPERTS2: tl.constexpr,
-    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-):  # fmt: skip
+    x,
+    x_stride,
+    x_scales,
+    out,
+    order,
+    counts,
+    experts,
+    choices_per_row,
+    w,
+    w_stride,
+    w_group_stride,
+    w_scales,
+    scale_group_stride,
+    phases,
+    spans,
+    outputs,
+    inputs,
+    GATED: tl.constexpr,
+    LIMIT: tl.constexpr,
+    FORMAT: tl.constexpr,
+    PHASE_UNIT: tl.constexpr,
+    ROW_RUN: tl.constexpr,
+    EXPERTS2: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+):
     """One output row for each choice. Grid: columns, the most row tiles that any routing needs.
 
     Each program finds its expert from the counts, so the host never learns the routing.
@@ -135,9 +211,23 @@ def expert_matmul(
         if w_scales is not None:
             phase = tl.load(phases + expert) * PHASE_UNIT
         _tile(
-            x + read * x_stride, None if x_scales is None else x_scales + read * spans,
-            out + choice.to(tl.int64) * outputs, rank < own, tl.program_id(0),
-            w + expert * w_group_stride, w_stride,
+            x + read * x_stride,
+            None if x_scales is None else x_scales + read * spans,
+            out + choice.to(tl.int64) * outputs,
+            rank < own,
+            tl.program_id(0),
+            w + expert * w_group_stride,
+            w_stride,
             None if w_scales is None else w_scales + expert * scale_group_stride,
-            phase, spans, outputs, inputs, GATED, LIMIT, FORMAT, ROW_RUN, M, N, K,
-        )  # fmt: skip
+            phase,
+            spans,
+            outputs,
+            inputs,
+            GATED,
+            LIMIT,
+            FORMAT,
+            ROW_RUN,
+            M,
+            N,
+            K,
+        )

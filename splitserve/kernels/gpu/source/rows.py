@@ -28,11 +28,29 @@ def rotated(values, cos, sin):
 
 @triton.jit
 def rope_and_cache(
-    q_rope, q_stride, q_head_stride, heads, kv, kv_stride, norm_weight, eps, cos_sin, slots,
-    latents, ropes, scales, block_stride,
-    BLOCK: tl.constexpr, ENTRY: tl.constexpr, LATENT: tl.constexpr, ROPE: tl.constexpr,
-    LATENT2: tl.constexpr, ROPE2: tl.constexpr, RUN: tl.constexpr, HEADS: tl.constexpr,
-):  # fmt: skip
+    q_rope,
+    q_stride,
+    q_head_stride,
+    heads,
+    kv,
+    kv_stride,
+    norm_weight,
+    eps,
+    cos_sin,
+    slots,
+    latents,
+    ropes,
+    scales,
+    block_stride,
+    BLOCK: tl.constexpr,
+    ENTRY: tl.constexpr,
+    LATENT: tl.constexpr,
+    ROPE: tl.constexpr,
+    LATENT2: tl.constexpr,
+    ROPE2: tl.constexpr,
+    RUN: tl.constexpr,
+    HEADS: tl.constexpr,
+):
     token = tl.program_id(0).to(tl.int64)
     r = tl.arange(0, ROPE2)[None, :]
     turn = tl.load(cos_sin + token * ROPE + r, r < ROPE, 0.0)

@@ -9,10 +9,25 @@ from splitserve.kernels.gpu.source.rows import rotated
 
 @triton.jit
 def index_merits(
-    q, weights, tables, table_stride, sequence_of, positions, cache, block_stride, out, out_stride,
-    HEADS: tl.constexpr, M: tl.constexpr, WIDTH: tl.constexpr, WIDTH2: tl.constexpr,
-    RATIO: tl.constexpr, BLOCK: tl.constexpr, TOP_K: tl.constexpr, N: tl.constexpr,
-):  # fmt: skip
+    q,
+    weights,
+    tables,
+    table_stride,
+    sequence_of,
+    positions,
+    cache,
+    block_stride,
+    out,
+    out_stride,
+    HEADS: tl.constexpr,
+    M: tl.constexpr,
+    WIDTH: tl.constexpr,
+    WIDTH2: tl.constexpr,
+    RATIO: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TOP_K: tl.constexpr,
+    N: tl.constexpr,
+):
     """Only for tokens that have entries to choose among. Grid: tokens, shares of the entries."""
     token = tl.program_id(0).to(tl.int64)
     count = (tl.load(positions + token) + 1) // RATIO
@@ -46,9 +61,14 @@ def _reaching(merits, count, least, STEP: tl.constexpr):
 
 @triton.jit
 def top_merits(
-    all_merits, stride, positions, chosen, RATIO: tl.constexpr, TOP_K: tl.constexpr,
+    all_merits,
+    stride,
+    positions,
+    chosen,
+    RATIO: tl.constexpr,
+    TOP_K: tl.constexpr,
     STEP: tl.constexpr,
-):  # fmt: skip
+):
     """Finds the least merit to be chosen bit by bit, at a cost that follows the context and not
     its limit. Grid: tokens."""
     token = tl.program_id(0).to(tl.int64)
@@ -71,11 +91,26 @@ def top_merits(
 
 @triton.jit
 def compress(
-    raw, raw_stride, recent, recent_stride, positions, bias, norm_weight, eps, cos_sin,
-    cache, block_stride, slots,
-    RAW_BLOCK: tl.constexpr, BLOCK: tl.constexpr, RATIO: tl.constexpr, SPANS: tl.constexpr,
-    WIDTH: tl.constexpr, WIDTH2: tl.constexpr, ROPE: tl.constexpr,
-):  # fmt: skip
+    raw,
+    raw_stride,
+    recent,
+    recent_stride,
+    positions,
+    bias,
+    norm_weight,
+    eps,
+    cos_sin,
+    cache,
+    block_stride,
+    slots,
+    RAW_BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr,
+    RATIO: tl.constexpr,
+    SPANS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    WIDTH2: tl.constexpr,
+    ROPE: tl.constexpr,
+):
     """Grid: tokens."""
     token = tl.program_id(0).to(tl.int64)
     known = tl.load(positions + token) + 1
