@@ -7,13 +7,19 @@ FAMILY_TESTS := tests/end_to_end/test_family_handoffs.py tests/end_to_end/test_d
 PROTOC = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto $(PROTOS) \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
-.PHONY: run test chaos family-check compile-check gpu-check lint format proto install
+# Without cached bytecode, each of a cluster's processes would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: run test test-full chaos family-check compile-check gpu-check lint format proto install
 
 run: $(INSTALLED)
 	@exec $(BIN)/splitserve up $(ARGS)
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
+
+test-full: $(INSTALLED)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile -m "full and not slow" $(ARGS)
 
 chaos: $(INSTALLED)
 	$(BIN)/python -m pytest -m slow --timeout=1200 --capture=no tests/end_to_end \

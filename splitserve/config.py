@@ -1,73 +1,325 @@
-"""The flags that a plan depends on."""
+"""Every setting of the services, each declared once.
 
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal, Self
+A field that is annotated with a `Flag` is also a command-line flag, named after the field, and a
+`SPLITSERVE_*` variable. `cli/flags.py` makes those from the declarations here.
+"""
+
+import ssl
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Literal, Self
 
 from splitserve.errors import UserError
-from splitserve.kvcache.spec import CacheDType, DType
+from splitserve.layout import Layout
 
-if TYPE_CHECKING:  # every command imports this module, and most need no pydantic
-    from splitserve.models.config import ModelConfig
+DEFAULT_HOST = "127.0.0.1"
+DEFAULT_PORT = 8000
+DEFAULT_GRPC_PORT = 50051
+DEFAULT_ROUTER = f"{DEFAULT_HOST}:{DEFAULT_GRPC_PORT}"
+DEFAULT_URL = f"http://{DEFAULT_HOST}:{DEFAULT_PORT}"
 
-DTypeChoice = Literal["auto", "bfloat16", "float32"]
-CacheDTypeChoice = Literal["auto", "bfloat16", "float32", "fp8"]
-DraftChoice = Literal["auto", "mtp", "lookup"]
+Role = Literal["prefill", "decode"]
+DType = Literal["bfloat16", "float32"]
+CacheDType = Literal["bfloat16", "float32", "fp8"]
+TransportName = Literal["auto", "ucx", "tcp", "rdma"]
+KernelChoice = Literal["auto", "native", "reference", "triton"]
+RoutingPolicyName = Literal["cache-aware", "round-robin"]
 
-_REPLAYED_ROWS = 4
+
+@dataclass(frozen=True)
+class Flag:
+    """How a setting appears on the command line."""
+
+    help: str | None = None
+    panel: str | None = None
+    min: float | None = None
+    max: float | None = None
+    # The default in words, where its value would say little.
+    default_text: str | None = None
+    # The value is a positive count that may have a suffix, as in 32k.
+    is_count: bool = False
+    # Only splitserve's own launcher passes this flag.
+    is_hidden: bool = False
+
+
+Host = Annotated[str, Flag("The address to listen on.")]
+Port = Annotated[int, Flag("The HTTP port; 0 picks a free one.", min=0, max=65535)]
+GrpcPort = Annotated[int, Flag("The gRPC port; 0 picks a free one.", min=0, max=65535)]
+ApiKey = Annotated[str | None, Flag("The key that clients show, as a bearer token.", "Security")]
+CaCerts = Annotated[
+    Path | None, Flag("Call with TLS, trusting the certificates in this file.", "Security")
+]
+KernelCache = Annotated[
+    Path | None, Flag("A folder for compiled GPU kernels.", default_text="under /var/tmp")
+]
 
 
 @dataclass(frozen=True)
 class EngineConfig:
-    dtype: DTypeChoice = "auto"
-    kv_cache_dtype: CacheDTypeChoice = "auto"
-    kv_cache_tokens: int | None = None
-    block_size: int = 16
-    max_model_len: int | None = None
-    max_num_seqs: int = 256
-    max_num_batched_tokens: int = 1024
-    redundant_experts: int = 0
-    gpu_memory_utilization: float = 0.9
-    enforce_eager: bool = False
-    speculative_tokens: int = 0
-    speculative_method: DraftChoice = "auto"
+    """The settings that size a worker's steps and memory. `splitserve plan` takes these too."""
+
+    dtype: Annotated[
+        Literal["auto", DType], Flag("The weights' type; auto is as stored.", "Memory")
+    ] = "auto"
+    kv_cache_dtype: Annotated[
+        Literal["auto", CacheDType], Flag("The KV cache's type; auto is --dtype.", "Memory")
+    ] = "auto"
+    kv_cache_tokens: Annotated[
+        int | None,
+        Flag("KV cache size of a worker.", "Memory", default_text="from memory", is_count=True),
+    ] = None
+    block_size: Annotated[int, Flag("Tokens in a cache block.", "Memory", min=1, max=1024)] = 16
+    max_model_len: Annotated[
+        int | None,
+        Flag(
+            "Most tokens in a prompt and its answer.",
+            "Memory",
+            default_text="the model's",
+            is_count=True,
+        ),
+    ] = None
+    max_num_seqs: Annotated[int, Flag("Most sequences running at once.", "Memory", min=1)] = 256
+    max_num_batched_tokens: Annotated[
+        int, Flag("Most tokens in one step.", "Memory", is_count=True)
+    ] = 1024
+    redundant_experts: Annotated[
+        int, Flag("Extra copies of the busiest experts, in each layer (EPLB).", "Memory", min=0)
+    ] = 0
+    gpu_memory_utilization: Annotated[
+        float, Flag("The share of a GPU's memory to use.", "Memory", min=0.01, max=1)
+    ] = 0.9
+    enforce_eager: Annotated[bool, Flag("Capture no graphs of decode steps.", "Memory")] = False
+    speculative_tokens: Annotated[
+        int, Flag("Tokens to draft for each step. Give prefill the same.", "Engine", min=0, max=16)
+    ] = 0
+    speculative_method: Annotated[
+        Literal["auto", "mtp", "lookup"],
+        Flag("auto drafts with the MTP layer if there is one, else by prompt lookup.", "Engine"),
+    ] = "auto"
+
+    def __post_init__(self) -> None:
+        if 1 in (self.kv_cache_tokens, self.max_model_len):
+            raise UserError("--kv-cache-tokens and --max-model-len must be at least 2.")
 
     @property
-    def step_streams(self) -> int:
-        """The most rows in a step of streams. A draft has a row of its own."""
-        return min(self.max_num_seqs * (1 + self.speculative_tokens), self.max_num_batched_tokens)
+    def max_decode_rows(self) -> int:
+        """The most rows in a step that only decodes. Each draft token has a row of its own."""
+        rows = self.max_num_seqs * (1 + self.speculative_tokens)
+        return min(rows, self.max_num_batched_tokens)
 
-    @property
-    def graph_sizes(self) -> list[int]:
-        """Steps of streams are padded to the next of these, at most half as large again."""
-        most = self.step_streams
-        sizes = {base << power for base in (2, 3) for power in range(most.bit_length())}
-        return [] if self.enforce_eager else sorted({1, most, *(n for n in sizes if n < most)})
+    def for_role(self, role: Role) -> Self:
+        """Prefill never decodes, so it has no use for graphs."""
+        return replace(self, enforce_eager=True) if role == "prefill" else self
 
-    @property
-    def replayed_sizes(self) -> list[int]:
-        """On a CPU, steps so small that Python would take much of their time."""
-        most = 0 if self.enforce_eager else min(_REPLAYED_ROWS, self.step_streams)
-        return list(range(1, most + 1))
-
-    def with_drafting(self, config: "ModelConfig") -> "ModelConfig":
-        has_mtp = config.num_nextn_predict_layers > 0
-        if self.speculative_tokens and self.speculative_method == "mtp" and not has_mtp:
-            raise UserError(
-                "This checkpoint has no MTP layer that splitserve can use. "
-                "--speculative-method lookup drafts without one."
-            )
-        is_wanted = self.speculative_tokens > 0 and self.speculative_method != "lookup"
-        return replace(config, uses_mtp=has_mtp and is_wanted)
-
-    def for_worker(self, role: str, on_gpus: bool) -> Self:
-        """Prefill has no use for graphs, and GPUs are slow in float32."""
-        dtype = "bfloat16" if on_gpus and self.dtype == "auto" else self.dtype
-        return replace(self, dtype=dtype, enforce_eager=self.enforce_eager or role == "prefill")
-
-    def weight_dtype(self, config: "ModelConfig") -> DType:
+    def weight_dtype(self, stored_dtype: str) -> DType:
+        """Resolves --dtype for a checkpoint whose config names `stored_dtype`."""
         if self.dtype != "auto":
             return self.dtype
-        return "bfloat16" if config.dtype == "bfloat16" else "float32"
+        return "bfloat16" if stored_dtype == "bfloat16" else "float32"
 
-    def cache_dtype(self, config: "ModelConfig") -> CacheDType:
-        return self.weight_dtype(config) if self.kv_cache_dtype == "auto" else self.kv_cache_dtype
+    def cache_dtype(self, stored_dtype: str) -> CacheDType:
+        """Resolves --kv-cache-dtype for a checkpoint whose config names `stored_dtype`."""
+        if self.kv_cache_dtype != "auto":
+            return self.kv_cache_dtype
+        return self.weight_dtype(stored_dtype)
+
+
+@dataclass(frozen=True)
+class RuntimeConfig:
+    """What a worker computes on and how it moves blocks. `splitserve up` passes these on."""
+
+    expert_load: Annotated[
+        Path | None, Flag("Counts from `splitserve expert-load`, to place experts by.", "Engine")
+    ] = None
+    rank_timeout: Annotated[
+        float, Flag("Seconds in one layer after which a rank counts as hung.", "Engine", min=1)
+    ] = 60
+    local_prefill_tokens: Annotated[
+        int, Flag("Decode prefills by itself below this many uncached tokens.", "Engine", min=0)
+    ] = 16
+    transport: Annotated[
+        TransportName, Flag("What carries cache blocks; auto is UCX if it is installed.", "Engine")
+    ] = "auto"
+    kernels: Annotated[
+        KernelChoice,
+        Flag("reference is plain torch; triton on a CPU is interpreted. Both are slow.", "Engine"),
+    ] = "auto"
+    kernel_cache: KernelCache = None
+    devices: Annotated[
+        str | None,
+        Flag("GPUs, such as 0,1,2,3, or cpu.", "Engine", default_text="the visible GPUs"),
+    ] = None
+    threads: Annotated[
+        int | None,
+        Flag(
+            "CPU threads for each rank.",
+            "Engine",
+            min=1,
+            max=1024,
+            default_text="a share of the cores",
+        ),
+    ] = None
+
+
+@dataclass(frozen=True)
+class RoutingConfig:
+    """How a router names the model, places requests and sheds load."""
+
+    served_model_name: Annotated[
+        str | None, Flag("The model's name in the API.", default_text="MODEL")
+    ] = None
+    chat_template: Annotated[
+        str | None, Flag("A Jinja file, or a template itself, to replace the model's.")
+    ] = None
+    routing_policy: Annotated[RoutingPolicyName, Flag("How workers are chosen.")] = "cache-aware"
+    redis: Annotated[
+        str | None, Flag("A URL, such as redis://host:6379, that routers share state through.")
+    ] = None
+    redis_namespace: Annotated[str, Flag("Keeps clusters on one Redis apart.")] = "default"
+    max_queued_requests: Annotated[
+        int, Flag("Requests that may wait for a first token; more get 429.", min=1)
+    ] = 2048
+    stall_timeout: Annotated[
+        float, Flag("Seconds without a token after which a request fails.", min=1)
+    ] = 600
+
+
+@dataclass(frozen=True)
+class Security:
+    """Keys and TLS files. Values that cannot work are refused when this is made."""
+
+    api_key: ApiKey = None
+    secret: Annotated[
+        str | None, Flag("The key that the services show each other.", "Security")
+    ] = None
+    ssl_certfile: Annotated[
+        Path | None, Flag("Listen with TLS, with this certificate.", "Security")
+    ] = None
+    ssl_keyfile: Annotated[Path | None, Flag("The certificate's private key.", "Security")] = None
+    ssl_ca_certs: CaCerts = None
+
+    def __post_init__(self) -> None:
+        _check_key("--api-key", self.api_key)
+        _check_key("--secret", self.secret)
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise UserError("--ssl-keyfile needs --ssl-certfile.")
+        try:
+            if self.ssl_certfile:
+                context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+                context.load_cert_chain(self.ssl_certfile, self.ssl_keyfile, password="")
+            if self.ssl_ca_certs:
+                ssl.create_default_context(cafile=self.ssl_ca_certs)
+        except OSError as error:
+            raise UserError(
+                f"The TLS files cannot be used ({error.strerror}). --ssl-certfile, --ssl-keyfile "
+                "and --ssl-ca-certs take PEM files, and the key must be the certificate's own."
+            ) from None
+
+    @property
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        """The gRPC metadata, or HTTP header, that a service sends with its calls."""
+        key = self.secret or self.api_key
+        return (("authorization", f"Bearer {key}"),) if key else ()
+
+
+def _check_key(flag: str, key: str | None) -> None:
+    if key is None:
+        return
+    if not key or not all("!" <= character <= "~" for character in key):
+        raise UserError(f"{flag} must be printable ASCII with no spaces, and not empty.")
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    """How long the services wait for each other, in seconds. Tests pass in shorter ones."""
+
+    # A caller pings its peer this often, and a server half as often.
+    ping_interval: float = 1
+    # A caller gives up on an unanswered ping soon, because it has a stream to rescue.
+    caller_ping: float = 3
+    # A server only has memory to free, and its clients may be far away.
+    server_ping: float = 8
+
+    # Routers probe workers, and gateways probe routers, to find one whose Python hangs.
+    probe_interval: float = 0.5
+    probe: float = 2
+
+    # A router waits this long for another decode worker, which lets `up` restart a small one.
+    spare_worker: float = 20
+    # A gateway waits this long to resume a stream, which lets a lone router be restarted.
+    spare_router: float = 15
+    # An HTTP client that takes nothing from its stream for this long has vanished.
+    unread_stream: float = 300
+
+    # Decode waits this long for prefill's next message. It is less than --stall-timeout, so that
+    # there is time left to recompute the prompt.
+    lease_silence: float = 240
+    # One read of announced blocks may take this long.
+    block_read: float = 30
+    # Requests stop waiting for the blocks of an abandoned read once it has lasted this long.
+    stuck_read: float = 3
+
+    # A service that is told to leave goes on with its work for this long. Kubernetes allows 30 s.
+    drain: float = 25
+    # A draining worker stays this long after its last request, so every router's probe hears of it.
+    drain_notice: float = 1
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    """Everything that `run_worker` needs."""
+
+    role: Role = "decode"
+    # A Hugging Face name or a folder. None is the demo model.
+    model: str | None = None
+    layout: Layout = field(default_factory=Layout)
+    routers: tuple[str, ...] = (DEFAULT_ROUTER,)
+    host: Host = DEFAULT_HOST
+    grpc_port: GrpcPort = 0
+    advertise_host: Annotated[
+        str | None, Flag("How other hosts reach this one.", default_text="--host")
+    ] = None
+    ucx_devices: Annotated[
+        str | None, Flag("Network devices for UCX, such as mlx5_0:1; one for each rank, or shared.")
+    ] = None
+    host_ranks: Annotated[
+        int | None,
+        Flag(
+            "Ranks, of all workers, that share this host's cores and memory.",
+            min=1,
+            default_text="this worker's",
+        ),
+    ] = None
+    # Where this worker says that it is busy, among CPU workers that lend each other cores.
+    busy_flag: Annotated[str | None, Flag(is_hidden=True)] = None
+    engine: EngineConfig = EngineConfig()
+    runtime: RuntimeConfig = RuntimeConfig()
+    security: Security = Security()
+    timeouts: Timeouts = Timeouts()
+
+
+@dataclass(frozen=True)
+class RouterConfig:
+    """Everything that `run_router` needs."""
+
+    host: Host = DEFAULT_HOST
+    grpc_port: GrpcPort = DEFAULT_GRPC_PORT
+    wait_for_workers: Annotated[
+        int, Flag("Report healthy only once this many workers have joined.", min=0)
+    ] = 0
+    # A second port, on loopback and without TLS, for the services that `up` starts.
+    inner_port: Annotated[int | None, Flag(is_hidden=True)] = None
+    routing: RoutingConfig = RoutingConfig()
+    security: Security = Security()
+    timeouts: Timeouts = Timeouts()
+
+
+@dataclass(frozen=True)
+class GatewayConfig:
+    """Everything that `run_gateway` needs."""
+
+    routers: tuple[str, ...] = (DEFAULT_ROUTER,)
+    host: Host = DEFAULT_HOST
+    port: Port = DEFAULT_PORT
+    security: Security = Security()
+    timeouts: Timeouts = Timeouts()

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from splitserve.errors import UserError
-from splitserve.jsonfile import read_text
+from splitserve.text.jsonfile import read_text
 
 TRACE_BLOCK_TOKENS = 512
 

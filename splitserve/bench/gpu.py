@@ -11,10 +11,9 @@ from collections.abc import Callable
 import torch
 
 from splitserve.bench.gpu_cases import Case, R1Cases, relative_error
-from splitserve.executor.graphs import capture_on
-from splitserve.kernels.fp8 import FP8
+from splitserve.kernels.formats.fp8_matrix import FP8
 from splitserve.kernels.gpu.local import IS_INTERPRETED, local_kernels
-from splitserve.kernels.reference import ReferenceKernels
+from splitserve.kernels.reference.kernels import ReferenceKernels
 
 # Of the result's norm. Both sides round to bfloat16, whose step is 2^-8, at other places. In FP8,
 # that moves a few inputs of a second product by a step of 2^-4.
@@ -31,7 +30,7 @@ def seconds(work: Callable[[], object], as_graph: bool = True) -> float:
     def run() -> None:
         work()
 
-    replay = capture_on(torch.device("cuda", 0))(run) if as_graph else run
+    replay = local_kernels(torch.bfloat16).runtime.capture(run) if as_graph else run
     evicting, times = torch.zeros(128 << 20, device="cuda"), []
     for _ in range(9 if as_graph else 3):
         start_mark, end_mark = (torch.cuda.Event(enable_timing=True) for _ in "se")

@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from splitserve.engine.sequence import Chunk
+from splitserve.engine.step import Chunk
 from splitserve.executor.batches import make_attention_metadata
-from splitserve.kernels.formats import FP8_BLOCK, ceil_div
-from splitserve.kernels.fp8 import FP8, Fp8Matrix, Matrix, encode_entries
+from splitserve.kernels.formats.fp8 import FP8_BLOCK
+from splitserve.kernels.formats.fp8_matrix import FP8, Fp8Matrix, encode_entries
+from splitserve.kernels.formats.matrix import Matrix
 from splitserve.kernels.gate import Gate
-from splitserve.kernels.gpu.backend import TritonKernels
+from splitserve.kernels.gpu.kernels import TritonKernels
 from splitserve.kernels.interface import AttentionMetadata, Kernels
+from splitserve.kernels.sizes import ceil_div
 from splitserve.kvcache.blocks import blocks_for
 
 _BLOCK = 16

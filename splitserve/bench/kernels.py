@@ -11,19 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from splitserve.checkpoint.weights import WeightReader
 from splitserve.engine.sampling_params import SampleRequest, SamplingParams
-from splitserve.engine.sequence import Chunk
+from splitserve.engine.step import Chunk
 from splitserve.executor.runner import ModelRunner
 from splitserve.kernels.cpu import library
-from splitserve.kernels.cpu.backend import CpuKernels, PackedWeight
-from splitserve.kernels.cpu.memory import allocate
+from splitserve.kernels.cpu.kernels import CpuKernels, PackedWeight
 from splitserve.kernels.interface import Kernels
-from splitserve.kernels.reference import ReferenceKernels
+from splitserve.kernels.memory import allocate_huge_pages
+from splitserve.kernels.reference.kernels import ReferenceKernels
 from splitserve.kvcache.blocks import blocks_for
 from splitserve.kvcache.storage import KvCache
 from splitserve.models.build import whole_model
 from splitserve.models.config import ModelConfig
+from splitserve.models.weight_reader import WeightReader
 
 BLOCK_SIZE = 16
 
@@ -124,9 +124,12 @@ def _chunks(workload: Workload, vocabulary: int, source: random.Random) -> list[
 def _runner(config: ModelConfig, kernels: Kernels[Any], read: WeightReader) -> ModelRunner:
     blocks = max(w.sequences * blocks_for(w.context + w.new_tokens, BLOCK_SIZE) for w in WORKLOADS)
     cache = KvCache(
-        config.cache_spec("bfloat16", BLOCK_SIZE), range(config.num_hidden_layers), blocks
+        config.cache_spec("bfloat16", BLOCK_SIZE),
+        range(config.num_hidden_layers),
+        blocks,
+        kernels.runtime.allocate,
     )
-    cache.memory.view(torch.bfloat16).normal_()
+    cache.region.view(torch.bfloat16).normal_()
     return ModelRunner(whole_model(config, kernels, read, config.context_length(None)), cache)
 
 
@@ -144,7 +147,7 @@ def measure(
     }
     runners = {name: _runner(config, kernels, read) for name, kernels in backends.items()}
     c = library.load(instruction_set)
-    memory = allocate(1 << 30).fill_(1)
+    memory = allocate_huge_pages(1 << 30).fill_(1)
     source = random.Random(0)
     bandwidths, peaks = [], []
     steps: dict[tuple[str, str], list[float]] = defaultdict(list)

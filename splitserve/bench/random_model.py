@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from splitserve.checkpoint.weights import WeightReader
 from splitserve.models.config import ModelConfig, RopeConfig
 from splitserve.models.deepseek_v3.config import DeepseekV3Config
 from splitserve.models.tensors import expected_tensors
+from splitserve.models.weight_reader import WeightReader
 
 BENCH_CONFIG = DeepseekV3Config(
     model_type="deepseek_v3",

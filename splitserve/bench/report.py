@@ -13,7 +13,7 @@ from rich.text import Text
 
 from splitserve.bench.load import Outcome
 from splitserve.errors import UserError
-from splitserve.jsonfile import read_json_object
+from splitserve.text.jsonfile import read_json_object
 
 FORMAT_VERSION = 1
 LATENCIES = {

@@ -8,9 +8,9 @@ import tracemalloc
 from collections import OrderedDict
 
 from splitserve.bench.datasets import TRACE_BLOCK_TOKENS, Arrival
+from splitserve.config import RoutingPolicyName
 from splitserve.kvcache.blocks import HASH_BYTES, BlockHashes
 from splitserve.router.placement import Placement, Placer
-from splitserve.router.policy import PolicyName
 from splitserve.router.store import Member, MemoryStore
 from splitserve.v1.common_pb2 import BlockCounts
 from splitserve.v1.registry_pb2 import ROLE_DECODE, ROLE_PREFILL, ReplicaInfo, ReplicaLoad, Role
@@ -75,7 +75,7 @@ def pooled_hits(trace: list[Arrival], capacity: int) -> int:
 
 
 def replay(
-    trace: list[Arrival], policy: PolicyName, workers: int, capacity: int, utilization: float
+    trace: list[Arrival], policy: RoutingPolicyName, workers: int, capacity: int, utilization: float
 ) -> dict[str, float]:
     """Simulated prefill workers, as fast as makes them this busy with a pooled cache's misses."""
     total, pooled = sum(len(a.blocks) for a in trace), pooled_hits(trace, workers * capacity)

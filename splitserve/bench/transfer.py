@@ -62,7 +62,7 @@ def measure(blocks: int, block_bytes: int, rounds: int) -> dict[str, float]:
     total, kinds = blocks * _POOL_FACTOR, ["ucx"] * bool(nixl_package()) + ["tcp"]
     source = _filled(total, block_bytes)
     pool, random = torch.ones_like(source), np.random.default_rng(1)
-    kernels = select_kernels("auto", torch.float32, 1)
+    kernels = select_kernels("auto", "float32", 1)
 
     def copy(spans: Spans) -> None:
         for theirs, ours, size in spans.tolist():

@@ -10,24 +10,22 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from splitserve.errors import UserError
-from splitserve.jsonfile import read_json_object
-from splitserve.kernels.formats import FP4_BLOCK, FP8_BLOCK, ceil_div
+from splitserve.kernels.formats.base import Shape, StoredForm, WeightFormat
+from splitserve.kernels.formats.plain import PLAIN_FORMATS
+from splitserve.kernels.formats.registry import QUANTISED_FORMATS, config_fields
 from splitserve.models.config import ModelConfig
 from splitserve.models.registry import read_config
-from splitserve.models.tensors import expected_tensors, is_table, may_be_fp4, may_be_fp8
+from splitserve.models.tensors import expected_tensors, is_routed_expert, is_table, may_be_quantised
+from splitserve.text.jsonfile import read_json_object
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 
-_FLOAT_TYPES = ("BF16", "F16", "F32")
-_FP8, _FP4_PAIRS, _EXPONENTS = "F8_E4M3", ("I8", "U8"), ("F8_E8M0", "U8")
 _FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
 _HASH_WHOLE_BELOW = 4 << 30
 _SAMPLE_BYTES = 4096
 _READ_BYTES = 1 << 20
 _REMEDY = "Download or copy the checkpoint again."
-
-_Forms = dict[str, tuple[tuple[int, ...], tuple[str, ...]]]
 
 
 @dataclass(frozen=True)
@@ -44,6 +42,8 @@ class Checkpoint:
     folder: Path
     config: ModelConfig
     tensors: dict[str, StoredTensor]  # only those that the model reads
+    # The format of each quantised matrix.
+    formats: dict[str, WeightFormat]
 
     @property
     def size(self) -> int:
@@ -72,9 +72,17 @@ class Checkpoint:
 def open_checkpoint(folder: Path, config: ModelConfig | None = None) -> Checkpoint:
     config = config or read_config(folder / "config.json")
     stored = dict(_by_our_names(folder, config))
-    expected: _Forms = {}
+    expected: dict[str, StoredForm] = {}
+    formats = {}
     for name, shape in expected_tensors(config).items():
-        expected |= _forms(name, shape, stored[name].dtype if name in stored else "")
+        weight_format = _quantised_format(name, shape, stored.get(name))
+        if weight_format:
+            formats[name] = weight_format
+            expected |= weight_format.stored_forms(name, shape)
+        elif is_table(name):
+            expected[name] = StoredForm(shape, ("I32", "I64"))
+        else:
+            expected |= PLAIN_FORMATS["bfloat16"].stored_forms(name, shape)
     if missing := [name for name in expected if name not in stored]:
         more = f" and {len(missing) - 1} more tensors" if len(missing) > 1 else ""
         raise UserError(f"{folder} is incomplete: it lacks {missing[0]}{more}. {_REMEDY}")
@@ -88,29 +96,28 @@ def open_checkpoint(folder: Path, config: ModelConfig | None = None) -> Checkpoi
         if tensor.dtype not in types:
             raise UserError(
                 f"{tensor.file} holds {name} as {tensor.dtype}; the supported types are "
-                f"{', '.join(types)} and, for projections, {_FP8}."
+                f"{', '.join(types)} and, for projections, F8_E4M3."
             )
     # The files know their own types and layers better than the config does.
     has_mtp = f"model.layers.{config.num_hidden_layers}.eh_proj.weight" in stored
     config = replace(
         config,
         dtype="bfloat16" if stored["model.embed_tokens.weight"].dtype == "BF16" else "float32",
-        is_fp8=any(types == (_FP8,) for _, types in expected.values()),
-        has_fp4_experts=any(types == _FP4_PAIRS for _, types in expected.values()),
+        **config_fields(formats.values()),
         num_nextn_predict_layers=config.num_nextn_predict_layers * has_mtp,
     )
-    return Checkpoint(folder, config, {name: stored[name] for name in expected})
+    return Checkpoint(folder, config, {name: stored[name] for name in expected}, formats)
 
 
-def _forms(name: str, shape: tuple[int, ...], dtype: str) -> _Forms:
-    """The shapes and types that a tensor stored as `dtype`, and any scales of it, must have."""
-    if dtype == _FP8 and may_be_fp8(name):
-        blocks = tuple(ceil_div(size, FP8_BLOCK) for size in shape)
-        return {name: (shape, (_FP8,)), f"{name}_scale_inv": (blocks, _FLOAT_TYPES + _EXPONENTS)}
-    if dtype in _FP4_PAIRS and may_be_fp4(name) and shape[1] % FP4_BLOCK == 0:
-        pairs, runs = ((shape[0], shape[1] // run) for run in (2, FP4_BLOCK))
-        return {name: (pairs, _FP4_PAIRS), f"{name}_scale_inv": (runs, _EXPONENTS)}
-    return {name: (shape, ("I32", "I64") if is_table(name) else _FLOAT_TYPES)}
+def _quantised_format(name: str, shape: Shape, tensor: StoredTensor | None) -> WeightFormat | None:
+    """The quantised format that a tensor is stored in, among those that are allowed for it."""
+    if tensor is None or not may_be_quantised(name):
+        return None
+    for weight_format in QUANTISED_FORMATS.values():
+        is_allowed = is_routed_expert(name) or not weight_format.is_for_experts_only
+        if is_allowed and weight_format.recognises(tensor.dtype, shape):
+            return weight_format
+    return None
 
 
 def _by_our_names(folder: Path, config: ModelConfig) -> Iterator[tuple[str, StoredTensor]]:

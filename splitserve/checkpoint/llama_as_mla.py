@@ -15,9 +15,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from splitserve.checkpoint.folder import SINGLE_FILE, read_header
-from splitserve.jsonfile import read_json_object
 from splitserve.models.deepseek_v3.config import LATENT_NORM_EPS
 from splitserve.text.files import TEXT_FILES
+from splitserve.text.jsonfile import read_json_object
 
 # A latent this small leaves only eps under the norm's root, which makes the norm a fixed scale.
 _SHRINK = 2.0**-30

@@ -1,19 +1,16 @@
 """Reads the parts of a checkpoint's tensors that a rank needs."""
 
 import mmap
-from abc import ABC, abstractmethod
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from splitserve.checkpoint.folder import Checkpoint
-from splitserve.kernels.fp4 import Fp4Matrix, from_exponents
-from splitserve.kernels.fp8 import FP8, Fp8Matrix, Matrix
+from splitserve.kernels.formats.base import WeightFormat
+from splitserve.kernels.formats.fp8_matrix import FP8
+from splitserve.models.weight_reader import WeightReader
 
-Progress = Callable[[float], None]  # given the finished fraction
-
-_TYPES = {
+TORCH_TYPES = {
     "BF16": torch.bfloat16,
     "F16": torch.float16,
     "F32": torch.float32,
@@ -26,43 +23,15 @@ _TYPES = {
 }
 
 
-class WeightReader(ABC):
-    """Matrices may be views of mapped files: whoever keeps one must copy it."""
-
-    @abstractmethod
-    def _tensor(self, name: str) -> Tensor: ...
-
-    def vector(self, name: str) -> Tensor:
-        return self._tensor(name).float().clone()
-
-    def matrix(
-        self,
-        name: str,
-        rows: range | None = None,
-        columns: range | None = None,
-        transposed: bool = False,
-    ) -> Matrix:
-        """`rows` and `columns` count in the stored matrix. Only their bytes are touched."""
-        values = self._tensor(name)
-        if values.dtype == torch.uint8:
-            whole = Fp4Matrix(values, self._tensor(f"{name}_scale_inv"))
-            return whole.cut(rows or range(whole.shape[0]), columns or range(whole.shape[1]))
-        rows, columns = rows or range(values.shape[0]), columns or range(values.shape[1])
-        if values.dtype != FP8:
-            piece = values[rows.start : rows.stop, columns.start : columns.stop]
-            return piece.T if transposed else piece
-        scales = self._tensor(f"{name}_scale_inv")  # multiplies, whatever its name says
-        scales = from_exponents(scales) if scales.dtype == torch.uint8 else scales
-        if transposed:
-            return Fp8Matrix.cut(values.T, scales.T, columns, rows)
-        return Fp8Matrix.cut(values, scales, rows, columns)
-
-
 class CheckpointReader(WeightReader):
     """Each tensor has a mapping of its own, so its pages leave this process when it is dropped."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._stored = checkpoint.tensors
+        self._formats = checkpoint.formats
+
+    def _format(self, name: str) -> WeightFormat:
+        return self._formats.get(name) or super()._format(name)
 
     def _tensor(self, name: str) -> Tensor:
         stored = self._stored[name]
@@ -74,6 +43,6 @@ class CheckpointReader(WeightReader):
                 access=mmap.ACCESS_COPY,
                 offset=stored.start - skipped,
             )
-        return torch.frombuffer(pages, dtype=_TYPES[stored.dtype], offset=skipped).view(
+        return torch.frombuffer(pages, dtype=TORCH_TYPES[stored.dtype], offset=skipped).view(
             stored.shape
         )

@@ -9,17 +9,18 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from splitserve.cli import flags
+from splitserve.config import DEFAULT_ROUTER, ApiKey, CaCerts, Security
 from splitserve.errors import UserError
-from splitserve.rpc.security import Security
 
 
+@flags.with_flag_groups
 def chat(
     prompt: Annotated[str | None, Argument(help="Without it, a conversation.")] = None,
-    router: Annotated[str, Option(help="The router's HOST:PORT.")] = flags.DEFAULT_ROUTER,
+    router: Annotated[str, Option(help="The router's HOST:PORT.")] = DEFAULT_ROUTER,
     system: Annotated[str | None, Option(help="A system message.")] = None,
     temperature: Annotated[float, Option(help="0 is greedy.")] = 0.6,
-    api_key: flags.ApiKey = None,
-    ssl_ca_certs: flags.CaCerts = None,
+    api_key: ApiKey = None,
+    ssl_ca_certs: CaCerts = None,
     max_tokens: Annotated[
         int | None, Option(min=1, max=2**31 - 1, show_default="the rest of the context")
     ] = None,

@@ -8,16 +8,17 @@ from rich.text import Text
 from typer import Option
 
 from splitserve.cli import flags
-from splitserve.worker.settings import TransportName
+from splitserve.config import KernelCache, TransportName
 
 _STYLES = {"ok": "green", "note": "yellow", "fault": "red"}
 
 
+@flags.with_flag_groups
 def doctor(
     devices: Annotated[str | None, Option(help="GPUs, such as 0,1, or cpu.")] = None,
     transport: Annotated[TransportName, Option(help="The one that workers will use.")] = "auto",
     ucx_devices: Annotated[str | None, Option(help="Network devices for UCX.")] = None,
-    kernel_cache: flags.KernelCache = None,
+    kernel_cache: KernelCache = None,
     redis: Annotated[str | None, Option(help="A URL to check.")] = None,
 ) -> None:
     """Check devices, UCX, collectives, the kernel cache and Redis. Fails if any has a fault."""

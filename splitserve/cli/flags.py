@@ -1,44 +1,31 @@
-"""Flags that several commands share."""
+"""Turns the settings of `config` into flags, and declares those that only commands have."""
 
 import functools
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, fields, is_dataclass
 from decimal import Decimal
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args, get_origin
 
 from typer import Argument, BadParameter, Option
 
-from splitserve.config import CacheDTypeChoice, DraftChoice, DTypeChoice, EngineConfig
+from splitserve.config import DEFAULT_ROUTER, DEFAULT_URL, ApiKey, CaCerts, Flag
 from splitserve.errors import UserError
-from splitserve.router.policy import PolicyName
-from splitserve.rpc.security import Security
-from splitserve.telemetry.logs import LogFormat, set_up_logging
-from splitserve.worker.settings import KernelChoice, TransportName
+from splitserve.telemetry.logs import LogFormat
 
-DEFAULT_HOST = "127.0.0.1"
-DEFAULT_PORT = 8000
-DEFAULT_GRPC_PORT = 50051
-DEFAULT_ROUTER = f"{DEFAULT_HOST}:{DEFAULT_GRPC_PORT}"
-DEFAULT_URL = f"http://{DEFAULT_HOST}:{DEFAULT_PORT}"
+Command = Callable[..., None]
 
 Model = Annotated[
     str | None, Argument(help="A Hugging Face name or a folder. Without it, the demo model.")
 ]
-Host = Annotated[str, Option(help="The address to listen on.")]
-Port = Annotated[int, Option(min=0, max=65535, help="The HTTP port; 0 picks a free one.")]
-GrpcPort = Annotated[int, Option(min=0, max=65535, help="The gRPC port; 0 picks a free one.")]
 Routers = Annotated[
     list[str] | None,
     Option(help="A router's HOST:PORT. Repeat it, or use commas.", show_default=DEFAULT_ROUTER),
 ]
-KernelCache = Annotated[
-    Path | None, Option(help="A folder for compiled GPU kernels.", show_default="under /var/tmp")
-]
 AsJson = Annotated[bool, Option("--json", help="Print JSON instead of tables.")]
 LauncherFd = Annotated[int | None, Option(hidden=True)]
+LogFormatFlag = Annotated[LogFormat, Option(help="json is one object a line.")]
 
 
 def parse_count(text: str | int) -> int:
@@ -50,128 +37,8 @@ def parse_count(text: str | int) -> int:
     return value
 
 
-def _tokens(text: str, **settings: Any) -> Any:
-    return _memory(text, parser=parse_count, metavar="COUNT", **settings)
-
-
-def _secure(text: str) -> Any:
-    return Option(help=text, rich_help_panel="Security")
-
-
 def _vllm(text: str, *names: str, **settings: Any) -> Any:
     return Option(*names, help=text, rich_help_panel="As in vLLM", **settings)
-
-
-def _engine(text: str, **settings: Any) -> Any:
-    return Option(help=text, rich_help_panel="Engine", **settings)
-
-
-def _memory(text: str, **settings: Any) -> Any:
-    return Option(help=text, rich_help_panel="Memory", **settings)
-
-
-@dataclass(frozen=True)
-class MemoryFlags:
-    dtype: Annotated[DTypeChoice, _memory("The weights' type; auto is as stored.")] = "auto"
-    kv_cache_dtype: Annotated[CacheDTypeChoice, _memory("The cache's type; auto is --dtype.")] = (
-        "auto"
-    )
-    kv_cache_tokens: Annotated[
-        int | None, _tokens("Cache size for each cluster.", show_default="from free memory")
-    ] = None
-    block_size: Annotated[int, _memory("Tokens in a cache block.", min=1, max=1024)] = 16
-    max_model_len: Annotated[
-        int | None,
-        _tokens("Most tokens in a prompt and its answer.", show_default="the model's"),
-    ] = None
-    max_num_seqs: Annotated[int, _memory("Most sequences running at once.", min=1)] = 256
-    max_num_batched_tokens: Annotated[int, _tokens("Most tokens in one step.")] = 1024
-    redundant_experts: Annotated[
-        int, _memory("Extra copies of the busiest experts, in each layer.", min=0)
-    ] = 0
-    gpu_memory_utilization: Annotated[
-        float, _memory("The share of a GPU's memory to use.", min=0.01, max=1)
-    ] = 0.9
-    enforce_eager: Annotated[
-        bool, Option("--enforce-eager", help="Replay no recorded steps.", rich_help_panel="Memory")
-    ] = False
-    speculative_tokens: Annotated[
-        int, _engine("Tokens to draft for each step. Give prefill the same.", min=0, max=16)
-    ] = 0
-    speculative_method: Annotated[
-        DraftChoice, _engine("auto drafts with the MTP layer if there is one, else by lookup.")
-    ] = "auto"
-
-    def engine_config(self) -> EngineConfig:
-        if 1 in (self.kv_cache_tokens, self.max_model_len):
-            raise UserError("--kv-cache-tokens and --max-model-len must be at least 2.")
-        return EngineConfig(**vars(self))
-
-
-@dataclass(frozen=True)
-class EngineFlags:
-    expert_load: Annotated[
-        Path | None, _engine("Counts from `splitserve expert-load`, to place experts by.")
-    ] = None
-    rank_timeout: Annotated[
-        float, _engine("Seconds in one layer after which a rank counts as hung.", min=1)
-    ] = 60
-    local_prefill_tokens: Annotated[
-        int, _engine("Decode prefills by itself below this many uncached tokens.", min=0)
-    ] = 16
-    transport: Annotated[
-        TransportName, _engine("What carries cache blocks; auto is UCX if it is installed.")
-    ] = "auto"
-    kernels: Annotated[
-        KernelChoice,
-        _engine("reference is plain torch; triton on a CPU is interpreted. Both are slow."),
-    ] = "auto"
-    kernel_cache: KernelCache = None
-    devices: Annotated[
-        str | None, _engine("GPUs, such as 0,1,2,3, or cpu.", show_default="the visible GPUs")
-    ] = None
-    threads: Annotated[
-        int | None,
-        _engine("CPU threads for each rank.", min=1, max=1024, show_default="a share of the cores"),
-    ] = None
-
-
-@dataclass(frozen=True)
-class RouterFlags:
-    served_model_name: Annotated[
-        str | None, Option(help="The model's name in the API.", show_default="MODEL")
-    ] = None
-    chat_template: Annotated[
-        str | None, Option(help="A Jinja file, or a template itself, to replace the model's.")
-    ] = None
-    routing_policy: Annotated[PolicyName, Option(help="How workers are chosen.")] = "cache-aware"
-    redis: Annotated[
-        str | None,
-        Option(help="A URL, such as redis://host:6379, that routers share state through."),
-    ] = None
-    redis_namespace: Annotated[str, Option(help="Keeps clusters on one Redis apart.")] = "default"
-    max_queued_requests: Annotated[
-        int, Option(min=1, help="Requests that may wait for a first token; more get 429.")
-    ] = 2048
-    stall_timeout: Annotated[
-        float, Option(min=1, help="Seconds without a token after which a request fails.")
-    ] = 600
-
-
-ApiKey = Annotated[str | None, _secure("The key that clients show, as a bearer token.")]
-CaCerts = Annotated[Path | None, _secure("Call with TLS, trusting the certificates in this file.")]
-
-
-@dataclass(frozen=True)
-class ServiceFlags:
-    secret: Annotated[str | None, _secure("The key that the services show each other.")] = None
-    ssl_certfile: Annotated[Path | None, _secure("Listen with TLS, with this certificate.")] = None
-    ssl_keyfile: Annotated[Path | None, _secure("The certificate's private key.")] = None
-    log_format: Annotated[LogFormat, Option(help="json is one object a line.")] = "text"
-
-    def start(self, name: str, api_key: str | None, ca_certs: Path | None) -> Security:
-        set_up_logging(name, self.log_format)
-        return Security(api_key, self.secret, self.ssl_certfile, self.ssl_keyfile, ca_certs)
 
 
 @dataclass(frozen=True)
@@ -215,31 +82,83 @@ class VllmFlags:
         return ",".join(terms if self.enable_expert_parallel else [*terms, "ep=1"])
 
 
-def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows each field of a command's dataclass parameters to Typer as a flag of its own."""
-    declared = inspect.signature(command).parameters.values()
-    groups: dict[str, Any] = {p.name: p.annotation for p in declared if is_dataclass(p.annotation)}
-    flat = [p for p in declared if p.name not in groups]
-    for group in groups.values():
-        flat += inspect.signature(group).parameters.values()
+def with_flag_groups(command: Command, without: Collection[str] = ()) -> Command:
+    """Shows Typer a flag for each annotated field of a command's dataclass parameters.
+
+    Nested dataclasses count too. Other fields, and those named in `without`, keep their defaults.
+    """
+    declared = list(inspect.signature(command).parameters.values())
+    flat = [_for_typer(parameter) for parameter in _flatten(declared, without)]
 
     @functools.wraps(command)
     def grouped(**values: Any) -> None:
-        for name, group in groups.items():
-            values[name] = group(**{field.name: values.pop(field.name) for field in fields(group)})
-        command(**values)
+        command(**_regroup(declared, values))
 
     grouped.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
-    grouped.__annotations__ = {p.name: p.annotation for p in flat}
+    grouped.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
     return grouped
 
 
-def as_arguments(flags: MemoryFlags | EngineFlags | RouterFlags) -> list[str]:
-    return [
-        f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
-        for name, value in vars(flags).items()
-        if value is not None and value is not False
-    ]
+def _fields_of(group: Any) -> list[inspect.Parameter]:
+    return list(inspect.signature(group).parameters.values())
+
+
+def _flatten(
+    parameters: list[inspect.Parameter], without: Collection[str]
+) -> Iterator[inspect.Parameter]:
+    for parameter in parameters:
+        if is_dataclass(parameter.annotation):
+            yield from _flatten(_fields_of(parameter.annotation), without)
+        elif get_origin(parameter.annotation) is Annotated and parameter.name not in without:
+            yield parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+
+
+def _regroup(parameters: list[inspect.Parameter], values: dict[str, Any]) -> dict[str, Any]:
+    """The inverse of `_flatten`: gives each parameter its value, building the dataclasses."""
+    arguments = {}
+    for parameter in parameters:
+        kind = parameter.annotation
+        if is_dataclass(kind) and isinstance(kind, type):
+            arguments[parameter.name] = kind(**_regroup(_fields_of(kind), values))
+        elif get_origin(kind) is Annotated and parameter.name in values:
+            arguments[parameter.name] = values[parameter.name]
+    return arguments
+
+
+def _for_typer(parameter: inspect.Parameter) -> inspect.Parameter:
+    kind, flag = get_args(parameter.annotation)
+    if not isinstance(flag, Flag):
+        return parameter
+    # Naming a boolean's flag keeps Typer from adding a --no- form of it.
+    names = [flag_name(parameter.name)] if kind is bool else []
+    option = Option(
+        *names,
+        help=flag.help,
+        rich_help_panel=flag.panel,
+        min=flag.min,
+        max=flag.max,
+        show_default=flag.default_text or True,
+        hidden=flag.is_hidden,
+        parser=parse_count if flag.is_count else None,
+        metavar="COUNT" if flag.is_count else None,
+    )
+    return parameter.replace(annotation=Annotated[kind, option])
+
+
+def flag_name(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def as_arguments(settings: Any) -> list[str]:
+    """The flags that give a child process the same group of settings."""
+    arguments = []
+    for field in fields(settings):
+        value = getattr(settings, field.name)
+        if value is True:
+            arguments.append(flag_name(field.name))
+        elif value is not None and value is not False:
+            arguments.append(f"{flag_name(field.name)}={value}")
+    return arguments
 
 
 def router_addresses(given: list[str] | None) -> tuple[str, ...]:

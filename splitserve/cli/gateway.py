@@ -1,25 +1,25 @@
 """`splitserve gateway`."""
 
-import functools
+from dataclasses import replace
+from functools import partial
 
 from splitserve.cli import flags
+from splitserve.config import GatewayConfig
+from splitserve.telemetry.logs import set_up_logging
 
 
 @flags.with_flag_groups
 def gateway(
-    service: flags.ServiceFlags,
+    config: GatewayConfig,
     router: flags.Routers = None,
-    host: flags.Host = flags.DEFAULT_HOST,
-    port: flags.Port = flags.DEFAULT_PORT,
-    api_key: flags.ApiKey = None,
-    ssl_ca_certs: flags.CaCerts = None,
+    log_format: flags.LogFormatFlag = "text",
     launcher_fd: flags.LauncherFd = None,
 ) -> None:
     """Run a gateway: the OpenAI-compatible HTTP API in front of the routers."""
-    routers = flags.router_addresses(router)
-    security = service.start("gateway", api_key, ssl_ca_certs)
+    config = replace(config, routers=flags.router_addresses(router))
+    set_up_logging("gateway", log_format)
 
-    from splitserve.gateway.app import serve_gateway
+    from splitserve.gateway.app import run_gateway
     from splitserve.launch.process import run_service
 
-    run_service(functools.partial(serve_gateway, host, port, routers, security), launcher_fd)
+    run_service(partial(run_gateway, config), launcher_fd)

@@ -8,8 +8,8 @@ import urllib.request
 from typing import Any
 
 from splitserve.cli.flags import GatewayFlags
+from splitserve.config import Security
 from splitserve.errors import UserError
-from splitserve.rpc.security import Security
 
 
 def ask_gateway(

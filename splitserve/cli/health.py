@@ -7,15 +7,16 @@ from typer import Argument
 
 from splitserve.cli import flags
 from splitserve.cli.gateway_client import ask_gateway
+from splitserve.config import DEFAULT_URL, CaCerts, Security, Timeouts
 from splitserve.errors import UserError
-from splitserve.rpc.security import Security
 
 
+@flags.with_flag_groups
 def health(
     address: Annotated[
         str, Argument(help="A gateway's URL, or a router's or worker's HOST:PORT.")
-    ] = flags.DEFAULT_URL,
-    ssl_ca_certs: flags.CaCerts = None,
+    ] = DEFAULT_URL,
+    ssl_ca_certs: CaCerts = None,
 ) -> None:
     """Exit with 0 if a service is ready. For containers' health checks."""
     if "://" in address:
@@ -26,7 +27,7 @@ def health(
 
 
 async def _ask(address: str, security: Security) -> bool | None:
-    from splitserve.rpc.server import is_serving, open_channel
+    from splitserve.rpc.channels import is_serving, open_channel
 
-    async with open_channel(address, security) as channel:
+    async with open_channel(address, security, Timeouts()) as channel:
         return await is_serving(channel)

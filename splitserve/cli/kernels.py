@@ -11,9 +11,10 @@ from rich.progress import track
 from rich.table import Table
 from typer import Argument, Option
 
-from splitserve.cli import flags
-from splitserve.cli.flags import MemoryFlags, with_flag_groups
+from splitserve.cli.flags import with_flag_groups
+from splitserve.config import EngineConfig, KernelCache
 from splitserve.errors import UserError
+from splitserve.kernels.gpu.backend import TritonBackend
 from splitserve.kernels.gpu.targets import TARGETS, find_target
 from splitserve.layout import Layout, RankCoords
 
@@ -25,9 +26,9 @@ app = typer.Typer(help="Work with the GPU kernels.")
 def compile_kernels(
     model: Annotated[str, Argument(help="A Hugging Face name, a folder or a config file.")],
     target: Annotated[str, Option(help=f"One of {', '.join(TARGETS)}.")],
-    memory: MemoryFlags,
+    memory: EngineConfig,
     layout: Annotated[str, Option(help="The worker's layout.")] = "tp=1",
-    kernel_cache: flags.KernelCache = None,
+    kernel_cache: KernelCache = None,
     only: Annotated[str, Option(help="Compile only variants with this in their name.")] = "",
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
@@ -43,16 +44,19 @@ def compile_kernels(
     store = KernelStore(kernel_cache)
     os.environ["TRITON_INTERPRET"] = "0"
     try:
-        from splitserve.executor.variants import list_variants
+        from splitserve.executor.rehearsal import ModelRehearsal
         from splitserve.kernels.gpu.compiler import Compiler
+        from splitserve.kernels.gpu.loading import list_variants
     except ModuleNotFoundError as error:
         raise UserError(f"{error}. Install the version that the workers have.") from None
 
-    engine_config = memory.engine_config().for_worker("decode", on_gpus=True)
+    engine_config = TritonBackend(memory=0).with_defaults(memory)
     places = [RankCoords(sizes, rank) for rank in range(sizes.stage_ranks)]
     distinct = {(p.tp_index, p.rank % sizes.expert_slices): p for p in places}.values()
     listed = {
-        v: None for coords in distinct for v in list_variants(config, coords, engine_config, card)
+        v: None
+        for coords in distinct
+        for v in list_variants(card, ModelRehearsal(config, coords, engine_config))
     }
     variants = sorted((v for v in listed if only in v.name), key=lambda variant: variant.name)
     if not variants:

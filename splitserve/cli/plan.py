@@ -9,10 +9,13 @@ from rich.table import Table
 from rich.text import Text
 from typer import Argument, Option
 
-from splitserve.cli.flags import MemoryFlags, with_flag_groups
+from splitserve.cli.flags import with_flag_groups
+from splitserve.config import EngineConfig, Role
 from splitserve.errors import UserError
+from splitserve.kernels.sizes import readable
+from splitserve.kvcache.spec import FULL
 from splitserve.layout import Layout, RankCoords
-from splitserve.planner.devices import Device, parse_memory, readable
+from splitserve.planner.device_memory import parse_memory
 
 if TYPE_CHECKING:
     from splitserve.planner.plan import Plan
@@ -25,7 +28,7 @@ _BAR_PARTS = {"weights": ("█", "blue"), "buffers": ("▒", "yellow"), "cache":
 def plan(
     model: Annotated[str, Argument(help="A Hugging Face name, a folder or a config file.")],
     device_memory: Annotated[str, Option(help="For each rank: a size such as 141GiB, or H200.")],
-    memory: MemoryFlags,
+    memory: EngineConfig,
     prefill: Annotated[list[str] | None, Option(help="A prefill cluster's layout.")] = None,
     decode: Annotated[list[str] | None, Option(help="A decode cluster's layout.")] = None,
     devices: Annotated[Literal["gpu", "cpu"], Option(help="What the ranks compute on.")] = "gpu",
@@ -33,6 +36,7 @@ def plan(
 ) -> None:
     """Show each rank's memory under a layout, from the config alone. Fails if it does not fit."""
     from splitserve.checkpoint.hub import find_config
+    from splitserve.kernels.select import backend_to_plan_for
     from splitserve.models.registry import read_config
     from splitserve.models.tensors import count_parameters
     from splitserve.planner.advice import refusal
@@ -42,21 +46,23 @@ def plan(
         prefill = decode = ["tp=1"]
     if prefill == ["none"]:
         decode = decode or ["tp=1"]
-    clusters = [("prefill", Layout.parse(text)) for text in prefill or [] if text != "none"]
+    clusters: list[tuple[Role, Layout]] = [
+        ("prefill", Layout.parse(text)) for text in prefill or [] if text != "none"
+    ]
     clusters += [("decode", Layout.parse(text)) for text in decode or []]
-    device = Device(parse_memory(device_memory), devices == "gpu")
+    backend = backend_to_plan_for(devices, parse_memory(device_memory))
     config = read_config(find_config(model))
     plans, problems = [], []
     for role, layout in clusters:
-        engine_config = memory.engine_config().for_worker(role, device.is_gpu)
+        engine_config = backend.with_defaults(memory.for_role(role))
         if not (problem := why_illegal(config, layout)):
-            plans.append((role, make_plan(config, layout, engine_config, device)))
+            plans.append((role, make_plan(config, layout, engine_config, backend)))
             problem = plans[-1][1].problem
         if problem:
-            problems.append(refusal(config, layout, engine_config, lambda _: device, problem))
+            problems.append(refusal(config, layout, engine_config, lambda _: backend, problem))
     problems = list(dict.fromkeys(problems))
-    spec = engine_config.with_drafting(config).cache_spec(
-        engine_config.cache_dtype(config), engine_config.block_size
+    spec = config.with_speculation(engine_config).cache_spec(
+        engine_config.cache_dtype(config.dtype), engine_config.block_size
     )
     report = {
         "parameters": count_parameters(config),
@@ -79,7 +85,7 @@ def _describe(role: str, plan: "Plan") -> dict[str, Any]:
     return {
         "role": role,
         "layout": str(plan.layout),
-        "kv_tokens": plan.blocks * plan.cache.block_size * plan.layout.dp,
+        "kv_tokens": plan.blocks[FULL] * plan.cache.block_size * plan.layout.dp,
         "redundant_experts": plan.footprint.redundant_experts,
         "ranks": [
             {
@@ -90,7 +96,7 @@ def _describe(role: str, plan: "Plan") -> dict[str, Any]:
                     RankCoords(plan.layout, index)
                 ),  # of the workspace
                 "communication_bytes": rank.communication_bytes,
-                "kv_bytes": rank.block_bytes * plan.blocks + rank.window_bytes,
+                "kv_bytes": rank.block_bytes * plan.blocks[FULL] + rank.window_bytes,
             }
             for index, rank in enumerate(plan.ranks)
         ],

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import repeat
 from pathlib import Path
 from typing import Annotated
@@ -17,22 +18,30 @@ from typing import Annotated
 from typer import Option
 
 from splitserve.cli import flags
-from splitserve.cli.flags import (
-    EngineFlags,
-    MemoryFlags,
-    RouterFlags,
-    as_arguments,
-    with_flag_groups,
+from splitserve.cli.flags import as_arguments, with_flag_groups
+from splitserve.config import (
+    DEFAULT_GRPC_PORT,
+    DEFAULT_HOST,
+    DEFAULT_PORT,
+    DEFAULT_ROUTER,
+    EngineConfig,
+    GrpcPort,
+    Port,
+    Role,
+    RoutingConfig,
+    RuntimeConfig,
+    Security,
+    Timeouts,
 )
-from splitserve.kernels.cpu.core_lending import make_seats
+from splitserve.config import Host as HostFlag
+from splitserve.kernels.cpu.core_lending import make_busy_flags
+from splitserve.kernels.gpu.devices import Gpu, assign_gpus, choose_gpus
 from splitserve.launch.launcher import Child, Launcher
 from splitserve.launch.progress import LoadingBars
 from splitserve.launch.restarts import keep_running
 from splitserve.layout import Layout
-from splitserve.rpc.lifecycle import DRAIN_SECONDS
 from splitserve.rpc.network import listen
-from splitserve.rpc.security import Security
-from splitserve.worker.gpus import Gpu, choose_gpus, deal
+from splitserve.telemetry.logs import set_up_logging
 
 _EXAMPLE = {
     "messages": [
@@ -47,18 +56,18 @@ _EXAMPLE = {
 }
 
 
-@with_flag_groups
+@partial(with_flag_groups, without=["ssl_ca_certs"])
 def up(
-    routing: RouterFlags,
-    memory: MemoryFlags,
-    engine: EngineFlags,
+    routing: RoutingConfig,
+    memory: EngineConfig,
+    engine: RuntimeConfig,
     vllm: flags.VllmFlags,
-    service: flags.ServiceFlags,
-    api_key: flags.ApiKey = None,
+    security: Security,
+    log_format: flags.LogFormatFlag = "text",
     model: flags.Model = None,
-    host: flags.Host = flags.DEFAULT_HOST,
-    port: flags.Port = flags.DEFAULT_PORT,
-    grpc_port: flags.GrpcPort = flags.DEFAULT_GRPC_PORT,
+    host: HostFlag = DEFAULT_HOST,
+    port: Port = DEFAULT_PORT,
+    grpc_port: GrpcPort = DEFAULT_GRPC_PORT,
     prefill: Annotated[
         list[str] | None,
         Option(help="A prefill cluster's layout, once for each; or none.", show_default="tp=1"),
@@ -71,29 +80,29 @@ def up(
     """Start a gateway, a router, prefill and decode on this machine. Ctrl-C stops them all."""
     from splitserve.checkpoint.find import find_model
     from splitserve.models.config import ModelConfig
-    from splitserve.worker.preflight import Host
+    from splitserve.worker.host import Host
 
+    given: dict[Role, list[str] | None] = {"prefill": prefill, "decode": decode}
     workers = [
         (role, Layout.parse(vllm.layout(text, f"--{role}")))
-        for role, texts in [("prefill", prefill), ("decode", decode)]
+        for role, texts in given.items()
         for text in texts or [""]
         if (role, text) != ("prefill", "none")
     ]
-    public = _pass_on(service.start("up", api_key, None), service.log_format, routing.redis)
+    set_up_logging("up", log_format)
+    public = _pass_on(security, log_format, routing.redis)
     with listen(host, port, "--port"), listen(host, grpc_port, "--grpc-port"):
         pass  # a busy port should not wait for a download
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
     ranks = [layout.ranks for _, layout in workers]
-    dealt = deal(choose_gpus(engine.devices, engine.kernels), ranks)
+    dealt = assign_gpus(choose_gpus(engine.devices, engine.kernels), ranks)
     shares = [_share(gpus, dealt, memory, engine) for gpus in dealt]
 
     def check_layouts(config: ModelConfig) -> None:
         for (role, layout), gpus, (own, _) in zip(workers, dealt, shares, strict=True):
-            machine = Host(sum(ranks), engine.threads, engine.kernels, gpus)
-            machine.plan(
-                config, layout, own.engine_config().for_worker(role, bool(gpus)), is_whole=True
-            )
+            machine = Host(sum(ranks), engine, gpus)
+            machine.plan(config, layout, own.for_role(role))
 
     check_layouts(find_model(model, check_layouts)[1].config)  # downloads once, for all workers
 
@@ -107,16 +116,20 @@ def up(
                 f"--wait-for-workers={len(workers)}",
                 *as_arguments(replace(routing, redis=None)),
                 *public,
-                *["--inner-port=0"] * bool(service.ssl_certfile),
+                *["--inner-port=0"] * bool(security.ssl_certfile),
             ],
         )
         launcher.wait_until_ready()
-        joining = f"--router={router.summary if service.ssl_certfile else router.address}"
+        joining = f"--router={router.summary if security.ssl_certfile else router.address}"
         gateway = launcher.start("gateway", [joining, f"--host={host}", f"--port={port}", *public])
         shared = [joining, f"--host-ranks={sum(ranks)}", *([] if model is None else ["--", model])]
         # The ranks of a larger worker wait for each other, so none could go faster by itself.
         lends = max(ranks) == 1 and engine.threads is None and sys.platform == "linux"
-        seats = [[f"--seat={seat}"] for seat in make_seats(len(ranks))] if lends else repeat([])
+        seats = (
+            [[f"--busy-flag={seat}"] for seat in make_busy_flags(len(ranks))]
+            if lends
+            else repeat([])
+        )
         started = [
             launcher.start(
                 role,
@@ -151,8 +164,8 @@ def _pass_on(security: Security, log_format: str, redis: str | None) -> list[str
 
 
 def _share(
-    gpus: list[Gpu], dealt: list[list[Gpu]], memory: MemoryFlags, engine: EngineFlags
-) -> tuple[MemoryFlags, EngineFlags]:
+    gpus: list[Gpu], dealt: list[list[Gpu]], memory: EngineConfig, engine: RuntimeConfig
+) -> tuple[EngineConfig, RuntimeConfig]:
     """One worker's flags. Workers that share a GPU divide its memory."""
     sharers = max((sum(gpu in others for others in dealt) for gpu in gpus), default=1)
     return (
@@ -173,7 +186,7 @@ def _serve(launcher: Launcher, gateway: Child, router: Child) -> None:
             if child.command == "gateway":  # it finishes its streams first
                 child.process.terminate()
                 with suppress(subprocess.TimeoutExpired):
-                    child.process.wait(DRAIN_SECONDS + 1)
+                    child.process.wait(Timeouts().drain + 1)
         raise KeyboardInterrupt
 
     signal.signal(signal.SIGTERM, wind_down)
@@ -185,7 +198,7 @@ def _port(child: Child) -> str:
 
 
 def _print_welcome(gateway: Child, router: Child, workers: list[Child]) -> None:
-    chosen = "" if router.address == flags.DEFAULT_ROUTER else f" --router {router.address}"
+    chosen = "" if router.address == DEFAULT_ROUTER else f" --router {router.address}"
     key = '-H "Authorization: Bearer $KEY" ' if "SPLITSERVE_API_KEY" in os.environ else ""
     chosen += ' --api-key "$KEY"' if key else ""
     lines = [

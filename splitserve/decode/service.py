@@ -1,8 +1,12 @@
-"""Generates tokens.
+"""The decode service: generates tokens.
 
-A request waits for blocks and takes what the prefix cache has. If enough is left and the router
-offered a prefill worker, that fills the rest; otherwise, and after any failure, it is computed
-here. The last prompt token always runs here, so the first new token is no special case.
+The life of a call:
+
+1. Its prompt joins the engine as a sequence, waits for blocks, and takes what the prefix cache has.
+2. If enough is left and the router offered a prefill worker, a hand-off fills the rest. Otherwise,
+   and after any failure, the engine computes it here.
+3. The last prompt token always runs here, so the first new token is no special case.
+4. Each step's tokens are sent until the sequence finishes or the caller leaves.
 """
 
 import asyncio
@@ -14,130 +18,140 @@ from urllib.parse import quote
 import grpc
 
 from splitserve.decode.guide import AnswerGuide, Vocabulary
-from splitserve.engine.sampling_params import SamplingParams, Token
-from splitserve.engine.sequence import Finish, Sequence, State
+from splitserve.decode.messages import add_tokens, sampling_params, scores_of
+from splitserve.engine.engine import Engine
+from splitserve.engine.sequence import FillOffer, FinishReason, Sequence, State
 from splitserve.errors import InvalidRequestError
-from splitserve.kvtransfer.reader import HandoffReader, Receipt
+from splitserve.kvtransfer.reader import Reader, Receipt
 from splitserve.kvtransfer.transport import TransferError
-from splitserve.rpc.multiplex import MultiplexService
-from splitserve.rpc.server import CallerGoneError, Server, send
-from splitserve.rpc.validation import check_range, check_sampling, check_token_ids
+from splitserve.rpc.server import CallerGoneError, send
+from splitserve.rpc.validation import (
+    check_fits,
+    check_identity,
+    check_range,
+    check_sampling,
+    check_token_ids,
+)
 from splitserve.telemetry.logs import log_request
-from splitserve.v1 import common_pb2, decode_pb2
+from splitserve.text.files import TextFiles
+from splitserve.v1 import common_pb2
 from splitserve.v1.decode_pb2 import DecodeReply, DecodeRequest
-from splitserve.v1.decode_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
-from splitserve.v1.multiplex_pb2_grpc import add_MultiplexServicer_to_server
-from splitserve.worker.replica import Replica
+from splitserve.v1.decode_pb2_grpc import DecodeServicer
+from splitserve.v1.prefill_pb2 import HandoffRequest
+from splitserve.v1.registry_pb2 import ReplicaInfo
 
 log = logging.getLogger(__name__)
 
+Context = grpc.aio.ServicerContext[DecodeRequest, DecodeReply]
+
 _FINISH_REASONS = {
-    Finish.STOP: common_pb2.FINISH_REASON_STOP,
-    Finish.LENGTH: common_pb2.FINISH_REASON_LENGTH,
+    FinishReason.STOP: common_pb2.FINISH_REASON_STOP,
+    FinishReason.LENGTH: common_pb2.FINISH_REASON_LENGTH,
 }
 _FAILURES = {
-    Finish.NOT_A_NUMBER: (grpc.StatusCode.INTERNAL, "The model's logits were NaN."),
-    Finish.NO_ROOM: (
+    FinishReason.NOT_A_NUMBER: (grpc.StatusCode.INTERNAL, "The model's logits were NaN."),
+    FinishReason.NO_ROOM: (
         grpc.StatusCode.RESOURCE_EXHAUSTED,
         "The cache blocks that this request needs are held by a transfer from a frozen worker.",
     ),
 }
 
 
-def add_decode_service(replica: Replica, server: Server, local_prefill_tokens: int) -> None:
-    service = DecodeService(replica, local_prefill_tokens)
-    add_DecodeServicer_to_server(service, server.grpc)
-    add_MultiplexServicer_to_server(MultiplexService(service.Decode, DecodeRequest), server.grpc)
-
-
 class DecodeService(DecodeServicer):
-    def __init__(self, replica: Replica, local_prefill_tokens: int) -> None:
-        self._replica = replica
-        self._engine = replica.engine
-        self._local_prefill_tokens = local_prefill_tokens
-        self._vocabulary = Vocabulary(replica.text, replica.info.vocab_size)
-        self._handoffs = HandoffReader(replica)
-
-    async def Decode(  # type: ignore[override]
-        self, request: DecodeRequest, context: grpc.aio.ServicerContext[DecodeRequest, DecodeReply]
+    def __init__(
+        self,
+        info: ReplicaInfo,
+        engine: Engine,
+        reader: Reader,
+        text: TextFiles,
+        local_prefill_tokens: int,
     ) -> None:
-        await self._replica.check_identity(request.worker_id, context)
+        self._info = info
+        self._engine = engine
+        self._reader = reader
+        self._vocabulary = Vocabulary(text, info.vocab_size)
+        self._local_prefill_tokens = local_prefill_tokens
+
+    async def Decode(self, request: DecodeRequest, context: Context) -> None:  # type: ignore[override]
+        await check_identity(self._info, request.worker_id, context)
         try:
-            sequence = self._sequence(request)
-            if request.HasField("guidance"):
-                sequence.guide = await asyncio.to_thread(
-                    AnswerGuide, self._vocabulary, request.guidance
-                )
+            self._check(request)
+            sequence = await self._new_sequence(request)
         except InvalidRequestError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         with suppress(CallerGoneError), self._engine.running(sequence):
-            reply = await self._start(sequence, request)
+            reply = await self._reach_first_token(sequence, request)
             while True:
-                if sequence.guide and sequence.guide.failure:
-                    await context.abort(grpc.StatusCode.INVALID_ARGUMENT, sequence.guide.failure)
-                if sequence.finish in _FAILURES:
-                    await context.abort(*_FAILURES[sequence.finish])
-                tokens, sequence.unsent, finish = sequence.unsent, [], sequence.finish
-                _add_tokens(reply, tokens)
-                if finish:
-                    reply.finish_reason = _FINISH_REASONS[finish]
+                await _abort_if_failed(sequence, context)
+                add_tokens(reply, sequence.take_output())
+                if sequence.finish_reason:
+                    reply.finish_reason = _FINISH_REASONS[sequence.finish_reason]
                 await send(context, reply)
-                if finish:
+                if reply.finish_reason:
                     return
                 reply = DecodeReply()
-                await self._has_news(sequence)
+                await self._wait_for_output(sequence)
 
-    def _sequence(self, request: DecodeRequest) -> Sequence:
-        info = self._replica.info
-        check_sampling(request.sampling, info.vocab_size)
-        self._replica.check_fits(request.prompt, request.sampling.max_tokens)
-        check_token_ids(request.resumed_tokens, info.vocab_size, "resumed_tokens")
-        check_range(
-            "resumed_tokens", len(request.resumed_tokens), 0, request.sampling.max_tokens - 1
+    def _check(self, request: DecodeRequest) -> None:
+        max_tokens = request.sampling.max_tokens
+        check_sampling(request.sampling, self._info.vocab_size)
+        check_fits(self._info, request.prompt, max_tokens)
+        check_token_ids(request.resumed_tokens, self._info.vocab_size, "resumed_tokens")
+        check_range("resumed_tokens", len(request.resumed_tokens), 0, max_tokens - 1)
+
+    async def _new_sequence(self, request: DecodeRequest) -> Sequence:
+        sequence = Sequence(
+            tokens=[*request.prompt, *request.resumed_tokens],
+            hashes=self._engine.new_hashes(request.cache_salt),
+            sampling=sampling_params(request.sampling),
+            prompt_length=len(request.prompt),
         )
-        hands_off = request.HasField("prefill") and not request.scores_prompt
-        return Sequence(
-            [*request.prompt, *request.resumed_tokens],
-            self._replica.hashes(request.cache_salt),
-            _sampling(request.sampling),
-            len(request.prompt),
-            self._local_prefill_tokens if hands_off else None,
-            prompt_scores=[] if request.scores_prompt else None,
-        )
+        if request.scores_prompt:
+            # Scores need the prompt's logits, which a hand-off does not bring.
+            sequence.prompt_scores = []
+        elif request.HasField("prefill"):
+            sequence.fill_offer = FillOffer(sequence.input_tokens, self._local_prefill_tokens)
+        if request.HasField("guidance"):
+            sequence.guide = await asyncio.to_thread(
+                AnswerGuide, self._vocabulary, request.guidance
+            )
+        return sequence
 
-    async def _has_news(self, sequence: Sequence) -> None:
-        await self._engine.until(sequence, lambda: sequence.unsent or sequence.finish)
+    async def _wait_for_output(self, sequence: Sequence) -> None:
+        await self._engine.until(sequence, lambda: sequence.output or sequence.finish_reason)
 
-    async def _start(self, sequence: Sequence, request: DecodeRequest) -> DecodeReply:
-        """Brings the sequence to its first token, and says how it got there."""
+    async def _reach_first_token(self, sequence: Sequence, request: DecodeRequest) -> DecodeReply:
+        """Brings a sequence to its first token. The reply says how it got there."""
         arrived_at = time.monotonic()
         await self._engine.until(
-            sequence, lambda: sequence.blocks or sequence.finish or sequence.unsent
+            sequence, lambda: sequence.allocation or sequence.finish_reason or sequence.output
         )
-        started_at = time.monotonic()
-        reply = DecodeReply(cached_tokens=sequence.cached_tokens or 0)
-        trace, timings = reply.trace, reply.trace.timings_ms
-        trace.decode_worker = self._replica.info.worker_id
+        admitted_at = time.monotonic()
+        missing_tokens = sequence.input_tokens - sequence.computed
         receipt = None
         if sequence.state is State.RECEIVING:
-            lacking = len(sequence.tokens) - 1 - sequence.computed
-            receipt = await self._receive(sequence, request)
+            receipt = await self._hand_off(sequence, request)
         received_at = time.monotonic()
-        await self._has_news(sequence)
+        await self._wait_for_output(sequence)
+        first_token_at = time.monotonic()
+
+        reply = DecodeReply(prompt_scores=map(scores_of, sequence.prompt_scores or ()))
+        trace = reply.trace
+        trace.decode_worker = self._info.worker_id
         if receipt:
-            started_at = receipt.accepted_at
             # What prefill recomputed is no hit, even if this worker had it.
             reply.cached_tokens = receipt.cached_tokens
             trace.prefill_worker = request.prefill.worker_id
-            trace.transferred_tokens = lacking
-            trace.transport = self._replica.transport
-            timings.transfer = (received_at - receipt.computed_at) * 1000
-            timings.decode = (time.monotonic() - received_at) * 1000
-        timings.queue = (started_at - arrived_at) * 1000
-        timings.prefill = (
-            (receipt.computed_at if receipt else time.monotonic()) - started_at
-        ) * 1000
-        reply.prompt_scores.extend(map(_scores, sequence.prompt_scores or ()))
+            trace.transferred_tokens = missing_tokens
+            trace.transport = self._reader.transport
+            trace.timings_ms.queue = 1000 * (receipt.accepted_at - arrived_at)
+            trace.timings_ms.prefill = 1000 * (receipt.computed_at - receipt.accepted_at)
+            trace.timings_ms.transfer = 1000 * (received_at - receipt.computed_at)
+            trace.timings_ms.decode = 1000 * (first_token_at - received_at)
+        else:
+            reply.cached_tokens = sequence.cached_tokens or 0
+            trace.timings_ms.queue = 1000 * (admitted_at - arrived_at)
+            trace.timings_ms.prefill = 1000 * (first_token_at - admitted_at)
         log_request(
             log,
             request.request_id,
@@ -147,10 +161,19 @@ class DecodeService(DecodeServicer):
         )
         return reply
 
-    async def _receive(self, sequence: Sequence, request: DecodeRequest) -> Receipt | None:
-        receipt = None
+    async def _hand_off(self, sequence: Sequence, request: DecodeRequest) -> Receipt | None:
+        """Has the offered prefill worker compute all tokens but the last. None if that failed."""
+        opening = HandoffRequest.Open(
+            request_id=request.request_id,
+            worker_id=request.prefill.worker_id,
+            signature=self._info.signature,
+            tokens=sequence.tokens[:-1],
+            cache_salt=request.cache_salt,
+            first_token=sequence.computed,
+            next_token=sequence.tokens[-1],
+        )
         try:
-            receipt = await self._handoffs.fill(sequence, request)
+            return await self._reader.fill(sequence, request.prefill.address, opening)
         except TransferError as error:
             log.warning(
                 "Request %s is computed here, as its hand-off from %s failed: %s",
@@ -158,33 +181,11 @@ class DecodeService(DecodeServicer):
                 request.prefill.worker_id,
                 error,
             )
-            self._replica.counters.failed_handoffs += 1
-            self._engine.scheduler.requeue(sequence)
-        else:
-            self._replica.counters.handoffs += 1
-            self._engine.scheduler.received(sequence, len(sequence.tokens) - 1)
-        self._engine.wake()
-        return receipt
+            return None
 
 
-def _sampling(message: decode_pb2.Sampling) -> SamplingParams:
-    fields = {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
-    fields["stop_tokens"] = frozenset(message.stop_tokens)
-    fields["logit_bias"] = dict(message.logit_bias)
-    fields["logprobs"] = message.logprobs if message.HasField("logprobs") else None
-    return SamplingParams(**fields)
-
-
-def _add_tokens(reply: DecodeReply, tokens: list[Token]) -> None:
-    for token in tokens:
-        reply.tokens.append(token.id)
-        if token.logprob is not None:
-            reply.scores.append(_scores(token))
-
-
-def _scores(token: Token) -> decode_pb2.Scores:
-    return decode_pb2.Scores(
-        logprob=token.logprob or 0,
-        top_tokens=[other for other, _ in token.alternatives],
-        top_logprobs=[logprob for _, logprob in token.alternatives],
-    )
+async def _abort_if_failed(sequence: Sequence, context: Context) -> None:
+    if sequence.guide and sequence.guide.failure:
+        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, sequence.guide.failure)
+    if sequence.finish_reason in _FAILURES:
+        await context.abort(*_FAILURES[sequence.finish_reason])

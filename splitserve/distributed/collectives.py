@@ -23,9 +23,12 @@ class PeerLostError(Exception):
 class Collectives:
     """With one rank it needs no process group. Otherwise all ranks must create it together."""
 
-    def __init__(self, coords: RankCoords, device: torch.device) -> None:
+    def __init__(
+        self, coords: RankCoords, device: torch.device, shares_logits: bool = False
+    ) -> None:
+        """With `shares_logits`, all tensor-parallel ranks get the logits, so each can sample."""
         self.coords, self.device = coords, device
-        self.shares_logits = False  # with every tensor-parallel rank, so that each can sample
+        self.shares_logits = shares_logits
         # For the watchdog: a count that moves while the rank does, and what it is waiting in.
         self.pulse = 0
         self.waiting_in: str | None = None

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from splitserve.kernels.formats import ceil_div
+from splitserve.kernels.sizes import ceil_div
 from splitserve.layout import Layout
 
 

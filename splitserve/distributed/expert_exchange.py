@@ -8,8 +8,8 @@ from torch import Tensor
 
 from splitserve.distributed.collectives import Collectives
 from splitserve.distributed.exchange_size import ExchangeSize
-from splitserve.kernels.formats import ceil_div
-from splitserve.models.batch import StepShape
+from splitserve.distributed.step_shape import StepShape
+from splitserve.kernels.sizes import ceil_div
 
 # (out, x, this rank's slot for each choice or -1, the choices' weights)
 AddExperts = Callable[[Tensor, Tensor, Tensor, Tensor], None]

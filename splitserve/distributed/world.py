@@ -14,10 +14,10 @@ import torch
 import torch.distributed as dist
 
 from splitserve.distributed.collectives import COLLECTIVE_TIME, PeerLostError
+from splitserve.distributed.environment import STORE_SOCKET_VARIABLE
 from splitserve.errors import UserError
 from splitserve.layout import RankCoords
 from splitserve.rpc.network import listen
-from splitserve.worker.settings import STORE_SOCKET_VARIABLE
 
 Value = TypeVar("Value")
 

@@ -1,1 +1,5 @@
-"""One engine for both roles: a step advances sequences' computed tokens toward their known ones."""
+"""Decides what each step computes, for prefill and decode alike. It never imports torch.
+
+A step advances each sequence's computed tokens toward its known ones, so chunked prefill, prefix
+hits and decoding are one operation. Code outside this package talks only to `Engine`.
+"""

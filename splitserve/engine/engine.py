@@ -1,91 +1,155 @@
-"""The step loop. The scheduler lives on the event loop, so it needs no locks; steps run off it."""
+"""The step loop, and the only part of the engine that services call.
+
+The scheduler lives on the event loop, so it needs no locks. Steps run on the executor's threads.
+"""
 
 import asyncio
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Protocol
+from typing import Any
 
-from splitserve.engine.sampling_params import Token
-from splitserve.engine.scheduler import Scheduler
-from splitserve.engine.sequence import Chunk, Sequence, Step
+from splitserve.config import EngineConfig
+from splitserve.engine.executor import Executor
+from splitserve.engine.policy import SchedulingPolicy
+from splitserve.engine.sampling_params import Samples
+from splitserve.engine.scheduler import Scheduler, SchedulerStats
+from splitserve.engine.sequence import Sequence
+from splitserve.engine.step import Chunk, Step
+from splitserve.kvcache.block_pool import PoolCounts
+from splitserve.kvcache.blocks import BlockHashes
+from splitserve.kvcache.manager import CacheManager, Quarantine
 
-Answers = asyncio.Future[list[Token | None]]
-
-
-class Executor(Protocol):
-    @property
-    def is_awaited(self) -> bool:
-        """Other replicas need this one to step, even with nothing to compute."""
-
-    async def start(self, chunks: list[Chunk]) -> Answers | None:
-        """Returns once the step has begun; None if no replica had anything to compute."""
-
-
-def _guided(step: Step) -> list[Chunk]:
-    chunks = []
-    for sequence, chunk in zip(step.sequences, step.chunks, strict=True):
-        if sequence.guide and chunk.draw:
-            allowed = sequence.guide.allowed(sequence.tokens[sequence.prompt_length :])
-            chunk = replace(chunk, draw=replace(chunk.draw, allowed=allowed))
-        chunks.append(chunk)
-    return chunks
+# An observer gets the block hashes that were stored (true) and evicted (false) since its last call.
+Observer = Callable[[dict[bytes, bool]], None]
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, executor: Executor) -> None:
-        self.scheduler = scheduler
-        self.on_change: Callable[[], None] = lambda: None
+    def __init__(
+        self,
+        config: EngineConfig,
+        cache: CacheManager,
+        executor: Executor,
+        policy: SchedulingPolicy,
+    ) -> None:
+        self._cache = cache
         self._executor = executor
-        self._wake = asyncio.Event()
+        self._scheduler = Scheduler(config, cache, policy, executor.traits)
+        self._has_work = asyncio.Event()
         self._watchers: dict[Sequence, asyncio.Event] = {}
+        self._observers: list[Observer] = []
+        self._abandoned_reads: set[asyncio.Future[Any]] = set()
+        executor.when_awaited(self._has_work.set)
+
+    def new_hashes(self, salt: str) -> BlockHashes:
+        """Makes the block hashes for a new sequence."""
+        return self._cache.new_hashes(salt)
 
     @contextmanager
     def running(self, sequence: Sequence) -> Iterator[None]:
-        """The sequence is in the engine for the block, and frees its cache however that ends."""
+        """Keeps a sequence in the engine for a `with` block. Its blocks are freed on any exit."""
         self._watchers[sequence] = asyncio.Event()
-        self.scheduler.add(sequence)
-        self.wake()
+        self._scheduler.add(sequence)
+        self._has_work.set()
         try:
             yield
         finally:
             del self._watchers[sequence]
-            self.scheduler.remove(sequence)
-            self.wake()
+            self._scheduler.remove(sequence)
+            self._has_work.set()
 
     async def until(self, sequence: Sequence, condition: Callable[[], object]) -> None:
+        """Waits for a condition, which is checked whenever the sequence has changed."""
         changed = self._watchers[sequence]
         while not condition():
             changed.clear()
             await changed.wait()
 
-    def wake(self) -> None:
-        """Call after changing the scheduler or its pool."""
-        self._wake.set()
+    def end_fill(self, sequence: Sequence, valid_tokens: int) -> None:
+        """Ends the RECEIVING state. The engine computes whatever lies after `valid_tokens`."""
+        self._scheduler.end_fill(sequence, valid_tokens)
+        self._has_work.set()
+
+    def quarantine(
+        self, group: str, blocks: list[int], read: asyncio.Future[Any], stuck_after: float
+    ) -> None:
+        """Keeps blocks from reuse until an abandoned read of them has ended.
+
+        After `stuck_after` seconds, sequences that cannot fit without those blocks are failed.
+        """
+        quarantine = self._cache.quarantine(group, blocks)
+        # The event loop keeps only a weak reference to a task.
+        self._abandoned_reads.add(read)
+        timer = asyncio.get_running_loop().call_later(stuck_after, self._mark_stuck, quarantine)
+
+        def lift(_: object) -> None:
+            timer.cancel()
+            self._abandoned_reads.remove(read)
+            self._cache.lift(quarantine)
+            self._has_work.set()
+
+        read.add_done_callback(lift)
+
+    def stats(self) -> SchedulerStats:
+        return self._scheduler.stats()
+
+    def block_counts(self) -> PoolCounts:
+        return self._cache.counts()
+
+    def cached_hashes(self) -> list[bytes]:
+        return self._cache.cached_hashes()
+
+    def observe(self, observer: Observer) -> None:
+        """Has `observer` called whenever the load or the prefix cache may have changed."""
+        self._observers.append(observer)
 
     async def run(self) -> None:
-        in_flight: deque[tuple[Step, Answers]] = deque()
+        """Schedules steps, starts them and applies their results, until it is cancelled."""
+        in_flight: deque[tuple[Step, asyncio.Future[Samples]]] = deque()
         while True:
-            self._wake.clear()
+            self._has_work.clear()
             while in_flight and in_flight[0][1].done():
-                step, finished = in_flight.popleft()
-                self.scheduler.update(step, finished.result())
-            has_room = self.scheduler.has_room(len(in_flight))
-            step = (self.scheduler.schedule() if has_room else None) or Step([], [])
-            # Watchers run only once this task waits, so the next step overlaps their sending.
-            self._tell_watchers()
-            if step.chunks or (has_room and self._executor.is_awaited):
-                is_guided = any(sequence.guide for sequence in step.sequences)
-                chunks = await asyncio.to_thread(_guided, step) if is_guided else step.chunks
-                if answers := await self._executor.start(chunks):
-                    answers.add_done_callback(lambda _: self.wake())
-                    in_flight.append((step, answers))
-            else:
-                await self._wake.wait()
+                finished, samples = in_flight.popleft()
+                self._scheduler.update(finished, samples.result())
 
-    def _tell_watchers(self) -> None:
-        for sequence in self.scheduler.take_changed():
-            if watcher := self._watchers.get(sequence):
-                watcher.set()
-        self.on_change()
+            can_schedule = self._scheduler.can_schedule(len(in_flight))
+            step = self._scheduler.schedule() if can_schedule else None
+            if step is None and can_schedule and self._executor.is_awaited:
+                step = Step(self._cache)
+            # Watchers run only once this task waits, so the next step overlaps their sending.
+            self._notify()
+            if step is None:
+                await self._has_work.wait()
+                continue
+
+            started = await self._executor.start(await _chunks_with_masks(step))
+            if started:
+                started.add_done_callback(lambda _: self._has_work.set())
+                in_flight.append((step, started))
+
+    def _notify(self) -> None:
+        for sequence in self._scheduler.take_changed():
+            if sequence in self._watchers:
+                self._watchers[sequence].set()
+        changes = self._cache.take_changes()
+        for observer in self._observers:
+            observer(changes)
+
+    def _mark_stuck(self, quarantine: Quarantine) -> None:
+        quarantine.is_stuck = True
+        self._has_work.set()
+
+
+async def _chunks_with_masks(step: Step) -> list[Chunk]:
+    """Adds the masks of guided decoding. They are made on a thread, as a grammar can be slow."""
+    if not any(sequence.guide for sequence in step.sequences):
+        return step.chunks
+    return await asyncio.to_thread(lambda: list(map(_with_mask, step.sequences, step.chunks)))
+
+
+def _with_mask(sequence: Sequence, chunk: Chunk) -> Chunk:
+    if sequence.guide is None or chunk.sample is None:
+        return chunk
+    allowed = sequence.guide.allowed(sequence.tokens[sequence.prompt_length :])
+    return replace(chunk, sample=replace(chunk.sample, allowed=allowed))

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+_GREEDY_BELOW = 1e-5
+
 
 @dataclass(frozen=True)
 class SamplingParams:
@@ -12,14 +14,20 @@ class SamplingParams:
     stop_tokens: frozenset[int] = frozenset()
     seed: int = 0
     temperature: float = 0.0
-    top_k: int = 0  # 0 keeps all
+    # A top_k of 0 keeps all tokens.
+    top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    logprobs: int | None = None  # how many of the likeliest tokens to report beside the chosen one
+    # This many of the likeliest tokens are reported beside the chosen one. None reports nothing.
+    logprobs: int | None = None
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature < _GREEDY_BELOW
 
     @property
     def has_penalties(self) -> bool:
@@ -28,26 +36,45 @@ class SamplingParams:
 
 @dataclass(frozen=True)
 class SampleRequest:
-    """A request for one token."""
+    """A request for one token, from one row of logits."""
 
-    sampling: SamplingParams
+    params: SamplingParams
+    # The new token will have this position in its sequence.
     position: int
     prompt_length: int
-    history: list[int]  # all tokens so far; left empty unless there are penalties
-    allowed: bytes | None = None  # a bit for each token, lowest first
-    given: int | None = None  # a token to score, where none is to be chosen
+    # The sequence's tokens so far. The list is empty unless there are penalties.
+    history: list[int]
+    # A bit mask of the tokens that may be chosen, lowest bit first. None allows all.
+    allowed: bytes | None = None
+    # For prompt logprobs, the token to score in place of choosing one.
+    given: int | None = None
 
-
-class Guide(Protocol):
-    failure: str | None  # why it allowed no token
-
-    def allowed(self, made: Sequence[int]) -> bytes | None:
-        """None allows all. `made` extends that of earlier calls. It may take a while."""
+    @property
+    def is_before_min_tokens(self) -> bool:
+        """Whether the answer is still too short to stop."""
+        return self.position - self.prompt_length < self.params.min_tokens
 
 
 @dataclass(frozen=True)
-class Token:
+class SampledToken:
     id: int
     logprob: float | None = None
+    # The likeliest tokens, each with its logprob.
     alternatives: tuple[tuple[int, float], ...] = ()
-    drafts: tuple[int, ...] = ()  # the MTP layer's guesses at the tokens after it
+    # The MTP layer's guesses at the tokens after this one.
+    drafts: tuple[int, ...] = ()
+
+
+# A step's answers to its sample requests, in order. None means that the row's logits were NaN, or
+# that its mask allowed no token.
+Samples = list[SampledToken | None]
+
+
+class Guide(Protocol):
+    """Guided decoding: limits which token may come next."""
+
+    # The reason that it allowed no token, once that has happened.
+    failure: str | None
+
+    def allowed(self, output: Sequence[int]) -> bytes | None:
+        """The mask for the token after `output`, which must only ever grow. It may take a while."""

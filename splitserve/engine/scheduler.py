@@ -1,347 +1,305 @@
-"""Decides what each step computes. It handles integers, never tensors.
+"""Builds each step and applies its results. It handles integers, never tensors.
 
-A sequence gets blocks for all its known tokens at once, first come first served, and then grows a
-block at a time. When none is left, the youngest running one gives its blocks up and is recomputed
-later. Hand-offs are not preempted, but each ends by itself, so the pool cannot deadlock.
+A sequence gets blocks for all its known tokens at once, and then grows a block at a time. When no
+block is left, a running sequence is preempted: it gives its blocks up and is recomputed later.
+Sequences in a transfer are not preempted, but each transfer ends by itself, so the cache cannot
+deadlock. `SchedulingPolicy` makes the choices, and `CacheManager` owns the blocks.
 """
 
+import math
 from collections import deque
-from dataclasses import dataclass
-from itertools import accumulate, islice
-from typing import Any
+from dataclasses import dataclass, replace
+from itertools import islice
 
-from splitserve.engine.sampling_params import SampleRequest, SamplingParams, Token
-from splitserve.engine.sequence import Chunk, Finish, Sequence, State, Step
-from splitserve.kvcache.block_pool import BlockPool
-from splitserve.kvcache.blocks import blocks_for
-from splitserve.kvcache.windows import Windows
-
-
-@dataclass(frozen=True)
-class Limits:
-    block_size: int
-    max_sequences: int
-    max_step_tokens: int
-    stages: int = 1  # steps in flight at once, one for each pipeline stage
-    # Prompt tokens in a step that also serves streams, which would otherwise stall behind them.
-    max_prompt_tokens_beside_streams: int = 128
-    # Schedule a stream's next token before the last is back, so that the ranks never wait.
-    looks_ahead: bool = False
-    draft_tokens: int = 0
-    model_drafts: bool = False  # or else they are looked up in the sequence
+from splitserve.config import EngineConfig
+from splitserve.engine.executor import ExecutorTraits
+from splitserve.engine.policy import SchedulingPolicy
+from splitserve.engine.sampling_params import Samples
+from splitserve.engine.sequence import FinishReason, Sequence, State
+from splitserve.engine.speculation import Speculator
+from splitserve.engine.step import Chunk, Step
+from splitserve.kvcache.manager import CacheManager
 
 
-def _is_stream(sequence: Sequence) -> bool:
-    is_last_token = sequence.computed == len(sequence.tokens) - 1
-    return sequence.state is State.RUNNING and sequence.sampling is not None and is_last_token
-
-
-def _is_drawing(sequence: Sequence) -> bool:
-    """A step in flight is making its next token, and it has room for another after that."""
-    made = len(sequence.tokens) - sequence.prompt_length
-    has_room = sequence.sampling is not None and made + 1 < sequence.sampling.max_tokens
-    is_sent = sequence.computed + sequence.in_flight == len(sequence.tokens)
-    return sequence.state is State.RUNNING and is_sent and has_room
-
-
-def _draw(sequence: Sequence, drafts: list[int]) -> SampleRequest:
-    assert sequence.sampling
-    history = sequence.tokens + drafts if sequence.sampling.has_penalties else []
-    position = len(sequence.tokens) + len(drafts)
-    return SampleRequest(sequence.sampling, position, sequence.prompt_length, history)
-
-
-def _reusable_tokens(sequence: Sequence) -> int:
-    if sequence.is_scoring:
-        return len(sequence.prompt_scores or ())
-    return len(sequence.tokens) - (sequence.sampling is not None)  # logits need a computed token
+@dataclass
+class SchedulerStats:
+    # These are the sequences that hold blocks now, and those that wait for them.
+    running: int = 0
+    waiting: int = 0
+    # These are totals since the start.
+    preemptions: int = 0
+    computed_tokens: int = 0
+    prompt_tokens: int = 0
+    hit_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, limits: Limits, windows: Windows | None = None) -> None:
-        self.pool = pool
-        self.windows = windows
-        self.limits = limits
-        self.waiting: deque[Sequence] = deque()
-        self.active: list[Sequence] = []  # those that hold blocks, oldest first
-        self.stuck_blocks = 0  # quarantined for so long that they are not worth waiting for
-        self.preemptions = 0
-        self.computed_tokens = 0
-        self.prompt_tokens = 0
-        self.hit_tokens = 0
-        self.drafted_tokens = 0
-        self.accepted_tokens = 0
+    def __init__(
+        self,
+        config: EngineConfig,
+        cache: CacheManager,
+        policy: SchedulingPolicy,
+        traits: ExecutorTraits,
+    ) -> None:
+        self._config = config
+        self._cache = cache
+        self._policy = policy
+        self._stages = traits.pipeline_stages
+        # Overlap scheduling plans a step before the last is back, so that the ranks never wait.
+        # A pipeline overlaps by itself, and drafts must be verified before the next step is known.
+        self._overlaps = (
+            traits.supports_overlap and self._stages == 1 and not config.speculative_tokens
+        )
+        self._speculator = Speculator(cache, config.speculative_tokens, traits.uses_mtp)
+        self._waiting: deque[Sequence] = deque()
+        # These are the sequences that hold blocks, in order of admission.
+        self._admitted: list[Sequence] = []
         self._changed: set[Sequence] = set()
+        self._totals = SchedulerStats()
+
+    def stats(self) -> SchedulerStats:
+        return replace(self._totals, running=len(self._admitted), waiting=len(self._waiting))
+
+    def take_changed(self) -> set[Sequence]:
+        """The sequences that have advanced or finished since the last call."""
+        changed = self._changed
+        self._changed = set()
+        return changed
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        self._waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Ends a sequence in any state. One in flight keeps its blocks until its step is back."""
-        if sequence.state is State.WAITING:
-            self.waiting.remove(sequence)
         if sequence.state is not State.FINISHED:
-            self._finish(sequence, Finish.CANCELLED)
+            self._finish(sequence, FinishReason.CANCELLED)
 
-    def received(self, sequence: Sequence, tokens: int) -> None:
-        """The hand-off has filled the first `tokens` entries."""
-        sequence.state = State.RUNNING
-        self._advance(sequence, tokens)
+    def end_fill(self, sequence: Sequence, valid_tokens: int) -> None:
+        """Ends a transfer after which the first `valid_tokens` have entries. The rest are computed.
 
-    def requeue(self, sequence: Sequence) -> None:
-        """Takes a sequence's blocks and puts it first in line, to be recomputed here."""
-        self._release(sequence)
-        sequence.state, sequence.hand_off_from = State.WAITING, None
-        self.waiting.appendleft(sequence)
+        If the transfer brought nothing usable, the sequence starts over in other blocks, because
+        an abandoned read may still write to these.
+        """
+        assert sequence.allocation
+        is_progress = valid_tokens > sequence.computed
+        if is_progress and self._cache.can_resume(sequence.allocation, valid_tokens):
+            sequence.state = State.RUNNING
+            self._advance(sequence, valid_tokens)
+        else:
+            self._requeue(sequence)
 
-    def take_changed(self) -> set[Sequence]:
-        changed, self._changed = self._changed, set()
-        return changed
-
-    def has_room(self, steps_in_flight: int) -> bool:
-        if not (self.limits.looks_ahead and steps_in_flight == 1):
-            return steps_in_flight < self.limits.stages
-        if not self.pool.available:  # a preemption must be able to choose among all
+    def can_schedule(self, steps_in_flight: int) -> bool:
+        if steps_in_flight < self._stages:
+            return True
+        if not self._overlaps or steps_in_flight > 1:
             return False
-        # All wait for such a stream, or it would run at half speed.
-        return not any(s.needs_its_tokens and _is_drawing(s) for s in self.active)
+        # A preemption must be able to choose among all sequences, so none may be in flight.
+        if self._cache.is_exhausted:
+            return False
+        # A sequence that needs its last token could join only every other overlapped step, and
+        # would run at half speed. The next step waits for it instead.
+        return not any(
+            sequence.samples_from_history and sequence.has_pending_token
+            for sequence in self._admitted
+        )
 
     def schedule(self) -> Step | None:
-        if self.stuck_blocks:
-            self._refuse_what_cannot_fit()
-        step = Step([], [])
-        budget = self.limits.max_step_tokens
-        ahead = self.limits.looks_ahead
-        streams = [s for s in self.active if _is_stream(s) or (ahead and _is_drawing(s))]
-        # Streams are spread over the stages, or all but one stage would wait.
-        seats = min(budget, -(-len(streams) // self.limits.stages))
-        has_prompts = self.waiting or len(streams) < len(self.active)
-        kept = self.limits.max_prompt_tokens_beside_streams if has_prompts else 0  # from drafts
-        for sequence in streams:
-            if len(step.chunks) >= seats:
-                break
-            if ahead and _is_drawing(sequence):
-                budget -= self._take_unknown(step, sequence)
-            elif not sequence.in_flight and self._grow(sequence):
-                drafts = self._draft(sequence, budget - kept - (seats - len(step.chunks)))
-                budget -= self._take_stream(step, sequence, drafts)
-        if streams:
-            budget = min(budget, self.limits.max_prompt_tokens_beside_streams)
-        for sequence in self.active:
-            if budget and sequence.state is State.RUNNING and not _is_stream(sequence):
-                budget -= self._take(step, sequence, budget)
-        for sequence in list(islice(self.waiting, self.limits.max_sequences)):
-            if self._has_twin_at_work(sequence):
-                continue
-            if not self._admit(sequence, budget > 0):
-                break
-            if sequence.state is State.RUNNING:
-                budget -= self._take(step, sequence, budget)
-        rows = accumulate(len(chunk.draws) for chunk in step.chunks)
-        for sequence, end in zip(step.sequences, rows, strict=True):
-            sequence.draw_row = end - 1
+        """Plans the next step: first a token for each decoding sequence, then prompts."""
+        self._refuse_what_cannot_fit()
+        step = Step(self._cache)
+        decodes = [
+            sequence
+            for sequence in self._admitted
+            if sequence.is_decoding or (self._overlaps and sequence.has_pending_token)
+        ]
+        self._schedule_decodes(step, decodes)
+        tokens_left = self._config.max_num_batched_tokens - step.token_count
+        self._schedule_prompts(step, self._policy.prompt_budget(tokens_left, len(decodes)))
         return step if step.chunks else None
 
-    def update(self, step: Step, tokens: list[Token | None]) -> None:
-        """`tokens` answers the step's draws, in order."""
-        answers = iter(tokens)
+    def update(self, step: Step, samples: Samples) -> None:
+        """Applies a finished step. `samples` answers its sample requests, in order."""
+        remaining = iter(samples)
         for sequence, chunk in zip(step.sequences, step.chunks, strict=True):
-            self._settle(sequence, chunk, list(islice(answers, len(chunk.draws))))
+            sequence.in_flight -= len(chunk.tokens)
+            own_samples = list(islice(remaining, len(chunk.sample_requests)))
+            reason = self._apply(sequence, chunk, own_samples)
+            if sequence.state is State.FINISHED:
+                self._release_if_idle(sequence)
+            elif reason:
+                self._finish(sequence, reason)
+        self._totals.computed_tokens += step.token_count
 
-    def _settle(self, sequence: Sequence, chunk: Chunk, answers: list[Token | None]) -> None:
-        sequence.in_flight -= len(chunk.tokens)
-        self.computed_tokens += len(chunk.tokens)
-        scored = len(chunk.scored) - chunk.drafted
-        scores, made = answers[:scored], chunk.accepted(answers[scored:])
-        end = chunk.start + len(chunk.tokens) - chunk.drafted
-        if scores and sequence.prompt_scores is not None:
-            sequence.prompt_scores[chunk.start :] = filter(None, scores)
-        finish = None if all(scores) and all(made) else Finish.NOT_A_NUMBER
-        if not finish and end <= len(sequence.tokens):  # or its token was never taken
-            if made and sequence.state is not State.FINISHED:
-                finish = self._append(sequence, made)
-                self.drafted_tokens += chunk.drafted
-                self.accepted_tokens += len(sequence.tokens) - 1 - end
-                end = len(sequence.tokens) - 1
-            self._advance(sequence, end)
-        if sequence.state is not State.FINISHED and finish:
-            self._finish(sequence, finish)
-        elif sequence.state is State.FINISHED and not sequence.in_flight:
-            self._release(sequence)
+    def _schedule_decodes(self, step: Step, decodes: list[Sequence]) -> None:
+        step_tokens = self._config.max_num_batched_tokens
+        # Decodes are spread over the pipeline's stages, or all but one stage would be idle.
+        batch_size = min(step_tokens, math.ceil(len(decodes) / self._stages))
+        # Drafts get only the tokens that neither a decode nor a prompt could use.
+        draft_budget = step_tokens - batch_size
+        if self._waiting or len(decodes) < len(self._admitted):
+            draft_budget -= self._policy.prompt_budget(step_tokens, len(decodes))
+        for sequence in decodes:
+            if len(step.chunks) == batch_size:
+                break
+            if self._overlaps and sequence.has_pending_token:
+                # A token that is scheduled early is not worth a preemption.
+                if self._grow(sequence, len(sequence.tokens) + 1):
+                    step.add_pending(sequence)
+            elif not sequence.in_flight and self._grow_or_preempt(sequence):
+                drafts = self._speculator.propose(sequence, draft_budget, len(self._admitted))
+                draft_budget -= len(drafts)
+                step.add_decode(sequence, drafts)
 
-    def _refuse_what_cannot_fit(self) -> None:
-        room = self.pool.total - self.stuck_blocks
-        for sequence in [s for s in self.waiting if self._blocks_needed(s) > room]:
-            self.waiting.remove(sequence)
-            self._finish(sequence, Finish.NO_ROOM)
+    def _schedule_prompts(self, step: Step, budget: int) -> None:
+        token_limit = step.token_count + budget
+        begun = [
+            sequence
+            for sequence in self._admitted
+            if sequence.state is State.RUNNING and not sequence.is_decoding
+        ]
+        ordered = self._policy.order_prompts(begun, self._waiting)
+        is_admitting = True
+        # Looking no further than this bounds the work of a step, however long the queue is.
+        for sequence in list(islice(ordered, len(begun) + self._config.max_num_seqs)):
+            tokens_left = token_limit - step.token_count
+            if sequence.state is State.WAITING and is_admitting:
+                if self._shares_unfinished_block(sequence):
+                    continue
+                # Nothing overtakes a sequence that cannot be admitted, or it might never be.
+                is_admitting = self._admit(sequence, can_compute=tokens_left > 0)
+            if sequence.state is State.RUNNING:
+                step.add_prompt(sequence, self._chunk_limit(step, sequence, tokens_left))
 
-    def _runnable(self) -> list[Sequence]:
-        return [s for s in self.active if s.state is State.RUNNING and not s.in_flight]
+    def _chunk_limit(self, step: Step, sequence: Sequence, tokens_left: int) -> int:
+        limit = min(tokens_left, self._policy.chunk_tokens(sequence, tokens_left))
+        if sequence.is_scoring_prompt:
+            # Each scored token takes a row of logits, and memory is planned for max_num_seqs rows.
+            limit = min(limit, self._config.max_num_seqs - step.sample_count)
+        return limit
 
-    def _blocks_needed(self, sequence: Sequence) -> int:
-        return blocks_for(len(sequence.tokens), self.limits.block_size)
-
-    def _grow(self, sequence: Sequence) -> bool:
-        while sequence.state is State.RUNNING:
-            if len(sequence.blocks) >= self._blocks_needed(sequence):
-                return True
-            if self.pool.available:
-                self._add_block(sequence)
-            else:
-                self.preemptions += 1
-                self.requeue(self._runnable()[-1])
-        return False
-
-    def _add_block(self, sequence: Sequence) -> None:
-        sequence.blocks = sequence.blocks + self.pool.allocate(1)  # a step may be reading the old
-
-    def _has_twin_at_work(self, sequence: Sequence) -> bool:
-        """Another is computing a block that this one needs, so waiting for it saves the work."""
-        reusable = _reusable_tokens(sequence) // self.limits.block_size
-        ours = sequence.hashes.of(sequence.tokens)
-        for other in self.active:
-            at, theirs = other.published, other.hashes.of(other.tokens)
-            is_shared = at < min(reusable, len(ours), len(theirs)) and theirs[at] == ours[at]
-            if is_shared and not self.pool.match(ours[at : at + 1]):
+    def _shares_unfinished_block(self, sequence: Sequence) -> bool:
+        """Whether another sequence is computing a block of this one, which waiting would save."""
+        ours = sequence.block_hashes()
+        reusable_blocks = min(len(ours), sequence.reusable_tokens // self._cache.block_size)
+        for other in self._admitted:
+            assert other.allocation
+            index = other.allocation.published
+            theirs = other.block_hashes()
+            is_shared = index < min(reusable_blocks, len(theirs)) and theirs[index] == ours[index]
+            if is_shared and not self._cache.is_cached(ours[index]):
                 return True
         return False
 
     def _admit(self, sequence: Sequence, can_compute: bool) -> bool:
-        seats, windows = len(self.active) + 1, self.windows
-        if seats > self.limits.max_sequences or (windows and not windows.has_room_for(seats)):
+        """Gives a waiting sequence its blocks, if it fits and can make a start."""
+        if len(self._admitted) >= self._config.max_num_seqs:
             return False
-        size, known = self.limits.block_size, len(sequence.tokens)
-        reusable = _reusable_tokens(sequence)
-        names = sequence.hashes.of(sequence.tokens)
-        matched = self.pool.match(names[: reusable // size])
-        hit = matched[: windows.restorable(names[: len(matched)])] if windows else matched
-        cached = len(hit) * size
-        threshold = sequence.hand_off_from
-        receives = threshold is not None and cached < reusable and known - cached >= threshold
-        needed = self._blocks_needed(sequence) - len(hit)
-        # A spare block for each stream keeps a newcomer from being preempted at once.
-        spare = len(self.active) if sequence.sampling else 0
-        if not (receives or can_compute) or needed + spare > self.pool.available_beside(hit):
+        reusable_blocks = sequence.reusable_tokens // self._cache.block_size
+        match = self._cache.match(sequence.block_hashes()[:reusable_blocks])
+        fill_end = sequence.fill_end(match.tokens)
+        if fill_end is None and not can_compute:
             return False
-        self.waiting.remove(sequence)
-        self.active.append(sequence)
-        self.pool.hold(hit)
-        sequence.blocks, sequence.published = hit + self.pool.allocate(needed), len(hit)
-        sequence.state = State.RECEIVING if receives else State.RUNNING
-        if windows:
-            windows.open(sequence, names[: len(hit)], len(matched), receives)
+        # A spare block for each admitted sequence keeps a newcomer from being preempted at once.
+        spare_blocks = 0 if sequence.is_prefill_only else len(self._admitted)
+        length = len(sequence.tokens)
+        if not self._cache.can_reserve(match, length, spare_blocks):
+            return False
+
+        self._waiting.remove(sequence)
+        self._admitted.append(sequence)
+        sequence.allocation = self._cache.reserve(match, length, sequence.input_tokens, fill_end)
+        sequence.state = State.RUNNING if fill_end is None else State.RECEIVING
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = cached
-            self.prompt_tokens += known
-            self.hit_tokens += cached
-        self._advance(sequence, cached)
+            sequence.cached_tokens = match.tokens
+            self._totals.prompt_tokens += length
+            self._totals.hit_tokens += match.tokens
+        self._advance(sequence, match.tokens)
         return True
 
-    def _take(self, step: Step, sequence: Sequence, most: int) -> int:
-        # A prompt's next chunk may follow the last down the pipeline, as stages keep their order.
-        start, sampling = sequence.computed + sequence.in_flight, sequence.sampling
-        if sequence.is_scoring:  # the plan has room for one row of logits for each sequence
-            most = min(
-                most, max(0, self.limits.max_sequences - sum(len(c.draws) for c in step.chunks))
-            )
-        if not (tokens := sequence.tokens[start : start + most]):
-            return 0
-        following = sequence.tokens[start + len(tokens) : start + len(tokens) + 1]
-        draw = _draw(sequence, []) if sampling and not following else None
-        scored: tuple[SampleRequest, ...] = ()
-        if sampling and sequence.is_scoring:
-            plain = SamplingParams(1, logprobs=sampling.logprobs or 0)
-            successors = sequence.tokens[start + 1 : sequence.prompt_length][: len(tokens)]
-            scored = tuple(SampleRequest(plain, 0, 0, [], given=token) for token in successors)
-        successor = following[0] if following else sequence.successor
-        return self._send(step, sequence, tokens, draw, scored=scored, successor=successor)
+    def _grow(self, sequence: Sequence, tokens: int) -> bool:
+        assert sequence.allocation
+        return self._cache.grow(sequence.allocation, tokens) >= tokens
 
-    def _draft(self, sequence: Sequence, most: int) -> list[int]:
-        """Guesses, with blocks for them and for an MTP layer's next. None is worth a preemption."""
-        limits, known = self.limits, len(sequence.tokens)
-        if not limits.draft_tokens or sequence.guide or not sequence.sampling:
-            return []  # a guide would have to go back over the wrong ones
-        end = sequence.prompt_length + sequence.sampling.max_tokens
-        most = max(0, min(most, limits.draft_tokens, end - known - 1))
-        drafts = list(sequence.drafts[:most])
-        if not limits.model_drafts:
-            drafts = sequence.lookup.draft(sequence.tokens, most)
-        wanted = min(end, known + len(drafts) + limits.draft_tokens * limits.model_drafts)
-        lacking = blocks_for(wanted, limits.block_size) - len(sequence.blocks)
-        for _ in range(min(lacking, self.pool.available - len(self.active))):
-            self._add_block(sequence)
-        return drafts[: len(sequence.blocks) * limits.block_size - known]
+    def _grow_or_preempt(self, sequence: Sequence) -> bool:
+        """Makes room for a sequence's last token. Returns false if it was itself preempted."""
+        while sequence.state is State.RUNNING:
+            if self._grow(sequence, len(sequence.tokens)):
+                return True
+            candidates = [
+                other
+                for other in self._admitted
+                if other.state is State.RUNNING and not other.in_flight
+            ]
+            self._totals.preemptions += 1
+            self._requeue(self._policy.choose_victim(candidates))
+        return False
 
-    def _take_stream(self, step: Step, sequence: Sequence, drafts: list[int]) -> int:
-        """Each row draws as it would have in a step of its own, so drafts change no answer."""
-        *checks, draw = (_draw(sequence, drafts[:count]) for count in range(len(drafts) + 1))
-        tokens = [sequence.tokens[-1], *drafts]
-        return self._send(step, sequence, tokens, draw, scored=tuple(checks), drafted=len(drafts))
+    def _refuse_what_cannot_fit(self) -> None:
+        """Fails the waiting sequences that need blocks of a stuck transfer."""
+        stuck_tokens = self._cache.stuck_blocks * self._cache.block_size
+        if not stuck_tokens:
+            return
+        for sequence in list(self._waiting):
+            if len(sequence.tokens) > self._cache.capacity_tokens - stuck_tokens:
+                self._finish(sequence, FinishReason.NO_ROOM)
 
-    def _take_unknown(self, step: Step, sequence: Sequence) -> int:
-        """The token that the step in flight is making. It is not worth a preemption."""
-        assert sequence.sampling
-        start = len(sequence.tokens)
-        if start == len(sequence.blocks) * self.limits.block_size:
-            if not self.pool.available:
-                return 0
-            self._add_block(sequence)
-        draw = SampleRequest(sequence.sampling, start + 1, sequence.prompt_length, [])
-        return self._send(step, sequence, [~sequence.draw_row], draw)
+    def _apply(self, sequence: Sequence, chunk: Chunk, samples: Samples) -> FinishReason | None:
+        """Records one chunk's results. Returns a reason if they end the sequence."""
+        score_count = len(chunk.inner_samples) - chunk.draft_count
+        scores = samples[:score_count]
+        accepted = chunk.accepted(samples[score_count:])
+        if scores and sequence.prompt_scores is not None:
+            sequence.prompt_scores[chunk.start :] = [score for score in scores if score]
+        new_tokens = [token for token in accepted if token]
+        if len(new_tokens) < len(accepted) or not all(scores):
+            return FinishReason.NOT_A_NUMBER
 
-    def _send(
-        self,
-        step: Step,
-        sequence: Sequence,
-        tokens: list[int],
-        draw: SampleRequest | None,
-        **more: Any,
-    ) -> int:
-        start = sequence.computed + sequence.in_flight
-        sequence.in_flight += len(tokens)
-        if self.windows:
-            self.windows.cover(sequence, start + len(tokens))
-        step.sequences.append(sequence)
-        step.chunks.append(
-            Chunk(tokens, start, sequence.blocks, draw, window=sequence.window, **more)
-        )
-        return len(tokens)
+        valid_tokens = chunk.end - chunk.draft_count
+        if valid_tokens > len(sequence.tokens):
+            # This chunk was scheduled early, for a token that the sequence ended without.
+            return None
+        reason = None
+        if new_tokens and sequence.state is not State.FINISHED:
+            reason = sequence.append(new_tokens)
+            # Every token but the newest has an entry now, the accepted drafts included.
+            accepted_drafts = len(sequence.tokens) - 1 - valid_tokens
+            valid_tokens += accepted_drafts
+            self._totals.drafted_tokens += chunk.draft_count
+            self._totals.accepted_tokens += accepted_drafts
+        self._advance(sequence, valid_tokens)
+        return reason
 
     def _advance(self, sequence: Sequence, computed: int) -> None:
+        assert sequence.allocation
         sequence.computed = computed
-        hashes = sequence.hashes.of(sequence.tokens)
-        full = min(len(hashes), computed // self.limits.block_size)
-        for index in range(sequence.published, full):
-            self.pool.publish(sequence.blocks[index], hashes[index])
-        if self.windows:
-            self.windows.advance(sequence, hashes, range(sequence.published, full))
-        sequence.published = full
-        is_done = not sequence.sampling and computed == len(sequence.tokens)
-        if is_done and sequence.state is State.RUNNING:
+        self._cache.commit(sequence.allocation, sequence.block_hashes(), computed)
+        is_complete = sequence.is_prefill_only and computed == len(sequence.tokens)
+        if is_complete and sequence.state is State.RUNNING:
             sequence.state = State.PINNED
         self._changed.add(sequence)
 
-    def _append(self, sequence: Sequence, made: list[Token | None]) -> Finish | None:
-        assert sequence.sampling
-        for token in filter(None, made):
-            sequence.tokens.append(token.id)
-            sequence.unsent.append(token)
-            sequence.drafts = token.drafts
-            if token.id in sequence.sampling.stop_tokens:
-                return Finish.STOP
-            if len(sequence.tokens) - sequence.prompt_length >= sequence.sampling.max_tokens:
-                return Finish.LENGTH
-        return None
+    def _requeue(self, sequence: Sequence) -> None:
+        """Takes a sequence's blocks and puts it first in the queue, to be recomputed here."""
+        self._release_if_idle(sequence)
+        sequence.state = State.WAITING
+        sequence.fill_offer = None
+        self._waiting.appendleft(sequence)
 
-    def _finish(self, sequence: Sequence, reason: Finish) -> None:
-        if sequence.blocks and not sequence.in_flight:
-            self._release(sequence)
-        sequence.state, sequence.finish = State.FINISHED, reason
+    def _finish(self, sequence: Sequence, reason: FinishReason) -> None:
+        if sequence.state is State.WAITING:
+            self._waiting.remove(sequence)
+        self._release_if_idle(sequence)
+        sequence.state = State.FINISHED
+        sequence.finish_reason = reason
         self._changed.add(sequence)
 
-    def _release(self, sequence: Sequence) -> None:
-        self.active.remove(sequence)
-        self.pool.release(sequence.blocks)
-        if self.windows:
-            self.windows.close(sequence)
-        sequence.blocks, sequence.computed = [], 0
+    def _release_if_idle(self, sequence: Sequence) -> None:
+        """Gives a sequence's blocks back, unless a step in flight is still writing to them."""
+        if sequence.allocation is None or sequence.in_flight:
+            return
+        self._admitted.remove(sequence)
+        self._cache.release(sequence.allocation)
+        sequence.allocation = None
+        sequence.computed = 0

@@ -1,102 +1,153 @@
-"""A sequence's place in the engine, and the plan of one step."""
+"""One answer, or one prompt for another worker, as the engine tracks it.
+
+    WAITING -> RUNNING -> FINISHED        decode computes the prompt itself
+    WAITING -> RECEIVING -> RUNNING       decode gets the prompt's entries by a transfer
+    WAITING -> RUNNING -> PINNED          prefill computes a prompt and holds it for its reader
+
+Preemption and a failed transfer lead back to WAITING. Every state can lead to FINISHED.
+"""
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple
 
-from splitserve.engine.prompt_lookup import PromptLookup
-from splitserve.engine.sampling_params import Guide, SampleRequest, SamplingParams, Token
+from splitserve.engine.sampling_params import Guide, SampledToken, SamplingParams
 from splitserve.kvcache.blocks import BlockHashes
+from splitserve.kvcache.manager import Allocation
 
 
 class State(Enum):
-    WAITING = auto()  # holds no blocks
-    RECEIVING = auto()  # holds blocks that a hand-off is filling
+    WAITING = auto()
+    RECEIVING = auto()
     RUNNING = auto()
-    PINNED = auto()  # prefill only: computed, and held for its reader
+    PINNED = auto()
     FINISHED = auto()
 
 
-class Finish(Enum):
+class FinishReason(Enum):
     STOP = auto()
     LENGTH = auto()
     CANCELLED = auto()
     NOT_A_NUMBER = auto()
-    NO_ROOM = auto()  # it needs blocks that a stuck transfer holds
+    # The sequence needs blocks that a stuck transfer holds.
+    NO_ROOM = auto()
 
 
-class Window(NamedTuple):
-    first: int  # the index, among its sequence's blocks, of blocks[0]
-    blocks: list[int]
+@dataclass(frozen=True)
+class FillOffer:
+    """Another source can supply a sequence's cache entries, so that they need not be computed."""
 
-    def since(self, index: int) -> "Window":
-        return Window(max(self.first, index), self.blocks[max(0, index - self.first) :])
+    # The source has the entries of this many leading tokens.
+    end: int
+    # With fewer uncached tokens than this, computing them is quicker.
+    min_uncached_tokens: int = 0
 
 
 @dataclass(eq=False)
 class Sequence:
+    # The service that makes the sequence sets these.
     tokens: list[int]
     hashes: BlockHashes
-    sampling: SamplingParams | None  # None computes the cache and nothing more
+    # Without sampling parameters, the engine computes the tokens' entries and nothing more.
+    sampling: SamplingParams | None
     prompt_length: int
-    # Wait for a hand-off if at least this many tokens are uncached. None computes them here.
-    hand_off_from: int | None = None
+    fill_offer: FillOffer | None = None
     guide: Guide | None = None
-    prompt_scores: list[Token] | None = None  # a list asks for them
-    successor: int = 0  # prefill only: the token after the last, for an MTP layer
+    # An empty list asks for the logprobs of the prompt's tokens, and collects them.
+    prompt_scores: list[SampledToken] | None = None
+    # An MTP layer needs the token after the last of a sequence that samples none.
+    next_token: int = 0
 
+    # The scheduler sets these, and services only read them.
     state: State = State.WAITING
-    finish: Finish | None = None
-    blocks: list[int] = field(default_factory=list)
-    window: Window | None = None
-    reuse_points: tuple[int, ...] = ()  # block counts after which later prompts may well go on
+    finish_reason: FinishReason | None = None
+    allocation: Allocation | None = None
+    # This many leading tokens have valid cache entries.
     computed: int = 0
-    published: int = 0  # leading blocks that have been offered to the prefix cache
-    in_flight: int = 0  # tokens after those, in steps that have not come back
-    draw_row: int = 0  # among the draws of the latest step that it drew in
-    cached_tokens: int | None = None  # the prefix hit when it first got blocks
-    unsent: list[Token] = field(default_factory=list)
-    drafts: tuple[int, ...] = ()
-    lookup: PromptLookup = field(default_factory=PromptLookup)
+    # This many tokens after those are in steps that have not come back.
+    in_flight: int = 0
+    # The prefix hit when the sequence first got blocks.
+    cached_tokens: int | None = None
+    # The index of its last sample among those of the latest step that it was in.
+    sample_index: int = 0
+    mtp_drafts: tuple[int, ...] = ()
+    # Sampled tokens wait here for `take_output`.
+    output: list[SampledToken] = field(default_factory=list)
 
     @property
-    def needs_its_tokens(self) -> bool:
-        """Its next draw cannot be set up until the host has seen the last."""
-        return self.guide is not None or bool(self.sampling and self.sampling.has_penalties)
+    def is_prefill_only(self) -> bool:
+        return self.sampling is None
 
     @property
-    def is_scoring(self) -> bool:
+    def max_length(self) -> int:
+        if self.sampling is None:
+            return self.prompt_length
+        return self.prompt_length + self.sampling.max_tokens
+
+    @property
+    def is_decoding(self) -> bool:
+        """Whether only its last token is left to compute, which gives the next one."""
+        return (
+            self.state is State.RUNNING
+            and self.sampling is not None
+            and self.computed == len(self.tokens) - 1
+        )
+
+    @property
+    def has_pending_token(self) -> bool:
+        """Whether a step in flight is sampling its next token, and another may follow that."""
+        return (
+            self.state is State.RUNNING
+            and self.computed + self.in_flight == len(self.tokens)
+            and len(self.tokens) + 1 < self.max_length
+        )
+
+    @property
+    def samples_from_history(self) -> bool:
+        """Whether its next sample request cannot be made until its last token is known."""
+        return self.guide is not None or (self.sampling is not None and self.sampling.has_penalties)
+
+    @property
+    def is_scoring_prompt(self) -> bool:
         return self.prompt_scores is not None and len(self.prompt_scores) < self.prompt_length - 1
 
-
-@dataclass(frozen=True)
-class Chunk:
-    """Consecutive tokens of one sequence: all that a rank needs to compute them."""
-
-    tokens: list[int]  # ~i stands for the token that draw i of the step before is making
-    start: int
-    blocks: list[int]
-    draw: SampleRequest | None  # for the successor of its last token
-    scored: tuple[
-        SampleRequest, ...
-    ] = ()  # for the successors of its first tokens, which are known
-    drafted: int = 0  # its last tokens are guesses, which the draws in `scored` check
-    successor: int = 0  # of its last token, if it has no draw
-    window: Window | None = None  # None means the same numbers as `blocks`
-
-    def accepted(self, made: list[Token | None]) -> list[Token | None]:
-        """Of the tokens drawn after the last known one, those that followed right guesses."""
-        guesses = self.tokens[len(self.tokens) - self.drafted :]
-        pairs = enumerate(zip(guesses, made, strict=False))
-        wrong = (i for i, (guess, token) in pairs if token is None or token.id != guess)
-        return made[: next(wrong, self.drafted) + 1]
+    @property
+    def input_tokens(self) -> int:
+        """The leading tokens whose entries are needed before it can sample, or be lent."""
+        return len(self.tokens) if self.is_prefill_only else len(self.tokens) - 1
 
     @property
-    def draws(self) -> tuple[SampleRequest, ...]:
-        return (*self.scored, self.draw) if self.draw else self.scored
+    def reusable_tokens(self) -> int:
+        """The leading tokens that may come from a cache. The others' logits are needed."""
+        if self.is_scoring_prompt:
+            return len(self.prompt_scores or ())
+        return self.input_tokens
 
+    def fill_end(self, cached_tokens: int) -> int | None:
+        """The tokens that its offered fill would reach, or None if that is not worth taking."""
+        offer = self.fill_offer
+        if offer is None or len(self.tokens) - cached_tokens < offer.min_uncached_tokens:
+            return None
+        end = min(offer.end, self.reusable_tokens)
+        return end if end > cached_tokens else None
 
-@dataclass(frozen=True)
-class Step:
-    sequences: list[Sequence]
-    chunks: list[Chunk]
+    def block_hashes(self) -> list[bytes]:
+        return self.hashes.of(self.tokens)
+
+    def append(self, sampled: list[SampledToken]) -> FinishReason | None:
+        """Adds sampled tokens, up to the first that ends the answer."""
+        assert self.sampling
+        for token in sampled:
+            self.tokens.append(token.id)
+            self.output.append(token)
+            self.mtp_drafts = token.drafts
+            if token.id in self.sampling.stop_tokens:
+                return FinishReason.STOP
+            if len(self.tokens) >= self.max_length:
+                return FinishReason.LENGTH
+        return None
+
+    def take_output(self) -> list[SampledToken]:
+        """The tokens that were sampled since the last call."""
+        output = self.output
+        self.output = []
+        return output

@@ -1,102 +1,133 @@
-"""Turns a step's chunks into tensors."""
+"""Turns a step's chunks into the tensors that a model takes."""
 
-from functools import partial
+from collections.abc import Sequence
 from itertools import accumulate
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
+from splitserve.distributed.step_shape import StepShape
 from splitserve.engine.sampling_params import SampleRequest
-from splitserve.engine.sequence import Chunk
+from splitserve.engine.step import Chunk
 from splitserve.kernels.interface import AttentionMetadata
+from splitserve.kernels.memory import upload
+from splitserve.kvcache.blocks import BlockTable
 from splitserve.kvcache.spec import CacheSpec
-from splitserve.models.batch import Batch, StepShape
+from splitserve.models.batch import Batch
+from splitserve.models.decoder import Decoder
 
 
-def make_batch(
-    chunks: list[Chunk],
-    absorbs: list[bool],
-    step_shape: StepShape,
-    spec: CacheSpec,
-    device: torch.device,
-) -> Batch:
-    absorbed = [chunk for chunk, is_first in zip(chunks, absorbs, strict=True) if is_first]
-    expanded = [chunk for chunk, is_first in zip(chunks, absorbs, strict=True) if not is_first]
-    ordered, size, send = absorbed + expanded, spec.block_size, partial(upload, device=device)
-    slots = [c.blocks[p // size] * size + p % size for c in ordered for p in _positions(c)]
-    windows = None
-    if spec.window and chunks:
-        own = (chunk.window or (0, chunk.blocks) for chunk in absorbed)
-        windows = send(block_tables([[first, *blocks] for first, blocks in own]), np.int32)
-    return Batch(
-        tokens=send([token for chunk in ordered for token in chunk.tokens], np.int64),
-        positions=send([p for chunk in ordered for p in _positions(chunk)], np.int32),
-        slots=send(slots, np.int64),
-        absorbed=make_attention_metadata(absorbed, device) if absorbed else None,
-        expanded=make_attention_metadata(expanded, device) if expanded else None,
-        logit_rows=send(logit_rows(chunks, absorbs), np.int64),
-        step_shape=step_shape,
-        window_tables=windows,
-    )
+class BatchLayout:
+    """The rows of a batch: chunks that attend in absorbed form first, then the expanded ones."""
+
+    def __init__(self, chunks: list[Chunk], absorbs: Sequence[bool] | None = None) -> None:
+        """`absorbs` has each chunk's form. Without it, all are absorbed."""
+        self.chunks = chunks
+        self.absorbed: list[Chunk] = []
+        self.expanded: list[Chunk] = []
+        # The row of each chunk's first token, in the order of `chunks`.
+        self.first_rows: list[int] = []
+        forms = list(zip(chunks, absorbs or [True] * len(chunks), strict=True))
+        absorbed_row = 0
+        expanded_row = sum(len(chunk.tokens) for chunk, is_absorbed in forms if is_absorbed)
+        for chunk, is_absorbed in forms:
+            if is_absorbed:
+                self.absorbed.append(chunk)
+                self.first_rows.append(absorbed_row)
+                absorbed_row += len(chunk.tokens)
+            else:
+                self.expanded.append(chunk)
+                self.first_rows.append(expanded_row)
+                expanded_row += len(chunk.tokens)
+
+    def logit_rows(self) -> list[int]:
+        """The row that answers each of the chunks' sample requests."""
+        rows: list[int] = []
+        for chunk, first in zip(self.chunks, self.first_rows, strict=True):
+            rows += range(first, first + len(chunk.inner_samples))
+            if chunk.sample:
+                rows.append(first + len(chunk.tokens) - 1)
+        return rows
+
+    def pending_rows(self) -> dict[int, int]:
+        """Maps each row whose token is not known yet to that sample of the previous step."""
+        return {
+            row: chunk.pending_sample
+            for chunk, row in zip(self.chunks, self.first_rows, strict=True)
+            if chunk.pending_sample is not None
+        }
+
+    def batch(self, shape: StepShape, spec: CacheSpec, device: torch.device) -> Batch:
+        ordered = self.absorbed + self.expanded
+        size = spec.block_size
+        tokens = [token for chunk in ordered for token in chunk.tokens]
+        slots = [
+            chunk.blocks[position // size] * size + position % size
+            for chunk in ordered
+            for position in range(chunk.start, chunk.end)
+        ]
+        window_tables = {}
+        if self.absorbed:
+            for group in spec.sliding:
+                tables = window_rows([chunk.window(group.name) for chunk in self.absorbed])
+                window_tables[group.name] = upload(tables, np.int32, device)
+        return Batch(
+            tokens=upload(tokens, np.int64, device),
+            positions=upload(_positions(ordered), np.int32, device),
+            slots=upload(slots, np.int64, device),
+            absorbed=make_attention_metadata(self.absorbed, device) if self.absorbed else None,
+            expanded=make_attention_metadata(self.expanded, device) if self.expanded else None,
+            logit_rows=upload(self.logit_rows(), np.int64, device),
+            step_shape=shape,
+            window_tables=window_tables,
+        )
 
 
-def first_rows(chunks: list[Chunk], absorbs: list[bool]) -> list[int]:
-    """Where each chunk begins in its batch."""
-    absorbed = sum(len(chunk.tokens) * own for chunk, own in zip(chunks, absorbs, strict=True))
-    rows, ends = [], {True: 0, False: absorbed}
-    for chunk, own in zip(chunks, absorbs, strict=True):
-        rows.append(ends[own])
-        ends[own] += len(chunk.tokens)
-    return rows
-
-
-def logit_rows(chunks: list[Chunk], absorbs: list[bool]) -> list[int]:
-    rows: list[int] = []
-    for chunk, first in zip(chunks, first_rows(chunks, absorbs), strict=True):
-        rows += range(first, first + len(chunk.scored))
-        rows += [first + len(chunk.tokens) - 1] * bool(chunk.draw)
-    return rows
+def lay_out(chunks: list[Chunk], model: Decoder) -> BatchLayout:
+    """Gives each chunk the cheaper form. Drafts do not count, as a graph absorbs them too."""
+    absorbs = [model.absorbs(len(chunk.tokens) - chunk.draft_count, chunk.end) for chunk in chunks]
+    return BatchLayout(chunks, absorbs)
 
 
 def shape_of(chunks: list[Chunk]) -> StepShape:
-    tokens = sum(len(chunk.tokens) for chunk in chunks)
-    has_prompts = tokens > sum(1 + chunk.drafted for chunk in chunks)
-    return StepShape(tokens, has_prompts, any(c.draw or c.scored for c in chunks))
-
-
-def draws_of(chunks: list[Chunk]) -> list[SampleRequest]:
-    return [draw for chunk in chunks for draw in chunk.draws]
-
-
-def make_attention_metadata(chunks: list[Chunk], device: torch.device) -> AttentionMetadata:
-    counts = tuple(len(chunk.tokens) for chunk in chunks)
-    lengths = tuple(chunk.start + len(chunk.tokens) for chunk in chunks)
-    send = partial(upload, device=device)
-    return AttentionMetadata(
-        block_tables=send(block_tables([chunk.blocks for chunk in chunks]), np.int32),
-        query_starts=send([0, *accumulate(counts)], np.int32),
-        sequence_of=send([i for i, chunk in enumerate(chunks) for _ in chunk.tokens], np.int32),
-        positions=send([p for chunk in chunks for p in _positions(chunk)], np.int32),
-        key_starts=send([0, *accumulate(lengths)], np.int64),
-        lengths=lengths,
-        query_counts=counts,
+    return StepShape(
+        tokens=sum(len(chunk.tokens) for chunk in chunks),
+        has_prompts=any(len(chunk.tokens) > 1 + chunk.draft_count for chunk in chunks),
+        wants_logits=any(chunk.sample or chunk.inner_samples for chunk in chunks),
     )
 
 
-def block_tables(rows: list[list[int]]) -> NDArray[np.int32]:
-    tables = np.zeros((len(rows), max(map(len, rows))), np.int32)
-    for table, blocks in zip(tables, rows, strict=True):
-        table[: len(blocks)] = blocks
-    return tables
+def sample_requests_of(chunks: list[Chunk]) -> list[SampleRequest]:
+    return [request for chunk in chunks for request in chunk.sample_requests]
 
 
-def _positions(chunk: Chunk) -> range:
-    return range(chunk.start, chunk.start + len(chunk.tokens))
+def make_attention_metadata(chunks: list[Chunk], device: torch.device) -> AttentionMetadata:
+    query_counts = tuple(len(chunk.tokens) for chunk in chunks)
+    lengths = tuple(chunk.end for chunk in chunks)
+    sequence_of = [index for index, chunk in enumerate(chunks) for _ in chunk.tokens]
+    return AttentionMetadata(
+        block_tables=upload(padded_rows([chunk.blocks for chunk in chunks]), np.int32, device),
+        query_starts=upload([0, *accumulate(query_counts)], np.int32, device),
+        sequence_of=upload(sequence_of, np.int32, device),
+        positions=upload(_positions(chunks), np.int32, device),
+        key_starts=upload([0, *accumulate(lengths)], np.int64, device),
+        lengths=lengths,
+        query_counts=query_counts,
+    )
 
 
-def upload(values: ArrayLike, dtype: type[np.number], device: torch.device) -> torch.Tensor:
-    tensor = torch.from_numpy(np.asarray(values, dtype))  # quicker than torch.tensor on a list
-    if device.type == "cuda":  # a copy from ordinary memory would wait for the device
-        tensor = tensor.pin_memory()
-    return tensor.to(device, non_blocking=True)
+def padded_rows(rows: list[list[int]]) -> NDArray[np.int32]:
+    array = np.zeros((len(rows), max(map(len, rows))), np.int32)
+    for padded, row in zip(array, rows, strict=True):
+        padded[: len(row)] = row
+    return array
+
+
+def window_rows(tables: list[BlockTable]) -> NDArray[np.int32]:
+    """Sliding-window tables in the form that `Batch.window_tables` describes."""
+    return padded_rows([[table.first, *table.blocks] for table in tables])
+
+
+def _positions(chunks: list[Chunk]) -> list[int]:
+    return [position for chunk in chunks for position in range(chunk.start, chunk.end)]

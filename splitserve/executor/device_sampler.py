@@ -1,94 +1,143 @@
-"""Samples a whole step on the device, by the rules of `sampler`. Only tokens come back."""
+"""Samples a whole step on the device, by the rules of `host_sampler`. Nothing waits for it."""
 
 from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from splitserve.engine.sampling_params import SampleRequest, Token
-from splitserve.executor.batches import upload
-from splitserve.executor.runner import Collect
-from splitserve.executor.sampler import GREEDY_BELOW
-from splitserve.kernels.gpu.backend import TritonKernels
+from splitserve.engine.sampling_params import SampledToken, SampleRequest, Samples, SamplingParams
+from splitserve.kernels.memory import upload
+from splitserve.kernels.runtime import SamplingKernel
 
 
-def start_sampling(
-    kernels: TritonKernels, logits: Tensor, draws: list[SampleRequest]
-) -> tuple[Tensor, Collect]:
-    """The tokens on the device, and a function to call once the device has finished."""
-    asked, device = [draw.sampling for draw in draws], kernels.device
-    settings = [
-        (s.temperature * (s.temperature >= GREEDY_BELOW), s.min_p, s.top_k, s.top_p) for s in asked
+class _Logprobs(NamedTuple):
+    chosen: Tensor
+    top_values: Tensor
+    top_tokens: Tensor
+
+
+class DeviceSampler:
+    """Every tensor-parallel rank samples, so each has the tokens that the next step takes in."""
+
+    def __init__(self, kernel: SamplingKernel, device: torch.device) -> None:
+        self._kernel = kernel
+        self._device = device
+        self._latest = torch.zeros(1, dtype=torch.int64, device=device)
+
+    def start(self, logits: Tensor, requests: list[SampleRequest]) -> Callable[[], Samples]:
+        scores = _masked(_adjusted(logits, requests), requests)
+        tokens = self._choose(scores, requests)
+        self._latest = tokens
+        host_tokens = _to_host(tokens)
+        # To amax, NaN is the largest value.
+        is_valid = _to_host(scores.amax(1).isfinite())
+        logprobs = _logprobs(logits, tokens, requests)
+        return lambda: _collect(requests, host_tokens, is_valid, logprobs)
+
+    def fill_pending(self, tokens: Tensor, rows: dict[int, int]) -> None:
+        targets, sources = upload([list(rows), list(rows.values())], np.int64, self._device)
+        tokens.index_copy_(0, targets, self._latest.index_select(0, sources))
+
+    def _choose(self, scores: Tensor, requests: list[SampleRequest]) -> Tensor:
+        settings = [_kernel_settings(request.params) for request in requests]
+        seeds = np.array([(each.params.seed, each.position) for each in requests], np.uint64)
+        tokens = self._kernel(
+            scores,
+            upload(settings, np.float32, self._device),
+            upload(seeds.view(np.int64), np.int64, self._device),
+        )
+        given = {row: each.given for row, each in enumerate(requests) if each.given is not None}
+        if given:
+            rows, values = upload([list(given), list(given.values())], np.int64, self._device)
+            tokens.index_copy_(0, rows, values)
+        return tokens
+
+
+def _kernel_settings(params: SamplingParams) -> tuple[float, float, int, float]:
+    temperature = 0 if params.is_greedy else params.temperature
+    return temperature, params.min_p, params.top_k, params.top_p
+
+
+def _to_host(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", non_blocking=True)
+
+
+def _logprobs(logits: Tensor, tokens: Tensor, requests: list[SampleRequest]) -> _Logprobs | None:
+    counts = [each.params.logprobs for each in requests if each.params.logprobs is not None]
+    if not counts:
+        return None
+    logprobs = logits.log_softmax(1)
+    top = logprobs.topk(min(max(counts), logits.shape[1]))
+    chosen = logprobs.gather(1, tokens[:, None]).squeeze(1)
+    return _Logprobs(_to_host(chosen), _to_host(top.values), _to_host(top.indices))
+
+
+def _collect(
+    requests: list[SampleRequest], tokens: Tensor, is_valid: Tensor, logprobs: _Logprobs | None
+) -> Samples:
+    samples: Samples = [
+        SampledToken(token) if valid else None
+        for token, valid in zip(tokens.tolist(), is_valid.tolist(), strict=True)
     ]
-    seeds = np.array([(draw.sampling.seed, draw.position) for draw in draws], np.uint64)
-    scores = _masked(_adjusted(logits, draws), draws)
-    tokens = kernels.sample(
-        scores,
-        upload(settings, np.float32, device),
-        upload(seeds.view(np.int64), np.int64, device),
-    )
-    if any(draw.given is not None for draw in draws):
-        given = upload([-1 if d.given is None else d.given for d in draws], np.int64, device)
-        tokens = torch.where(given < 0, tokens, given)
-    results = [tokens, scores.amax(1).isfinite()]  # NaN counts as the largest
-    if counts := [s.logprobs for s in asked if s.logprobs is not None]:
-        logprobs = logits.log_softmax(1)
-        results += [
-            logprobs.gather(1, tokens[:, None]),
-            *logprobs.topk(min(max(counts), logits.shape[1])),
-        ]
-    on_host = [result.to("cpu", non_blocking=True) for result in results]
-
-    def collect() -> list[Token | None]:
-        answers: list[Token | None] = []
-        rows = zip(asked, *(result.tolist() for result in on_host), strict=True)
-        for sampling, token, is_number, *scores in rows:
-            if not is_number:
-                answers.append(None)
-            elif sampling.logprobs is None:
-                answers.append(Token(token))
-            else:
-                (logprob,), values, ids = scores
-                likeliest = tuple(zip(ids, values, strict=True))[: sampling.logprobs]
-                answers.append(Token(token, logprob, likeliest))
-        return answers
-
-    return tokens, collect
+    if logprobs is None:
+        return samples
+    chosen, top_values, top_tokens = (tensor.tolist() for tensor in logprobs)
+    for row, (request, token) in enumerate(zip(requests, samples, strict=True)):
+        count = request.params.logprobs
+        if token and count is not None:
+            likeliest = tuple(zip(top_tokens[row], top_values[row], strict=True))[:count]
+            samples[row] = SampledToken(token.id, chosen[row], likeliest)
+    return samples
 
 
-def _masked(scores: Tensor, draws: list[SampleRequest]) -> Tensor:
-    if all(draw.allowed is None for draw in draws):
+def _masked(scores: Tensor, requests: list[SampleRequest]) -> Tensor:
+    if all(request.allowed is None for request in requests):
         return scores
-    width, device = -(-scores.shape[1] // 8), scores.device
-    masks = bytearray().join((d.allowed or b"\xff" * width)[:width] for d in draws)
-    packed = upload(np.frombuffer(masks, np.uint8), np.uint8, device).view(-1, width, 1)
-    bits = (packed >> torch.arange(8, dtype=torch.uint8, device=device)) & 1
-    return scores.masked_fill(bits.flatten(1)[:, : scores.shape[1]] == 0, -torch.inf)
+    vocab_size = scores.shape[1]
+    mask_bytes = (vocab_size + 7) // 8
+    allow_all = b"\xff" * mask_bytes
+    masks = bytearray().join((each.allowed or allow_all)[:mask_bytes] for each in requests)
+    packed = upload(np.frombuffer(masks, np.uint8), np.uint8, scores.device)
+    shifts = torch.arange(8, dtype=torch.uint8, device=scores.device)
+    bits = (packed.view(-1, mask_bytes, 1) >> shifts) & 1
+    return scores.masked_fill(bits.flatten(1)[:, :vocab_size] == 0, -torch.inf)
 
 
-def _adjusted(logits: Tensor, draws: list[SampleRequest]) -> Tensor:
-    """Few tokens are biased or penalised, so the host lists them."""
-    places: list[int] = []
-    changes: list[tuple[float, float, float]] = []
-    for row, draw in enumerate(draws):
-        sampling, seen = draw.sampling, set(draw.history)
-        made = Counter(draw.history[draw.prompt_length :])
-        is_early = draw.position - draw.prompt_length < sampling.min_tokens
-        banned = sampling.stop_tokens if is_early else frozenset()
-        for token in {*seen, *banned, *sampling.logit_bias}:
-            count = made.get(token, 0)
-            cost = count and sampling.presence_penalty + sampling.frequency_penalty * count
-            factor = sampling.repetition_penalty if token in seen else 1
-            places.append(row * logits.shape[1] + token)
-            bias = sampling.logit_bias.get(token, 0)
-            changes.append((bias, factor, np.inf if token in banned else cost))
-    if not places:
+def _adjusted(logits: Tensor, requests: list[SampleRequest]) -> Tensor:
+    """Applies biases, penalties and min_tokens. Few tokens have any, so the host lists them."""
+    flat_indices = []
+    adjustments = []
+    for row, request in enumerate(requests):
+        for token, adjustment in _adjustments(request).items():
+            flat_indices.append(row * logits.shape[1] + token)
+            adjustments.append(adjustment)
+    if not flat_indices:
         return logits
-    scores, at = logits.clone(), upload(places, np.int64, logits.device)
-    biases, factors, costs = upload(changes, np.float32, logits.device).unbind(1)
-    biased = scores.view(-1)[at] + biases
-    scores.view(-1).scatter_(
-        0, at, torch.where(biased > 0, biased / factors, biased * factors) - costs
-    )
+    indices = upload(flat_indices, np.int64, logits.device)
+    biases, factors, costs = upload(adjustments, np.float32, logits.device).unbind(1)
+    scores = logits.clone()
+    biased = scores.view(-1)[indices] + biases
+    penalised = torch.where(biased > 0, biased / factors, biased * factors) - costs
+    scores.view(-1).scatter_(0, indices, penalised)
     return scores
+
+
+def _adjustments(request: SampleRequest) -> dict[int, tuple[float, float, float]]:
+    """Each affected token's logit bias, repetition factor and cost to subtract."""
+    params = request.params
+    seen = set(request.history)
+    counts = Counter(request.history[request.prompt_length :])
+    banned = params.stop_tokens if request.is_before_min_tokens else frozenset()
+    adjustments = {}
+    for token in {*seen, *banned, *params.logit_bias}:
+        cost = 0.0
+        if token in banned:
+            cost = np.inf
+        elif token in counts:
+            cost = params.presence_penalty + params.frequency_penalty * counts[token]
+        factor = params.repetition_penalty if token in seen else 1
+        adjustments[token] = (params.logit_bias.get(token, 0), factor, cost)
+    return adjustments

@@ -1,92 +1,146 @@
-"""After each step, brings the MTP layer's cache up to date and drafts with it."""
+"""Multi-token prediction (MTP): after each step, updates the MTP layer's cache and drafts."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
+from torch import Tensor
 
-from splitserve.engine.sampling_params import SampleRequest, SamplingParams, Token
-from splitserve.engine.sequence import Chunk
-from splitserve.executor.batches import upload
-from splitserve.models.batch import StepShape
-
-if TYPE_CHECKING:
-    from splitserve.executor.runner import ModelRunner
+from splitserve.distributed.step_shape import StepShape
+from splitserve.engine.sampling_params import SampleRequest, Samples, SamplingParams
+from splitserve.engine.step import Chunk
+from splitserve.executor.batches import lay_out, sample_requests_of
+from splitserve.executor.sampler import make_sampler
+from splitserve.kernels.memory import upload
+from splitserve.kvcache.storage import KvCache
+from splitserve.models.decoder import Decoder
 
 
 @dataclass
-class _Stream:
-    """The MTP layer's next row for one sequence."""
+class _Draft:
+    """One sequence's drafts so far, and the MTP layer's next row for it."""
 
-    chunk: Chunk
-    state: int  # its row in the states of the pass before
-    answer: int  # the index of the token that will carry the drafts
-    drafts: tuple[int, ...] = ()
+    params: SamplingParams
+    blocks: list[int]
+    # The next row takes in this token at this position.
+    token: int
+    position: int
+    # Its input state is this row of the states that the pass before gave.
+    state_row: int
+    # This sample of the step will carry the drafts.
+    sample_index: int
+    tokens: tuple[int, ...] = ()
+
+    def next_chunk(self) -> Chunk:
+        # The row at a position predicts the token two positions on.
+        request = SampleRequest(self.params, self.position + 2, 0, [])
+        return Chunk([self.token], self.position, self.blocks, request)
 
 
 class MtpDrafter:
     """It runs on every rank of the last stage. All of them sample, so all have the same tokens."""
 
-    def __init__(self, runner: "ModelRunner", count: int, step_tokens: int) -> None:
-        self._runner, self._count = runner, count
-        self._states = runner.model.final_states = runner.model.new_hidden(step_tokens)
-        runner.model.collectives.shares_logits = True
+    def __init__(self, model: Decoder, cache: KvCache, count: int, step_tokens: int) -> None:
+        self._model = model
+        self._cache = cache
+        self._count = count
+        self._states = model.keep_final_states(step_tokens)
+        self._sampler = make_sampler(model.kernels.runtime)
 
-    def follow(
-        self, chunks: list[Chunk], answers: list[Token | None], step_shape: StepShape
-    ) -> list[Token | None]:
-        """Returns the answers, with drafts on each sequence's last good one."""
-        runner, answers = self._runner, list(answers)
-        shifted, streams, taken = [], [], 0
-        for chunk, first_row in zip(chunks, runner.first_rows(chunks), strict=True):
-            taken += len(chunk.draws)
-            own = answers[taken - chunk.drafted - 1 : taken] if chunk.draw else []
-            known = len(chunk.tokens) - chunk.drafted
-            made = [token.id if token else 0 for token in own] or [chunk.successor]
-            successors = chunk.tokens[1:known] + made
-            shifted.append(replace(chunk, tokens=successors, draw=None, scored=()))
-            if chunk.draw and chunk.draw.allowed is None and (kept := chunk.accepted(own))[-1]:
-                row = known + len(kept) - 2
-                last = Chunk([successors[row]], chunk.start + row, chunk.blocks, chunk.draw)
-                streams.append(_Stream(last, first_row + row, taken - len(own) + len(kept) - 1))
-        batch = runner.make_batch(shifted, step_shape._replace(wants_logits=False))
-        runner.model.predict(batch, runner.cache, self._states[: len(batch.tokens)])
-        if step_shape.wants_logits:
-            self._draft(streams, step_shape)
-        for stream in streams:
-            token = answers[stream.answer]
-            answers[stream.answer] = token and replace(token, drafts=stream.drafts)
-        return answers
+    def follow(self, chunks: list[Chunk], samples: Samples, shape: StepShape) -> Samples:
+        """Returns a step's samples, with drafts on each sequence's last accepted one."""
+        shifted = []
+        drafts = []
+        end = 0
+        for chunk, first_row in zip(chunks, lay_out(chunks, self._model).first_rows, strict=True):
+            end += len(chunk.sample_requests)
+            first_sample = end - chunk.draft_count - 1
+            sampled = samples[first_sample:end] if chunk.sample else []
+            shifted.append(_shifted(chunk, sampled))
+            draft = _first_draft(chunk, sampled, first_row, first_sample)
+            if draft:
+                drafts.append(draft)
 
-    def _draft(self, streams: list[_Stream], step_shape: StepShape) -> None:
-        """Replicas that share experts make every pass, with or without rows of their own."""
-        runner, states, size = self._runner, self._states, self._runner.cache.spec.block_size
+        rows = sum(len(chunk.tokens) for chunk in shifted)
+        self._predict(shifted, self._states[:rows], shape._replace(wants_logits=False))
+        if shape.wants_logits:
+            self._extend(drafts, shape)
+
+        samples = list(samples)
+        for draft in drafts:
+            token = samples[draft.sample_index]
+            assert token
+            samples[draft.sample_index] = replace(token, drafts=draft.tokens)
+        return samples
+
+    def _extend(self, drafts: list[_Draft], shape: StepShape) -> None:
+        """Adds a token to each draft in each pass, for as long as its blocks have room."""
+        states = self._states
+        block_size = self._cache.spec.block_size
         for _ in range(self._count):
-            streams = [s for s in streams if s.chunk.start < len(s.chunk.blocks) * size]
-            if not streams and runner.model.coords.layout.dp == 1:
+            drafts = [draft for draft in drafts if draft.position < len(draft.blocks) * block_size]
+            # Replicas that share experts make every pass, with or without rows of their own.
+            if not drafts and self._model.coords.layout.dp == 1:
                 return
-            chunks = [replace(s.chunk, draw=_guess(s.chunk)) for s in streams]
-            states = states[upload([s.state for s in streams], np.int64, runner.device)]
-            logits, states = runner.model.predict(
-                runner.make_batch(chunks, step_shape), runner.cache, states
-            )
-            guesses = runner.sample(logits, chunks)()
-            for row, (stream, guess) in enumerate(zip(streams, guesses, strict=True)):
-                token = guess.id if guess else 0
-                stream.chunk = replace(stream.chunk, tokens=[token], start=stream.chunk.start + 1)
-                stream.state, stream.drafts = row, (*stream.drafts, token)
+            chunks = [draft.next_chunk() for draft in drafts]
+            rows = upload([draft.state_row for draft in drafts], np.int64, states.device)
+            logits, states = self._predict(chunks, states[rows], shape)
+            guesses = self._sample(logits, chunks)
+            for row, (draft, guess) in enumerate(zip(drafts, guesses, strict=True)):
+                draft.token = guess.id if guess else 0
+                draft.position += 1
+                draft.state_row = row
+                draft.tokens += (draft.token,)
+
+    def _predict(
+        self, chunks: list[Chunk], states: Tensor, shape: StepShape
+    ) -> tuple[Tensor | None, Tensor]:
+        batch = lay_out(chunks, self._model).batch(shape, self._cache.spec, states.device)
+        return self._model.predict(batch, self._cache, states)
+
+    def _sample(self, logits: Tensor | None, chunks: list[Chunk]) -> Samples:
+        if logits is None:
+            return []
+        collect = self._sampler.start(logits, sample_requests_of(chunks))
+        self._model.kernels.runtime.fence()()
+        return collect()
 
 
-def _guess(chunk: Chunk) -> SampleRequest:
-    """With the noise that the real draw will have, so that sampled drafts are right more often."""
-    assert chunk.draw
-    asked = chunk.draw.sampling
-    plain = SamplingParams(
-        1,
-        seed=asked.seed,
-        temperature=asked.temperature,
-        top_k=asked.top_k,
-        top_p=asked.top_p,
-        min_p=asked.min_p,
+def _shifted(chunk: Chunk, sampled: Samples) -> Chunk:
+    """The MTP layer's input for a chunk: at each position, the token that follows it."""
+    known = len(chunk.tokens) - chunk.draft_count
+    new_tokens = [token.id if token else 0 for token in sampled] or [chunk.next_token]
+    return replace(chunk, tokens=chunk.tokens[1:known] + new_tokens, sample=None, inner_samples=())
+
+
+def _first_draft(
+    chunk: Chunk, sampled: Samples, first_row: int, first_sample: int
+) -> _Draft | None:
+    """Where drafting starts for a chunk: at its last accepted token, unless it has a grammar."""
+    if chunk.sample is None or chunk.sample.allowed is not None:
+        return None
+    accepted = chunk.accepted(sampled)
+    last = accepted[-1]
+    if last is None:
+        return None
+    accepted_drafts = len(accepted) - 1
+    offset = len(chunk.tokens) - chunk.draft_count - 1 + accepted_drafts
+    return _Draft(
+        params=_draft_params(chunk.sample.params),
+        blocks=chunk.blocks,
+        token=last.id,
+        position=chunk.start + offset,
+        state_row=first_row + offset,
+        sample_index=first_sample + accepted_drafts,
     )
-    return SampleRequest(plain, chunk.start + 2, 0, [])
+
+
+def _draft_params(params: SamplingParams) -> SamplingParams:
+    """Drafts get the noise that the real sample will have, so more of them are accepted."""
+    return SamplingParams(
+        max_tokens=1,
+        seed=params.seed,
+        temperature=params.temperature,
+        top_k=params.top_k,
+        top_p=params.top_p,
+        min_p=params.min_p,
+    )

@@ -1,139 +1,146 @@
-"""Decode steps of a few fixed sizes, which read static buffers so that they can be replayed."""
+"""Decode steps of a few fixed sizes, which read static buffers so that they can be replayed.
+
+On a GPU they are CUDA graphs. The native CPU backend records its calls in the same way.
+"""
 
 from bisect import bisect_left
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from splitserve.engine.sequence import Chunk, Window
-from splitserve.executor.batches import block_tables, logit_rows, upload
+from splitserve.distributed.step_shape import StepShape
+from splitserve.engine.step import Chunk
+from splitserve.executor.batches import BatchLayout, padded_rows, window_rows
 from splitserve.kernels.interface import AttentionMetadata
-from splitserve.kvcache.blocks import blocks_for
+from splitserve.kernels.memory import upload
+from splitserve.kvcache.blocks import BlockTable, blocks_for
+from splitserve.kvcache.spec import FULL, CacheGroup
 from splitserve.kvcache.storage import KvCache
-from splitserve.models.batch import Batch, StepShape
+from splitserve.models.batch import Batch
 from splitserve.models.decoder import Decoder
-
-Work = Callable[[], None]
-Capture = Callable[[Work], Work]  # gives something that does the work again
-
-
-def capture_on(device: torch.device) -> Capture:
-    if device.type != "cuda":
-        return lambda work: work
-    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
-
-    def capture(work: Work) -> Work:
-        stream.wait_stream(torch.cuda.current_stream(device))
-        with torch.cuda.stream(stream):
-            work()  # libraries set themselves up at first use, which cannot be captured
-        graph = torch.cuda.CUDAGraph()
-        # Other threads, such as NCCL's and UCX's, go on calling the driver meanwhile.
-        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-            work()
-        return graph.replay
-
-    return capture
 
 
 class DecodeGraphs:
-    """Each token is a row with a table of its own, so a draft is like any other.
+    """Each token is a row with a block table of its own, so a draft is like any other token.
 
-    Padding rows write to and read from the cache's last block, which no sequence is then given.
+    A step is padded to the next size. Padding rows write to and read from each pool's last block,
+    which no sequence is then given.
     """
 
-    def __init__(
-        self, model: Decoder, cache: KvCache, sizes: list[int], context: int, capture: Capture
-    ) -> None:
-        self._model, self._cache, self._sizes = model, cache, sizes
-        self._device = device = model.kernels.device
-        most, block_size = sizes[-1], cache.spec.block_size
-        spare = Window(0, [len(cache.pools[-1]) - 1])
-        self._padding = Chunk([0], 0, [len(cache.memory) - 1], None, window=spare)
-        self._pads = len(sizes) < most or model.coords.layout.dp > 1
-        self._rows = torch.arange(most + 1, device=device)
-        self._starts = self._rows.int()
-        self._inputs = self._rows.new_zeros(4, most)  # token, position, slot, whether it pads
-        self._tables = self._rows.new_zeros(
-            most, blocks_for(context, block_size), dtype=torch.int32
-        )
-        self._windows = self._tables.new_zeros(most, cache.spec.reach_blocks + 2)
-        self._hidden = self._output = model.new_hidden(most).zero_()
+    def __init__(self, model: Decoder, cache: KvCache, sizes: list[int], context: int) -> None:
+        self._model = model
+        self._cache = cache
+        self._sizes = sizes
+        self._device = model.kernels.device
+        largest = sizes[-1]
+        # An idle replica pads too, because it must replay the same size as the others.
+        self._has_padding = len(sizes) < largest or model.coords.layout.dp > 1
+        spare = {name: [len(pool) - 1] for name, pool in cache.pools.items()}
+        windows = {group.name: BlockTable(0, spare[group.name]) for group in cache.spec.sliding}
+        self._padding = Chunk([0], 0, spare[FULL], windows=windows)
+
+        zeros = partial(torch.zeros, device=self._device)
+        self._row_numbers = torch.arange(largest + 1, device=self._device)
+        self._query_starts = self._row_numbers.int()
+        # These are each row's token, position and slot, and whether it is padding.
+        self._inputs = zeros(4, largest, dtype=torch.int64)
+        self._tables = zeros(largest, blocks_for(context, cache.spec.block_size), dtype=torch.int32)
+        # A window's row has its first block's number, the blocks in reach, and the token's own.
+        self._window_tables = {
+            group.name: zeros(largest, group.reach_blocks + 2, dtype=torch.int32)
+            for group in cache.spec.sliding
+        }
+        self._hidden = model.new_hidden(largest).zero_()
+        self._output = self._hidden
         if model.coords.is_last_stage:
-            self._output = self._hidden.new_empty(
-                most, model.config.vocab_size, dtype=torch.float32
-            )
-        self._fill([], most)
-        with torch.inference_mode():  # largest first, so that the others reuse its memory
+            self._output = torch.empty(largest, model.config.vocab_size, device=self._device)
+
+        self._load_rows([], largest)
+        capture = model.kernels.runtime.capture
+        with torch.inference_mode():
+            # The largest is captured first, so that the others can reuse its memory.
             self._graphs = {size: capture(partial(self._step, size)) for size in reversed(sizes)}
-        for counts in model.expert_counts().values():
-            counts.zero_()
+        model.reset_expert_counts()
 
-    def suit(self, step_shape: StepShape) -> bool:
-        return (
-            step_shape.wants_logits
-            and not step_shape.has_prompts
-            and step_shape.tokens <= self._sizes[-1]
-        )
+    def can_run(self, shape: StepShape) -> bool:
+        return shape.wants_logits and not shape.has_prompts and shape.tokens <= self._sizes[-1]
 
-    def run(
-        self, chunks: list[Chunk], step_shape: StepShape, resolve: Callable[[Tensor], None]
-    ) -> Tensor | None:
-        """On the last stage, a row of logits for each draw. The next step may overwrite them."""
-        # Replicas that share experts agree on `step_shape`, and so replay the same size.
-        size = self._sizes[bisect_left(self._sizes, step_shape.tokens)]
-        coords, collectives = self._model.coords, self._model.collectives
-        self._fill(chunks, size)
-        resolve(self._inputs[0, :size])
+    def load(self, chunks: list[Chunk], shape: StepShape) -> Tensor:
+        """Writes a step's inputs to the static buffers, and returns the one for its tokens."""
+        size = self._size_for(shape)
+        self._load_rows(chunks, size)
+        return self._inputs[0, :size]
+
+    def replay(self, layout: BatchLayout, shape: StepShape) -> Tensor | None:
+        """Runs the loaded step. The last stage gets logits, which the next step may overwrite."""
+        size = self._size_for(shape)
+        coords = self._model.coords
         if not coords.is_first_stage:
-            collectives.receive_from_previous_stage(self._hidden[:size])
+            self._model.collectives.receive_from_previous_stage(self._hidden[:size])
         self._graphs[size]()
-        if coords.is_last_stage:
-            rows = logit_rows(chunks, [True] * len(chunks))
-            if rows == list(range(len(rows))):
-                return self._output[: len(rows)]
-            return self._output[upload(rows, np.int64, self._device)]
-        collectives.send_to_next_stage(self._output[:size].clone())
-        return None
+        if not coords.is_last_stage:
+            self._model.collectives.send_to_next_stage(self._output[:size].clone())
+            return None
+        rows = layout.logit_rows()
+        if rows == list(range(len(rows))):
+            return self._output[: len(rows)]
+        return self._output[upload(rows, np.int64, self._device)]
 
-    def _fill(self, chunks: list[Chunk], size: int) -> None:
-        block = self._cache.spec.block_size
-        rows = [(c, token, at) for c in chunks for at, token in enumerate(c.tokens, c.start)]
-        rows += [(self._padding, 0, 0)] * (size - len(rows))
-        columns = [
-            (token, at, c.blocks[at // block] * block + at % block, c is self._padding)
-            for c, token, at in rows
-        ]
-        self._inputs[:, :size] = upload(columns, np.int64, self._device).T
-        self._set(self._tables, [c.blocks[: at // block + 1] for c, _, at in rows])
-        if self._cache.spec.window:
-            self._set(self._windows, [self._reached(c, at // block) for c, _, at in rows])
+    def _size_for(self, shape: StepShape) -> int:
+        # Replicas that share experts have agreed on the shape, and so replay the same size.
+        return self._sizes[bisect_left(self._sizes, shape.tokens)]
 
-    def _reached(self, chunk: Chunk, last: int) -> list[int]:
-        held_from, blocks = chunk.window or (0, chunk.blocks)
-        first = max(0, last - self._cache.spec.reach_blocks)
-        return [first, *blocks[first - held_from : last + 1 - held_from]]
+    def _load_rows(self, chunks: list[Chunk], size: int) -> None:
+        block_size = self._cache.spec.block_size
+        padding = [self._padding] * (size - sum(len(chunk.tokens) for chunk in chunks))
+        inputs = []
+        # Each row's chunk, and the number of the block that its token is in.
+        rows = []
+        for chunk in chunks + padding:
+            for position, token in enumerate(chunk.tokens, chunk.start):
+                block, offset = divmod(position, block_size)
+                slot = chunk.blocks[block] * block_size + offset
+                inputs.append((token, position, slot, chunk is self._padding))
+                rows.append((chunk, block))
+        self._inputs[:, :size] = upload(inputs, np.int64, self._device).T
+        self._store(self._tables, padded_rows([chunk.blocks[: block + 1] for chunk, block in rows]))
+        for group in self._cache.spec.sliding:
+            tables = [_reached_blocks(group, chunk, block) for chunk, block in rows]
+            self._store(self._window_tables[group.name], window_rows(tables))
 
-    def _set(self, static: Tensor, rows: list[list[int]]) -> None:
-        tables = upload(block_tables(rows), np.int32, self._device)
-        static[: len(rows), : tables.shape[1]] = tables
+    def _store(self, static: Tensor, rows: NDArray[np.int32]) -> None:
+        static[: rows.shape[0], : rows.shape[1]] = upload(rows, np.int32, self._device)
 
     def _step(self, size: int) -> None:
-        tokens, positions, slots, is_padding = self._inputs[:, :size]
-        positions, rows = positions.int(), self._starts[: size + 1]
+        tokens, wide_positions, slots, is_padding = self._inputs[:, :size]
+        positions = wide_positions.int()
+        metadata = AttentionMetadata(
+            block_tables=self._tables[:size],
+            query_starts=self._query_starts[: size + 1],
+            sequence_of=self._query_starts[:size],
+            positions=positions,
+        )
         batch = Batch(
-            tokens,
-            positions,
-            slots,
-            AttentionMetadata(self._tables[:size], rows, rows[:size], positions),
-            None,
-            self._rows[:size],
-            StepShape(size, False, True),
-            is_padding.bool() if self._pads else None,
-            self._windows[:size],
+            tokens=tokens,
+            positions=positions,
+            slots=slots,
+            absorbed=metadata,
+            expanded=None,
+            logit_rows=self._row_numbers[:size],
+            step_shape=StepShape(size, has_prompts=False, wants_logits=True),
+            is_padding=is_padding.bool() if self._has_padding else None,
+            window_tables={name: tables[:size] for name, tables in self._window_tables.items()},
         )
         hidden = None if self._model.coords.is_first_stage else self._hidden[:size]
-        if (output := self._model.compute(batch, self._cache, hidden)) is not None:
+        output = self._model.compute(batch, self._cache, hidden)
+        if output is not None:
             self._output[:size] = output
+
+
+def _reached_blocks(group: CacheGroup, chunk: Chunk, block: int) -> BlockTable:
+    """The blocks of a sliding window that a token in the chunk's block number `block` reads."""
+    table = chunk.window(group.name).since(block - group.reach_blocks)
+    return BlockTable(table.first, table.blocks[: block + 1 - table.first])

@@ -1,7 +1,8 @@
-"""Keeps replicas that share experts stepping together. They exchange only the size of each step.
+"""DP attention: keeps replicas that share experts stepping together.
 
-While any replica has tokens, all go from one round straight to the next. After a round in which
-none had, they sleep on a key of the store, which the first to get work sets.
+The replicas exchange only the shape of each step. While any has tokens, all go from one step
+straight to the next. Once none has, they wait on a key of the ranks' store, which the first to get
+work sets.
 """
 
 import asyncio
@@ -14,69 +15,79 @@ import torch
 import torch.distributed as dist
 
 from splitserve.distributed.collectives import COLLECTIVE_TIME, PeerLostError
+from splitserve.distributed.step_shape import StepShape
 from splitserve.distributed.world import World
-from splitserve.models.batch import StepShape
+from splitserve.executor.watchdog import Watchdog
 
 
 def group_of_first_ranks(world: World) -> Any:
-    """All ranks must call this together."""
+    """Makes the process group of the replicas' first ranks. All ranks must call this together."""
     layout = world.coords.layout
     ranks = [layout.rank(0, replica, 0) for replica in range(layout.dp)]
     return dist.new_group(ranks, COLLECTIVE_TIME, backend="gloo")
 
 
 class Lockstep:
-    def __init__(self, world: World, group: Any) -> None:
+    def __init__(self, world: World, group: Any, watchdog: Watchdog) -> None:
         self.is_awaited = False
         self.on_awaited: Callable[[], None] = lambda: None
         self._group = group
+        self._watchdog = watchdog
         self._store = world.store
-        self._sleeping_store = world.store.clone()  # a wait keeps its connection busy
-        self._tidies_up = world.coords.replica == 0
+        # A wait keeps its connection busy, so it needs one of its own.
+        self._waiting_store = world.store.clone()
+        self._deletes_keys = world.coords.replica == 0
         self._threads = ThreadPoolExecutor(2, "lockstep")
         self._loop = asyncio.get_running_loop()
-        self._naps = 0
-        self._nap: Future[None] | None = None
-        self._fall_asleep()
+        self._idle_periods = 0
+        self._idle_wait: Future[None] | None = None
+        self._begin_idle_wait()
 
     async def agree(self, ours: StepShape) -> StepShape:
-        nap, self._nap = self._nap, None
-        step_shape = await asyncio.wrap_future(self._threads.submit(self._agree, ours, nap))
-        self.is_awaited = step_shape.tokens > 0
+        """Returns the largest of all the replicas' shapes for the next step."""
+        idle_wait = self._idle_wait
+        self._idle_wait = None
+        shape = await asyncio.wrap_future(self._threads.submit(self._agree, ours, idle_wait))
+        self.is_awaited = shape.tokens > 0
         if not self.is_awaited:
-            self._fall_asleep()
-        return step_shape
+            self._begin_idle_wait()
+        return shape
 
-    def _agree(self, ours: StepShape, nap: Future[None] | None) -> StepShape:
+    def _agree(self, ours: StepShape, idle_wait: Future[None] | None) -> StepShape:
         values = torch.tensor(ours)
         try:
-            if nap:
-                self._store.set(self._key, "")
-                nap.result()
+            if idle_wait:
+                self._store.set(self._wake_key, "")
+                idle_wait.result()
             dist.all_reduce(values, dist.ReduceOp.MAX, self._group)
-            if nap and self._tidies_up:  # every replica is past its wait by now
-                self._store.delete_key(self._key)
+            # Every replica has joined the all-reduce, so none is waiting on the key any more.
+            if idle_wait and self._deletes_keys:
+                self._store.delete_key(self._wake_key)
         except RuntimeError as error:
-            raise PeerLostError(f"agreeing on a step failed: {error}") from None
+            self._watchdog.lost_peer(PeerLostError(f"agreeing on a step failed: {error}"))
         tokens, has_prompts, wants_logits = values.tolist()
         return StepShape(tokens, bool(has_prompts), bool(wants_logits))
 
     @property
-    def _key(self) -> str:
-        return f"wake/{self._naps}"
+    def _wake_key(self) -> str:
+        return f"wake/{self._idle_periods}"
 
-    def _fall_asleep(self) -> None:
-        self._naps += 1
-        self._nap = self._threads.submit(self._sleep, self._key)
-        self._nap.add_done_callback(lambda nap: self._loop.call_soon_threadsafe(self._wake, nap))
+    def _begin_idle_wait(self) -> None:
+        self._idle_periods += 1
+        self._idle_wait = self._threads.submit(self._wait_for_key, self._wake_key)
+        self._idle_wait.add_done_callback(
+            lambda wait: self._loop.call_soon_threadsafe(self._end_idle_wait, wait)
+        )
 
-    def _sleep(self, key: str) -> None:
+    def _wait_for_key(self, key: str) -> None:
         while True:
-            with contextlib.suppress(dist.DistStoreError):  # the wait timed out
-                self._sleeping_store.wait([key], COLLECTIVE_TIME)
+            # The store raises this error when a wait times out.
+            with contextlib.suppress(dist.DistStoreError):
+                self._waiting_store.wait([key], COLLECTIVE_TIME)
                 return
 
-    def _wake(self, nap: Future[None]) -> None:
-        if nap is self._nap:
+    def _end_idle_wait(self, wait: Future[None]) -> None:
+        # A wait that this replica ended itself is no longer the current one.
+        if wait is self._idle_wait:
             self.is_awaited = True
             self.on_awaited()

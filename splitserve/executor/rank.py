@@ -1,136 +1,141 @@
-"""One rank: its share of the model, its cache and its transport, each with its own thread."""
+"""One rank: its shard of the model, its cache and its transport, each with its own thread."""
 
 import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, TypeVar
 
 from splitserve.distributed.collectives import PeerLostError
-from splitserve.engine.sampling_params import Token
-from splitserve.engine.sequence import Chunk
+from splitserve.distributed.step_shape import StepShape
+from splitserve.engine.sampling_params import Samples
+from splitserve.engine.step import Chunk
 from splitserve.executor.runner import ModelRunner
 from splitserve.executor.watchdog import Activity, Watchdog
-from splitserve.kernels.cpu.core_lending import CoreLending
+from splitserve.kvtransfer.endpoint import Source
 from splitserve.kvtransfer.mapping import plan_reads
-from splitserve.kvtransfer.transport import Peer, TransferError, Transport, uncancellable_future
-from splitserve.models.batch import StepShape
+from splitserve.kvtransfer.transport import Spans, TransferError, Transport, uncancellable_future
 
 Result = TypeVar("Result")
 
 
-@dataclass(frozen=True)
-class Source:
-    peer: Peer
-    layers: range
-    window_offset: int  # of the window's blocks, in its memory
-
-
-@dataclass(frozen=True)
-class Delivery:
-    checksums: list[int]  # this rank's terms
-    transport: str
-    failure: str | None = None
-
-
 class StepResult(NamedTuple):
-    tokens: list[Token | None]
-    late_compiles: int  # so far
+    samples: Samples
+    # The kernels that this rank has compiled while serving, since its start.
+    late_compiles: int
+
+
+@dataclass(frozen=True)
+class RankRead:
+    """How one rank's read of some blocks ended."""
+
+    failure: str | None = None
+    # This rank's terms of the blocks' checksums.
+    checksums: list[int] = field(default_factory=list)
+    transport: str = ""
+    nbytes: int = 0
 
 
 class Rank:
-    """The methods that return futures are those that a replica's first rank calls on all."""
+    """`ReplicaExecutor` calls the methods that return futures on every rank of a replica."""
 
-    def __init__(
-        self,
-        runner: ModelRunner,
-        transport: Transport,
-        watchdog: Watchdog,
-        neighbours: CoreLending | None = None,
-    ) -> None:
-        self._neighbours = neighbours
+    def __init__(self, runner: ModelRunner, transport: Transport, watchdog: Watchdog) -> None:
         self._runner = runner
+        self._runtime = runner.model.kernels.runtime
         self._transport = transport
         self._watchdog = watchdog
-        self._steps = ThreadPoolExecutor(1, "step", runner.enter_thread)
-        self._waits = ThreadPoolExecutor(1, "wait", runner.enter_thread)
-        self._chores = ThreadPoolExecutor(1, "checksum", runner.enter_thread)
-        self._at_work: set[int] = set()
-        watchdog.activity = self._activity
+        self._step_thread = ThreadPoolExecutor(1, "step", self._runtime.enter_thread)
+        self._wait_thread = ThreadPoolExecutor(1, "wait", self._runtime.enter_thread)
+        self._checksum_thread = ThreadPoolExecutor(1, "checksum", self._runtime.enter_thread)
+        self._threads_in_step: set[int] = set()
+        watchdog.watch_steps(self._activity)
 
-    def step(self, chunks: list[Chunk], step_shape: StepShape) -> Future[StepResult]:
-        """It ends only once the step's cache entries are written."""
-        runner = self._runner
+    def step(self, chunks: list[Chunk], shape: StepShape) -> Future[StepResult]:
+        """The future is done only once the step's cache entries are written."""
+        if not self._runtime.is_asynchronous:
+            return self._step_thread.submit(self._finish, partial(self._runner.run, chunks, shape))
+        # One thread queues the next step on the device while another waits for this one.
+        start = partial(self._runner.start, chunks, shape)
+        started = self._step_thread.submit(self._guarded, start)
+        return self._wait_thread.submit(lambda: self._finish(started.result()))
 
-        def finish(collect: Callable[[], list[Token | None]]) -> StepResult:
-            return StepResult(self._guarded(collect), runner.late_compiles)
-
-        def run() -> list[Token | None]:
-            others = self._neighbours
-            with others.stepping(not step_shape.has_prompts) if others else nullcontext():
-                return runner.run(chunks, step_shape)
-
-        if not runner.is_asynchronous:
-            return self._steps.submit(finish, run)
-        # One thread queues the next step while another waits for this one.
-        started = self._steps.submit(self._guarded, partial(runner.start, chunks, step_shape))
-        return self._waits.submit(lambda: finish(started.result()))
-
-    def checksums(self, blocks: list[int], is_window: bool) -> Future[list[int]]:
-        return self._chores.submit(self._runner.checksums, blocks, is_window)
+    def checksums(self, group: str, blocks: list[int]) -> Future[list[int]]:
+        return self._checksum_thread.submit(self._runner.checksums, group, blocks)
 
     def expert_counts(self) -> Future[dict[int, list[int]]]:
         counts = self._runner.model.expert_counts()
-        return self._chores.submit(lambda: {layer: n.tolist() for layer, n in counts.items()})
+        return self._checksum_thread.submit(
+            lambda: {layer: tokens.tolist() for layer, tokens in counts.items()}
+        )
 
     def read(
-        self, sources: list[Source], theirs: list[int], ours: list[int], is_window: bool
-    ) -> Future[Delivery]:
-        """Fetches this rank's piece of the blocks. Ends only once no byte can land."""
-        cache, coords = self._runner.cache, self._runner.model.coords
-        delivery: Future[Delivery] = uncancellable_future()
+        self, group: str, sources: list[Source], theirs: list[int], ours: list[int]
+    ) -> Future[RankRead]:
+        """Fetches this rank's piece of the blocks. It is done only once no byte can land."""
+        outcome: Future[RankRead] = uncancellable_future()
         try:
-            wanted, *held = (
-                cache.piece(is_window, layers)
-                for layers in (cache.layers, *(s.layers for s in sources))
-            )
-            plans = plan_reads(held, wanted, theirs, ours, coords.rank + theirs[0])
+            planned = self._plan_reads(group, sources, theirs, ours)
         except (TransferError, IndexError):
-            delivery.set_result(Delivery([], "", "the prefill ranks hold other layers than these"))
-            return delivery
-        for i in plans if is_window else ():
-            plans[i][:, :2] += sources[i].window_offset, cache.memory.nbytes
-        reads = [self._transport.read(sources[i].peer, spans) for i, spans in plans.items()]
+            outcome.set_result(RankRead("the prefill ranks hold other layers than these"))
+            return outcome
+        reads = [
+            self._transport.read(sources[index].peer, spans) for index, spans in planned.items()
+        ]
 
-        def conclude() -> None:  # on the one chore thread, so only one call gets past the check
-            if delivery.done() or not all(read.done() for read in reads):
+        def conclude() -> None:
+            # All calls run on the one checksum thread, so only one of them gets past this check.
+            if outcome.done() or not all(read.done() for read in reads):
                 return
-            failure = next((str(error) for read in reads if (error := read.exception())), None)
-            sums = [] if failure else self._runner.checksums(ours, is_window)
-            delivery.set_result(Delivery(sums, self._transport.name, failure))
+            errors = [read.exception() for read in reads if read.exception()]
+            if errors:
+                outcome.set_result(RankRead(str(errors[0])))
+                return
+            checksums = self._runner.checksums(group, ours)
+            nbytes = len(ours) * len(self._runner.cache.piece(group))
+            outcome.set_result(RankRead(None, checksums, self._transport.name, nbytes))
 
         for read in reads:
-            read.add_done_callback(lambda _: self._chores.submit(conclude))
-        return delivery
+            read.add_done_callback(lambda _: self._checksum_thread.submit(conclude))
+        return outcome
+
+    def _plan_reads(
+        self, group: str, sources: list[Source], theirs: list[int], ours: list[int]
+    ) -> dict[int, Spans]:
+        """The spans to read from each source, as offsets in whole cache regions."""
+        cache = self._runner.cache
+        held = [cache.spec.groups[group].piece(source.layers) for source in sources]
+        # Starting at different copies spreads the ranks' reads, and successive reads, evenly.
+        first_copy = self._runner.model.coords.rank + theirs[0]
+        planned = plan_reads(held, cache.piece(group), theirs, ours, first_copy)
+        for index, spans in planned.items():
+            spans[:, 0] += sources[index].offsets[group]
+            spans[:, 1] += cache.offsets[group]
+        return planned
+
+    def _finish(self, collect: Callable[[], Samples]) -> StepResult:
+        return StepResult(self._guarded(collect), self._runtime.late_compiles)
 
     def _guarded(self, work: Callable[[], Result]) -> Result:
-        self._at_work.add(threading.get_ident())
+        """Any failure stops the worker, as the other ranks would wait for this one for ever."""
+        self._threads_in_step.add(threading.get_ident())
         try:
             return work()
         except PeerLostError as error:
             self._watchdog.lost_peer(error)
-        except Exception as error:  # the other ranks would wait for this one for ever
+        except Exception as error:
             traceback.print_exc()
             self._watchdog.fail(f"failed in a step: {error!r}")
         finally:
-            self._at_work.remove(threading.get_ident())
+            self._threads_in_step.remove(threading.get_ident())
 
-    def _activity(self) -> Activity:
+    def _activity(self) -> Activity | None:
+        if not self._threads_in_step:
+            return None
         collectives = self._runner.model.collectives
-        # NCCL's calls return at once, so a rank that waits for its GPU may be waiting for a peer.
-        may_be_a_peer = self._runner.device.type == "cuda" and collectives.coords.layout.ranks > 1
-        waiting_in = "its GPU or a collective" if may_be_a_peer else collectives.waiting_in
-        return (collectives.pulse, waiting_in) if self._at_work else None
+        # A queued collective returns at once, so a rank that waits for its GPU may be waiting for
+        # a peer.
+        if self._runtime.queues_collectives and collectives.coords.layout.ranks > 1:
+            return Activity(collectives.pulse, "its GPU or a collective")
+        return Activity(collectives.pulse, collectives.waiting_in)

@@ -4,116 +4,140 @@ import asyncio
 import contextlib
 import pickle
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from itertools import count
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from splitserve.engine.engine import Answers
-from splitserve.engine.sampling_params import Token
-from splitserve.engine.sequence import Chunk
+from splitserve.engine.executor import ExecutorTraits
+from splitserve.engine.sampling_params import Samples
+from splitserve.engine.step import Chunk
 from splitserve.executor.batches import shape_of
 from splitserve.executor.lockstep import Lockstep
-from splitserve.executor.rank import Delivery, Rank, Source, StepResult
+from splitserve.executor.rank import Rank, StepResult
+from splitserve.kvtransfer.endpoint import ReadResult, Source
 from splitserve.kvtransfer.transport import TransferError, uncancellable_future
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 class ReplicaExecutor:
-    """The first rank's view. Results are listed stage by stage, then by tensor-parallel index.
+    """Runs on a replica's first rank, and calls each method of `Rank` on all of them.
 
-    A link that breaks leaves its calls unanswered, as the watchdog is about to stop the worker.
+    Results are listed stage by stage, then by tensor-parallel index. A link that breaks leaves its
+    calls unanswered, because the watchdog is about to stop the worker.
     """
 
     def __init__(
         self,
-        own: Rank,
+        own_rank: Rank,
         links: list[Connection],
         tp: int,
         sources: list[Source],
+        traits: ExecutorTraits,
         lockstep: Lockstep | None,
     ) -> None:
         self.sources = sources
+        self.traits = traits
         self.late_compiles = 0
-        self._own = own
+        self._own_rank = own_rank
         self._links = links
         self._tp = tp
         self._lockstep = lockstep
-        self._numbers = count()
+        self._call_ids = count()
         self._unanswered: dict[tuple[int, Connection], Future[Any]] = {}
         if links:
-            threading.Thread(target=self._collect, name="team", daemon=True).start()
+            threading.Thread(target=self._collect_replies, name="replies", daemon=True).start()
 
     @property
     def is_awaited(self) -> bool:
         return self._lockstep is not None and self._lockstep.is_awaited
 
-    async def start(self, chunks: list[Chunk]) -> Answers | None:
-        step_shape = shape_of(chunks)
+    def when_awaited(self, callback: Callable[[], None]) -> None:
         if self._lockstep:
-            step_shape = await self._lockstep.agree(step_shape)
-        if not step_shape.tokens:
-            return None
-        return asyncio.ensure_future(self._answers(self._call("step", chunks, step_shape)))
+            self._lockstep.on_awaited = callback
 
-    async def checksums(self, blocks: list[int], is_window: bool) -> list[int]:
-        return self._whole_checksums(await self._call("checksums", blocks, is_window))[0]
+    async def start(self, chunks: list[Chunk]) -> asyncio.Future[Samples] | None:
+        shape = shape_of(chunks)
+        if self._lockstep:
+            shape = await self._lockstep.agree(shape)
+        if not shape.tokens:
+            return None
+        return asyncio.ensure_future(self._samples(self._call_all(Rank.step, chunks, shape)))
+
+    async def checksums(self, group: str, blocks: list[int]) -> list[int]:
+        terms = await self._call_all(Rank.checksums, group, blocks)
+        return _add_stages(terms[:: self._tp])
 
     async def read(
-        self, sources: list[Source], theirs: list[int], ours: list[int], is_window: bool
-    ) -> tuple[list[list[int]], str]:
-        """The checksums of each tensor-parallel copy, and the transport's name."""
-        deliveries: list[Delivery] = await self._call("read", sources, theirs, ours, is_window)
-        if failure := next((d.failure for d in deliveries if d.failure), None):
-            raise TransferError(failure)
-        return self._whole_checksums([d.checksums for d in deliveries]), deliveries[0].transport
+        self, group: str, sources: list[Source], theirs: list[int], ours: list[int]
+    ) -> ReadResult:
+        reads = await self._call_all(Rank.read, group, sources, theirs, ours)
+        for read in reads:
+            if read.failure:
+                raise TransferError(read.failure)
+        terms = [read.checksums for read in reads]
+        return ReadResult(
+            checksums=[_add_stages(terms[index :: self._tp]) for index in range(self._tp)],
+            transport=reads[0].transport,
+            nbytes=sum(read.nbytes for read in reads),
+        )
 
     async def expert_counts(self) -> dict[int, list[int]]:
-        stages = (await self._call("expert_counts"))[:: self._tp]
+        stages = (await self._call_all(Rank.expert_counts))[:: self._tp]
         return {layer: counts for stage in stages for layer, counts in stage.items()}
 
-    async def _answers(self, results: asyncio.Future[list[StepResult]]) -> list[Token | None]:
-        steps = await results
-        self.late_compiles = sum(step.late_compiles for step in steps)
-        return steps[-self._tp].tokens  # the last stage's first rank
+    async def _samples(self, pending: asyncio.Future[list[StepResult]]) -> Samples:
+        results = await pending
+        self.late_compiles = sum(result.late_compiles for result in results)
+        # The first rank of the last stage always has the sampled tokens.
+        return results[-self._tp].samples
 
-    def _whole_checksums(self, terms: list[list[int]]) -> list[list[int]]:
-        return [
-            [
-                (sum(block) + 2**63) % 2**64 - 2**63
-                for block in zip(*terms[i :: self._tp], strict=True)
-            ]
-            for i in range(self._tp)
-        ]
+    def _call_all(
+        self,
+        method: Callable[Concatenate[Rank, Arguments], Future[Result]],
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> asyncio.Future[list[Result]]:
+        replies = []
+        if self._links:
+            call_id = next(self._call_ids)
+            message = pickle.dumps((call_id, method, arguments, keywords))
+            for link in self._links:
+                reply = uncancellable_future()
+                self._unanswered[call_id, link] = reply
+                replies.append(reply)
+                with contextlib.suppress(OSError):
+                    link.send_bytes(message)
+        own_reply = method(self._own_rank, *arguments, **keywords)
+        return asyncio.gather(*map(asyncio.wrap_future, [own_reply, *replies]))
 
-    def _call(self, method: str, *arguments: Any) -> asyncio.Future[list[Any]]:
-        number, theirs = next(self._numbers), []
-        message = pickle.dumps((number, method, arguments)) if self._links else b""
-        for link in self._links:
-            theirs.append(self._unanswered.setdefault((number, link), uncancellable_future()))
-            with contextlib.suppress(OSError):
-                link.send_bytes(message)
-        ours = getattr(self._own, method)(*arguments)
-        return asyncio.gather(*map(asyncio.wrap_future, [ours, *theirs]))
-
-    def _collect(self) -> None:
+    def _collect_replies(self) -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
                 for link in wait(self._links):
                     assert isinstance(link, Connection)
-                    number, result = link.recv()
-                    self._unanswered.pop((number, link)).set_result(result)
+                    call_id, result = link.recv()
+                    self._unanswered.pop((call_id, link)).set_result(result)
 
 
-def follow(own: Rank, link: Connection) -> None:
-    """What every other rank does, until its link breaks."""
+def follow(rank: Rank, link: Connection) -> None:
+    """Runs the first rank's calls on one of the others, until their link breaks."""
     sending = threading.Lock()
 
-    def answer(number: int, result: Future[Any]) -> None:
+    def reply(call_id: int, result: Future[Any]) -> None:
         with sending, contextlib.suppress(OSError):
-            link.send((number, result.result()))
+            link.send((call_id, result.result()))
 
     with contextlib.suppress(EOFError, OSError):
         while True:
-            number, method, arguments = link.recv()
-            getattr(own, method)(*arguments).add_done_callback(partial(answer, number))
+            call_id, method, arguments, keywords = link.recv()
+            method(rank, *arguments, **keywords).add_done_callback(partial(reply, call_id))
+
+
+def _add_stages(terms: list[list[int]]) -> list[int]:
+    """Adds each stage's terms of some blocks' checksums, wrapping as an int64 does."""
+    return [(sum(block) + 2**63) % 2**64 - 2**63 for block in zip(*terms, strict=True)]

@@ -1,97 +1,97 @@
-"""Runs a step's chunks through the model on this process's device."""
+"""Runs a step's chunks through the model on this rank's device."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from splitserve.engine.sampling_params import Token
-from splitserve.engine.sequence import Chunk
-from splitserve.executor import batches
-from splitserve.executor.batches import draws_of, shape_of, upload
+from splitserve.distributed.step_shape import StepShape
+from splitserve.engine.sampling_params import Samples
+from splitserve.engine.step import Chunk
+from splitserve.executor.batches import BatchLayout, lay_out, sample_requests_of, shape_of
+from splitserve.executor.drafter import MtpDrafter
 from splitserve.executor.graphs import DecodeGraphs
-from splitserve.executor.sampler import sample
+from splitserve.executor.sampler import make_sampler
+from splitserve.kernels.memory import upload
 from splitserve.kvcache.storage import KvCache
-from splitserve.models.batch import Batch, StepShape
+from splitserve.models.batch import Batch
 from splitserve.models.decoder import Decoder
-
-if TYPE_CHECKING:
-    from splitserve.executor.drafter import MtpDrafter
-
-Collect = Callable[[], list[Token | None]]
 
 
 class ModelRunner:
-    is_asynchronous = False
-    late_compiles = 0
-
-    def __init__(self, model: Decoder, cache: KvCache) -> None:
+    def __init__(
+        self,
+        model: Decoder,
+        cache: KvCache,
+        graphs: DecodeGraphs | None = None,
+        drafter: MtpDrafter | None = None,
+    ) -> None:
         self.model = model
         self.cache = cache
         self.device = model.kernels.device
-        self.graphs: DecodeGraphs | None = None
-        self.drafter: MtpDrafter | None = None
-        self._latest: list[Token | None] = []
+        self._graphs = graphs
+        self._drafter = drafter
+        self._runtime = model.kernels.runtime
+        self._sampler = make_sampler(self._runtime)
 
-    def run(self, chunks: list[Chunk], step_shape: StepShape | None = None) -> list[Token | None]:
-        """On the rank that samples, one answer for each draw, in order."""
-        return self.start(chunks, step_shape)()
+    def run(self, chunks: list[Chunk], shape: StepShape | None = None) -> Samples:
+        """Runs a step to its end. Only a rank that samples gets any tokens."""
+        return self.start(chunks, shape)()
 
-    def start(self, chunks: list[Chunk], step_shape: StepShape | None = None) -> Collect:
-        """The result waits until all the step's writes are done, and gives its tokens."""
-        step_shape = step_shape or shape_of(chunks)
+    def start(self, chunks: list[Chunk], shape: StepShape | None = None) -> Callable[[], Samples]:
+        """Queues a step. The result waits until all its writes are done, and gives its tokens."""
+        shape = shape or shape_of(chunks)
         self.model.collectives.pulse += 1
-        with torch.inference_mode():
-            collect = self.sample(self._forward(chunks, step_shape), chunks)
-            if self.drafter is None:
-                return collect
-            answers = self.drafter.follow(chunks, collect(), step_shape)
-        return self._once_done(lambda: answers)
+        with torch.inference_mode(), self._runtime.running_step(is_short=not shape.has_prompts):
+            collect = self._sample(self._forward(chunks, shape), chunks)
+            if self._drafter:
+                collect = _known(self._drafter.follow(chunks, self._after_device(collect)(), shape))
+        return self._after_device(collect)
 
-    def sample(self, logits: Tensor | None, chunks: list[Chunk]) -> Collect:
-        if logits is None:
-            return list
-        rows = zip(logits.numpy(), draws_of(chunks), strict=True)
-        self._latest = answers = [sample(row, draw) for row, draw in rows]
-        return lambda: answers
+    def checksums(self, group: str, blocks: list[int]) -> list[int]:
+        """This rank's terms of the checksums of some complete blocks."""
+        first_word = self.cache.piece(group).start // 4
+        # No step writes to these blocks any more, so this need not queue behind the steps.
+        with self._runtime.beside_steps():
+            indices = upload(blocks, np.int64, self.device)
+            terms = self.model.kernels.checksums(self.cache.pools[group], indices, first_word)
+            return terms.tolist()
 
-    def enter_thread(self) -> None:
-        """Each thread that uses the runner calls this first."""
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
+    def make_batch(self, chunks: list[Chunk]) -> Batch:
+        return lay_out(chunks, self.model).batch(shape_of(chunks), self.cache.spec, self.device)
 
-    def checksums(self, blocks: list[int], is_window: bool = False) -> list[int]:
-        """This rank's terms of the blocks' checksums."""
-        indices, cache = upload(blocks, np.int64, self.device), self.cache
-        first_word = cache.piece(is_window, cache.layers).start // 4
-        return self.model.kernels.checksums(cache.pools[is_window], indices, first_word).tolist()
-
-    def make_batch(self, chunks: list[Chunk], step_shape: StepShape | None = None) -> Batch:
-        step_shape, spec = step_shape or shape_of(chunks), self.cache.spec
-        return batches.make_batch(chunks, self._absorbs(chunks), step_shape, spec, self.device)
-
-    def first_rows(self, chunks: list[Chunk]) -> list[int]:
-        return batches.first_rows(chunks, self._absorbs(chunks))
-
-    def _absorbs(self, chunks: list[Chunk]) -> list[bool]:
-        """Drafts always do, as they would in a graph."""
-        absorbs = self.model.absorbs
-        return [absorbs(len(c.tokens) - c.drafted, c.start + len(c.tokens)) for c in chunks]
-
-    def _forward(self, chunks: list[Chunk], step_shape: StepShape) -> Tensor | None:
-        if self.graphs and self.graphs.suit(step_shape):
-            return self.graphs.run(chunks, step_shape, self._resolve)
-        batch = self.make_batch(chunks, step_shape)
-        self._resolve(batch.tokens)
+    def _forward(self, chunks: list[Chunk], shape: StepShape) -> Tensor | None:
+        if self._graphs and self._graphs.can_run(shape):
+            layout = BatchLayout(chunks)
+            self._fill_pending(self._graphs.load(chunks, shape), layout)
+            return self._graphs.replay(layout, shape)
+        layout = lay_out(chunks, self.model)
+        batch = layout.batch(shape, self.cache.spec, self.device)
+        self._fill_pending(batch.tokens, layout)
         return self.model.forward(batch, self.cache)
 
-    def _resolve(self, tokens: Tensor) -> None:
-        """Puts in the tokens that the step before drew, which the scheduler has not seen yet."""
-        ids = tokens.numpy()
-        for row in np.flatnonzero(ids < 0):
-            ids[row] = token.id if (token := self._latest[~ids[row]]) else 0
+    def _fill_pending(self, tokens: Tensor, layout: BatchLayout) -> None:
+        rows = layout.pending_rows()
+        if rows:
+            self._sampler.fill_pending(tokens, rows)
 
-    def _once_done(self, collect: Collect) -> Collect:
-        return collect
+    def _sample(self, logits: Tensor | None, chunks: list[Chunk]) -> Callable[[], Samples]:
+        requests = sample_requests_of(chunks)
+        if logits is None or not requests:
+            return _known([])
+        return self._sampler.start(logits, requests)
+
+    def _after_device(self, collect: Callable[[], Samples]) -> Callable[[], Samples]:
+        """Makes `collect` wait for all that has been queued on the device so far."""
+        wait = self._runtime.fence()
+
+        def wait_and_collect() -> Samples:
+            wait()
+            return collect()
+
+        return wait_and_collect
+
+
+def _known(samples: Samples) -> Callable[[], Samples]:
+    return lambda: samples

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from splitserve import __version__
+from splitserve.config import GatewayConfig, Security
 from splitserve.gateway.errors import ApiError
 from splitserve.gateway.metrics import join_metrics
 from splitserve.gateway.openai.chat_requests import ChatBody, TokenizeBody
@@ -31,10 +32,10 @@ from splitserve.gateway.openai.requests import (
 from splitserve.gateway.page import page
 from splitserve.gateway.streaming import GenerationResponse
 from splitserve.gateway.upstream import Routers
-from splitserve.rpc.lifecycle import DRAIN_SECONDS, Supervisor
+from splitserve.rpc.lifecycle import Supervisor
 from splitserve.rpc.messages import to_json
 from splitserve.rpc.network import join_address, listen, local_name
-from splitserve.rpc.security import Security
+from splitserve.rpc.security import admits, warn_if_open
 from splitserve.telemetry.logs import log_request
 from splitserve.v1.router_pb2 import (
     DetokenizeRequest,
@@ -57,7 +58,7 @@ class _Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         key, path = dict(scope["headers"]).get(b"authorization"), scope["path"]
-        if path == "/health" or self._security.admits(key, is_public=True):
+        if path == "/health" or admits(self._security, key, is_public=True):
             return await self._app(scope, receive, send)
         message = "This server needs its API key, as 'Authorization: Bearer KEY'."
         refusal = (
@@ -199,21 +200,21 @@ class _Server(uvicorn.Server):
         yield  # the command handles signals, the same way for every service
 
 
-async def serve_gateway(
-    host: str, port: int, routers: Sequence[str], security: Security, supervisor: Supervisor
-) -> None:
-    security.warn_if_open(host, "--api-key")
-    socket = listen(host, port, "--port")
+async def run_gateway(config: GatewayConfig, supervisor: Supervisor) -> None:
+    host = config.host
+    security = config.security
+    warn_if_open(security, host, "--api-key")
+    socket = listen(host, config.port, "--port")
     server = _Server(
         uvicorn.Config(
-            make_app(Routers(routers, security), security),
+            make_app(Routers(config.routers, security, config.timeouts), security),
             ssl_certfile=security.ssl_certfile,
             ssl_keyfile=security.ssl_keyfile,
             log_config=None,
             access_log=False,
             lifespan="off",
             ws="none",
-            timeout_graceful_shutdown=DRAIN_SECONDS,
+            timeout_graceful_shutdown=round(config.timeouts.drain),
         )
     )
     supervisor.on_terminate(lambda: setattr(server, "should_exit", True))

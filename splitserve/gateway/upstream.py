@@ -12,10 +12,11 @@ from typing import Any
 import grpc
 from google.protobuf.message import Message
 
+from splitserve.config import Security, Timeouts
 from splitserve.gateway.errors import ApiError
+from splitserve.rpc.calls import RETRIES_KEY, VERDICT_KEY, OpenCalls
+from splitserve.rpc.channels import is_serving, open_channel
 from splitserve.rpc.multiplex import Call, Caller
-from splitserve.rpc.security import Security
-from splitserve.rpc.server import RETRIES_KEY, VERDICT_KEY, OpenCalls, is_serving, open_channel
 from splitserve.telemetry.logs import log_request
 from splitserve.v1.router_pb2 import GenerateReply, GenerateRequest, Resume
 from splitserve.v1.router_pb2_grpc import RouterStub
@@ -30,8 +31,8 @@ _LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
 
 class _Router:
-    def __init__(self, address: str, security: Security) -> None:
-        self.channel, self.metadata = open_channel(address, security), security.metadata
+    def __init__(self, address: str, security: Security, timeouts: Timeouts) -> None:
+        self.channel, self.metadata = open_channel(address, security, timeouts), security.metadata
         self.stub = RouterStub(self.channel)
         self.calls = OpenCalls()
         self._caller = Caller(self.channel, (*self.metadata, (RETRIES_KEY, "1")), GenerateReply)
@@ -54,8 +55,8 @@ class _Router:
 class Routers:
     """Keeps to one router until that fails, then goes on to the next."""
 
-    def __init__(self, addresses: Sequence[str], security: Security) -> None:
-        self._routers = [_Router(address, security) for address in addresses]
+    def __init__(self, addresses: Sequence[str], security: Security, timeouts: Timeouts) -> None:
+        self._routers = [_Router(address, security, timeouts) for address in addresses]
         self._outage_began: float | None = -math.inf  # none was ever reached
 
     async def any_serving(self) -> bool:

@@ -8,9 +8,10 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from splitserve.kernels.formats import ceil_div
-from splitserve.kernels.fp8 import Matrix
+from splitserve.kernels.formats.matrix import Matrix
 from splitserve.kernels.gate import Gate
+from splitserve.kernels.runtime import Runtime
+from splitserve.kernels.sizes import ceil_div
 
 # A matrix, or a group of equal ones, in whatever form its backend multiplies fastest.
 Weight = TypeVar("Weight")
@@ -64,6 +65,9 @@ class Kernels(Protocol[Weight]):
     device: torch.device
     activation_dtype: torch.dtype
 
+    @property
+    def runtime(self) -> Runtime: ...
+
     def pack(
         self,
         matrices: Iterable[Matrix],
@@ -77,7 +81,7 @@ class Kernels(Protocol[Weight]):
         """
 
     def stored_type(self, matrix: Matrix) -> torch.dtype:
-        """The type that `pack` would keep this matrix in."""
+        """The type to keep an unquantised matrix in, such as the embedding table."""
 
     def weight_bytes(self, weight: Weight) -> int: ...
 

@@ -1,4 +1,4 @@
-"""Which cache blocks are free, held or kept for reuse. It handles integers, never tensors."""
+"""Which blocks of one cache group are free, held or kept for reuse. It handles only integers."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class PoolCounts:
-    """The last four add up to the first."""
+    """A pool's blocks by state. The last four fields add up to the first."""
 
     total: int
     free: int
@@ -17,40 +17,55 @@ class PoolCounts:
 
 
 class BlockPool:
+    """Reference-counted blocks, with least-recently-used eviction of those that nobody holds."""
+
     def __init__(self, total: int) -> None:
         self.total = total
-        self._free = list(reversed(range(total)))  # a stack, so that few pages are ever touched
+        # Free blocks are a stack, so that few of the pool's pages are ever touched.
+        self._free = list(reversed(range(total)))
         self._holders = [0] * total
-        self._idle: OrderedDict[int, None] = OrderedDict()  # named but not held, oldest first
+        # These blocks have a hash but no holder. The next to be evicted comes first.
+        self._evictable: OrderedDict[int, None] = OrderedDict()
         self._quarantined: set[int] = set()
-        self._block_named: dict[bytes, int] = {}
-        self._name_of: dict[int, bytes] = {}
+        self._block_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
         self._changes: dict[bytes, bool] = {}
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._idle)
+        """The number of blocks that `allocate` could give."""
+        return len(self._free) + len(self._evictable)
+
+    def available_beside(self, blocks: list[int]) -> int:
+        """What `available` would be once these cached blocks were held."""
+        return self.available - len(self._evictable.keys() & blocks)
 
     def counts(self) -> PoolCounts:
         quarantined = len(self._quarantined)
-        in_use = self.total - self.available - quarantined
-        return PoolCounts(self.total, len(self._free), len(self._idle), in_use, quarantined)
+        return PoolCounts(
+            total=self.total,
+            free=len(self._free),
+            cached=len(self._evictable),
+            in_use=self.total - self.available - quarantined,
+            quarantined=quarantined,
+        )
+
+    def __contains__(self, block_hash: bytes) -> bool:
+        return block_hash in self._block_of
 
     def match(self, hashes: Iterable[bytes]) -> list[int]:
-        """The blocks of the longest cached prefix. They are not held until `hold`."""
+        """The blocks of the longest cached prefix. They may be evicted until they are held."""
         blocks = []
-        for name in hashes:
-            if (block := self._block_named.get(name)) is None:
+        for block_hash in hashes:
+            block = self._block_of.get(block_hash)
+            if block is None:
                 break
             blocks.append(block)
         return blocks
 
-    def available_beside(self, blocks: list[int]) -> int:
-        return self.available - sum(block in self._idle for block in blocks)
-
     def hold(self, blocks: list[int]) -> None:
         for block in blocks:
-            self._idle.pop(block, None)
+            self._evictable.pop(block, None)
             self._holders[block] += 1
 
     def allocate(self, count: int) -> list[int]:
@@ -59,25 +74,25 @@ class BlockPool:
         self.hold(blocks)
         return blocks
 
-    def release(self, blocks: list[int], is_first_to_go: bool = False) -> None:
-        # Last block first, so that a prefix outlives the blocks that depend on it.
+    def release(self, blocks: list[int], evict_first: bool = False) -> None:
+        # The last block is released first, so that a prefix outlives the blocks that extend it.
         for block in reversed(blocks):
             assert self._holders[block] > 0
             self._holders[block] -= 1
             if self._holders[block]:
                 continue
-            if block in self._name_of:
-                self._idle[block] = None
-                self._idle.move_to_end(block, last=not is_first_to_go)
+            if block in self._hash_of:
+                self._evictable[block] = None
+                self._evictable.move_to_end(block, last=not evict_first)
             else:
                 self._free.append(block)
 
-    def publish(self, block: int, name: bytes) -> None:
+    def publish(self, block: int, block_hash: bytes) -> None:
         """Offers a full block for reuse, unless another has the same contents."""
-        if name not in self._block_named:
-            self._block_named[name] = block
-            self._name_of[block] = name
-            self._note(name, stored=True)
+        if block_hash not in self._block_of:
+            self._block_of[block_hash] = block
+            self._hash_of[block] = block_hash
+            self._note_change(block_hash, is_stored=True)
 
     def quarantine(self, blocks: list[int]) -> None:
         """Keeps blocks from reuse while an abandoned transfer may still write to them."""
@@ -88,22 +103,25 @@ class BlockPool:
         self._quarantined.difference_update(blocks)
         self.release(blocks)
 
-    def names(self) -> list[bytes]:
-        return list(self._block_named)
+    def hashes(self) -> list[bytes]:
+        return list(self._block_of)
 
     def take_changes(self) -> dict[bytes, bool]:
-        """The names stored (true) and evicted (false) since the last call."""
-        changes, self._changes = self._changes, {}
+        """The hashes that were stored (true) and evicted (false) since the last call."""
+        changes = self._changes
+        self._changes = {}
         return changes
 
     def _evict(self) -> int:
-        block, _ = self._idle.popitem(last=False)
-        name = self._name_of.pop(block)
-        del self._block_named[name]
-        self._note(name, stored=False)
+        block, _ = self._evictable.popitem(last=False)
+        block_hash = self._hash_of.pop(block)
+        del self._block_of[block_hash]
+        self._note_change(block_hash, is_stored=False)
         return block
 
-    def _note(self, name: bytes, stored: bool) -> None:
+    def _note_change(self, block_hash: bytes, is_stored: bool) -> None:
         # Opposite changes cancel, which bounds the record however long nobody takes it.
-        if self._changes.pop(name, None) is None:
-            self._changes[name] = stored
+        if block_hash in self._changes:
+            del self._changes[block_hash]
+        else:
+            self._changes[block_hash] = is_stored

@@ -1,36 +1,58 @@
-"""Names for blocks of tokens, the same in every process."""
+"""Blocks of tokens: their hashes, which are the same in every process, and tables of them."""
 
 from array import array
 from collections.abc import Sequence
 from hashlib import blake2b
+from typing import NamedTuple
 
-HASH_BYTES = 16  # cryptographic, as a crafted collision would serve one user another's cache
+# The hash is cryptographic, because a crafted collision would serve one user another's cache.
+HASH_BYTES = 16
+
+_TOKEN_BYTES = 4
+
+
+def blocks_for(tokens: int, block_size: int) -> int:
+    """The number of blocks that hold this many tokens."""
+    return (tokens + block_size - 1) // block_size
 
 
 class BlockHashes:
     """The hashes of a growing sequence's full blocks. Each covers the salt and all before it.
 
-    With `lookahead`, a block's entries depend on that many later tokens, so its hash does too.
+    With an MTP layer, a block's entries depend on `lookahead` later tokens, so its hash does too.
     """
 
     def __init__(self, block_size: int, salt: str = "", lookahead: int = 0) -> None:
-        self._block_size, self._lookahead = block_size, lookahead
-        salted = blake2b(salt.encode(), digest_size=HASH_BYTES).digest()
-        self._chain = blake2b(key=salted, digest_size=HASH_BYTES)
+        self._block_size = block_size
+        self._lookahead = lookahead
+        key = blake2b(salt.encode(), digest_size=HASH_BYTES).digest()
+        self._chain = blake2b(key=key, digest_size=HASH_BYTES)
         self._hashes: list[bytes] = []
 
     def of(self, tokens: Sequence[int]) -> list[bytes]:
-        """`tokens` must extend those of earlier calls."""
-        size, chain = self._block_size, self._chain
-        start = len(self._hashes) * size
-        if len(tokens) >= start + size + self._lookahead:
-            data, step = array("I", tokens[start:]).tobytes(), 4 * size
-            span = step + 4 * self._lookahead
-            for at in range(0, len(data) - span + 1, step):
-                chain.update(data[at : at + span])
-                self._hashes.append(chain.digest())
+        """Hashes any new full blocks and returns all hashes. `tokens` must only ever grow."""
+        start = len(self._hashes) * self._block_size
+        if len(tokens) >= start + self._block_size + self._lookahead:
+            data = array("I", tokens[start:]).tobytes()
+            block_bytes = _TOKEN_BYTES * self._block_size
+            hashed_bytes = block_bytes + _TOKEN_BYTES * self._lookahead
+            for offset in range(0, len(data) - hashed_bytes + 1, block_bytes):
+                self._chain.update(data[offset : offset + hashed_bytes])
+                self._hashes.append(self._chain.digest())
         return self._hashes
 
 
-def blocks_for(tokens: int, block_size: int) -> int:
-    return -(-tokens // block_size)
+class BlockTable(NamedTuple):
+    """The ids of a sequence's blocks in one pool, from its block number `first` on."""
+
+    first: int
+    blocks: list[int]
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.blocks)
+
+    def since(self, index: int) -> "BlockTable":
+        """The part of the table from the sequence's block number `index` on."""
+        skipped = max(0, index - self.first)
+        return BlockTable(self.first + skipped, self.blocks[skipped:])

@@ -1,82 +1,126 @@
-"""What a model caches. The pool, the hand-off and the planner read this and know no model."""
+"""What a model caches. The pools, the hand-off and the planner read this and know no model.
+
+A model's cache is one or more groups. Each group has its own pool of blocks and its own retention.
+Every model has the `FULL` group, which keeps all tokens. DeepSeek-V4 adds the `WINDOW` group, a
+sliding window whose blocks are reused once the sequence has moved past them.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Self
 
-from splitserve.kernels.formats import ceil_div
+from splitserve.config import CacheDType, DType
+from splitserve.kvcache.blocks import blocks_for
 
-DType = Literal["bfloat16", "float32"]
-CacheDType = DType | Literal["fp8"]
+FULL = "full"
+WINDOW = "window"
+
 ELEMENT_BYTES: dict[DType, int] = {"bfloat16": 2, "float32": 4}
 
 _ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
-class CacheGroup:
-    """One kind of entry, kept for the listed layers."""
+class EntrySpec:
+    """One kind of cache entry, such as MLA's latent, and the layers that store it."""
 
     name: str
     layers: Sequence[int]
     dtype: CacheDType
-    entry_bytes: int  # with any scales, which therefore travel with the blocks
+    # This includes any scales, which therefore travel with the blocks.
+    entry_bytes: int
     tokens_per_entry: int = 1
 
 
 @dataclass(frozen=True)
-class CachePart:
-    """One group's entries for one layer, within a block."""
+class BlockPart:
+    """Where one layer's entries of one kind lie within a block."""
 
-    group: CacheGroup
+    entry: EntrySpec
     layer: int
     offset: int
     size: int
 
 
 @dataclass(frozen=True)
-class CacheSpec:
-    groups: tuple[CacheGroup, ...]
+class CacheGroup:
+    """Entries that are kept for equally long, and so share blocks."""
+
+    name: str
+    entries: tuple[EntrySpec, ...]
     block_size: int
     layer_count: int
-    # Entries that matter only for `reach` tokens. They have blocks of their own, reused sooner.
-    window: "CacheSpec | None" = None
-    reach: int = 0
-    lookahead: int = 0  # tokens after a block on which its entries depend
+    # A token reads only this many of the latest positions. None means that it reads them all.
+    sliding_window: int | None = None
 
     @property
     def reach_blocks(self) -> int:
-        """Those before its own in which a token may read."""
-        return ceil_div(max(0, self.reach - 1), self.block_size)
+        """In a sliding window, how many blocks before its own a token may read."""
+        assert self.sliding_window is not None
+        return blocks_for(max(0, self.sliding_window - 1), self.block_size)
 
     @property
-    def parts(self) -> list[CachePart]:
+    def parts(self) -> list[BlockPart]:
         return self._layout[0]
-
-    def piece(self, layers: range) -> range:
-        """The bytes of a block that belong to these layers."""
-        starts = self._layout[1]
-        return range(starts[layers.start], starts[layers.stop])
 
     @property
     def block_bytes(self) -> int:
         return len(self.piece(range(self.layer_count)))
 
-    @property
-    def token_bytes(self) -> int:
-        return sum(part.size for part in self.parts) // self.block_size
+    def piece(self, layers: range) -> range:
+        """The bytes of a block that belong to these layers."""
+        layer_starts = self._layout[1]
+        return range(layer_starts[layers.start], layer_starts[layers.stop])
 
     @cached_property
-    def _layout(self) -> tuple[list[CachePart], list[int]]:
-        """In layer order, so that a pipeline stage holds one contiguous piece of each block."""
-        parts, starts = [], [0]
+    def _layout(self) -> tuple[list[BlockPart], list[int]]:
+        """Lays a block out in layer order, so that a pipeline stage holds one piece of it."""
+        parts = []
+        layer_starts = [0]
         for layer in range(self.layer_count):
-            offset = starts[-1]
-            for group in self.groups:
-                if layer in group.layers:
-                    size = ceil_div(self.block_size, group.tokens_per_entry) * group.entry_bytes
-                    parts.append(CachePart(group, layer, offset, size))
+            offset = layer_starts[-1]
+            for entry in self.entries:
+                if layer in entry.layers:
+                    size = blocks_for(self.block_size, entry.tokens_per_entry) * entry.entry_bytes
+                    parts.append(BlockPart(entry, layer, offset, size))
                     offset += size + -size % _ALIGNMENT
-            starts.append(max(offset, starts[-1] + _ALIGNMENT))  # so that no piece is empty
-        return parts, starts
+            # A layer that stores nothing still gets a few bytes, so that no piece is empty.
+            layer_starts.append(max(offset, layer_starts[-1] + _ALIGNMENT))
+        return parts, layer_starts
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """All of a model's cache groups."""
+
+    full: CacheGroup
+    sliding: tuple[CacheGroup, ...] = ()
+    # A block's entries depend on this many tokens after it, so its hash covers them too.
+    hash_lookahead: int = 0
+
+    @classmethod
+    def of(
+        cls,
+        entries: Sequence[EntrySpec],
+        block_size: int,
+        layer_count: int,
+        hash_lookahead: int = 0,
+    ) -> Self:
+        """The cache of a model that keeps every entry."""
+        full = CacheGroup(FULL, tuple(entries), block_size, layer_count)
+        return cls(full, hash_lookahead=hash_lookahead)
+
+    @cached_property
+    def groups(self) -> dict[str, CacheGroup]:
+        """The groups by name, in the order in which their pools lie in memory."""
+        return {group.name: group for group in (self.full, *self.sliding)}
+
+    @property
+    def block_size(self) -> int:
+        return self.full.block_size
+
+    @property
+    def token_bytes(self) -> int:
+        """The bytes that each token of a context takes for as long as it is cached."""
+        return sum(part.size for part in self.full.parts) // self.block_size

@@ -1,154 +1,170 @@
-"""The reader's side of a hand-off: fills a sequence's blocks from a prefill worker."""
+"""The reader's end of a lease: fills a sequence's blocks from another worker."""
 
 import asyncio
-import contextlib
 import time
 from dataclasses import dataclass
 from typing import Any
 
 import grpc
 
-from splitserve.engine.sequence import Sequence, Window
-from splitserve.executor.rank import Source
-from splitserve.kvcache.block_pool import BlockPool
-from splitserve.kvcache.blocks import blocks_for
-from splitserve.kvtransfer.transport import Peer, TransferError
-from splitserve.rpc.server import ChannelPool
-from splitserve.v1.decode_pb2 import DecodeRequest
+from splitserve.config import Timeouts
+from splitserve.engine.engine import Engine
+from splitserve.engine.sequence import Sequence
+from splitserve.kvcache.blocks import BlockTable, blocks_for
+from splitserve.kvcache.spec import FULL
+from splitserve.kvtransfer.endpoint import BlockMemory, Source, TransferStats
+from splitserve.kvtransfer.protocol import ANNOUNCEMENT_FIELDS, source_from_message
+from splitserve.kvtransfer.transport import TransferError
+from splitserve.rpc.channels import ChannelPool
 from splitserve.v1.prefill_pb2 import HandoffReply, HandoffRequest
 from splitserve.v1.prefill_pb2_grpc import PrefillStub
-from splitserve.worker.replica import Replica
 
-SILENCE_SECONDS = 240  # within the router's --stall-timeout, so that recomputing has its turn
-READ_SECONDS = 30
-STUCK_SECONDS = 3
-
-Call = grpc.aio.StreamStreamCall[HandoffRequest, HandoffReply]
+_LeaseCall = grpc.aio.StreamStreamCall[HandoffRequest, HandoffReply]
 
 
 @dataclass(frozen=True)
 class Receipt:
-    cached_tokens: int  # on the prefill side
+    """What a finished lease reports. Times are by `time.monotonic`."""
+
+    # The lender found this many tokens in its own prefix cache.
+    cached_tokens: int
     accepted_at: float
     computed_at: float
 
 
-class HandoffReader:
-    def __init__(self, replica: Replica) -> None:
-        self._replica = replica
-        self._channels = ChannelPool(replica.security)
-        self._quarantines: set[asyncio.Task[None]] = set()
+@dataclass(frozen=True)
+class _Lease:
+    call: _LeaseCall
+    sources: list[Source]
+    # This is done once the call has ended, and with it the lender's pin.
+    ended: asyncio.Future[Any]
 
-    async def fill(self, sequence: Sequence, request: DecodeRequest) -> Receipt:
-        """Fetches the entries of all the prompt's tokens but the last, or raises TransferError."""
-        with self._channels.use(request.prefill.address) as channel:
-            call: Call = PrefillStub(channel).Handoff(metadata=self._channels.metadata)
+
+class Reader:
+    def __init__(
+        self,
+        engine: Engine,
+        memory: BlockMemory,
+        block_size: int,
+        stats: TransferStats,
+        channels: ChannelPool,
+        timeouts: Timeouts,
+    ) -> None:
+        self._engine = engine
+        self._memory = memory
+        self._block_size = block_size
+        self._stats = stats
+        self._channels = channels
+        self._timeouts = timeouts
+
+    @property
+    def transport(self) -> str:
+        return self._stats.transport
+
+    async def fill(self, sequence: Sequence, address: str, opening: HandoffRequest.Open) -> Receipt:
+        """Fetches the entries of `opening.tokens` for a sequence in the RECEIVING state.
+
+        If that fails it raises TransferError. The engine computes what is missing either way.
+        """
+        try:
+            receipt = await self._lease(sequence, address, opening)
+        except TransferError:
+            self._stats.failed_handoffs += 1
+            # Without the lender's confirmation, not even the blocks that did arrive are trusted.
+            self._engine.end_fill(sequence, valid_tokens=0)
+            raise
+        self._stats.handoffs += 1
+        self._engine.end_fill(sequence, valid_tokens=len(opening.tokens))
+        return receipt
+
+    async def _lease(
+        self, sequence: Sequence, address: str, opening: HandoffRequest.Open
+    ) -> Receipt:
+        with self._channels.use(address) as channel:
+            call: _LeaseCall = PrefillStub(channel).Handoff(metadata=self._channels.metadata)
             try:
-                return await self._converse(call, sequence, request)
+                return await self._converse(call, sequence, opening)
             except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
-                reason = await call.details() or "the call ended early"
-                raise TransferError(reason) from None
+                raise TransferError(await call.details() or "the call ended early") from None
             finally:
                 call.cancel()
 
-    async def _converse(self, call: Call, sequence: Sequence, request: DecodeRequest) -> Receipt:
-        size, wanted = self._replica.info.block_size, sequence.tokens[:-1]
-        opening = HandoffRequest.Open(
-            request_id=request.request_id,
-            worker_id=request.prefill.worker_id,
-            signature=self._replica.info.signature,
-            tokens=wanted,
-            cache_salt=request.cache_salt,
-            first_token=sequence.computed,
-            next_token=sequence.tokens[-1],
-        )
+    async def _converse(
+        self, call: _LeaseCall, sequence: Sequence, opening: HandoffRequest.Open
+    ) -> Receipt:
         await call.write(HandoffRequest(open=opening))
-        accepted = (await _expect(call, "accepted")).accepted
-        accepted_at = computed_at = time.monotonic()
-        sources = [
-            Source(
-                Peer(s.name, s.endpoint),
-                range(s.first_layer, s.first_layer + s.layer_count),
-                s.window_offset,
-            )
-            for s in accepted.sources
-        ]
+        accepted: HandoffReply.Accepted = await self._expect(call, "accepted")
+        accepted_at = time.monotonic()
         ended = asyncio.get_running_loop().create_future()
         call.add_done_callback(lambda _: ended.set_result(None))
-        first, end = sequence.computed // size, blocks_for(len(wanted), size)
-        due = {"blocks": Window(first, sequence.blocks[first:])}
-        if sequence.window:
-            due["window"] = sequence.window.since(first)
-        for step, ours in due.items():
-            while ours.first < end:
-                news = getattr(await _expect(call, step), step)
-                computed_at = time.monotonic() if step == "blocks" else computed_at
-                count = len(news.block_ids)
-                if news.first_token != ours.first * size or not 0 < count <= end - ours.first:
-                    raise TransferError("prefill announced other blocks than those asked for")
-                await self._fetch(sources, news, ours.blocks[:count], step == "window", ended)
-                ours = ours.since(ours.first + count)
-        await call.write(
-            HandoffRequest(done=HandoffRequest.Done(transport=self._replica.transport))
-        )
-        await _expect(call, "released")
-        return Receipt(accepted.cached_tokens, accepted_at, computed_at)
+        lease = _Lease(call, [source_from_message(source) for source in accepted.sources], ended)
 
-    async def _fetch(
-        self,
-        sources: list[Source],
-        news: HandoffReply.Blocks,
-        ours: list[int],
-        is_window: bool,
-        ended: asyncio.Future[Any],
+        assert sequence.allocation
+        first = opening.first_token // self._block_size
+        end = blocks_for(len(opening.tokens), self._block_size)
+        announced_at = {
+            group: await self._read_group(lease, group, table.since(first), end)
+            for group, table in sequence.allocation.tables().items()
+        }
+
+        await call.write(HandoffRequest(done=HandoffRequest.Done(transport=self.transport)))
+        await self._expect(call, "released")
+        return Receipt(accepted.cached_tokens, accepted_at, computed_at=announced_at[FULL])
+
+    async def _read_group(self, lease: _Lease, group: str, ours: BlockTable, end: int) -> float:
+        """Reads a group's blocks up to number `end`. Returns when the last were announced."""
+        announced_at = time.monotonic()
+        while ours.first < end:
+            theirs: HandoffReply.Blocks = await self._expect(lease.call, ANNOUNCEMENT_FIELDS[group])
+            announced_at = time.monotonic()
+            count = len(theirs.block_ids)
+            is_next = theirs.first_token == ours.first * self._block_size
+            if not is_next or not 0 < count <= end - ours.first:
+                raise TransferError("prefill announced other blocks than those asked for")
+            await self._read_blocks(lease, group, theirs, ours.blocks[:count])
+            ours = ours.since(ours.first + count)
+        return announced_at
+
+    async def _read_blocks(
+        self, lease: _Lease, group: str, theirs: HandoffReply.Blocks, ours: list[int]
     ) -> None:
-        replica, scheduler = self._replica, self._replica.engine.scheduler
-        pool = scheduler.windows.pool if scheduler.windows and is_window else scheduler.pool
-        reading: asyncio.Future[Any] = asyncio.ensure_future(
-            replica.executor.read(sources, list(news.block_ids), ours, is_window)
+        read = asyncio.create_task(
+            self._memory.read(group, lease.sources, list(theirs.block_ids), ours)
         )
+        read.add_done_callback(_ignore_failure)
         try:
             await asyncio.wait(
-                [reading, ended], timeout=READ_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                [read, lease.ended],
+                timeout=self._timeouts.block_read,
+                return_when=asyncio.FIRST_COMPLETED,
             )
         finally:
-            if not reading.done():
-                pool.quarantine(ours)
-                task = asyncio.create_task(self._outlast(reading, pool, ours))
-                self._quarantines.add(task)
-                task.add_done_callback(self._quarantines.discard)
-            else:
-                reading.exception()  # counts as seen, even if this request was cancelled just now
-        if not reading.done():
+            # A read cannot be cancelled. If this request leaves, it still writes to the blocks.
+            if not read.done():
+                self._engine.quarantine(group, ours, read, self._timeouts.stuck_read)
+        if not read.done():
             raise TransferError("the prefill worker stopped answering in the middle of a read")
-        copies, replica.transport = reading.result()
-        if any(checksums != list(news.checksums) for checksums in copies):
-            replica.counters.checksum_failures += 1
+        result = read.result()
+        self._stats.transport = result.transport
+        if any(checksums != list(theirs.checksums) for checksums in result.checksums):
+            self._stats.checksum_failures += 1
             raise TransferError("a block's checksum does not match")
-        replica.counters.transferred_bytes += len(ours) * replica.block_bytes[is_window]
+        self._stats.transferred_bytes += result.nbytes
 
-    async def _outlast(
-        self, reading: asyncio.Future[Any], pool: BlockPool, blocks: list[int]
-    ) -> None:
-        """Lifts a quarantine when its read ends. Nobody is left waiting for a long one."""
-        engine = self._replica.engine
-        await asyncio.wait([reading], timeout=STUCK_SECONDS)
-        stuck = len(blocks) if not reading.done() and pool is engine.scheduler.pool else 0
-        engine.scheduler.stuck_blocks += stuck
-        engine.wake()
-        with contextlib.suppress(TransferError):
-            await reading
-        engine.scheduler.stuck_blocks -= stuck
-        pool.lift_quarantine(blocks)
-        engine.wake()
+    async def _expect(self, call: _LeaseCall, field: str) -> Any:
+        """Reads the lender's next message, which must have this field, and returns its value."""
+        seconds = self._timeouts.lease_silence
+        try:
+            async with asyncio.timeout(seconds):
+                reply = await call.read()
+        except TimeoutError:
+            raise TransferError(f"prefill sent nothing for {seconds:g} s") from None
+        if not isinstance(reply, HandoffReply) or reply.WhichOneof("step") != field:
+            raise TransferError(f"prefill did not send {field!r} when it was due")
+        return getattr(reply, field)
 
 
-async def _expect(call: Call, step: str) -> HandoffReply:
-    try:
-        async with asyncio.timeout(SILENCE_SECONDS):
-            reply = await call.read()
-    except TimeoutError:
-        raise TransferError(f"prefill sent nothing for {SILENCE_SECONDS} s") from None
-    if not isinstance(reply, HandoffReply) or reply.WhichOneof("step") != step:
-        raise TransferError(f"prefill did not send {step!r} when it was due")
-    return reply
+def _ignore_failure(read: asyncio.Task[Any]) -> None:
+    """Keeps asyncio from logging the failure of a read that its request has abandoned."""
+    if not read.cancelled():
+        read.exception()

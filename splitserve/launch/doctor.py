@@ -18,14 +18,14 @@ from splitserve.distributed.collectives import Collectives
 from splitserve.distributed.world import World
 from splitserve.errors import UserError
 from splitserve.kernels.cpu.library import usable_instruction_sets
+from splitserve.kernels.gpu.devices import Gpu, choose_gpus, has_gpu_driver
 from splitserve.kernels.gpu.store import KernelStore
+from splitserve.kernels.sizes import readable
 from splitserve.kvtransfer.choose import choose_transport, rdma_ports
 from splitserve.kvtransfer.transport import TransferError
 from splitserve.layout import Layout, RankCoords
-from splitserve.planner.devices import readable
 from splitserve.rpc.network import listen
-from splitserve.worker.gpus import Gpu, choose_gpus, has_gpu_driver
-from splitserve.worker.resources import available_memory, usable_cores
+from splitserve.worker.host import available_memory, usable_cores
 
 Finding = tuple[Literal["ok", "note", "fault"], str]
 

@@ -13,8 +13,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from splitserve.distributed.environment import RANK_VARIABLES
 from splitserve.errors import UserError
-from splitserve.worker.settings import RANK_VARIABLES
 
 _STOP_SECONDS = 3
 

@@ -91,6 +91,7 @@ def run_service(
     async def main() -> NoReturn:
         try:
             await serve(supervisor)
+            supervisor.leave()
         except UserError as error:
             supervisor.abort(str(error))
         except Exception:

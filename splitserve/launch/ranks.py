@@ -4,12 +4,12 @@ import signal
 import sys
 from typing import NoReturn
 
-from splitserve.cli.flags import DEFAULT_HOST
+from splitserve.config import DEFAULT_HOST
+from splitserve.distributed.environment import RANK_VARIABLES, STORE_SOCKET_VARIABLE
 from splitserve.errors import UserError
 from splitserve.launch.launcher import Launcher
 from splitserve.rpc.lifecycle import Supervisor
 from splitserve.rpc.network import listen
-from splitserve.worker.settings import RANK_VARIABLES, STORE_SOCKET_VARIABLE
 
 
 def supervise_ranks(

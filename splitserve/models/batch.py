@@ -1,19 +1,12 @@
 """One step's tokens, as tensors."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from splitserve.distributed.step_shape import StepShape
 from splitserve.kernels.interface import AttentionMetadata
-
-
-class StepShape(NamedTuple):
-    """What replicas that share experts agree on before a step: each field is their largest."""
-
-    tokens: int
-    has_prompts: bool
-    wants_logits: bool
 
 
 @dataclass(frozen=True)
@@ -31,6 +24,7 @@ class Batch:
     logit_rows: Tensor  # int64: the tokens whose successors are wanted
     step_shape: StepShape
     is_padding: Tensor | None = None  # [T] bool: rows that only fill a graph's fixed size
-    # [S, 1 + blocks] int32: the index of each sequence's first window block, then those blocks.
+    # For each sliding-window group, [S, 1 + blocks] int32: the number of each sequence's first
+    # block in the window, then the ids of those blocks.
     # A model with a window absorbs every sequence.
-    window_tables: Tensor | None = None
+    window_tables: Mapping[str, Tensor] = field(default_factory=dict)

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from splitserve.checkpoint.weights import Progress, WeightReader
 from splitserve.distributed.collectives import Collectives
 from splitserve.distributed.expert_exchange import ExpertExchange
 from splitserve.kernels.interface import Kernels
-from splitserve.models.build_context import BuildContext
+from splitserve.models.build_context import BuildContext, Progress
 from splitserve.models.config import ModelConfig
 from splitserve.models.decoder import Decoder
 from splitserve.models.deepseek_v3.config import DeepseekV3Config
@@ -18,6 +17,7 @@ from splitserve.models.deepseek_v32.model import DeepseekV32Model
 from splitserve.models.llama.config import LlamaConfig
 from splitserve.models.llama.model import LlamaModel
 from splitserve.models.shard import ModelShard
+from splitserve.models.weight_reader import WeightReader
 
 _MODELS: dict[type[ModelConfig], type[Decoder]] = {
     DeepseekV3Config: DeepseekV3Model,

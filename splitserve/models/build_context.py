@@ -1,18 +1,21 @@
 """What layers are built from."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from splitserve.checkpoint.weights import WeightReader
 from splitserve.distributed.collectives import Collectives
-from splitserve.kernels.fp8 import Matrix
+from splitserve.kernels.formats.matrix import Matrix
 from splitserve.kernels.interface import Kernels
 from splitserve.models.config import ModelConfig
 from splitserve.models.shard import ModelShard
+from splitserve.models.weight_reader import WeightReader
+
+# This is called with the fraction of the layers that have been loaded.
+Progress = Callable[[float], None]
 
 
 @dataclass

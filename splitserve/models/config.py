@@ -4,13 +4,13 @@ import dataclasses
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Protocol
+from typing import Any, ClassVar, Literal, Protocol, Self
 
+from splitserve.config import CacheDType, EngineConfig
 from splitserve.errors import UserError
-from splitserve.kernels.formats import PLAIN_KEYS
+from splitserve.kernels.backend import Backend
 from splitserve.kernels.gate import Gate, Scoring
-from splitserve.kvcache.spec import ELEMENT_BYTES, CacheDType, CacheSpec
-from splitserve.planner.devices import Device
+from splitserve.kvcache.spec import ELEMENT_BYTES, CacheSpec
 
 Shapes = dict[str, tuple[int, ...]]
 Json = dict[str, Any]
@@ -57,7 +57,7 @@ class RopeConfig:
 class ModelConfig(ABC):
     """The fields of config.json that change the result, under their published names."""
 
-    # Patterns and replacements that turn stored tensors' names into those of `own_tensors`.
+    # Patterns and replacements that turn stored tensors' names into those of `attention_tensors`.
     RENAMES: ClassVar[tuple[tuple[str, str], ...]] = ()
 
     model_type: str
@@ -97,8 +97,9 @@ class ModelConfig(ABC):
 
     # How the files store the weights. The planner, which has only the config, goes by these.
     dtype: str = "bfloat16"
-    is_fp8: bool = False
-    has_fp4_experts: bool = False
+    # These name the quantised formats of the projections and of the routed experts, if any.
+    weight_format: str | None = None
+    expert_format: str | None = None
 
     @classmethod
     @abstractmethod
@@ -110,24 +111,35 @@ class ModelConfig(ABC):
     def rope_width(self) -> int: ...
 
     @abstractmethod
-    def own_tensors(self, layer: int) -> Shapes:
+    def attention_tensors(self, layer: int) -> Shapes:
         """A layer's, apart from its two norms and its feed-forward part."""
 
     @abstractmethod
-    def own_bytes(self, layer: int, tp: int, matrix: MatrixBytes) -> int:
+    def attention_bytes(self, layer: int, tp: int, matrix: MatrixBytes) -> int:
         """What a rank keeps of those."""
 
     @abstractmethod
-    def own_activations(self, tp: int, context: int) -> int:
+    def attention_activations(self, tp: int, context: int) -> int:
         """A bound on the numbers that they need at once for each token of a step."""
 
     @abstractmethod
     def cache_spec(self, dtype: CacheDType, block_size: int) -> CacheSpec: ...
 
-    def attention_scratch(self, tp: int, tokens: int, device: Device, element_bytes: int) -> int:
-        """Bytes that attention's kernels need beside the activations."""
-        heads = self.num_attention_heads // tp
-        return 0 if device.is_gpu or device.native_kernels else 16 * heads * tokens * PLAIN_KEYS
+    @abstractmethod
+    def attention_scratch(self, backend: Backend, tp: int, tokens: int, element_bytes: int) -> int:
+        """What the backend needs, beside the activations, for the kernels that attention calls."""
+
+    def with_speculation(self, engine_config: EngineConfig) -> Self:
+        """Turns the MTP layer on if the settings ask for drafts and it can supply them."""
+        has_mtp = self.num_nextn_predict_layers > 0
+        method = engine_config.speculative_method
+        if engine_config.speculative_tokens and method == "mtp" and not has_mtp:
+            raise UserError(
+                "This checkpoint has no MTP layer that splitserve can use. "
+                "--speculative-method lookup drafts without one."
+            )
+        is_wanted = engine_config.speculative_tokens > 0 and method != "lookup"
+        return dataclasses.replace(self, uses_mtp=has_mtp and is_wanted)
 
     def head_tensors(self) -> Shapes:
         """Any that the last stage keeps in float32, beside its norm."""

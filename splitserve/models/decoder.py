@@ -6,12 +6,11 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import Tensor
 
-from splitserve.checkpoint.weights import Progress
 from splitserve.distributed.expert_exchange import ExpertExchange
 from splitserve.kernels.interface import Kernels
 from splitserve.kvcache.storage import KvCache
 from splitserve.models.batch import Batch
-from splitserve.models.build_context import BuildContext
+from splitserve.models.build_context import BuildContext, Progress
 from splitserve.models.layers.feed_forward import FeedForward, MixtureOfExperts
 from splitserve.models.layers.rope import Rope
 
@@ -134,6 +133,15 @@ class Decoder:
             for layer in self.layers
             if isinstance(layer.feed_forward, MixtureOfExperts)
         }
+
+    def reset_expert_counts(self) -> None:
+        for counts in self.expert_counts().values():
+            counts.zero_()
+
+    def keep_final_states(self, tokens: int) -> Tensor:
+        """Returns a buffer in which each step, from now on, leaves its tokens' final states."""
+        self.final_states = self.new_hidden(tokens)
+        return self.final_states
 
     def forward(self, batch: Batch, cache: KvCache) -> Tensor | None:
         """Caches the batch's tokens. The rank that samples gets the wanted logits, in float32."""

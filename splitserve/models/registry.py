@@ -7,13 +7,14 @@ read a file, so that `make gpu-check` runs without it.
 from pathlib import Path
 
 from splitserve.errors import UserError, describe_invalid
-from splitserve.jsonfile import read_json_object
-from splitserve.kernels.formats import FP8_BLOCK
+from splitserve.kernels.formats.fp8 import FP8_BLOCK
+from splitserve.kernels.formats.registry import QUANTISED_FORMATS, config_fields
 from splitserve.models.config import Json, ModelConfig, rope_fields, without_nulls
 from splitserve.models.deepseek_v3.config import DeepseekV3Config
 from splitserve.models.deepseek_v4.config import DeepseekV4Config
 from splitserve.models.deepseek_v32.config import DeepseekV32Config
 from splitserve.models.llama.config import LlamaConfig
+from splitserve.text.jsonfile import read_json_object
 
 FAMILIES: dict[str, type[ModelConfig]] = {
     "deepseek_v2": DeepseekV3Config,
@@ -50,7 +51,7 @@ def read_config(path: Path) -> ModelConfig:
 
 def _quantisation(raw: Json, path: Path) -> Json:
     if not (settings := raw.get("quantization_config")):
-        return {"is_fp8": False, "has_fp4_experts": False}
+        return config_fields([])
     settings = {"fmt": "e4m3", "expert_dtype": raw.get("expert_dtype", "fp8")} | (
         settings if isinstance(settings, dict) else {}
     )
@@ -66,4 +67,6 @@ def _quantisation(raw: Json, path: Path) -> Json:
                 f"{path} describes weights quantised with {name} {given!r}, which is not "
                 f"supported. Use unquantised weights, or FP8 in {FP8_BLOCK}-wide square blocks."
             )
-    return {"is_fp8": True, "has_fp4_experts": settings["expert_dtype"] == "fp4"}
+    return config_fields(
+        each for each in QUANTISED_FORMATS.values() if each.is_announced_by(settings)
+    )

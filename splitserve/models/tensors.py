@@ -3,6 +3,9 @@
 import math
 import re
 
+from splitserve.kernels.formats.base import WeightFormat
+from splitserve.kernels.formats.plain import PLAIN_FORMATS
+from splitserve.kernels.formats.registry import QUANTISED_FORMATS
 from splitserve.models.config import ModelConfig, Shapes
 
 _QUANTISED = re.compile(r"(_proj\w*|\.wq_b|\.wk)\.weight$")
@@ -25,13 +28,21 @@ def expected_tensors(config: ModelConfig) -> Shapes:
     return shapes | config.head_tensors()
 
 
-def may_be_fp8(name: str) -> bool:
-    """Whether published checkpoints quantise it."""
+def may_be_quantised(name: str) -> bool:
+    """Whether published checkpoints quantise this tensor."""
     return bool(_QUANTISED.search(name)) and not _NEVER_QUANTISED.search(name)
 
 
-def may_be_fp4(name: str) -> bool:
+def is_routed_expert(name: str) -> bool:
     return ".experts." in name
+
+
+def format_of(config: ModelConfig, name: str) -> WeightFormat:
+    """The format that a config announces for a tensor."""
+    format_name = config.expert_format if is_routed_expert(name) else config.weight_format
+    if format_name and may_be_quantised(name):
+        return QUANTISED_FORMATS[format_name]
+    return PLAIN_FORMATS["bfloat16"]
 
 
 def is_table(name: str) -> bool:
@@ -54,7 +65,7 @@ def _layer(config: ModelConfig, layer: int) -> Shapes:
         "input_layernorm.weight": (hidden,),
         "post_attention_layernorm.weight": (hidden,),
     }
-    return norms | config.own_tensors(layer) | _under("mlp", mlp)
+    return norms | config.attention_tensors(layer) | _under("mlp", mlp)
 
 
 def _mlp(hidden: int, inner: int) -> Shapes:

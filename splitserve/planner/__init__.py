@@ -1,1 +1,1 @@
-"""Memory and layout arithmetic. It needs only a config, and never imports torch."""
+"""Memory and layout arithmetic. It needs only a model's config, and never imports torch."""

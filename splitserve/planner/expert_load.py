@@ -6,8 +6,8 @@ from typing import Literal
 import pydantic
 
 from splitserve.errors import UserError, describe_invalid
-from splitserve.jsonfile import read_json_object
 from splitserve.models.config import ModelConfig
+from splitserve.text.jsonfile import read_json_object
 
 Counts = dict[int, list[pydantic.NonNegativeInt]]  # by layer, then by expert
 

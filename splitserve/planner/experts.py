@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from splitserve.kernels.formats import ceil_div
+from splitserve.kernels.sizes import ceil_div
 from splitserve.models.shard import ExpertSlots
 
 _EVEN_ENOUGH = 1.02

@@ -1,21 +1,31 @@
-"""The bytes that a rank needs. It mirrors what model/ allocates, and tests hold the two equal."""
+"""The bytes that a rank needs. This mirrors what `models` allocates, and tests hold the two equal.
+
+A model's config says what matrices and activations there are, and the backend what each one costs.
+"""
 
 import math
-from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property, partial
 
-from splitserve.config import EngineConfig
+from splitserve.config import DType, EngineConfig
 from splitserve.distributed.exchange_size import ExchangeSize
-from splitserve.kernels.formats import FP4_BYTES, FP8_BLOCK, ceil_div, packed_bytes, row_bytes
-from splitserve.kvcache.spec import ELEMENT_BYTES
+from splitserve.kernels.backend import Backend, GraphNeeds
+from splitserve.kernels.formats.plain import PlainFormat
+from splitserve.kernels.formats.registry import QUANTISED_FORMATS
+from splitserve.kvcache.blocks import blocks_for
 from splitserve.layout import Layout, RankCoords
 from splitserve.models.config import ModelConfig
-from splitserve.planner.devices import Device
 from splitserve.planner.experts import slots_per_group
 
-# An allowance for NCCL's own buffers, for each communicator. It has not been measured.
-_COMMUNICATOR_BYTES = 512 << 20
-_GRAPH_BYTES = 16 << 20  # likewise, for the driver's copy of each graph
+# Norm weights, biases, index tables and logits all take four bytes a number.
+_WORD_BYTES = 4
+# A layer holds at most this many tensors of the hidden size at once, and an MTP layer adds more.
+_HIDDEN_COPIES = 8
+_MTP_HIDDEN_COPIES = 6
+# Each choice of an expert has this many numbers of bookkeeping.
+_NUMBERS_PER_CHOICE = 8
+# Sampling holds this many copies of the logits.
+_LOGIT_COPIES = 3
 
 
 @dataclass(frozen=True)
@@ -23,35 +33,24 @@ class Footprint:
     config: ModelConfig
     layout: Layout
     engine_config: EngineConfig
-    device: Device
-
-    @property
-    def _is_packed(self) -> bool:
-        return self.device.native_kernels and not self.device.is_gpu
-
-    @property
-    def _weight_size(self) -> int:
-        stays_narrow = self._is_packed and self.config.dtype == "bfloat16"
-        return 2 if stays_narrow else ELEMENT_BYTES[self.engine_config.weight_dtype(self.config)]
-
-    @property
-    def _activation_size(self) -> int:
-        return 4 if self._is_packed else self._weight_size
+    backend: Backend
 
     @property
     def exchange(self) -> ExchangeSize | None:
+        """The buffers of the expert exchange, which only DP attention needs."""
         if self.layout.dp == 1 or not self.config.expert_layers:
             return None
         return ExchangeSize(
             self.layout,
-            self.config.hidden_size * self._activation_size,
+            self.config.hidden_size * self._activation_bytes,
             self.config.num_experts_per_tok,
             self.engine_config.max_num_batched_tokens,
-            self.engine_config.step_streams,
+            self.engine_config.max_decode_rows,
         )
 
     @property
     def expert_slots(self) -> int:
+        """The experts of one layer that each expert group holds."""
         experts = self.config.n_routed_experts
         return slots_per_group(experts, self.engine_config.redundant_experts, self.layout.ep)
 
@@ -59,116 +58,142 @@ class Footprint:
     def redundant_experts(self) -> int:
         return self.expert_slots * self.layout.ep - self.config.n_routed_experts
 
-    @property
+    @cached_property
     def graph_sizes(self) -> list[int]:
-        if self.device.is_gpu:
-            return self.engine_config.graph_sizes
-        return (
-            self.engine_config.replayed_sizes if self._is_packed and self.layout.ranks == 1 else []
-        )
+        return self.backend.graph_sizes(self.engine_config, self.layout.ranks)
 
     def weights(self, coords: RankCoords, layers: range) -> int:
-        config = self.config
-        firsts: dict[object, int] = {}
-        kinds = Counter(firsts.setdefault(config.layer_kind(i), i) for i in layers)
-        total = sum(count * self.layer(coords, layer) for layer, count in kinds.items())
-        if coords.is_first_stage or config.num_hidden_layers in layers:
+        total = sum(self.layers(coords, layers))
+        has_mtp_layer = self.config.num_hidden_layers in layers
+        if coords.is_first_stage or has_mtp_layer:
             total += self.embedding(coords)
-        return total + (self.head(coords) if coords.is_last_stage else 0)
+        if coords.is_last_stage:
+            total += self.head(coords)
+        return total
 
     def embedding(self, coords: RankCoords) -> int:
         rows = len(coords.tensor_share(self.config.vocab_size))
-        return rows * self.config.hidden_size * self._weight_size
+        return rows * self._plain_format.row_bytes(self.config.hidden_size)
 
     def head(self, coords: RankCoords) -> int:
-        """With what the MTP layer has beyond other layers."""
+        """The final norm and the output projection, with whatever only an MTP layer has."""
         config = self.config
-        rows, hidden = len(coords.tensor_share(config.vocab_size)), config.hidden_size
-        vectors = hidden + sum(map(math.prod, config.head_tensors().values()))
-        mtp_layer = self._matrix(hidden, 2 * hidden, quantised=False) + 12 * hidden
-        return (
-            self._matrix(rows, hidden, quantised=False) + 4 * vectors + mtp_layer * config.uses_mtp
-        )
+        hidden = config.hidden_size
+        rows = len(coords.tensor_share(config.vocab_size))
+        numbers = hidden + sum(map(math.prod, config.head_tensors().values()))
+        total = self._matrix(None, rows, hidden) + _WORD_BYTES * numbers
+        if config.uses_mtp:
+            three_norms = 3 * _WORD_BYTES * hidden
+            total += self._matrix(None, hidden, 2 * hidden) + three_norms
+        return total
 
-    def layer(self, coords: RankCoords, index: int) -> int:
-        config = self.config
-        common = config.own_bytes(index, self.layout.tp, self._matrix) + 2 * 4 * config.hidden_size
-        if not config.has_experts(index):
-            return common + self._feed_forward(coords.tensor_share(config.intermediate_size))
-        inner, experts = coords.expert_share(config.moe_intermediate_size), config.n_routed_experts
-        routed = self.expert_slots * self._feed_forward(inner, config.has_fp4_experts)
-        is_hashed = index < config.num_hash_layers
-        choosing = 4 * (config.vocab_size * config.num_experts_per_tok if is_hashed else experts)
-        gate = self._matrix(experts, config.hidden_size, quantised=False) + choosing
-        return common + gate + routed + self._feed_forward(coords.tensor_share(config.shared_size))
+    def layers(self, coords: RankCoords, layers: range) -> list[int]:
+        """The weights of each of these layers. Layers of one kind are worked out only once."""
+        kinds = [self.config.layer_kind(layer) for layer in layers]
+        examples = dict(zip(kinds, layers, strict=True))
+        sizes = {kind: self._layer(coords, layer) for kind, layer in examples.items()}
+        return [sizes[kind] for kind in kinds]
 
     def workspace(self, coords: RankCoords) -> int:
         """An upper bound for one step at any context, with the graphs."""
         return self._step(coords, self.engine_config.max_num_batched_tokens) + self.graphs(coords)
 
     def graphs(self, coords: RankCoords) -> int:
-        """On a GPU they share a pool that holds the largest one's step, and static inputs and
-        outputs. A CPU's keep all that they compute."""
-        config, sizes = self.config, self.graph_sizes
-        if not sizes:
+        if not self.graph_sizes:
             return 0
-        if not self.device.is_gpu:
-            return sum(sizes) * (config.layer_count * self._token(coords) + 8 * config.vocab_size)
-        blocks = ceil_div(self._context, self.engine_config.block_size)
-        row = blocks + config.residual_width + config.vocab_size * coords.is_last_stage
-        return self._step(coords, sizes[-1]) + 4 * sizes[-1] * row + len(sizes) * _GRAPH_BYTES
+        config = self.config
+        static_numbers = blocks_for(self._context, self.engine_config.block_size)
+        static_numbers += config.residual_width
+        if coords.is_last_stage:
+            static_numbers += config.vocab_size
+        # A row's logits are computed, and then copied to the static output.
+        logit_bytes = 2 * _WORD_BYTES * config.vocab_size
+        needs = GraphNeeds(
+            step_bytes=partial(self._step, coords),
+            static_row_bytes=_WORD_BYTES * static_numbers,
+            computed_row_bytes=config.layer_count * self._token_bytes(coords) + logit_bytes,
+        )
+        return self.backend.graph_bytes(self.graph_sizes, needs)
 
     def communication(self) -> int:
-        layout, exchange = self.layout, self.exchange
-        communicators = (layout.tp > 1) + (layout.pp > 1) + (exchange is not None)
-        library = communicators * _COMMUNICATOR_BYTES if self.device.is_gpu else 0
+        exchange = self.exchange
+        has_communicator = [self.layout.tp > 1, self.layout.pp > 1, exchange is not None]
+        library = has_communicator.count(True) * self.backend.communicator_bytes
         return library + (exchange.nbytes if exchange else 0)
+
+    @property
+    def _dtype(self) -> DType:
+        return self.engine_config.weight_dtype(self.config.dtype)
+
+    @cached_property
+    def _plain_format(self) -> PlainFormat:
+        return self.backend.plain_format(self._dtype, self.config.dtype)
+
+    @property
+    def _activation_bytes(self) -> int:
+        return self.backend.activation_bytes(self._dtype)
 
     @property
     def _context(self) -> int:
         return self.config.context_length(self.engine_config.max_model_len)
 
-    def _token(self, coords: RankCoords) -> int:
+    def _layer(self, coords: RankCoords, layer: int) -> int:
+        config = self.config
+        two_norms = 2 * _WORD_BYTES * config.hidden_size
+        total = two_norms + config.attention_bytes(layer, self.layout.tp, self._attention_matrix)
+        if not config.has_experts(layer):
+            inner = coords.tensor_share(config.intermediate_size)
+            return total + self._feed_forward(config.weight_format, inner)
+
+        expert_inner = coords.expert_share(config.moe_intermediate_size)
+        total += self.expert_slots * self._feed_forward(config.expert_format, expert_inner)
+        total += self._feed_forward(config.weight_format, coords.tensor_share(config.shared_size))
+        total += self._matrix(None, config.n_routed_experts, config.hidden_size)
+        if layer < config.num_hash_layers:
+            # Such a layer has a table of each token's experts, in place of the gate's bias.
+            return total + _WORD_BYTES * config.vocab_size * config.num_experts_per_tok
+        return total + _WORD_BYTES * config.n_routed_experts
+
+    def _token_numbers(self, coords: RankCoords) -> int:
         """The activations of one token in one layer."""
-        config, hidden = self.config, self.config.hidden_size
-        attention = config.own_activations(self.layout.tp, self._context)
+        config = self.config
+        hidden_copies = _HIDDEN_COPIES + (_MTP_HIDDEN_COPIES if config.uses_mtp else 0)
+        attention = config.attention_activations(self.layout.tp, self._context)
         dense = 2 * len(coords.tensor_share(max(config.intermediate_size, config.shared_size)))
-        inner = len(coords.expert_share(config.moe_intermediate_size))
-        experts = config.n_routed_experts + config.num_experts_per_tok * (hidden + 2 * inner + 8)
-        streams = 8 + 6 * config.uses_mtp
-        return (streams * hidden + attention + dense + experts) * self._activation_size
+        expert_inner = len(coords.expert_share(config.moe_intermediate_size))
+        choice = config.hidden_size + 2 * expert_inner + _NUMBERS_PER_CHOICE
+        experts = config.n_routed_experts + config.num_experts_per_tok * choice
+        return hidden_copies * config.hidden_size + attention + dense + experts
+
+    def _token_bytes(self, coords: RankCoords) -> int:
+        return self._token_numbers(coords) * self._activation_bytes
 
     def _step(self, coords: RankCoords, tokens: int) -> int:
-        config, size = self.config, self._activation_size
-        total = tokens * self._token(coords)
-        total += config.attention_scratch(self.layout.tp, tokens, self.device, size)
-        if config.is_fp8 and not (self.device.is_gpu or self._is_packed):
-            # Plain torch widens a whole matrix at each use, through float32 temporaries.
-            total += 16 * config.hidden_size * self._token(coords) // size
+        config = self.config
+        total = tokens * self._token_bytes(coords)
+        total += config.attention_scratch(
+            self.backend, self.layout.tp, tokens, self._activation_bytes
+        )
+        if config.weight_format:
+            # No matrix has more outputs than a token has activations.
+            largest_matrix = config.hidden_size * self._token_numbers(coords)
+            total += self.backend.dequantising_bytes(largest_matrix)
         if coords.is_last_stage:
-            total += 3 * 4 * self.engine_config.step_streams * config.vocab_size
+            logits = self.engine_config.max_decode_rows * config.vocab_size
+            total += _LOGIT_COPIES * _WORD_BYTES * logits
         return total
 
-    def _feed_forward(self, inner: range, is_fp4: bool = False) -> int:
-        hidden = self.config.hidden_size
+    def _feed_forward(self, format_name: str | None, inner: range) -> int:
         if not inner:
             return 0
-        gate_up = self._matrix(len(inner), hidden, gated=True, is_fp4=is_fp4)
-        return gate_up + self._matrix(hidden, len(inner), is_fp4=is_fp4)
+        hidden = self.config.hidden_size
+        gate_and_up = self._matrix(format_name, 2 * len(inner), hidden)
+        return gate_and_up + self._matrix(format_name, hidden, len(inner))
 
-    def _matrix(
-        self,
-        outputs: int,
-        inputs: int,
-        *,
-        quantised: bool = True,
-        gated: bool = False,
-        is_fp4: bool = False,
-    ) -> int:
-        size = FP4_BYTES if is_fp4 else 1 if quantised and self.config.is_fp8 else self._weight_size
-        if self._is_packed:
-            return packed_bytes(outputs, inputs, size, gated)
-        rows = outputs * (1 + gated)
-        if size == 1 and self.device.is_gpu:  # the scales as published
-            return rows * inputs + 4 * ceil_div(rows, FP8_BLOCK) * ceil_div(inputs, FP8_BLOCK)
-        return rows * row_bytes(inputs, size)
+    def _attention_matrix(self, outputs: int, inputs: int, *, quantised: bool = True) -> int:
+        return self._matrix(self.config.weight_format if quantised else None, outputs, inputs)
+
+    def _matrix(self, format_name: str | None, rows: int, inputs: int) -> int:
+        """The size of a matrix in a quantised format or, with no name, unquantised."""
+        weight_format = QUANTISED_FORMATS[format_name] if format_name else self._plain_format
+        return self.backend.matrix_bytes(weight_format, rows, inputs)

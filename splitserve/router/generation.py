@@ -14,8 +14,9 @@ from splitserve.router.metrics import Metrics
 from splitserve.router.placement import Placement, Placer
 from splitserve.router.request import Job
 from splitserve.router.store import Booking, Member
+from splitserve.rpc.calls import CallError, TurnedAwayError
+from splitserve.rpc.channels import ChannelPool
 from splitserve.rpc.lifecycle import run_together
-from splitserve.rpc.server import CallError, ChannelPool, TurnedAwayError
 from splitserve.v1.common_pb2 import Trace
 from splitserve.v1.decode_pb2 import DecodeReply, DecodeRequest, PrefillOffer
 from splitserve.v1.registry_pb2 import ROLE_DECODE

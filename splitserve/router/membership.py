@@ -17,7 +17,7 @@ from splitserve.errors import UserError
 from splitserve.router.request import Model
 from splitserve.router.status import describe_workers
 from splitserve.router.store import Member, ReplicaId, Store
-from splitserve.rpc.server import ChannelPool
+from splitserve.rpc.channels import ChannelPool
 from splitserve.rpc.signature import first_difference
 from splitserve.text.chat import ChatFormat
 from splitserve.text.files import TextFiles

@@ -5,8 +5,9 @@ from collections.abc import Collection, Sequence
 from itertools import count
 from typing import Self
 
+from splitserve.config import RoutingPolicyName
 from splitserve.router import policy
-from splitserve.router.policy import Candidate, Costs, PolicyName
+from splitserve.router.policy import Candidate, Costs
 from splitserve.router.store import Booking, Member, Store
 from splitserve.v1.registry_pb2 import ROLE_DECODE, ROLE_PREFILL
 
@@ -44,7 +45,7 @@ class Placement:
 
 
 class Placer:
-    def __init__(self, store: Store, policy_name: PolicyName) -> None:
+    def __init__(self, store: Store, policy_name: RoutingPolicyName) -> None:
         self.store = store
         self._policy = policy_name
         self._turns = count()

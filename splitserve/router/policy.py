@@ -1,9 +1,9 @@
 """Chooses among workers. Pure functions of what the router knows."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-PolicyName = Literal["cache-aware", "round-robin"]
+from splitserve.config import RoutingPolicyName
 
 # A miss costs more than its own time: it also fills a second cache with the same prefix, which
 # evicts what later requests need. Those that share the prefix divide that cost among them.
@@ -51,7 +51,9 @@ def lone_decode_costs(candidates: Sequence[Candidate]) -> list[float]:
     return [tokens + TOKENS_PER_STREAM * streams for tokens, streams in both]
 
 
-def choose(policy: PolicyName, candidates: Sequence[Candidate], costs: Costs, turn: int) -> int:
+def choose(
+    policy: RoutingPolicyName, candidates: Sequence[Candidate], costs: Costs, turn: int
+) -> int:
     """The index of the winner. Equals take turns, so that new prefixes spread out."""
     if policy == "round-robin":
         return turn % len(candidates)

@@ -24,17 +24,11 @@ from splitserve.router.metrics import Metrics
 from splitserve.router.placement import Placer
 from splitserve.router.request import Job, Model, make_prompt, prepare
 from splitserve.router.status import describe_workers, sum_expert_load
+from splitserve.rpc.calls import RETRIES_KEY, VERDICT_KEY, CallError, TurnedAwayError
+from splitserve.rpc.channels import ChannelPool
 from splitserve.rpc.idle_timeout import idle_timeout
 from splitserve.rpc.messages import to_json
-from splitserve.rpc.server import (
-    RETRIES_KEY,
-    VERDICT_KEY,
-    CallerGoneError,
-    CallError,
-    ChannelPool,
-    TurnedAwayError,
-    send,
-)
+from splitserve.rpc.server import CallerGoneError, send
 from splitserve.rpc.validation import check_token_ids
 from splitserve.telemetry.logs import log_request
 from splitserve.v1 import router_pb2

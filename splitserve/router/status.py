@@ -7,7 +7,7 @@ from itertools import groupby, zip_longest
 from google.protobuf.message import Message
 
 from splitserve.router.store import Member
-from splitserve.rpc.server import ChannelPool
+from splitserve.rpc.channels import ChannelPool
 from splitserve.v1.common_pb2 import ExpertCounts
 from splitserve.v1.registry_pb2 import ROLE_PREFILL
 from splitserve.v1.router_pb2 import ExpertLoadReply, WorkerStatus

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from splitserve.rpc.server import OpenCalls
+from splitserve.rpc.calls import OpenCalls
 from splitserve.v1.registry_pb2 import ReplicaInfo, ReplicaLoad
 
 

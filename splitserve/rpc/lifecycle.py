@@ -1,28 +1,58 @@
-"""What every service's main routine shares."""
+"""What the main routine of every service shares."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn, Protocol
 
-# How long a service that is told to leave goes on with its work. Kubernetes allows 30 s.
-DRAIN_SECONDS = 25
+from splitserve.errors import UserError
 
 
 class Supervisor(Protocol):
-    """Whoever started the service: a person at a terminal, or the launcher."""
+    """Whoever started the service: a person at a terminal, the launcher, or a test.
 
-    def progress(self, fraction: float) -> None: ...
+    A service that has wound down returns from its `run_*` function, and one that cannot go on
+    raises UserError. `leave` and `abort` are for threads, which can do neither.
+    """
 
-    def ready(self, address: str, summary: str) -> None: ...
+    def progress(self, fraction: float) -> None:
+        """Reports how much of the model has been loaded."""
+
+    def ready(self, address: str, summary: str) -> None:
+        """Reports that the service takes requests."""
 
     def on_terminate(self, wind_down: Callable[[], None]) -> None:
-        """From now on SIGTERM calls this on the event loop, and no longer ends the process."""
+        """From now on SIGTERM calls `wind_down` on the event loop, and does not end the process."""
 
     def leave(self) -> NoReturn:
-        """Ends the process after an orderly wind-down. Any thread may call it."""
+        """Ends the process after an orderly wind-down."""
 
     def abort(self, message: str) -> NoReturn:
-        """Reports why the service cannot go on, and ends the process. Any thread may call it."""
+        """Reports why the service cannot go on, and ends the process."""
+
+
+class InProcessSupervisor:
+    """Supervises a service that runs as a task of its caller's event loop."""
+
+    def __init__(self) -> None:
+        # This gets the service's address once it is ready.
+        self.address: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        # Calling this has the effect that SIGTERM has on a process.
+        self.wind_down: Callable[[], None] | None = None
+
+    def progress(self, fraction: float) -> None:
+        pass
+
+    def ready(self, address: str, summary: str) -> None:
+        self.address.set_result(address)
+
+    def on_terminate(self, wind_down: Callable[[], None]) -> None:
+        self.wind_down = wind_down
+
+    def leave(self) -> NoReturn:
+        raise asyncio.CancelledError
+
+    def abort(self, message: str) -> NoReturn:
+        raise UserError(message)
 
 
 async def run_together(*coroutines: Coroutine[Any, Any, object]) -> None:
@@ -33,3 +63,16 @@ async def run_together(*coroutines: Coroutine[Any, Any, object]) -> None:
                 group.create_task(coroutine)
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
+
+
+async def run_until_first(*coroutines: Coroutine[Any, Any, object]) -> None:
+    """Runs all until one ends, cancels the rest, and raises that one's failure if it had one."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    for task in done:
+        task.result()

@@ -1,9 +1,13 @@
 """The ranges of request fields. Routers check them for clients, and workers for themselves."""
 
 from collections.abc import Collection
+from typing import Any
+
+import grpc
 
 from splitserve.errors import InvalidRequestError
 from splitserve.v1.decode_pb2 import Sampling
+from splitserve.v1.registry_pb2 import ReplicaInfo
 
 MAX_LOGPROBS = 20
 MAX_TOOLS = 128
@@ -38,3 +42,22 @@ def check_sampling(sampling: Sampling, vocab_size: int) -> None:
         check_range("A value in logit_bias", bias, -100, 100)
     if sampling.min_tokens and len(set(sampling.stop_tokens)) == vocab_size:
         raise InvalidRequestError("min_tokens cannot be met when every token is a stop token.")
+
+
+def check_fits(replica: ReplicaInfo, prompt: Collection[int], max_tokens: int) -> None:
+    """Refuses a sequence that could never get its blocks, and would hold up all behind it."""
+    if not prompt or len(prompt) + max_tokens > replica.max_model_len:
+        raise InvalidRequestError(
+            f"{len(prompt)} tokens and {max_tokens} more do not fit this worker, which takes "
+            f"1 to {replica.max_model_len}."
+        )
+    check_token_ids(prompt, replica.vocab_size, "prompt")
+
+
+async def check_identity(
+    replica: ReplicaInfo, worker_id: str, context: grpc.aio.ServicerContext[Any, Any]
+) -> None:
+    """Ends a call that was meant for an earlier worker at this address."""
+    if worker_id != replica.worker_id:
+        message = f"This is {replica.worker_id}, not {worker_id[:100]}."
+        await context.abort(grpc.StatusCode.NOT_FOUND, message)

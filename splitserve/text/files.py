@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from splitserve.errors import UserError
-from splitserve.jsonfile import read_json_object, read_text
 from splitserve.text import tiktoken_model
+from splitserve.text.jsonfile import read_json_object, read_text
 
 TEXT_FILES = (
     "tokenizer.json",

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from splitserve.errors import UserError
-from splitserve.jsonfile import read_text
 from splitserve.text.byte_level import BYTE_OF, CHARACTER_OF
+from splitserve.text.jsonfile import read_text
 
 # The file holds neither the split pattern nor the number of ids kept for special tokens.
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"

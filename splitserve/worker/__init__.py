@@ -1,1 +1,1 @@
-"""What prefill and decode workers share: settings, start-up, ranks and reporting to routers."""
+"""A worker process of either role: start-up, reports to routers, and draining. See `run`."""

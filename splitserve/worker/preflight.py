@@ -1,77 +1,56 @@
-"""All that can be checked and decided before torch is imported or a weight is read."""
+"""All that a worker can check and decide before torch is imported or a weight is read."""
 
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
 
+from splitserve.checkpoint.find import find_model
 from splitserve.checkpoint.folder import Checkpoint, open_checkpoint
-from splitserve.config import EngineConfig
-from splitserve.kernels.cpu.library import usable_instruction_sets
-from splitserve.layout import Layout, RankCoords
+from splitserve.config import WorkerConfig
+from splitserve.distributed.environment import RankEnvironment
+from splitserve.kernels.gpu.devices import assign_gpus, choose_gpus
 from splitserve.models.config import ModelConfig
-from splitserve.models.shard import ModelShard
-from splitserve.planner.advice import checked_plan
-from splitserve.planner.devices import Device
 from splitserve.planner.expert_load import Counts, read_expert_load
-from splitserve.planner.experts import place_experts
 from splitserve.planner.plan import Plan
 from splitserve.text.files import TextFiles
 from splitserve.text.tokenizer import Tokenizer
-from splitserve.worker.gpus import Gpu
-from splitserve.worker.resources import available_memory, usable_cores
-from splitserve.worker.settings import KernelChoice, Role
+from splitserve.worker.host import Host
 
 
 @dataclass(frozen=True)
 class Preflight:
+    model_name: str
     checkpoint: Checkpoint
     text: TextFiles
     plan: Plan
     expert_load: Counts
 
-    def shard(self, coords: RankCoords) -> ModelShard:
-        config, groups = self.checkpoint.config, coords.layout.ep
-        layers, experts = self.plan.ranks[coords.rank].layers, config.n_routed_experts
-        slots = self.plan.footprint.expert_slots
-        placements = {
-            layer: place_experts(self.expert_load.get(layer, [0] * experts), groups, slots)
-            for layer in filter(config.has_experts, layers)
-        }
-        return ModelShard(coords, layers, placements)
 
+def preflight(config: WorkerConfig) -> Preflight:
+    """Finds the model, downloading it if need be, and plans its memory on this host."""
+    environment = RankEnvironment.read(config.layout)
+    runtime = config.runtime
+    usable_gpus = choose_gpus(runtime.devices, runtime.kernels)
+    (gpus,) = assign_gpus(usable_gpus, [environment.local_world_size])
+    host = Host(
+        ranks=max(config.host_ranks or 1, environment.local_world_size),
+        runtime=runtime,
+        gpus=gpus,
+        local_rank=environment.local_rank,
+        spans_hosts=environment.spans_hosts,
+    )
 
-@dataclass(frozen=True)
-class Host:
-    """This machine, as the ranks on it divide it."""
+    def plan_for(model_config: ModelConfig) -> Plan:
+        return host.plan(model_config, config.layout, config.engine.for_role(config.role))
 
-    ranks: int  # of all workers
-    threads: int | None
-    kernels: KernelChoice
-    gpus: list[Gpu]  # of one worker
-    memory: int = field(default_factory=available_memory)
+    # The config alone is planned first, so a model that cannot fit is not downloaded.
+    name, checkpoint = find_model(config.model, plan_for)
+    plan = plan_for(checkpoint.config)
+    if plan.config.uses_mtp:
+        checkpoint = open_checkpoint(checkpoint.folder, plan.config)
 
-    def plan(
-        self, config: ModelConfig, layout: Layout, engine_config: EngineConfig, is_whole: bool
-    ) -> Plan:
-        """`is_whole` says that all of the layout's ranks are here."""
-        is_native = self.kernels in ("auto", "native") and bool(usable_instruction_sets())
-        cores = usable_cores()
-
-        def device_for(other: Layout) -> Device:
-            if self.gpus:
-                return Device(min(gpu.memory for gpu in self.gpus), True)
-            sharing = self.ranks + (other.ranks - layout.ranks if is_whole else 0)
-            threads = self.threads or max(1, cores // sharing)
-            return Device(self.memory // sharing, False, threads, is_native)
-
-        return checked_plan(config, layout, engine_config, device_for)
-
-
-def preflight(
-    checkpoint: Checkpoint, plan: Plan, role: Role, expert_load: Path | None
-) -> Preflight:
-    if plan.footprint.config.uses_mtp:
-        checkpoint = open_checkpoint(checkpoint.folder, plan.footprint.config)
     text = TextFiles.read(checkpoint.folder)
-    Tokenizer(text)  # a damaged one should fail now, not in the router after the load
-    load = read_expert_load(expert_load, role, checkpoint.config) if expert_load else {}
-    return Preflight(checkpoint, text, plan, load)
+    # A damaged tokenizer should fail now, and not in the router after the weights are loaded.
+    Tokenizer(text)
+    expert_load = {}
+    if runtime.expert_load:
+        expert_load = read_expert_load(runtime.expert_load, config.role, checkpoint.config)
+    return Preflight(name, checkpoint, text, plan, expert_load)

@@ -1,101 +1,52 @@
-"""An attention replica: what its gRPC service and its reports to routers work with."""
+"""What `run_worker` needs of a loaded model. It needs no torch, so tests can make up their own."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
 
-import grpc
-
-from splitserve.engine.engine import Engine
-from splitserve.errors import InvalidRequestError
-from splitserve.executor.replica_executor import ReplicaExecutor
-from splitserve.kvcache.blocks import BlockHashes
-from splitserve.rpc.security import Security
-from splitserve.rpc.validation import check_token_ids
+from splitserve.config import WorkerConfig
+from splitserve.engine.executor import Executor
+from splitserve.kvcache.spec import CacheSpec
+from splitserve.kvtransfer.endpoint import BlockMemory
+from splitserve.rpc.lifecycle import Supervisor
 from splitserve.text.files import TextFiles
-from splitserve.v1.common_pb2 import BlockCounts, ExpertCounts, WorkerCounters
-from splitserve.v1.registry_pb2 import ModelText, ReplicaInfo, ReplicaLoad
-from splitserve.v1.worker_pb2 import (
-    CountExpertsRequest,
-    DrainWorkerReply,
-    DrainWorkerRequest,
-    ProbeReply,
-    ProbeRequest,
-)
-from splitserve.v1.worker_pb2_grpc import WorkerServicer
-
-_SCHEDULERS_COUNTERS = (
-    "computed_tokens",
-    "preemptions",
-    "prompt_tokens",
-    "hit_tokens",
-    "drafted_tokens",
-    "accepted_tokens",
-)
-
-Context = grpc.aio.ServicerContext[Any, Any]
+from splitserve.v1.common_pb2 import RankStatus
+from splitserve.worker.drain import Drain
 
 
-@dataclass
-class Replica:
-    info: ReplicaInfo
-    engine: Engine
-    executor: ReplicaExecutor
+class WorkerExecutor(Executor, BlockMemory, Protocol):
+    """Runs steps, holds the cache's memory, and counts what operators ask about."""
+
+    @property
+    def late_compiles(self) -> int:
+        """The kernels that had to be compiled while serving."""
+
+    async def expert_counts(self) -> dict[int, list[int]]:
+        """The tokens routed to each expert so far, by layer."""
+
+
+@dataclass(frozen=True)
+class LoadedReplica:
+    """One attention replica of a worker, ready to compute."""
+
+    worker_id: str
+    # Other hosts reach this replica by this name or address.
+    advertised_host: str
+    model_name: str
     text: TextFiles
-    security: Security
-    block_bytes: tuple[int, ...]  # on all its ranks together; then of any window block
-    transport: str  # what carried the latest hand-off
-    is_draining: bool = False
-    counters: WorkerCounters = field(default_factory=WorkerCounters)
-
-    def load(self) -> ReplicaLoad:
-        scheduler = self.engine.scheduler
-        for name in _SCHEDULERS_COUNTERS:
-            setattr(self.counters, name, getattr(scheduler, name))
-        self.counters.late_compiles = self.executor.late_compiles
-        return ReplicaLoad(
-            running=len(scheduler.active),
-            waiting=len(scheduler.waiting),
-            kv_blocks=BlockCounts(**asdict(scheduler.pool.counts())),
-            transport=self.transport,
-            counters=self.counters,
-            draining=self.is_draining,
-        )
-
-    def hashes(self, salt: str) -> BlockHashes:
-        return BlockHashes(self.info.block_size, salt, self.info.hash_lookahead)
-
-    async def check_identity(self, worker_id: str, context: Context) -> None:
-        if worker_id != self.info.worker_id:
-            message = f"This is {self.info.worker_id}, not {worker_id[:100]}."
-            await context.abort(grpc.StatusCode.NOT_FOUND, message)
-
-    def check_fits(self, tokens: Sequence[int], room: int) -> None:
-        """A sequence that can never get its blocks would hold up all behind it."""
-        if not tokens or len(tokens) + room > self.info.max_model_len:
-            raise InvalidRequestError(
-                f"{len(tokens)} tokens and {room} more do not fit this worker, which takes "
-                f"1 to {self.info.max_model_len}."
-            )
-        check_token_ids(tokens, self.info.vocab_size, "prompt")
+    vocab_size: int
+    context_length: int
+    # Another worker can use this one's blocks only if its signature is the same.
+    signature: Mapping[str, str]
+    cache: CacheSpec
+    # The number of blocks that sequences can be given, by cache group.
+    blocks: Mapping[str, int]
+    executor: WorkerExecutor
+    drain: Drain
+    # The rest is for status reports.
+    kernels: str
+    transport: str
+    ranks: list[RankStatus]
 
 
-class WorkerService(WorkerServicer):
-    def __init__(self, replica: Replica, text: ModelText, drain: Callable[[], None]) -> None:
-        self._replica = replica
-        self._text = text
-        self._drain = drain
-
-    async def Probe(self, request: ProbeRequest, context: Context) -> ProbeReply:
-        await self._replica.check_identity(request.worker_id, context)
-        return ProbeReply(
-            load=self._replica.load(), text=self._text if request.wants_text else None
-        )
-
-    async def Drain(self, request: DrainWorkerRequest, context: Context) -> DrainWorkerReply:
-        self._drain()
-        return DrainWorkerReply()
-
-    async def CountExperts(self, request: CountExpertsRequest, context: Context) -> ExpertCounts:
-        counts = await self._replica.executor.expert_counts()
-        return ExpertCounts(layers={i: ExpertCounts.Layer(tokens=n) for i, n in counts.items()})
+ReplicaLoader = Callable[[WorkerConfig, Supervisor], Awaitable[LoadedReplica]]

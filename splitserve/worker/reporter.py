@@ -6,11 +6,13 @@ from collections.abc import AsyncIterator
 
 import grpc
 
+from splitserve.config import WorkerConfig
+from splitserve.engine.engine import Engine
 from splitserve.errors import UserError
-from splitserve.rpc.server import open_channel
-from splitserve.v1.registry_pb2 import JoinRequest, ModelText
+from splitserve.rpc.channels import open_channel
+from splitserve.v1.registry_pb2 import JoinRequest
 from splitserve.v1.registry_pb2_grpc import RegistryStub
-from splitserve.worker.replica import Replica
+from splitserve.worker.service import WorkerService
 
 log = logging.getLogger(__name__)
 
@@ -19,66 +21,82 @@ _RETRY_SECONDS = 0.25
 _REFUSALS = (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.UNAUTHENTICATED)
 
 
-class _Link:
+class _Backlog:
     """What one router has yet to be told."""
 
     def __init__(self) -> None:
+        # These block hashes were stored (true) or evicted (false).
         self.changes: dict[bytes, bool] = {}
-        self.stale = asyncio.Event()
+        self.has_news = asyncio.Event()
         self.is_open = True
+
+    def close(self) -> None:
+        self.is_open = False
+        self.has_news.set()
 
 
 class Reporter:
-    def __init__(self, replica: Replica, text: ModelText) -> None:
+    def __init__(self, config: WorkerConfig, worker: WorkerService, engine: Engine) -> None:
         self.joined = asyncio.Event()
-        self._replica = replica
-        self._text = text
-        self._pool = replica.engine.scheduler.pool
-        self._links: dict[str, _Link] = {}
-        replica.engine.on_change = self._note_change
+        self._config = config
+        self._worker = worker
+        self._engine = engine
+        self._backlogs: dict[str, _Backlog] = {}
+        engine.observe(self._note_changes)
+
+    def report_soon(self) -> None:
+        for backlog in self._backlogs.values():
+            backlog.has_news.set()
 
     async def stay_joined(self, router: str) -> None:
-        """Rejoins for ever. A refusal ends only a newcomer, or one stray worker that reached a
-        restarted router first would stop all the others."""
-        warned = False
-        security = self._replica.security
-        async with open_channel(router, security) as channel:
+        """Joins a router, and joins it again whenever the call ends.
+
+        A refusal stops only a worker that has never joined. Otherwise one stray worker that
+        reached a restarted router first would stop all the others.
+        """
+        security = self._config.security
+        has_warned = False
+        async with open_channel(router, security, self._config.timeouts) as channel:
             while True:
-                link = self._links[router] = _Link()
+                backlog = _Backlog()
+                self._backlogs[router] = backlog
                 try:
-                    reports = self._reports(link)
+                    reports = self._reports(backlog)
                     async for _ in RegistryStub(channel).Join(reports, metadata=security.metadata):
                         self.joined.set()
-                        warned = False
+                        has_warned = False
                 except grpc.aio.AioRpcError as error:
                     is_refused = error.code() in _REFUSALS
                     if is_refused and not self.joined.is_set():
                         raise UserError(error.details()) from None
-                    if not warned:
+                    if not has_warned:
                         trouble = f"says: {error.details()}" if is_refused else "does not answer."
                         log.warning("The router at %s %s Trying on.", router, trouble)
-                    warned = True
-                link.is_open = False
-                link.stale.set()
+                    has_warned = True
+                finally:
+                    backlog.close()
                 await asyncio.sleep(_RETRY_SECONDS)
 
-    def _note_change(self) -> None:
-        changes = self._pool.take_changes()
-        for link in self._links.values():
-            link.changes |= changes
-            link.stale.set()
+    def _note_changes(self, changes: dict[bytes, bool]) -> None:
+        for backlog in self._backlogs.values():
+            backlog.changes |= changes
+        self.report_soon()
 
-    async def _reports(self, link: _Link) -> AsyncIterator[JoinRequest]:
-        replica = self._replica
+    async def _reports(self, backlog: _Backlog) -> AsyncIterator[JoinRequest]:
+        """The first report is a snapshot, and the others have the changes since the last."""
         yield JoinRequest(
-            info=replica.info, text=self._text, load=replica.load(), stored=self._pool.names()
+            info=self._worker.info,
+            text=self._worker.text,
+            load=self._worker.load(),
+            stored=self._engine.cached_hashes(),
         )
-        while await link.stale.wait() and link.is_open:
-            link.stale.clear()
-            changes, link.changes = link.changes, {}
+        while await backlog.has_news.wait() and backlog.is_open:
+            backlog.has_news.clear()
+            changes = backlog.changes
+            backlog.changes = {}
             yield JoinRequest(
-                load=replica.load(),
-                stored=[name for name, stored in changes.items() if stored],
-                evicted=[name for name, stored in changes.items() if not stored],
+                load=self._worker.load(),
+                stored=[block_hash for block_hash, is_stored in changes.items() if is_stored],
+                evicted=[block_hash for block_hash, is_stored in changes.items() if not is_stored],
             )
             await asyncio.sleep(_REPORT_GAP_SECONDS)

@@ -1,11 +1,12 @@
 import pytest
 
-from splitserve.cli.flags import EngineFlags, MemoryFlags, as_arguments
+from splitserve.cli.flags import as_arguments
 from splitserve.cli.up import _share
+from splitserve.config import EngineConfig, RuntimeConfig
 from splitserve.errors import UserError
+from splitserve.kernels.gpu import devices as gpus
+from splitserve.kernels.gpu.devices import Gpu, assign_gpus, choose_gpus
 from splitserve.kvtransfer import choose, ucx
-from splitserve.worker import gpus
-from splitserve.worker.gpus import Gpu, choose_gpus, deal
 
 CARDS = [Gpu(index, "sm_90", 80 << 30, 132) for index in range(4)]
 
@@ -23,15 +24,15 @@ def test_gpus_are_used_unless_a_flag_asks_for_cpus():
 
 
 def test_ranks_take_gpus_in_turn_and_workers_divide_a_shared_one():
-    dealt = deal(CARDS, [2, 1, 2])
+    dealt = assign_gpus(CARDS, [2, 1, 2])
     flags = [
         as_arguments(m) + as_arguments(e)
-        for m, e in (_share(own, dealt, MemoryFlags(), EngineFlags()) for own in dealt)
+        for m, e in (_share(own, dealt, EngineConfig(), RuntimeConfig()) for own in dealt)
     ]
     for given, devices, share in zip(flags, ["0,1", "2", "3,0"], [0.45, 0.9, 0.45], strict=True):
         assert {f"--devices={devices}", f"--gpu-memory-utilization={share}"} <= set(given)
     with pytest.raises(UserError, match="NCCL needs a GPU for each"):
-        deal(CARDS, [8])
+        assign_gpus(CARDS, [8])
 
 
 def test_rocm_does_not_use_a_cuda_build_of_nixl(monkeypatch):

@@ -14,8 +14,9 @@ from playwright.sync_api import expect, sync_playwright
 from tokenizers import Tokenizer
 
 from splitserve.client import Client
+from splitserve.config import Security
 from splitserve.errors import UserError
-from splitserve.rpc.security import Security
+from splitserve.rpc.security import warn_if_open
 from splitserve.v1 import (
     decode_pb2,
     multiplex_pb2,
@@ -141,10 +142,10 @@ def test_a_worker_joins_over_tls_only_with_the_secret(locked, certificate, tmp_p
 
 
 def test_listening_beyond_loopback_without_a_key_is_warned_of(caplog):
-    Security().warn_if_open("127.0.0.1", "--api-key")
-    Security("key").warn_if_open("0.0.0.0", "--api-key")
+    warn_if_open(Security(), "127.0.0.1", "--api-key")
+    warn_if_open(Security("key"), "0.0.0.0", "--api-key")
     assert not caplog.text
-    Security("key").warn_if_open("0.0.0.0", "--api-key", "--secret")
+    warn_if_open(Security("key"), "0.0.0.0", "--api-key", "--secret")
     assert "without --secret" in caplog.text
 
 

@@ -10,7 +10,7 @@ import httpx
 import psutil
 import pytest
 
-from splitserve.rpc.server import KEEPALIVE_MS
+from splitserve.config import Timeouts
 from splitserve.v1.decode_pb2 import DecodeRequest, PrefillOffer, Sampling
 from splitserve.v1.decode_pb2_grpc import DecodeStub
 from tests.support.checkpoints import TOLERANCE, reference_logprobs
@@ -98,7 +98,7 @@ def test_h13_r8_a_call_that_is_silent_for_ten_keepalive_periods_completes_and_st
         with site.fault("hang-rank-0"):
             answer = threads.submit(site.matches, random_prompt(100, "silent"))
             for _ in range(11):
-                time.sleep(KEEPALIVE_MS / 1000)
+                time.sleep(Timeouts().ping_interval)
                 assert {worker["state"] for worker in site.status()["workers"]} == {"ready"}
             assert site.http.get("/health").status_code == 200 and not answer.done()
         trace = answer.result()["splitserve"]

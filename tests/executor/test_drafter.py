@@ -4,13 +4,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from splitserve.engine.prompt_lookup import PromptLookup
+from splitserve.config import EngineConfig
+from splitserve.engine.executor import ExecutorTraits
+from splitserve.engine.policy import FirstComeFirstServed
 from splitserve.engine.sampling_params import SamplingParams
-from splitserve.engine.scheduler import Limits, Scheduler
+from splitserve.engine.scheduler import Scheduler
 from splitserve.engine.sequence import Sequence
+from splitserve.engine.speculation import PromptLookup
 from splitserve.executor.drafter import MtpDrafter
+from splitserve.executor.runner import ModelRunner
 from splitserve.kvcache.block_pool import BlockPool
 from splitserve.kvcache.blocks import BlockHashes
+from splitserve.kvcache.manager import CacheManager
 from tests.support.cluster import random_prompt
 from tests.support.families import reference_drafts, with_mtp
 from tests.support.models import load
@@ -25,11 +30,13 @@ SAMPLINGS = [
 
 class Engine:
     def __init__(self, model, drafts):
-        self.runner = load(model, uses_mtp=drafts > 0)
-        if drafts:
-            self.runner.drafter = MtpDrafter(self.runner, drafts, 40)
-        limits = Limits(16, 8, 40, draft_tokens=drafts, model_drafts=True)
-        self.scheduler = Scheduler(BlockPool(64), limits)
+        plain = load(model, uses_mtp=drafts > 0)
+        drafter = MtpDrafter(plain.model, plain.cache, drafts, 40) if drafts else None
+        self.runner = ModelRunner(plain.model, plain.cache, drafter=drafter)
+        config = EngineConfig(max_num_seqs=8, max_num_batched_tokens=40, speculative_tokens=drafts)
+        cache = CacheManager(16, BlockPool(64))
+        traits = ExecutorTraits(uses_mtp=True)
+        self.scheduler = Scheduler(config, cache, FirstComeFirstServed(), traits)
 
     def run(self, prompts, samplings):
         sequences = [
@@ -38,7 +45,8 @@ class Engine:
             )
             for prompt, asked in zip(prompts, samplings, strict=True)
         ]
-        self.scheduler.waiting.extend(sequences)
+        for sequence in sequences:
+            self.scheduler.add(sequence)
         while step := self.scheduler.schedule():
             self.scheduler.update(step, self.runner.run(step.chunks))
         return sequences
@@ -50,7 +58,7 @@ def test_drafts_are_transformers_cold_cached_and_after_a_fork_at_a_blocks_end(tm
     for own, hit in [(prompt, 0), (prompt, 64), ([*prompt[:48], 7, 8], 32)]:
         (sequence,) = engine.run([own], [{}])
         assert sequence.cached_tokens == hit
-        for made, token in enumerate(sequence.unsent[:12], len(own) + 1):
+        for made, token in enumerate(sequence.output[:12], len(own) + 1):
             expected = reference_drafts(model, donor, sequence.tokens[:made], 3)
             assert token.drafts and list(token.drafts) == expected[: len(token.drafts)]
 
@@ -59,11 +67,14 @@ def test_drafts_are_transformers_cold_cached_and_after_a_fork_at_a_blocks_end(tm
 def test_answers_are_the_same_whatever_the_drafts(tmp_path, drafts, least, most):
     model, prompts = with_mtp(tmp_path, drafts)[0], [random_prompt(n, 0) for n in (1, 15, 50, 33)]
     plain, drafting = Engine(model, 0), Engine(model, 3)
-    answers = [[(s.tokens, s.finish) for s in e.run(prompts, SAMPLINGS)] for e in (plain, drafting)]
+    answers = [
+        [(s.tokens, s.finish_reason) for s in e.run(prompts, SAMPLINGS)] for e in (plain, drafting)
+    ]
     assert answers[0] == answers[1]
     drafting = Engine(model, 3)
     drafting.run(prompts, [{}] * 4)
-    assert least <= drafting.scheduler.accepted_tokens / drafting.scheduler.drafted_tokens <= most
+    stats = drafting.scheduler.stats()
+    assert least <= stats.accepted_tokens / stats.drafted_tokens <= most
 
 
 @given(st.lists(st.sampled_from([0, 1, 256, 65536]), min_size=1, max_size=30))

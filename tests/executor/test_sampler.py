@@ -4,7 +4,7 @@ import torch
 from transformers import generation
 
 from splitserve.engine.sampling_params import SampleRequest, SamplingParams
-from splitserve.executor.sampler import sample
+from splitserve.executor.host_sampler import sample
 
 LOGITS = np.array([0.5, 2.0, -1.0, 1.5, 0.0, 1.0, -3.0, 1.8], np.float32)
 

@@ -11,13 +11,13 @@ from splitserve.bench.random_model import BENCH_CONFIG
 from splitserve.checkpoint.folder import open_checkpoint
 from splitserve.checkpoint.weights import CheckpointReader
 from splitserve.config import EngineConfig
-from splitserve.engine.sequence import Chunk
+from splitserve.engine.step import Chunk
 from splitserve.executor.runner import ModelRunner
 from splitserve.kernels.gpu.local import IS_INTERPRETED, local_kernels
-from splitserve.kernels.reference import ReferenceKernels
+from splitserve.kernels.reference.kernels import ReferenceKernels
 from splitserve.kvcache.storage import KvCache
 from splitserve.models.build import whole_model
-from splitserve.models.tensors import expected_tensors, may_be_fp8
+from splitserve.models.tensors import expected_tensors, may_be_quantised
 from tests.support.devices import device_runner, generate
 
 CONFIG = replace(
@@ -47,7 +47,7 @@ def write_checkpoint(folder, is_fp8):
         tensors[name] = (
             torch.randn(shape) / shape[-1] ** 0.5 if len(shape) == 2 else torch.ones(shape)
         )
-        if is_fp8 and may_be_fp8(name):
+        if is_fp8 and may_be_quantised(name):
             tensors[name] = (tensors[name] * 256).to(torch.float8_e4m3fn)
             tensors[f"{name}_scale_inv"] = torch.full([-(-size // 128) for size in shape], 1 / 256)
     save_file(tensors, folder / "model.safetensors")
@@ -55,7 +55,10 @@ def write_checkpoint(folder, is_fp8):
 
 
 def reference_logprob(model, tokens):
-    runner = ModelRunner(model, KvCache(CONFIG.cache_spec("float32", 16), range(2), 4))
+    runner = ModelRunner(
+        model,
+        KvCache(CONFIG.cache_spec("float32", 16), range(2), 4, model.kernels.runtime.allocate),
+    )
     batch = runner.make_batch([Chunk(tokens[:-1], 0, [0, 1, 2, 3], object())])
     return float(model.forward(batch, runner.cache)[0].log_softmax(0)[tokens[-1]])
 
@@ -75,7 +78,7 @@ def test_streams_match_and_compile_nothing_late(tmp_path, dtype, is_fp8, cache, 
     )
     runner = device_runner(checkpoint, local_kernels(getattr(torch, dtype)), options)
     answers = generate(runner, options, PROMPTS, [5, 3, 4])
-    assert runner.late_compiles == 0
+    assert runner.model.kernels.runtime.late_compiles == 0
     plain = ReferenceKernels(torch.float32)
     model = whole_model(checkpoint.config, plain, CheckpointReader(checkpoint), 64)
     for prompt, answer in zip(PROMPTS, answers, strict=True):

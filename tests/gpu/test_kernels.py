@@ -6,13 +6,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from splitserve.engine.sequence import Chunk
+from splitserve.engine.step import Chunk
 from splitserve.executor.batches import make_attention_metadata
-from splitserve.kernels.formats import fp8_entry_bytes
-from splitserve.kernels.fp8 import FP8, Fp8Matrix, decode_entries, quantised
+from splitserve.kernels.formats.fp8 import fp8_entry_bytes
+from splitserve.kernels.formats.fp8_matrix import FP8, Fp8Matrix, decode_entries, quantised
 from splitserve.kernels.gate import Gate
 from splitserve.kernels.gpu.local import IS_INTERPRETED, local_kernels, local_target
-from splitserve.kernels.reference import ReferenceKernels
+from splitserve.kernels.reference.kernels import ReferenceKernels
 from tests.support.family_kernels import CHECKS, run_check
 from tests.support.kernels import GATES, nan_cache, paged_contexts, random_matrices
 

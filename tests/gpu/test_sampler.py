@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from splitserve.engine.sampling_params import SampleRequest, SamplingParams
-from splitserve.executor import sampler
-from splitserve.executor.device_sampler import start_sampling
+from splitserve.executor import host_sampler
+from splitserve.executor.device_sampler import DeviceSampler
 from splitserve.kernels.gpu.local import local_kernels
 
 LOGITS = torch.tensor([0.5, 2.0, -1.0, 1.5, 0.0, 1.0, -3.0, 1.8, -9.0])
@@ -13,8 +13,8 @@ LOGITS = torch.tensor([0.5, 2.0, -1.0, 1.5, 0.0, 1.0, -3.0, 1.8, -9.0])
 
 def on_device(logits, draws):
     kernels = local_kernels(torch.float32)
-    tokens, collect = start_sampling(kernels, logits.to(kernels.device), draws)
-    tokens.tolist()  # waits for the device
+    collect = DeviceSampler(kernels.sample, kernels.device).start(logits.to(kernels.device), draws)
+    kernels.runtime.fence()()
     return collect()
 
 
@@ -37,7 +37,7 @@ def test_greedy_rows_equal_the_cpus_with_penalties_bias_bans_and_logprobs():
     *answers, not_a_number = on_device(logits, draws)
     assert not_a_number is None
     for row, draw, ours in zip(logits.numpy(), draws, answers, strict=False):
-        theirs = sampler.sample(row, draw)
+        theirs = host_sampler.sample(row, draw)
         assert (ours.id, ours.logprob) == (theirs.id, pytest.approx(theirs.logprob, abs=1e-5))
         assert dict(ours.alternatives) == pytest.approx(dict(theirs.alternatives), abs=1e-5)
 

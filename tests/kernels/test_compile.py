@@ -203,7 +203,7 @@ import pathlib, sys, types, torch, triton
 from triton.backends.compiler import GPUTarget
 from splitserve.kernels.gpu.backend import TritonKernels
 from splitserve.kernels.gpu.compiler import Compiler
-from splitserve.kernels.gpu.launch import Launcher
+from splitserve.kernels.gpu.launch import KernelLauncher
 from splitserve.kernels.gpu.store import KernelStore
 from splitserve.kernels.gpu.targets import TARGETS
 
@@ -222,7 +222,7 @@ triton.runtime.driver.set_active(types.SimpleNamespace(
     ),
 ))
 store, target = KernelStore(pathlib.Path(sys.argv[1])), TARGETS["sm_90"]
-launch = Launcher(Compiler(target, store).load)
+launch = KernelLauncher(Compiler(target, store).load)
 kernels = TritonKernels(target, torch.bfloat16, torch.device("cpu"), launch)
 for rows in (1, 16, 33):
     kernels.rms_norm(torch.ones(rows, 64).bfloat16(), torch.ones(64), 1e-6)

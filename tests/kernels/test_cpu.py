@@ -4,13 +4,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from splitserve.engine.sequence import Chunk
+from splitserve.engine.step import Chunk
 from splitserve.executor.batches import make_attention_metadata
-from splitserve.kernels.cpu.backend import CpuKernels
+from splitserve.kernels.cpu.kernels import CpuKernels
 from splitserve.kernels.cpu.library import usable_instruction_sets
-from splitserve.kernels.formats import fp8_entry_bytes
-from splitserve.kernels.fp8 import FP8, Fp8Matrix, decode_entries
-from splitserve.kernels.reference import ReferenceKernels
+from splitserve.kernels.formats.fp8 import fp8_entry_bytes
+from splitserve.kernels.formats.fp8_matrix import FP8, Fp8Matrix, decode_entries
+from splitserve.kernels.reference.kernels import ReferenceKernels
 from tests.support.family_kernels import CHECKS, run_check
 from tests.support.kernels import GATES, paged_contexts, random_matrices
 

@@ -12,19 +12,23 @@ from torch.utils._pytree import tree_leaves
 from splitserve.bench.random_model import BENCH_CONFIG
 from splitserve.checkpoint.folder import open_checkpoint
 from splitserve.config import EngineConfig
+from splitserve.distributed.step_shape import StepShape
 from splitserve.engine.sampling_params import SampleRequest, SamplingParams
-from splitserve.engine.sequence import Chunk
+from splitserve.engine.step import Chunk
+from splitserve.executor.batches import BatchLayout
 from splitserve.executor.graphs import DecodeGraphs
+from splitserve.executor.rehearsal import ModelRehearsal, empty_model
 from splitserve.executor.runner import ModelRunner
-from splitserve.executor.variants import empty_model, list_variants
-from splitserve.kernels.fp8 import quantised
+from splitserve.kernels.formats.fp8_matrix import quantised
+from splitserve.kernels.gpu.backend import TritonBackend
+from splitserve.kernels.gpu.loading import list_variants, listing_kernels
 from splitserve.kernels.gpu.local import local_kernels
 from splitserve.kernels.gpu.targets import TARGETS
+from splitserve.kernels.sizes import GIB
+from splitserve.kvcache.spec import FULL
 from splitserve.kvcache.storage import KvCache
 from splitserve.layout import Layout, RankCoords
-from splitserve.models.batch import StepShape
 from splitserve.models.shard import ModelShard
-from splitserve.planner.devices import GIB, Device
 from splitserve.planner.plan import make_plan
 from tests.support.checkpoints import (
     TOLERANCE,
@@ -37,7 +41,7 @@ from tests.support.devices import device_runner, generate
 from tests.support.models import load
 
 OPTIONS = EngineConfig("float32", max_num_seqs=4, max_num_batched_tokens=48)
-GPU_CONFIG = replace(BENCH_CONFIG, is_fp8=True, num_hidden_layers=2)
+GPU_CONFIG = replace(BENCH_CONFIG, weight_format="fp8", expert_format="fp8", num_hidden_layers=2)
 
 
 class Tape(TorchDispatchMode):
@@ -88,7 +92,8 @@ def test_a_model_generates_through_replayed_graphs_and_matches_transformers(tmp_
     few = {"compress_ratios": [128, 4], "num_hash_layers": 1, "compress_rate_hca": 20}
     folder = make_checkpoint(tmp_path, kind, num_hidden_layers=2, **few if kind == "v4" else {})
     kernels = local_kernels(torch.float32)
-    runner = device_runner(open_checkpoint(folder), kernels, OPTIONS, Tape(kernels.launch).capture)
+    kernels.runtime.capture = Tape(kernels.launch).capture
+    runner = device_runner(open_checkpoint(folder), kernels, OPTIONS)
     prompts, lengths = [random_prompt(n, "triton") for n in (15, 2, 53)], [6, 4, 3]
     for prompt, answer in zip(prompts, generate(runner, OPTIONS, prompts, lengths), strict=True):
         rows = reference_logprobs(folder, prompt + [token.id for token in answer])
@@ -146,7 +151,8 @@ def test_fp8_weights_and_activations_match_transformers_quantising_the_same_way(
 @pytest.mark.parametrize("backend", ["native", "reference"])
 def test_padded_steps_equal_plain_ones_and_write_only_the_spare_block(checkpoints, backend):
     plain, padded = (load(checkpoints["v3"], backend, blocks=30) for _ in "ab")
-    graphs = DecodeGraphs(padded.model, padded.cache, [1, 2, 4, 8], 64, lambda work: work)
+    padded.model.kernels.runtime.capture = lambda work: work
+    graphs = DecodeGraphs(padded.model, padded.cache, [1, 2, 4, 8], 64)
     prompts = [random_prompt(5 + 6 * i, i) for i in range(7)]
     tables = [list(range(4 * i, 4 * i + 4)) for i in range(7)]
     for runner in (plain, padded):
@@ -156,28 +162,35 @@ def test_padded_steps_equal_plain_ones_and_write_only_the_spare_block(checkpoint
     for count in (7, 3, 5, 1):  # a smaller step follows a larger one's leftovers
         chunks = [Chunk([9], len(prompts[i]), tables[i], True) for i in range(7 - count, 7)]
         expected = plain.model.forward(plain.make_batch(chunks), plain.cache)
-        logits = graphs.run(chunks, StepShape(count, False, True), lambda tokens: None)
+        shape = StepShape(count, has_prompts=False, wants_logits=True)
+        graphs.load(chunks, shape)
+        logits = graphs.replay(BatchLayout(chunks), shape)
         torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
         for prompt in prompts[7 - count :]:
             prompt.append(9)
-    was_written = [(r.cache.memory.view(torch.int32) != -1)[:-1] for r in (plain, padded)]
+    was_written = [(r.cache.pools[FULL].view(torch.int32) != -1)[:-1] for r in (plain, padded)]
     assert torch.equal(*was_written)
 
 
 def empty_runner(config, options, target):
     """Tensors with no data cannot be read, so whatever runs on them never waits for a device."""
-    model = empty_model(config, ModelShard.whole(config), options, target)
-    model.kernels.launch.add(list_variants(config, RankCoords(), options, target))
+    model = empty_model(
+        config, ModelShard.whole(config), options, listing_kernels(target, torch.bfloat16)
+    )
+    model.kernels.launch.add(list_variants(target, ModelRehearsal(config, RankCoords(), options)))
     model.kernels.launch.is_sealed = True
-    spec = config.cache_spec(options.cache_dtype(config), 16)
+    spec = config.cache_spec(options.cache_dtype(config.dtype), 16)
     return ModelRunner(
-        model, KvCache(spec, range(config.num_hidden_layers), 9, model.kernels.device)
+        model, KvCache(spec, range(config.num_hidden_layers), 9, model.kernels.runtime.allocate)
     )
 
 
 @pytest.mark.parametrize(
     ("target", "changes", "cache"),
-    [("sm_90", {}, "fp8"), ("sm_80", {"q_lora_rank": None, "is_fp8": False}, "auto")],
+    [
+        ("sm_90", {}, "fp8"),
+        ("sm_80", {"q_lora_rank": None, "weight_format": None, "expert_format": None}, "auto"),
+    ],
 )
 def test_s7_thirty_new_lengths_and_batch_sizes_need_no_new_variant(target, changes, cache, caplog):
     config, source = replace(GPU_CONFIG, **changes), random.Random(0)
@@ -198,11 +211,16 @@ def test_s7_thirty_new_lengths_and_batch_sizes_need_no_new_variant(target, chang
 
 
 def test_the_plan_has_the_gpus_weights_and_graphs():
-    options, card = EngineConfig(max_num_seqs=100), Device(80 * GIB, True)
+    options, card = EngineConfig(max_num_seqs=100), TritonBackend(80 * GIB)
     plan = make_plan(GPU_CONFIG, Layout(), options, card)
-    model = empty_model(GPU_CONFIG, ModelShard.whole(GPU_CONFIG), options, TARGETS["sm_90"])
+    model = empty_model(
+        GPU_CONFIG,
+        ModelShard.whole(GPU_CONFIG),
+        options,
+        listing_kernels(TARGETS["sm_90"], torch.bfloat16),
+    )
     assert plan.ranks[0].weight_bytes == model.weight_bytes
-    assert options.graph_sizes == [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 100]
+    assert plan.footprint.graph_sizes == [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 100]
     eager = make_plan(GPU_CONFIG, Layout(), replace(options, enforce_eager=True), card)
     saved = plan.ranks[0].workspace_bytes - eager.ranks[0].workspace_bytes
-    assert saved > 100 * 4 * GPU_CONFIG.vocab_size and eager.blocks > plan.blocks
+    assert saved > 100 * 4 * GPU_CONFIG.vocab_size and eager.blocks[FULL] > plan.blocks[FULL]

@@ -64,7 +64,7 @@ class PoolUse(RuleBasedStateMachine):
     def report(self):
         for name, stored in self.pool.take_changes().items():
             (self.router_view.add if stored else self.router_view.remove)(name)
-        assert self.router_view == set(self.pool.names())
+        assert self.router_view == set(self.pool.hashes())
 
     @invariant()
     def no_block_is_lost(self):
@@ -88,7 +88,7 @@ def test_eviction_takes_the_least_recently_used_and_tails_before_heads():
     pool.release(used_again)
     evicted = []
     for _ in range(4):
-        before = set(pool.names())
+        before = set(pool.hashes())
         pool.allocate(1)
-        evicted += before - set(pool.names())
+        evicted += before - set(pool.hashes())
     assert evicted == [b"b2", b"b1", b"a2", b"a1"]

@@ -6,14 +6,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from splitserve.kvcache.spec import CacheGroup, CacheSpec
+from splitserve.kvcache.spec import CacheGroup, EntrySpec
 from splitserve.kvtransfer.mapping import plan_reads
 from splitserve.kvtransfer.transport import TransferError
 from splitserve.layout import Layout, RankCoords
 
 LAYERS, POOL_BLOCKS = 61, 12
-SPEC = CacheSpec(
-    (CacheGroup("a", range(LAYERS), "fp8", 3), CacheGroup("b", range(9, 40), "fp8", 5)), 2, LAYERS
+SPEC = CacheGroup(
+    "full",
+    (EntrySpec("a", range(LAYERS), "fp8", 3), EntrySpec("b", range(9, 40), "fp8", 5)),
+    2,
+    LAYERS,
 )
 BLOCK_BYTES = len(SPEC.piece(range(LAYERS)))
 

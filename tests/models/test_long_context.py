@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from splitserve.engine.sampling_params import SampleRequest, SamplingParams
-from splitserve.engine.sequence import Chunk
+from splitserve.engine.step import Chunk
 from splitserve.kernels.cpu import library
 from tests.support.checkpoints import TOLERANCE, make_checkpoint
 from tests.support.cluster import random_prompt

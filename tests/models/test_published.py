@@ -9,15 +9,19 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from splitserve.checkpoint.folder import open_checkpoint
 from splitserve.config import EngineConfig
 from splitserve.engine.sampling_params import SampleRequest, SamplingParams
-from splitserve.engine.sequence import Chunk
+from splitserve.engine.step import Chunk
 from splitserve.errors import UserError
 from splitserve.executor.graphs import DecodeGraphs
-from splitserve.jsonfile import read_json_object
+from splitserve.executor.runner import ModelRunner
+from splitserve.kernels.cpu.backend import NativeBackend
+from splitserve.kernels.gpu.backend import TritonBackend
+from splitserve.kernels.select import Resources, select_backend
+from splitserve.kernels.sizes import GIB
 from splitserve.layout import Layout
 from splitserve.models.registry import read_config
 from splitserve.models.tensors import count_parameters, expected_tensors
-from splitserve.planner.devices import GIB, Device
 from splitserve.planner.plan import make_plan, why_illegal
+from splitserve.text.jsonfile import read_json_object
 from tests.support.checkpoints import (
     TOLERANCE,
     make_checkpoint,
@@ -39,7 +43,10 @@ def family(request, tmp_path_factory):
 
 @pytest.mark.parametrize("backend", ["native", "reference"])
 def test_it_matches_transformers_and_takes_the_planned_memory(family, backend):
-    (model, judge), device = family, Device(GIB, False, 1, backend == "native")
+    (model, judge), device = (
+        family,
+        select_backend(backend, Resources(GIB, threads=1, host_cores=1)),
+    )
     runner = load(model, backend)
     served = logprobs_in_chunks(runner, TOKENS, [3, 124, 1, 1, 2, 131])
     assert (served - reference_logprobs(judge, TOKENS)).abs().max() <= TOLERANCE
@@ -53,11 +60,10 @@ def test_replayed_steps_match_too(family):
         list(range(20)),
         SampleRequest(SamplingParams(1, logprobs=1), 0, 0, []),
     )
-    runner.graphs = DecodeGraphs(
-        runner.model, runner.cache, [1, 2, 3], 320, runner.model.kernels.capture
-    )
+    graphs = DecodeGraphs(runner.model, runner.cache, [1, 2, 3], 320)
+    runner = ModelRunner(runner.model, runner.cache, graphs)
     runner.run([Chunk(TOKENS[:250], 0, blocks, None)])
-    runner.make_batch, start, made = None, 250, []
+    runner.model.forward, start, made = None, 250, []
     for count in (1, 3, 1, 2, 3, 1, 1):
         tokens = TOKENS[start : start + count]
         made += runner.run([Chunk(tokens, start, blocks, draw, (draw,) * (count - 1), count - 1)])
@@ -82,7 +88,7 @@ def test_what_a_family_cannot_do_is_refused_by_name(tmp_path):
         (EngineConfig(speculative_tokens=1, speculative_method="mtp"), "no MTP layer"),
     ]:
         with pytest.raises(UserError, match=cause):
-            make_plan(config, Layout(), options, Device(GIB, False))
+            make_plan(config, Layout(), options, NativeBackend(GIB))
 
 
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
@@ -95,8 +101,8 @@ def test_the_real_configs_are_planned_with_transformers_parameter_counts(path):
     assert count_parameters(config) == sum(tensor.numel() for tensor in floats)
     options = EngineConfig(speculative_tokens=1)
     assert not make_plan(
-        config, Layout.parse("tp=8,pp=2"), options, Device(140 * GIB, True)
+        config, Layout.parse("tp=8,pp=2"), options, TritonBackend(140 * GIB)
     ).problem
     if (listing := path.with_suffix(".tensors.txt")).exists():
-        text, ours = listing.read_text(), expected_tensors(options.with_drafting(config))
+        text, ours = listing.read_text(), expected_tensors(config.with_speculation(options))
         assert all(f"{n} " in text for n in ours if "layers.61" in n and ".experts." not in n)

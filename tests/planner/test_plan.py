@@ -10,9 +10,12 @@ from hypothesis import strategies as st
 
 from splitserve.config import EngineConfig
 from splitserve.errors import UserError
+from splitserve.kernels.gpu.backend import TritonBackend
+from splitserve.kernels.select import Resources, select_backend
+from splitserve.kernels.sizes import GIB
 from splitserve.layout import Layout
 from splitserve.models.registry import read_config
-from splitserve.planner.devices import GIB, Device, parse_memory
+from splitserve.planner.device_memory import parse_memory
 from splitserve.planner.plan import make_plan
 from splitserve.planner.stages import balance_stages
 from tests.support.checkpoints import FP8_SETTINGS
@@ -94,9 +97,9 @@ def test_s2_a_bad_layout_is_refused_with_the_cause_and_layouts_that_work(r1, lay
 def test_s2_communication_buffers_count_against_the_fit(r1):
     config, layout = read_config(r1), Layout.parse("dp=144")
     options = EngineConfig(gpu_memory_utilization=1, max_model_len=16)
-    rank = make_plan(config, layout, options, Device(80 * GIB, True)).ranks[0]
+    rank = make_plan(config, layout, options, TritonBackend(80 * GIB)).ranks[0]
     assert rank.communication_bytes > 144 * 1024 * 7168 * 2
-    without = Device(rank.fixed_bytes - rank.communication_bytes + GIB, True)
+    without = TritonBackend(rank.fixed_bytes - rank.communication_bytes + GIB)
     assert "for communication" in make_plan(config, layout, options, without).problem
 
 
@@ -150,7 +153,7 @@ def test_the_table_needs_no_torch(r1):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_planned_weights_equal_allocated_ones(checkpoints, fp8_checkpoints, backend, dtype):
     for folder in [*checkpoints.values(), *fp8_checkpoints]:
-        device = Device(GIB, False, native_kernels=backend == "native")
+        device = select_backend(backend, Resources(GIB, threads=1, host_cores=1))
         planned = make_plan(
             read_config(folder / "config.json"), Layout(), EngineConfig(dtype), device
         )

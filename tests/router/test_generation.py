@@ -12,7 +12,7 @@ from splitserve.router.metrics import Metrics
 from splitserve.router.placement import Placer
 from splitserve.router.request import Model, prepare
 from splitserve.router.store import Member, MemoryStore
-from splitserve.rpc.server import CallError
+from splitserve.rpc.calls import CallError
 from splitserve.text.chat import ChatFormat
 from splitserve.text.files import TextFiles
 from splitserve.text.template import ChatTemplate

@@ -6,9 +6,10 @@ import contextlib
 import grpc
 import pytest
 
+from splitserve.config import Security, Timeouts
+from splitserve.rpc.channels import open_channel
 from splitserve.rpc.multiplex import WINDOW, Caller, MultiplexService
-from splitserve.rpc.security import Security
-from splitserve.rpc.server import Server, open_channel
+from splitserve.rpc.server import Server
 from splitserve.v1.decode_pb2 import DecodeReply, DecodeRequest
 from splitserve.v1.multiplex_pb2_grpc import add_MultiplexServicer_to_server
 
@@ -33,10 +34,13 @@ class Counting:
 
 @contextlib.asynccontextmanager
 async def connected(handler):
-    server = Server("127.0.0.1", 0, [], Security())
+    server = Server("127.0.0.1", 0, [], Security(), Timeouts())
     add_MultiplexServicer_to_server(MultiplexService(handler, DecodeRequest), server.grpc)
     await server.grpc.start()
-    async with asyncio.timeout(60), open_channel(f"127.0.0.1:{server.port}", Security()) as channel:
+    async with (
+        asyncio.timeout(60),
+        open_channel(f"127.0.0.1:{server.port}", Security(), Timeouts()) as channel,
+    ):
         caller = Caller(channel, (), DecodeReply)
         yield server, lambda name, n: caller.call(DecodeRequest(request_id=name, prompt=[n]))
     await server.grpc.stop(None)

@@ -5,62 +5,69 @@ import contextlib
 import torch
 
 from splitserve.checkpoint.weights import CheckpointReader
+from splitserve.engine.executor import ExecutorTraits
+from splitserve.engine.policy import FirstComeFirstServed
 from splitserve.engine.sampling_params import SamplingParams
-from splitserve.engine.scheduler import Limits, Scheduler
+from splitserve.engine.scheduler import Scheduler
 from splitserve.engine.sequence import Sequence
-from splitserve.executor.device_runner import DeviceModelRunner
-from splitserve.executor.graphs import DecodeGraphs, capture_on
-from splitserve.executor.variants import list_variants
+from splitserve.executor.graphs import DecodeGraphs
+from splitserve.executor.rehearsal import ModelRehearsal
+from splitserve.executor.runner import ModelRunner
+from splitserve.kernels.gpu.backend import TritonBackend
+from splitserve.kernels.gpu.loading import list_variants
 from splitserve.kvcache.block_pool import BlockPool
-from splitserve.kvcache.blocks import BlockHashes
+from splitserve.kvcache.manager import CacheManager
 from splitserve.kvcache.storage import KvCache
 from splitserve.layout import RankCoords
 from splitserve.models.build import whole_model
 
 BLOCKS = 32
+CONTEXT = 512
 
 
-def device_runner(checkpoint, kernels, options, capture=None):
+def device_runner(checkpoint, kernels, engine_config):
+    """The cache starts full of NaN, so reading an unwritten entry shows."""
     config = checkpoint.config
-    kernels.launch.add(list_variants(config, RankCoords(), options, kernels.target))
-    kernels.launch.is_sealed = True
-    model = whole_model(config, kernels, CheckpointReader(checkpoint), 512)
-    spec = config.cache_spec(options.cache_dtype(config), 16)
-    cache = KvCache(spec, range(config.num_hidden_layers), BLOCKS + 1, kernels.device)
-    cache.region.fill_(0xFF)  # NaN
-    runner = DeviceModelRunner(model, cache)
-    if sizes := options.graph_sizes:
-        runner.graphs = DecodeGraphs(
-            model, cache, sizes, 512, capture or capture_on(kernels.device)
-        )
-    return runner
+    rehearsal = ModelRehearsal(config, RankCoords(), engine_config)
+    kernels.launch.add(list_variants(kernels.target, rehearsal))
+    kernels.runtime.finish_loading()
+    model = whole_model(config, kernels, CheckpointReader(checkpoint), CONTEXT)
+    spec = config.cache_spec(engine_config.cache_dtype(config.dtype), 16)
+    cache = KvCache(spec, range(config.num_hidden_layers), BLOCKS + 1, kernels.runtime.allocate)
+    cache.region.fill_(0xFF)
+    sizes = TritonBackend(memory=0).graph_sizes(engine_config, ranks=1)
+    return ModelRunner(model, cache, DecodeGraphs(model, cache, sizes, CONTEXT) if sizes else None)
 
 
 @contextlib.contextmanager
 def no_waiting_for(device):
-    is_gpu = device.type == "cuda"
-    is_gpu and torch.cuda.set_sync_debug_mode("error")
+    if device.type != "cuda":
+        yield
+        return
+    torch.cuda.set_sync_debug_mode("error")
     try:
         yield
     finally:
-        is_gpu and torch.cuda.set_sync_debug_mode("default")
+        torch.cuda.set_sync_debug_mode("default")
 
 
-def generate(runner, options, prompts, lengths):
+def generate(runner, engine_config, prompts, lengths):
     """Each step is started before the last is collected, as in a worker."""
-    limits = Limits(16, options.max_num_seqs, options.max_num_batched_tokens, looks_ahead=True)
-    scheduler, out = Scheduler(BlockPool(BLOCKS), limits), []
-    sequences = [
-        Sequence(list(prompt), BlockHashes(16), SamplingParams(length, logprobs=1), len(prompt))
-        for prompt, length in zip(prompts, lengths, strict=True)
-    ]
-    scheduler.waiting.extend(sequences)
-    while scheduler.waiting or scheduler.active:
-        if scheduler.has_room(len(out)) and (step := scheduler.schedule()):
+    cache = CacheManager(16, BlockPool(BLOCKS))
+    traits = ExecutorTraits(supports_overlap=True)
+    scheduler = Scheduler(engine_config, cache, FirstComeFirstServed(), traits)
+    sequences = []
+    for prompt, length in zip(prompts, lengths, strict=True):
+        params = SamplingParams(length, logprobs=1)
+        sequences.append(Sequence(list(prompt), cache.new_hashes(""), params, len(prompt)))
+        scheduler.add(sequences[-1])
+    in_flight = []
+    while in_flight or not all(sequence.finish_reason for sequence in sequences):
+        if scheduler.can_schedule(len(in_flight)) and (step := scheduler.schedule()):
             with no_waiting_for(runner.device):
-                out.append((step, runner.start(step.chunks)))
+                in_flight.append((step, runner.start(step.chunks)))
         else:
-            step, collect = out.pop(0)
+            step, collect = in_flight.pop(0)
             scheduler.update(step, collect())
-    assert [len(sequence.unsent) for sequence in sequences] == lengths
-    return [sequence.unsent for sequence in sequences]
+    assert [len(sequence.output) for sequence in sequences] == lengths
+    return [sequence.output for sequence in sequences]

@@ -3,10 +3,10 @@
 import torch
 from torch.testing import assert_close
 
-from splitserve.kernels.fp4 import Fp4Matrix
-from splitserve.kernels.fp8 import FP8
+from splitserve.kernels.formats.fp4_matrix import Fp4Matrix
+from splitserve.kernels.formats.fp8_matrix import FP8
 from splitserve.kernels.interface import Compression
-from splitserve.kernels.reference import ReferenceKernels
+from splitserve.kernels.reference.kernels import ReferenceKernels
 from tests.support.kernels import nan_cache, paged_contexts
 
 SPANS = [(0, 1), (150, 1), (2, 3), (50, 13)]

@@ -4,10 +4,10 @@ import random
 
 import torch
 
-from splitserve.engine.sequence import Chunk
+from splitserve.engine.step import Chunk
 from splitserve.executor.batches import make_attention_metadata
-from splitserve.kernels.formats import fp8_entry_bytes
-from splitserve.kernels.fp8 import FP8, Fp8Matrix, encode_entries
+from splitserve.kernels.formats.fp8 import fp8_entry_bytes
+from splitserve.kernels.formats.fp8_matrix import FP8, Fp8Matrix, encode_entries
 from splitserve.kernels.gate import Gate
 
 GATES = {

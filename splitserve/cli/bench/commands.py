@@ -36,10 +36,11 @@ def kernels(
     from splitserve.bench.kernels import measure
     from splitserve.bench.random_model import BENCH_CONFIG, RandomWeights
     from splitserve.checkpoint.hub import find_checkpoint
-    from splitserve.checkpoint.weights import CheckpointReader, WeightReader
+    from splitserve.checkpoint.weights import CheckpointReader
     from splitserve.kernels.cpu.library import usable_instruction_sets
     from splitserve.models.config import ModelConfig
-    from splitserve.worker.resources import usable_cores
+    from splitserve.models.weight_reader import WeightReader
+    from splitserve.worker.host import usable_cores
 
     if not (usable := usable_instruction_sets()):
         raise UserError("The native CPU kernels were not built, so there is nothing to compare.")

@@ -13,6 +13,7 @@ from typer import Argument, Exit, Option
 
 from splitserve.bench.workloads import FIRST_TOKEN, Workload, WorkloadName
 from splitserve.cli import flags
+from splitserve.config import DEFAULT_URL, ApiKey
 from splitserve.errors import UserError
 from splitserve.rpc.network import allow_many_connections
 
@@ -54,9 +55,9 @@ class GoalFlags:
 def serve(
     shape: WorkloadFlags,
     limits: GoalFlags,
-    url: Annotated[str, Option(help="Any OpenAI-compatible server.")] = flags.DEFAULT_URL,
+    url: Annotated[str, Option(help="Any OpenAI-compatible server.")] = DEFAULT_URL,
     model: Annotated[str | None, Option(show_default="the server's first")] = None,
-    api_key: flags.ApiKey = None,
+    api_key: ApiKey = None,
     workload: Annotated[WorkloadName, _load("What to send.")] = "random",
     rate: Annotated[
         str | None, _load("Poisson arrivals a second. A list, such as 1,2,4, is a sweep.")

@@ -9,7 +9,7 @@ from typer import Option
 
 from splitserve.cli import flags
 from splitserve.errors import UserError
-from splitserve.jsonfile import read_text
+from splitserve.text.jsonfile import read_text
 
 if TYPE_CHECKING:
     from splitserve.models.decoder import Decoder
@@ -69,7 +69,6 @@ def experts(
 
 
 def _load(text: Path, model: str | None, window: int) -> tuple["Decoder", list[int], int]:
-    import torch
 
     from splitserve.checkpoint.find import find_model
     from splitserve.checkpoint.weights import CheckpointReader
@@ -77,13 +76,13 @@ def _load(text: Path, model: str | None, window: int) -> tuple["Decoder", list[i
     from splitserve.models.build import whole_model
     from splitserve.text.files import TextFiles
     from splitserve.text.tokenizer import Tokenizer
-    from splitserve.worker.resources import usable_cores
+    from splitserve.worker.host import usable_cores
 
     content = read_text(text).replace("\r\n", "\n")
     _, checkpoint = find_model(model, lambda config: None)
     tokens = Tokenizer(TextFiles.read(checkpoint.folder)).encode(content, add_special_tokens=True)
     if len(tokens) < 4:
         raise UserError(f"{text} has fewer than four tokens.")
-    config, backend = checkpoint.config, select_kernels("auto", torch.float32, usable_cores())
+    config, backend = checkpoint.config, select_kernels("auto", "float32", usable_cores())
     window = min(window, config.context_length(None))
     return whole_model(config, backend, CheckpointReader(checkpoint), window), tokens, window

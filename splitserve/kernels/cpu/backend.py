@@ -1,384 +1,86 @@
-"""The kernel interface on the C library: float32 activations, and weights from FP4 to float32."""
+"""The memory that the native CPU kernels take, and the steps that they capture."""
 
-import math
-from collections.abc import Callable, Iterable
-from ctypes import addressof, byref, c_int64
-from functools import cache as memoize
-from typing import Any, get_args
+import contextlib
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor
+from splitserve.config import DType, EngineConfig
+from splitserve.kernels.backend import Backend, GraphNeeds, MlaShape, RankSetup
+from splitserve.kernels.cpu.core_lending import CoreLending
+from splitserve.kernels.cpu.library import usable_instruction_sets
+from splitserve.kernels.formats.base import WeightFormat
+from splitserve.kernels.formats.plain import PLAIN_FORMATS, PlainFormat
+from splitserve.kernels.sizes import ceil_div
 
-from splitserve.kernels.cpu import library
-from splitserve.kernels.cpu.memory import Arena
-from splitserve.kernels.cpu.tape import Tape
-from splitserve.kernels.formats import FP4_BYTES, packed_bytes
-from splitserve.kernels.fp4 import FP4
-from splitserve.kernels.fp8 import FP8, Fp8Matrix, Matrix, narrow_type
-from splitserve.kernels.gate import Gate, Scoring
-from splitserve.kernels.interface import AttentionMetadata, Compression
+if TYPE_CHECKING:
+    from splitserve.kernels.interface import Kernels
 
-_TYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, FP8: 2, torch.uint8: 2, FP4: 3}
+# Attention on a CPU expands at most this many keys at a time.
+KEYS_AT_ONCE = 512
 
-
-class PackedWeight:
-    """Owns the memory that its C structure points to."""
-
-    def __init__(
-        self,
-        arena: Arena,
-        dtype: torch.dtype,
-        gated: bool,
-        groups: int,
-        shape: torch.Size,
-        limit: float,
-    ) -> None:
-        self.outputs, inputs = shape[0] // (1 + gated), shape[1]
-        self.dtype = dtype
-        size = FP4_BYTES if dtype == FP4 else dtype.itemsize
-        self.memory = arena.take(groups * packed_bytes(self.outputs, inputs, size, gated))
-        self.phases = (c_int64 * groups)()
-        self.matrix = library.Matrix(
-            self.memory.data_ptr(),
-            addressof(self.phases),
-            _TYPE_CODES[dtype],
-            gated,
-            groups,
-            self.outputs,
-            inputs,
-            limit,
-        )
-        self.address = addressof(self.matrix)
+# This is the panel width of the widest instruction set, so that a size is the same on all.
+_PANEL_ROWS = 32
+# Only in steps this small would Python take much of the time.
+_MOST_CAPTURED_ROWS = 4
+_FLOAT_BYTES = 4
 
 
-class CpuKernels:
-    activation_dtype = torch.float32
-    device = torch.device("cpu")
-
-    def __init__(self, instruction_set: str, dtype: torch.dtype, threads: int) -> None:
-        self.name = f"native {instruction_set}"
-        self._dtype = dtype
-        self._arena = Arena()
-        self._c: Any = library.load(instruction_set)
-        self.set_threads = self._c.set_threads
-        self.set_threads(threads)
-
-    def pack(
-        self,
-        matrices: Iterable[Matrix],
-        groups: int = 1,
-        gated: bool = False,
-        limit: float = math.inf,
-    ) -> PackedWeight:
-        weight = None
-        for group, matrix in zip(range(groups), matrices, strict=True):
-            dtype = self.stored_type(matrix)
-            weight = weight or PackedWeight(self._arena, dtype, gated, groups, matrix.shape, limit)
-            if weight.dtype in (FP8, FP4):
-                assert not isinstance(matrix, Tensor) and dtype == weight.dtype
-                weight.phases[group] = matrix.phase if isinstance(matrix, Fp8Matrix) else 0
-                plain, scales = matrix.values.view(torch.uint8), matrix.scales.contiguous()
-            else:
-                plain, scales = matrix.to(weight.dtype), torch.empty(0)
-            plain = plain.contiguous()
-            self._c.pack(weight.address, group, plain.data_ptr(), scales.data_ptr())
-        assert weight is not None
-        return weight
-
-    def stored_type(self, matrix: Matrix) -> torch.dtype:
-        """Narrow types stay narrow even for float32 results, as widening them is exact."""
-        is_bfloat16 = isinstance(matrix, Tensor) and matrix.dtype == torch.bfloat16
-        return narrow_type(matrix) or (torch.bfloat16 if is_bfloat16 else self._dtype)
-
-    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Does the work, and gives something that does it again."""
-        c, tape = self._c, Tape(self._c)
-        with tape:
-            self._c = tape
-            work()
-        self._c = c
-        return tape.replay
-
-    def weight_bytes(self, weight: PackedWeight) -> int:
-        return weight.memory.nbytes
-
-    def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
-        rows = x.shape[0]
-        y = torch.empty(rows, weight.outputs)
-        self._c.linear(weight.address, _strided(x), x.stride(0), 0, rows, y.data_ptr())
-        return y
-
-    def linear_per_head(self, x: Tensor, weight: PackedWeight) -> Tensor:
-        rows, heads, _ = x.shape
-        y = torch.empty(rows, heads, weight.outputs)
-        self._c.linear(weight.address, _strided(x), x.stride(0), x.stride(1), rows, y.data_ptr())
-        return y
-
-    def rms_norm(
-        self, x: Tensor, weight: Tensor, eps: float, addend: Tensor | None = None
-    ) -> Tensor:
-        rows, width = x.shape
-        y = torch.empty(rows, width)
-        added = None if addend is None else _dense(addend)
-        self._c.rms_norm(
-            _strided(x), x.stride(0), added, _dense(weight), rows, width, eps, y.data_ptr()
-        )
-        return y
-
-    def rope_and_cache(
-        self,
-        q: Tensor,
-        kv: Tensor,
-        norm_weight: Tensor,
-        eps: float,
-        cos_sin: Tensor,
-        cache: Tensor,
-        slots: Tensor,
-    ) -> None:
-        layer = _cache(cache, norm_weight.shape[0], 2 * cos_sin.shape[1])
-        self._c.rope_and_cache(
-            byref(layer),
-            _heads(q),
-            q.stride(0),
-            *q.shape,
-            _strided(kv),
-            kv.stride(0),
-            _dense(norm_weight),
-            norm_weight.shape[0],
-            eps,
-            _dense(cos_sin),
-            _dense(slots, torch.int64),
-        )
-
-    def absorbed_attention(
-        self,
-        q_latent: Tensor,
-        q_rope: Tensor,
-        cache: Tensor,
-        metadata: AttentionMetadata,
-        scale: float,
-    ) -> Tensor:
-        return self._absorb(
-            q_latent, q_rope, cache, (byref(_pages(metadata)), None, 0, None), scale
-        )
-
-    def listed_attention(
-        self,
-        q_latent: Tensor,
-        q_rope: Tensor,
-        cache: Tensor,
-        slots: Tensor,
-        counts: Tensor,
-        scale: float,
-    ) -> tuple[Tensor, Tensor]:
-        keys = None, _dense(slots, torch.int32), slots.stride(0), _dense(counts, torch.int32)
-        log_mass = torch.empty(q_latent.shape[:2])
-        return self._absorb(q_latent, q_rope, cache, keys, scale, log_mass.data_ptr()), log_mass
-
-    def _absorb(
-        self,
-        q_latent: Tensor,
-        q_rope: Tensor,
-        cache: Tensor,
-        keys: tuple[object, ...],
-        scale: float,
-        log_mass: int | None = None,
-    ) -> Tensor:
-        out = torch.empty_like(q_latent)
-        layer = _cache(cache, q_latent.shape[2], q_rope.shape[2])
-        self._c.absorbed_attention(
-            byref(layer),
-            *keys,
-            _dense(q_latent),
-            _strided(q_rope),
-            q_rope.stride(0),
-            q_rope.stride(1),
-            *q_latent.shape,
-            scale,
-            out.data_ptr(),
-            log_mass,
-        )
-        return out
-
-    def grouped_attention(
-        self, q: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float
-    ) -> Tensor:
-        out, groups = torch.empty(q.shape), cache.shape[2]
-        self._c.grouped_attention(
-            byref(_cache(cache, cache.shape[3])),
-            byref(_pages(metadata)),
-            _heads(q),
-            q.stride(0),
-            len(q),
-            groups,
-            q.shape[1] // groups,
-            scale,
-            out.data_ptr(),
-        )
-        return out
-
-    def select_entries(
-        self,
-        q: Tensor,
-        weights: Tensor,
-        cache: Tensor,
-        metadata: AttentionMetadata,
-        top_k: int,
-        ratio: int,
-        block_size: int,
-    ) -> Tensor:
-        chosen = torch.empty(len(q), top_k, dtype=torch.int32)
-        self._c.select_entries(
-            byref(_cache(cache, q.shape[2])),
-            byref(_pages(metadata)),
-            _dense(q),
-            _dense(weights),
-            *q.shape[:2],
-            top_k,
-            ratio,
-            block_size,
-            chosen.data_ptr(),
-        )
-        return chosen
-
-    def compress(
-        self,
-        how: Compression,
-        raw: Tensor,
-        recent: Tensor,
-        positions: Tensor,
-        cos_sin: Tensor,
-        cache: Tensor,
-        slots: Tensor,
-    ) -> None:
-        self._c.compress(
-            byref(_cache(raw, raw.shape[2])),
-            _dense(recent, torch.int32),
-            recent.stride(0),
-            _dense(positions, torch.int32),
-            len(positions),
-            _dense(how.bias),
-            len(how.bias),
-            _dense(how.norm_weight),
-            how.eps,
-            _dense(cos_sin),
-            2 * cos_sin.shape[1],
-            byref(_cache(cache, cache.shape[2])),
-            _dense(slots, torch.int32),
-        )
-
-    def sinkhorn(self, squares: Tensor, iterations: int, eps: float) -> None:
-        self._c.sinkhorn(_dense(squares), *squares.shape[:2], iterations, eps)
-
-    def expanded_attention(
-        self,
-        q: Tensor,
-        key_up: PackedWeight,
-        value_up: PackedWeight,
-        cache: Tensor,
-        metadata: AttentionMetadata,
-        scale: float,
-    ) -> Tensor:
-        out = torch.empty(q.shape[0], q.shape[1], value_up.outputs)
-        layer = _cache(cache, key_up.matrix.inputs, q.shape[2] - key_up.outputs)
-        self._c.expanded_attention(
-            byref(layer),
-            byref(_pages(metadata)),
-            metadata.block_tables.shape[0],
-            key_up.address,
-            value_up.address,
-            _heads(q),
-            q.stride(0),
-            scale,
-            out.data_ptr(),
-        )
-        return out
-
-    def route(
-        self, x: Tensor, weight: PackedWeight, bias: Tensor, gate: Gate
-    ) -> tuple[Tensor, Tensor]:
-        tokens = x.shape[0]
-        chosen = torch.empty(tokens, gate.top_k, dtype=torch.int32)
-        weights = torch.empty(tokens, gate.top_k)
-        self._c.route(
-            byref(_gate(gate)),
-            weight.address,
-            _dense(bias),
-            _dense(x),
-            tokens,
-            chosen.data_ptr(),
-            weights.data_ptr(),
-        )
-        return chosen, weights
-
-    def add_experts(
-        self,
-        out: Tensor,
-        x: Tensor,
-        chosen: Tensor,
-        weights: Tensor,
-        gate_up: PackedWeight,
-        down: PackedWeight,
-    ) -> None:
-        self._c.add_experts(
-            gate_up.address,
-            down.address,
-            _dense(x),
-            *chosen.shape,
-            _dense(chosen, torch.int32),
-            _dense(weights),
-            _dense(out),
-        )
-
-    def checksums(self, pool: Tensor, blocks: Tensor, first_word: int) -> Tensor:
-        sums = torch.empty_like(blocks)
-        self._c.checksums(
-            _dense(pool, torch.uint8),
-            pool.shape[1] // 4,
-            first_word,
-            _dense(blocks, torch.int64),
-            len(blocks),
-            sums.data_ptr(),
-        )
-        return sums
+def packed_bytes(weight_format: WeightFormat, rows: int, inputs: int) -> int:
+    """The size of one matrix in the kernels' panels."""
+    return ceil_div(rows, _PANEL_ROWS) * _PANEL_ROWS * weight_format.row_bytes(inputs)
 
 
-# C trusts the addresses that it is given, so each is taken through a check of its layout.
+def expansion_scratch(shape: MlaShape, tokens: int) -> int:
+    """What expanded attention takes for one head."""
+    head_width = shape.qk_head_dim + shape.v_head_dim
+    entry_width = shape.latent + shape.qk_head_dim
+    return _FLOAT_BYTES * ((tokens + KEYS_AT_ONCE) * head_width + KEYS_AT_ONCE * entry_width)
 
 
-def _dense(x: Tensor, dtype: torch.dtype = torch.float32) -> int:
-    assert x.dtype is dtype and x.is_contiguous()
-    return x.data_ptr()
+@dataclass(frozen=True)
+class NativeBackend(Backend):
+    threads: int = 1
+    host_cores: int = 1
 
+    @property
+    def name(self) -> str:
+        return "native"
 
-def _strided(x: Tensor) -> int:
-    assert x.dtype is torch.float32 and x.stride(-1) == 1
-    return x.data_ptr()
+    def open(self, dtype: DType, setup: RankSetup | None = None) -> "Kernels[Any]":
+        import torch
 
+        from splitserve.kernels.cpu.kernels import CpuKernels
 
-def _heads(q: Tensor) -> int:
-    assert q.shape[1] == 1 or q.stride(1) == q.shape[2]
-    return _strided(q)
+        lending = None
+        if setup and setup.busy_flag:
+            # Without /proc, the worker keeps to its own cores.
+            with contextlib.suppress(OSError):
+                lending = CoreLending(setup.busy_flag, self.threads, self.host_cores)
+        # torch's own pool would spin on the kernels' cores.
+        torch.set_num_threads(1)
+        fastest = usable_instruction_sets()[-1]
+        return CpuKernels(fastest, getattr(torch, dtype), self.threads, lending)
 
+    def plain_format(self, dtype: DType, stored_dtype: str) -> PlainFormat:
+        """Weights stored in bfloat16 stay so even for float32 results, as widening is exact."""
+        return PLAIN_FORMATS["bfloat16" if stored_dtype == "bfloat16" else dtype]
 
-def _cache(cache: Tensor, latent: int, rope: int = 0) -> library.Cache:
-    block_stride, entry_bytes = (cache.stride(i) * cache.itemsize for i in (0, 1))
-    return library.Cache(
-        cache.data_ptr(),
-        _TYPE_CODES[cache.dtype],
-        block_stride,
-        cache.shape[1],
-        entry_bytes,
-        latent,
-        latent + rope,
-    )
+    def activation_bytes(self, dtype: DType) -> int:
+        return _FLOAT_BYTES
 
+    def matrix_bytes(self, weight_format: WeightFormat, rows: int, inputs: int) -> int:
+        return packed_bytes(weight_format, rows, inputs)
 
-def _pages(metadata: AttentionMetadata) -> library.Pages:
-    tensors = metadata.block_tables, metadata.sequence_of, metadata.positions, metadata.query_starts
-    return library.Pages(*(_dense(t, torch.int32) for t in tensors), metadata.block_tables.shape[1])
+    def mla_scratch(self, shape: MlaShape, tokens: int, element_bytes: int) -> int:
+        """Each thread expands one head at a time."""
+        return self.threads * expansion_scratch(shape, tokens)
 
+    def graph_sizes(self, config: EngineConfig, ranks: int) -> list[int]:
+        """Every size is captured, so none is padded. Collectives cannot be captured."""
+        if config.enforce_eager or ranks > 1:
+            return []
+        return list(range(1, min(_MOST_CAPTURED_ROWS, config.max_decode_rows) + 1))
 
-@memoize
-def _gate(gate: Gate) -> library.Gate:
-    return library.Gate(**vars(gate) | {"scoring": get_args(Scoring).index(gate.scoring)})
+    def graph_bytes(self, sizes: list[int], needs: GraphNeeds) -> int:
+        """A recorded step keeps every tensor that it computes."""
+        return sum(sizes) * needs.computed_row_bytes

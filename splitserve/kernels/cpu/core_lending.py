@@ -2,35 +2,39 @@
 
 import mmap
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from splitserve.worker.resources import usable_cores
 
-
-def make_seats(workers: int) -> list[str]:
-    """A byte of shared memory for each, which lasts as long as this process."""
+def make_busy_flags(workers: int) -> list[str]:
+    """Makes a byte of shared memory for each worker, which lasts as long as this process."""
     descriptor = os.memfd_create("splitserve-busy")
     os.ftruncate(descriptor, workers)
     return [f"{index}:/proc/{os.getpid()}/fd/{descriptor}" for index in range(workers)]
 
 
 class CoreLending:
-    def __init__(self, seat: str, threads: int, set_threads: Callable[[int], None]) -> None:
-        index, _, path = seat.partition(":")
+    def __init__(self, busy_flag: str, own_threads: int, host_cores: int) -> None:
+        index, _, path = busy_flag.partition(":")
         with Path(path).open("r+b") as file:
-            self._is_busy = mmap.mmap(file.fileno(), 0)
-        self._index, self._threads, self._set_threads = int(index), threads, set_threads
-        self._cores = usable_cores()
+            self._flags = mmap.mmap(file.fileno(), 0)
+        self._index = int(index)
+        self._own_threads = own_threads
+        self._host_cores = host_cores
 
     @contextmanager
-    def stepping(self, is_short: bool) -> Iterator[None]:
-        """Only a short step borrows, as the lender may want its cores back at any moment."""
-        self._is_busy[self._index] = True
-        share = self._cores // sum(self._is_busy[:]) if is_short else 0
-        self._set_threads(max(self._threads, share))
+    def running_step(self, is_short: bool) -> Iterator[int]:
+        """Marks this worker as busy, and gives the number of threads that its step may use.
+
+        Only a short step borrows, because the lender may want its cores back at any moment.
+        """
+        self._flags[self._index] = 1
+        threads = self._own_threads
+        if is_short:
+            busy_workers = self._flags[:].count(1)
+            threads = max(threads, self._host_cores // busy_workers)
         try:
-            yield
+            yield threads
         finally:
-            self._is_busy[self._index] = False
+            self._flags[self._index] = 0

@@ -5,6 +5,8 @@ import functools
 from ctypes import c_double, c_int64, c_void_p
 from importlib.util import find_spec
 
+BUILD_REMEDY = "Install a C compiler (gcc or clang) and reinstall splitserve."
+
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 
 # Arguments of each function: p is a pointer, i an int64 and d a double.

@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from splitserve.kernels.formats import EXPANDED_WINDOW, FP8_BLOCK, MOST_SPLITS, ceil_div
+from splitserve.kernels.formats.fp8 import FP8_BLOCK
+from splitserve.kernels.gpu.backend import EXPANDED_KEYS, MOST_SPLITS
 from splitserve.kernels.gpu.launch import KernelLauncher, Offset, Stride
 from splitserve.kernels.gpu.products import Products
 from splitserve.kernels.gpu.source import attention, rows
 from splitserve.kernels.gpu.targets import Target
 from splitserve.kernels.gpu.weight import GpuWeight
 from splitserve.kernels.interface import AttentionMetadata
+from splitserve.kernels.sizes import ceil_div
 
 _LEAST_SPLIT = 128  # keys; below this, merging costs more than splitting gains
 _PROGRAMS_PER_PROCESSOR = 4
@@ -52,7 +54,7 @@ def _describe(cache: Tensor, latent: int, rope: int) -> tuple[tuple[Any, ...], d
 
 class Attention:
     def __init__(self, launch: KernelLauncher, target: Target, products: Products) -> None:
-        self.window = EXPANDED_WINDOW
+        self.window = EXPANDED_KEYS
         self._launch = launch
         self._target = target
         self._products = products

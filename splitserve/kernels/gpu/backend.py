@@ -1,130 +1,140 @@
-"""The kernel interface on Triton. No call waits for the device."""
+"""The memory that the Triton kernels take on a GPU, and the steps that they capture."""
 
-import math
-from collections.abc import Iterable
-from dataclasses import replace
+import os
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor
-from triton import next_power_of_2
+from splitserve.config import DType, EngineConfig
+from splitserve.errors import UserError
+from splitserve.kernels.backend import Backend, GraphNeeds, MlaShape, RankSetup
+from splitserve.kernels.formats.base import WeightFormat
+from splitserve.kernels.gpu.devices import Gpu
+from splitserve.kernels.gpu.targets import TARGETS
+from splitserve.kernels.reference.backend import ReferenceBackend
+from splitserve.kernels.sizes import readable
 
-from splitserve.kernels.formats import ceil_div
-from splitserve.kernels.fp8 import Matrix, narrow_type
-from splitserve.kernels.gpu.attention import Attention
-from splitserve.kernels.gpu.launch import KernelLauncher, Offset, Size, Stride
-from splitserve.kernels.gpu.products import Products
-from splitserve.kernels.gpu.source import rows, sampling
-from splitserve.kernels.gpu.sparse import Sparse
-from splitserve.kernels.gpu.targets import FLOAT32_TILES, Target
-from splitserve.kernels.gpu.weight import GpuWeight, pack
-from splitserve.kernels.interface import CHECKSUM_FACTOR
+if TYPE_CHECKING:
+    from splitserve.kernels.interface import Kernels
 
-_CHECKSUM_WORDS = 4096
+# An indexer holds this many scores at once while it selects entries.
+INDEX_SCORES = 1 << 25
+# Expanded attention expands this many keys at once.
+EXPANDED_KEYS = 4096
+# Absorbed attention cuts one context into at most this many splits.
+MOST_SPLITS = 32
+
+# Absorbed attention aims for four programs on each processor, of the card that has the most.
+_MOST_SPLIT_PROGRAMS = 4 * max(target.processors for target in TARGETS.values())
+_MOST_HEADS_IN_TILE = 64
+_FLOAT_BYTES = 4
+# This is an allowance for the driver's copy of each graph. It has not been measured.
+_DRIVER_GRAPH_BYTES = 16 << 20
 
 
-class TritonKernels:
-    def __init__(
-        self, target: Target, dtype: torch.dtype, device: torch.device, launch: KernelLauncher
-    ) -> None:
-        if dtype == torch.float32:
-            target = replace(target, tiles=FLOAT32_TILES)
-        self.name = f"triton {'interpreted' if device.type == 'cpu' else target.name}"
-        self.activation_dtype, self.device, self.target, self.launch = dtype, device, target, launch
-        self._products = Products(launch, target)
-        self.attention = Attention(launch, target, self._products)
-        self.linear = self._products.linear
-        self.route = self._products.route
-        self.add_experts = self._products.add_experts
-        self.rope_and_cache = self.attention.rope_and_cache
-        self.absorbed_attention = self.attention.absorbed
-        self.expanded_attention = self.attention.expanded
-        self.listed_attention = self.attention.listed
-        self.grouped_attention = self.attention.grouped
-        sparse = Sparse(launch)
-        self.select_entries, self.compress = sparse.select_entries, sparse.compress
+@dataclass(frozen=True)
+class TritonBackend(Backend):
+    samples_on_device = True
+    # This is an allowance for NCCL's own buffers. It has not been measured.
+    communicator_bytes = 512 << 20
 
-    def pack(
-        self,
-        matrices: Iterable[Matrix],
-        groups: int = 1,
-        gated: bool = False,
-        limit: float = math.inf,
-    ) -> GpuWeight:
-        is_fnuz = self.target.fp8 == "e4m3fnuz"
-        weight = pack(matrices, groups, gated, self.activation_dtype, self.device, is_fnuz)
-        return replace(weight, limit=limit)
+    # A backend that is only planned for has no GPU.
+    gpu: Gpu | None = None
 
-    def stored_type(self, matrix: Matrix) -> torch.dtype:
-        return narrow_type(matrix) or self.activation_dtype
+    @property
+    def name(self) -> str:
+        return f"triton {self.gpu.target}" if self.gpu else "triton"
 
-    def weight_bytes(self, weight: GpuWeight) -> int:
-        return weight.nbytes
+    def open(self, dtype: DType, setup: RankSetup | None = None) -> "Kernels[Any]":
+        assert self.gpu and setup
+        return _open_triton(self.gpu, setup)
 
-    def linear_per_head(self, x: Tensor, weight: GpuWeight) -> Tensor:
-        return self._products.grouped(x, weight, x.dtype)
+    @property
+    def gpu_index(self) -> int | None:
+        return self.gpu.index if self.gpu else None
 
-    def rms_norm(
-        self, x: Tensor, weight: Tensor, eps: float, addend: Tensor | None = None
-    ) -> Tensor:
-        out, width2 = x.new_empty(x.shape), next_power_of_2(x.shape[1])
-        self.launch(
-            rows.rms_norm,
-            (len(x),),
-            x,
-            Stride(x.stride(0)),
-            addend,
-            Stride(0 if addend is None else addend.stride(0)),
-            weight[None],
-            out,
-            eps,
-            warps=4 if width2 <= 2048 else 8,
-            WIDTH=x.shape[1],
-            WIDTH2=width2,
-        )
-        return out
+    def with_defaults(self, config: EngineConfig) -> EngineConfig:
+        """GPUs are slow in float32, so they use it only when asked."""
+        return replace(config, dtype="bfloat16") if config.dtype == "auto" else config
 
-    def sinkhorn(self, squares: Tensor, iterations: int, eps: float) -> None:
-        side = squares.shape[1]
-        self.launch(
-            rows.sinkhorn,
-            (len(squares),),
-            squares.view(-1),
-            eps,
-            warps=1,
-            SIDE=side,
-            SIDE2=next_power_of_2(side),
-            ITERATIONS=iterations,
+    def usable_bytes(self, config: EngineConfig) -> int:
+        return int(self.memory * config.gpu_memory_utilization)
+
+    def describe_usable_bytes(self, config: EngineConfig) -> str:
+        return (
+            f"it may use {readable(self.usable_bytes(config))} ({readable(self.memory)} x "
+            f"--gpu-memory-utilization {config.gpu_memory_utilization})"
         )
 
-    def checksums(self, pool: Tensor, blocks: Tensor, first_word: int) -> Tensor:
-        words = pool.view(torch.int32)
-        terms = blocks.new_empty(len(blocks), ceil_div(words.shape[1], _CHECKSUM_WORDS))
-        self.launch(
-            rows.checksums,
-            tuple(terms.shape),
-            words,
-            Offset(words.shape[1]),
-            blocks,
-            terms,
-            Offset(first_word),
-            warps=8,
-            FACTOR=CHECKSUM_FACTOR,
-            STEP=_CHECKSUM_WORDS,
-        )
-        return terms.sum(1)
+    def default_cache_blocks(self, room: int, ever_needed: int) -> int:
+        return room
 
-    def sample(self, scores: Tensor, settings: Tensor, seeds: Tensor) -> Tensor:
-        """Scores [rows, vocabulary] float32; settings [rows, 4]; seed and position [rows, 2]."""
-        out, vocabulary = seeds.new_empty(len(scores)), scores.shape[1]
-        self.launch(
-            sampling.sample,
-            (len(scores),),
-            scores,
-            Size(vocabulary),
-            settings.flatten(),
-            seeds,
-            out,
-            warps=16,
-            STEP=min(4096, next_power_of_2(vocabulary)),
+    def matrix_bytes(self, weight_format: WeightFormat, rows: int, inputs: int) -> int:
+        return weight_format.compact_bytes(rows, inputs)
+
+    def mla_scratch(self, shape: MlaShape, tokens: int, element_bytes: int) -> int:
+        key_width = 2 * shape.latent + shape.heads * (shape.qk_head_dim + shape.v_head_dim)
+        expanded_keys = EXPANDED_KEYS * key_width * element_bytes
+        running_softmax = _FLOAT_BYTES * tokens * shape.heads * (shape.v_head_dim + 1)
+        split_rows = min(
+            tokens * shape.heads * MOST_SPLITS,
+            _MOST_SPLIT_PROGRAMS * min(shape.heads, _MOST_HEADS_IN_TILE),
         )
-        return out
+        return expanded_keys + running_softmax + _FLOAT_BYTES * split_rows * shape.latent
+
+    def selection_scratch(self) -> int:
+        """One batch of scores is still held while the next is made."""
+        return 2 * _FLOAT_BYTES * INDEX_SCORES
+
+    def graph_sizes(self, config: EngineConfig, ranks: int) -> list[int]:
+        return _padded_sizes(config)
+
+    def graph_bytes(self, sizes: list[int], needs: GraphNeeds) -> int:
+        """The graphs share one pool, which holds the largest one's step."""
+        largest = sizes[-1]
+        static = largest * needs.static_row_bytes
+        return needs.step_bytes(largest) + static + len(sizes) * _DRIVER_GRAPH_BYTES
+
+    def pads_graphs(self, config: EngineConfig) -> bool:
+        return not config.enforce_eager
+
+
+@dataclass(frozen=True)
+class InterpretedTritonBackend(ReferenceBackend):
+    """The GPU path under Triton's interpreter, for tests. Its memory is planned as torch's."""
+
+    samples_on_device = True
+
+    @property
+    def name(self) -> str:
+        return "triton interpreted"
+
+    def open(self, dtype: DType, setup: RankSetup | None = None) -> "Kernels[Any]":
+        assert setup
+        if dtype != "float32":
+            raise UserError("Triton's interpreter is wrong in bfloat16: add --dtype float32.")
+        return _open_triton(None, setup)
+
+    def graph_sizes(self, config: EngineConfig, ranks: int) -> list[int]:
+        return _padded_sizes(config)
+
+    def pads_graphs(self, config: EngineConfig) -> bool:
+        return not config.enforce_eager
+
+
+def _padded_sizes(config: EngineConfig) -> list[int]:
+    """A step is padded to the next of these sizes, which is at most half as large again."""
+    if config.enforce_eager:
+        return []
+    most = config.max_decode_rows
+    sizes = {base << power for base in (2, 3) for power in range(most.bit_length())}
+    return sorted({1, most, *(size for size in sizes if size < most)})
+
+
+def _open_triton(gpu: Gpu | None, setup: RankSetup) -> "Kernels[Any]":
+    # Triton reads this variable when it is imported.
+    os.environ["TRITON_INTERPRET"] = "0" if gpu else "1"
+    try:
+        from splitserve.kernels.gpu.loading import load_kernels
+    except ModuleNotFoundError as error:
+        raise UserError(f"{error}. GPU builds of torch bring it; or use --devices cpu.") from None
+    return load_kernels(gpu, setup)

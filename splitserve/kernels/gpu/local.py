@@ -5,8 +5,9 @@ from dataclasses import replace
 import torch
 import triton
 
-from splitserve.kernels.gpu.backend import TritonKernels
 from splitserve.kernels.gpu.compiler import Compiler
+from splitserve.kernels.gpu.devices import describe_gpu
+from splitserve.kernels.gpu.kernels import TritonKernels
 from splitserve.kernels.gpu.launch import KernelLauncher, interpret
 from splitserve.kernels.gpu.store import KernelStore
 from splitserve.kernels.gpu.targets import Target, find_target
@@ -17,9 +18,8 @@ IS_INTERPRETED = bool(triton.knobs.runtime.interpret)
 def local_target() -> Target:
     if IS_INTERPRETED:
         return replace(find_target("sm_90"), processors=2)
-    card = torch.cuda.get_device_properties(0)
-    name = card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
-    return replace(find_target(name), processors=card.multi_processor_count)
+    gpu = describe_gpu(0)
+    return replace(find_target(gpu.target), processors=gpu.processors)
 
 
 def local_kernels(dtype: torch.dtype, target: Target | None = None) -> TritonKernels:

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from splitserve.kernels.formats import FP8_BLOCK, ceil_div
+from splitserve.kernels.formats.fp8 import FP8_BLOCK
 from splitserve.kernels.gate import Gate
 from splitserve.kernels.gpu.launch import KernelLauncher, Size, Stride
 from splitserve.kernels.gpu.source import experts, matmul
 from splitserve.kernels.gpu.targets import Target, Tile
 from splitserve.kernels.gpu.weight import GpuWeight
+from splitserve.kernels.sizes import ceil_div
 
 _FP8_TYPES = {"e4m3": torch.float8_e4m3fn, "e4m3fnuz": torch.float8_e4m3fnuz}
 _STEP = 1024

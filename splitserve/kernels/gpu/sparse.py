@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-from splitserve.kernels.formats import INDEX_SCORES, ceil_div
 from splitserve.kernels.gpu.attention import padded
+from splitserve.kernels.gpu.backend import INDEX_SCORES
 from splitserve.kernels.gpu.launch import KernelLauncher, Offset, Stride
 from splitserve.kernels.gpu.source import sparse
 from splitserve.kernels.interface import AttentionMetadata, Compression
+from splitserve.kernels.sizes import ceil_div
 
 _ENTRIES, _MOST_SHARES, _PROGRAMS = 64, 64, 2048
 _STEP = 2048

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from splitserve.kernels.formats import FP8_BLOCK, ceil_div
-from splitserve.kernels.fp4 import Fp4Matrix
-from splitserve.kernels.fp8 import Fp8Matrix, Matrix
+from splitserve.kernels.formats.fp4_matrix import Fp4Matrix
+from splitserve.kernels.formats.fp8 import FP8_BLOCK
+from splitserve.kernels.formats.fp8_matrix import Fp8Matrix
+from splitserve.kernels.formats.matrix import Matrix
 from splitserve.kernels.gpu.launch import Size, Stride
+from splitserve.kernels.sizes import ceil_div
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,7 @@ def pack(
         elif isinstance(matrix, Fp4Matrix):
             exponents.append(matrix.scales.to(device, copy=True))
             matrix, dtype = matrix.values, torch.uint8
+        assert isinstance(matrix, Tensor)
         if values is None:
             values = torch.empty(groups, *matrix.shape, dtype=dtype, device=device)
         values[group] = matrix

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from splitserve.kernels.fp8 import Matrix, join_rows
+from splitserve.kernels.formats.matrix import Matrix, join_rows
 from splitserve.kernels.interface import AttentionMetadata
 from splitserve.kvcache.storage import KvCache
 from splitserve.models.batch import Batch

@@ -3,10 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from splitserve.kvcache.spec import CacheDType, CacheGroup, CacheSpec
+from splitserve.config import CacheDType
+from splitserve.kernels.backend import Backend
+from splitserve.kvcache.spec import FULL, WINDOW, CacheGroup, CacheSpec, EntrySpec
 from splitserve.models.config import Json, MatrixBytes, ModelConfig, RopeConfig, Shapes, rope_fields
-from splitserve.models.deepseek_v32.config import NUMBERS_PER_SLOT, selection_scratch
-from splitserve.planner.devices import Device
+from splitserve.models.deepseek_v32.config import NUMBERS_PER_SLOT
 
 _INDEXED, _HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
 _MODULES = {
@@ -138,7 +139,7 @@ class DeepseekV4Config(ModelConfig):
         shapes = {"fn": (self.hc_mult, self.residual_width), "base": (self.hc_mult,), "scale": (1,)}
         return {f"model.hc_head.hc_{name}": shape for name, shape in shapes.items()}
 
-    def own_tensors(self, layer: int) -> Shapes:
+    def attention_tensors(self, layer: int) -> Shapes:
         hidden, heads, width = self.hidden_size, self.num_attention_heads, self.head_dim
         rank, mixes = self.q_lora_rank, (2 + self.hc_mult) * self.hc_mult
         attention: Shapes = {
@@ -167,12 +168,12 @@ class DeepseekV4Config(ModelConfig):
             f"{site}_hc.{name}": shape for site in ("attn", "ffn") for name, shape in mixer.items()
         }
 
-    def own_bytes(self, layer: int, tp: int, matrix: MatrixBytes) -> int:
+    def attention_bytes(self, layer: int, tp: int, matrix: MatrixBytes) -> int:
         hidden, width, rank = self.hidden_size, self.head_dim, self.q_lora_rank
         heads, groups, shapes = (
             self.num_attention_heads // tp,
             self.o_groups // tp,
-            self.own_tensors(layer),
+            self.attention_tensors(layer),
         )
         total = 4 * sum(math.prod(shape) for name, shape in shapes.items() if "_proj" not in name)
         total += matrix(rank + width, hidden) + matrix(heads * width, rank)
@@ -185,7 +186,7 @@ class DeepseekV4Config(ModelConfig):
                 total += matrix(self.index_n_heads, hidden, quantised=False)
         return total
 
-    def own_activations(self, tp: int, context: int) -> int:
+    def attention_activations(self, tp: int, context: int) -> int:
         slots = self.reach + self.index_topk + context // self.heavy_ratio
         heads = (
             self.num_attention_heads // tp * self.head_dim
@@ -193,17 +194,18 @@ class DeepseekV4Config(ModelConfig):
         )
         return 8 * (heads + self.residual_width) + NUMBERS_PER_SLOT * slots
 
-    def attention_scratch(self, tp: int, tokens: int, device: Device, element_bytes: int) -> int:
-        return selection_scratch(device)
+    def attention_scratch(self, backend: Backend, tp: int, tokens: int, element_bytes: int) -> int:
+        return backend.selection_scratch()
 
     def cache_spec(self, dtype: CacheDType, block_size: int) -> CacheSpec:
         """A compressor's raw inputs are kept as the window is, so no state is ever copied."""
         size, count = self.plain_element_bytes(dtype), self.num_hidden_layers
-        kept, recent = [], [CacheGroup("window", range(count), dtype, self.head_dim * size)]
+        kept, recent = [], [EntrySpec("window", range(count), dtype, self.head_dim * size)]
         for layer in range(count):
             for name, entry in self.compressors(layer).items():
                 raw = 2 * self.spans(layer) * entry
-                kept.append(CacheGroup(name, [layer], dtype, entry * size, self.ratio(layer)))
-                recent.append(CacheGroup(f"raw {name}", [layer], dtype, raw * size))
-        window = CacheSpec(tuple(recent), block_size, count)
-        return CacheSpec(tuple(kept), block_size, count, window, self.reach)
+                kept.append(EntrySpec(name, [layer], dtype, entry * size, self.ratio(layer)))
+                recent.append(EntrySpec(f"raw {name}", [layer], dtype, raw * size))
+        full = CacheGroup(FULL, tuple(kept), block_size, count)
+        window = CacheGroup(WINDOW, tuple(recent), block_size, count, sliding_window=self.reach)
+        return CacheSpec(full, sliding=(window,))

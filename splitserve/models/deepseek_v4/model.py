@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from splitserve.checkpoint.weights import Progress
 from splitserve.distributed.expert_exchange import ExpertExchange
-from splitserve.kernels.fp8 import Matrix, join_rows
+from splitserve.kernels.formats.matrix import Matrix, join_rows
 from splitserve.kernels.interface import AttentionMetadata, Compression
 from splitserve.kernels.plain import rotate_ends, write_slots
+from splitserve.kvcache.spec import WINDOW
 from splitserve.kvcache.storage import KvCache
 from splitserve.models.batch import Batch
-from splitserve.models.build_context import BuildContext
+from splitserve.models.build_context import BuildContext, Progress
 from splitserve.models.decoder import Decoder
 from splitserve.models.deepseek_v4.config import DeepseekV4Config
 from splitserve.models.deepseek_v4.hyper_connections import HyperLayer, Mixer
@@ -164,7 +164,11 @@ class DeepseekV4Model(Decoder):
 
     def locate(self, batch: Batch, cache: KvCache) -> DeepseekV4Metadata | None:
         """None for an idle replica."""
-        metadata, tables, size = batch.absorbed, batch.window_tables, cache.spec.block_size
+        metadata, tables, size = (
+            batch.absorbed,
+            batch.window_tables.get(WINDOW),
+            cache.spec.block_size,
+        )
         if metadata is None or tables is None:
             return None
         positions, sequences, config = (

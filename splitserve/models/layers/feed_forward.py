@@ -10,7 +10,7 @@ from torch import Tensor
 
 from splitserve.distributed.expert_exchange import ExpertExchange
 from splitserve.errors import UserError
-from splitserve.kernels.fp8 import join_rows
+from splitserve.kernels.formats.matrix import join_rows
 from splitserve.kernels.plain import gate_scores
 from splitserve.models.batch import Batch
 from splitserve.models.build_context import BuildContext

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from splitserve.kvcache.spec import CacheDType, CacheGroup, CacheSpec
+from splitserve.config import CacheDType
+from splitserve.kernels.backend import Backend
+from splitserve.kvcache.spec import CacheSpec, EntrySpec
 from splitserve.models.config import Json, MatrixBytes, ModelConfig, Shapes
 
 
@@ -52,7 +54,7 @@ class LlamaConfig(ModelConfig):
         is_even = groups % tp == 0 or tp % groups == 0
         return None if is_even else f"tp={tp} cuts across the {groups} key-value heads"
 
-    def own_tensors(self, layer: int) -> Shapes:
+    def attention_tensors(self, layer: int) -> Shapes:
         queries, keys = (
             n * self.head_dim for n in (self.num_attention_heads, self.num_key_value_heads)
         )
@@ -63,18 +65,21 @@ class LlamaConfig(ModelConfig):
                 shapes[f"self_attn.{name}_proj.bias"] = (rows,)
         return shapes
 
-    def own_bytes(self, layer: int, tp: int, matrix: MatrixBytes) -> int:
+    def attention_bytes(self, layer: int, tp: int, matrix: MatrixBytes) -> int:
         rows, queries = self._projected(tp), self.num_attention_heads // tp * self.head_dim
         biases = 4 * rows * self.has_biases
         return matrix(rows, self.hidden_size) + biases + matrix(self.hidden_size, queries)
 
-    def own_activations(self, tp: int, context: int) -> int:
+    def attention_activations(self, tp: int, context: int) -> int:
         return 8 * self._projected(tp)
+
+    def attention_scratch(self, backend: Backend, tp: int, tokens: int, element_bytes: int) -> int:
+        return backend.grouped_attention_scratch(self.num_attention_heads // tp, tokens)
 
     def cache_spec(self, dtype: CacheDType, block_size: int) -> CacheSpec:
         size = 2 * self.num_key_value_heads * self.head_dim * self.plain_element_bytes(dtype)
-        group = CacheGroup("heads", range(self.layer_count), dtype, size)
-        return CacheSpec((group,), block_size, self.layer_count)
+        group = EntrySpec("heads", range(self.layer_count), dtype, size)
+        return CacheSpec.of([group], block_size, self.layer_count)
 
     def _projected(self, tp: int) -> int:
         return (self.num_attention_heads // tp + 2 * self.num_key_value_heads) * self.head_dim

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from splitserve.kernels.fp8 import join_rows
+from splitserve.kernels.formats.matrix import join_rows
 from splitserve.kernels.plain import rotate_ends
 from splitserve.kvcache.storage import KvCache
 from splitserve.models.batch import Batch

@@ -37,12 +37,12 @@ def corrupt_announced_blocks():
 
     checksums = ModelRunner.checksums
 
-    def corrupting(self, blocks, is_window):
-        block = self.cache.pools[is_window][blocks[0]]
+    def corrupting(self, group, blocks):
+        block = self.cache.pools[group][blocks[0]]
         if is_on("corrupt-before-checksum"):
             block.view(torch.float32).neg_()
-        sums = checksums(self, blocks, is_window)
-        if is_on("corrupt-window" if is_window else "corrupt-after-checksum"):
+        sums = checksums(self, group, blocks)
+        if is_on("corrupt-window" if group == "window" else "corrupt-after-checksum"):
             block[2] ^= 1
         return sums
 
@@ -68,19 +68,19 @@ def disturb_steps():
 
 def follow_scripts():
     """A random model says nothing worth parsing, so a test can dictate its tokens, by seed."""
-    from splitserve.executor import runner
+    from splitserve.executor import host_sampler
 
-    sample = runner.sample
+    sample = host_sampler.sample
 
     def scripted(logits, draw):
-        script = Path(os.environ["TEST_FAULTS"]) / f"script-{draw.sampling.seed}"
+        script = Path(os.environ["TEST_FAULTS"]) / f"script-{draw.params.seed}"
         if script.exists():
             logits = logits.copy()
             made = draw.position - draw.prompt_length
             logits[[int(token) for token in script.read_text().split()][made : made + 1]] += 1000
         return sample(logits, draw)
 
-    runner.sample = scripted
+    host_sampler.sample = scripted
 
 
 def hang_event_loops():

@@ -9,18 +9,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from splitserve.kernels.formats import PLAIN_KEYS
-from splitserve.kernels.fp8 import (
+from splitserve.kernels.cpu.backend import KEYS_AT_ONCE
+from splitserve.kernels.formats.fp8_matrix import (
     Fp8Matrix,
-    Matrix,
     decode_entries,
     encode_entries,
-    narrow_type,
     quantised,
 )
+from splitserve.kernels.formats.matrix import Matrix
 from splitserve.kernels.gate import Gate
 from splitserve.kernels.interface import CHECKSUM_FACTOR, AttentionMetadata, Compression
 from splitserve.kernels.plain import gate_scores, read_slots, rotated, write_slots
+from splitserve.kernels.runtime import Runtime
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,7 @@ class ReferenceKernels:
     def __init__(self, dtype: torch.dtype, device: str = "cpu", fp8_inputs: bool = False) -> None:
         """With `fp8_inputs`, products with FP8 weights round their inputs as a GPU's do."""
         self.activation_dtype, self.device = dtype, torch.device(device)
+        self.runtime = Runtime(self.device)
         self._fp8_inputs = fp8_inputs
 
     def pack(
@@ -69,7 +70,7 @@ class ReferenceKernels:
         return PlainWeight(stacked.to(self.device), gated, limit)
 
     def stored_type(self, matrix: Matrix) -> torch.dtype:
-        return narrow_type(matrix) or self.activation_dtype
+        return self.activation_dtype
 
     def weight_bytes(self, weight: PlainWeight) -> int:
         return sum(matrix.nbytes for matrix in weight.matrices)
@@ -274,8 +275,8 @@ def _contexts(
     """Each sequence's query rows, with its cache entries in stretches of bounded size."""
 
     def stretches(table: Tensor, length: int) -> Iterator[Tensor]:
-        for first in range(0, length, PLAIN_KEYS):
-            positions = torch.arange(first, min(length, first + PLAIN_KEYS), device=table.device)
+        for first in range(0, length, KEYS_AT_ONCE):
+            positions = torch.arange(first, min(length, first + KEYS_AT_ONCE), device=table.device)
             entries = cache[table[positions // cache.shape[1]], positions % cache.shape[1]]
             is_fp8 = cache.dtype == torch.uint8
             yield (decode_entries(entries, latent) if is_fp8 else entries).to(dtype)

@@ -1,0 +1,11 @@
+"""What replicas that share experts agree on before each step."""
+
+from typing import NamedTuple
+
+
+class StepShape(NamedTuple):
+    """Among several replicas, each field is the largest that any of them has."""
+
+    tokens: int
+    has_prompts: bool
+    wants_logits: bool

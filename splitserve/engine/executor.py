@@ -1,0 +1,36 @@
+"""What the engine needs of whatever computes its steps."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from splitserve.engine.sampling_params import Samples
+from splitserve.engine.step import Chunk
+
+
+@dataclass(frozen=True)
+class ExecutorTraits:
+    """The facts about an executor that change how steps are scheduled."""
+
+    # This many steps can be in flight, one in each stage.
+    pipeline_stages: int = 1
+    # Every rank knows the tokens that a step sampled, so a chunk may have a `pending_sample`.
+    supports_overlap: bool = False
+    # Sampled tokens come with the drafts of an MTP layer.
+    uses_mtp: bool = False
+
+
+class Executor(Protocol):
+    @property
+    def traits(self) -> ExecutorTraits: ...
+
+    @property
+    def is_awaited(self) -> bool:
+        """With DP attention, whether other replicas need this one to step even if it is idle."""
+
+    def when_awaited(self, callback: Callable[[], None]) -> None:
+        """Has `callback` called on the event loop whenever `is_awaited` turns true."""
+
+    async def start(self, chunks: list[Chunk]) -> asyncio.Future[Samples] | None:
+        """Returns once the step has begun, or None if no replica had anything to compute."""

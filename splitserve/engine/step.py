@@ -1,0 +1,145 @@
+"""The plan of one step: a chunk of tokens for each sequence that takes part."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from splitserve.engine.sampling_params import SampleRequest, Samples, SamplingParams
+from splitserve.engine.sequence import Sequence
+from splitserve.kvcache.blocks import BlockTable
+from splitserve.kvcache.manager import CacheManager
+
+# This stands in for a token that is still being sampled. The executor puts the real one in.
+_PLACEHOLDER_TOKEN = 0
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Consecutive tokens of one sequence, with all that a rank needs to compute them."""
+
+    tokens: list[int]
+    # The position of the first token.
+    start: int
+    # The sequence's blocks in the full cache group.
+    blocks: list[int]
+    # A request for the token after the chunk's last.
+    sample: SampleRequest | None = None
+    # Requests at the chunk's first tokens, which score a prompt or verify drafts.
+    inner_samples: tuple[SampleRequest, ...] = ()
+    # This many of the chunk's last tokens are drafts.
+    draft_count: int = 0
+    # An MTP layer needs the token after the last of a chunk that samples none.
+    next_token: int = 0
+    # The sequence's blocks in each sliding-window group.
+    windows: Mapping[str, BlockTable] = field(default_factory=dict)
+    # With overlap scheduling, the chunk's one token is this sample of the previous step.
+    pending_sample: int | None = None
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+    @property
+    def sample_requests(self) -> tuple[SampleRequest, ...]:
+        return (*self.inner_samples, self.sample) if self.sample else self.inner_samples
+
+    def window(self, group: str) -> BlockTable:
+        """A chunk that has no table for a group uses the same block ids as in the full one."""
+        return self.windows.get(group) or BlockTable(0, self.blocks)
+
+    def accepted(self, sampled: Samples) -> Samples:
+        """Cuts the tokens sampled after the last known one at the first that rejects a draft."""
+        drafts = self.tokens[len(self.tokens) - self.draft_count :]
+        for index, (draft, token) in enumerate(zip(drafts, sampled, strict=False)):
+            if token is None or token.id != draft:
+                return sampled[: index + 1]
+        return sampled
+
+
+class Step:
+    """Collects the chunks of one step. Each chunk's tokens count as in flight from then on."""
+
+    def __init__(self, cache: CacheManager) -> None:
+        self.sequences: list[Sequence] = []
+        self.chunks: list[Chunk] = []
+        self.token_count = 0
+        self.sample_count = 0
+        self._cache = cache
+
+    def add_decode(self, sequence: Sequence, drafts: list[int]) -> None:
+        """Adds a sequence's last token, and any drafts to verify after it."""
+        checks = tuple(_sample_request(sequence, drafts[:count]) for count in range(len(drafts)))
+        tokens = [sequence.tokens[-1], *drafts]
+        self._add(sequence, tokens, _sample_request(sequence, drafts), checks, len(drafts))
+
+    def add_pending(self, sequence: Sequence) -> None:
+        """Adds the token that the step in flight is sampling for a sequence."""
+        assert sequence.sampling
+        position = len(sequence.tokens) + 1
+        sample = SampleRequest(sequence.sampling, position, sequence.prompt_length, [])
+        self._add(sequence, [_PLACEHOLDER_TOKEN], sample, pending_sample=sequence.sample_index)
+
+    def add_prompt(self, sequence: Sequence, max_tokens: int) -> None:
+        """Adds the next chunk of a prompt, if any of it is not in flight yet.
+
+        It may follow the previous chunk down a pipeline, because stages keep steps in order.
+        """
+        start = sequence.computed + sequence.in_flight
+        end = min(start + max_tokens, len(sequence.tokens))
+        if end <= start:
+            return
+        sample = None
+        next_token = sequence.next_token
+        if end < len(sequence.tokens):
+            next_token = sequence.tokens[end]
+        elif not sequence.is_prefill_only:
+            sample = _sample_request(sequence, [])
+        scores = _score_requests(sequence, start, end) if sequence.is_scoring_prompt else ()
+        self._add(sequence, sequence.tokens[start:end], sample, scores, next_token=next_token)
+
+    def _add(
+        self,
+        sequence: Sequence,
+        tokens: list[int],
+        sample: SampleRequest | None,
+        inner_samples: tuple[SampleRequest, ...] = (),
+        draft_count: int = 0,
+        next_token: int = 0,
+        pending_sample: int | None = None,
+    ) -> None:
+        allocation = sequence.allocation
+        assert allocation
+        start = sequence.computed + sequence.in_flight
+        self._cache.cover(allocation, start + len(tokens))
+        chunk = Chunk(
+            tokens=tokens,
+            start=start,
+            blocks=allocation.blocks,
+            sample=sample,
+            inner_samples=inner_samples,
+            draft_count=draft_count,
+            next_token=next_token,
+            windows=allocation.windows,
+            pending_sample=pending_sample,
+        )
+        self.sequences.append(sequence)
+        self.chunks.append(chunk)
+        self.token_count += len(tokens)
+        self.sample_count += len(chunk.sample_requests)
+        sequence.in_flight += len(tokens)
+        sequence.sample_index = self.sample_count - 1
+
+
+def _sample_request(sequence: Sequence, drafts: list[int]) -> SampleRequest:
+    """A request for the token that follows a sequence and these drafts."""
+    assert sequence.sampling
+    history = sequence.tokens + drafts if sequence.sampling.has_penalties else []
+    position = len(sequence.tokens) + len(drafts)
+    return SampleRequest(sequence.sampling, position, sequence.prompt_length, history)
+
+
+def _score_requests(sequence: Sequence, start: int, end: int) -> tuple[SampleRequest, ...]:
+    """Requests for the logprob of the prompt token after each position from `start` to `end`."""
+    assert sequence.sampling
+    params = SamplingParams(max_tokens=1, logprobs=sequence.sampling.logprobs or 0)
+    scored = sequence.tokens[start + 1 : min(end + 1, sequence.prompt_length)]
+    return tuple(SampleRequest(params, 0, 0, [], given=token) for token in scored)

@@ -1,0 +1,120 @@
+"""Runs a rank's model on tensors with no data, so that a backend can compile its kernels ahead."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from splitserve.checkpoint.weights import TORCH_TYPES
+from splitserve.config import DType, EngineConfig
+from splitserve.distributed.collectives import Collectives
+from splitserve.engine.sampling_params import SampleRequest, SamplingParams
+from splitserve.engine.step import Chunk
+from splitserve.executor.batches import BatchLayout, shape_of
+from splitserve.kernels.formats.base import WeightFormat
+from splitserve.kernels.interface import Kernels
+from splitserve.kvcache.blocks import blocks_for
+from splitserve.kvcache.storage import KvCache
+from splitserve.layout import RankCoords
+from splitserve.models.build import make_model
+from splitserve.models.build_context import BuildContext
+from splitserve.models.config import ModelConfig
+from splitserve.models.decoder import Decoder
+from splitserve.models.shard import ModelShard
+from splitserve.models.tensors import expected_tensors, format_of
+from splitserve.models.weight_reader import WeightReader
+from splitserve.planner.experts import place_experts, slots_per_group
+
+_META = torch.device("meta")
+
+
+class _EmptyWeights(WeightReader):
+    """Has each tensor in the form that the config announces, with no data."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        self._config = config
+        self._forms = {
+            stored_name: form
+            for name, shape in expected_tensors(config).items()
+            for stored_name, form in self._format(name).stored_forms(name, shape).items()
+        }
+
+    def _format(self, name: str) -> WeightFormat:
+        return format_of(self._config, name)
+
+    def _tensor(self, name: str) -> Tensor:
+        form = self._forms[name]
+        return torch.empty(form.shape, dtype=TORCH_TYPES[form.dtypes[0]], device=_META)
+
+
+def empty_model(
+    config: ModelConfig, shard: ModelShard, engine_config: EngineConfig, kernels: Kernels[Any]
+) -> Decoder:
+    """Builds a model on kernels whose device is torch's `meta`."""
+    collectives = Collectives(RankCoords(), _META)
+    build = BuildContext(config, shard, kernels, collectives, _EmptyWeights(config))
+    return make_model(build, config.context_length(engine_config.max_model_len))
+
+
+@dataclass(frozen=True)
+class ModelRehearsal:
+    """Makes every call that serving can make on one rank."""
+
+    config: ModelConfig
+    coords: RankCoords
+    engine_config: EngineConfig
+
+    @property
+    def dtype(self) -> DType:
+        return self.engine_config.weight_dtype(self.config.dtype)
+
+    def run(self, kernels: Kernels[Any], longest_tile: int) -> None:
+        # An MTP layer has the same shapes as the layer before it.
+        config = replace(self.config, uses_mtp=False)
+        shard = self._one_layer_of_each_kind(config)
+        model = empty_model(config, shard, self.engine_config, kernels)
+        cache_dtype = self.engine_config.cache_dtype(config.dtype)
+        spec = config.cache_spec(cache_dtype, self.engine_config.block_size)
+        cache = KvCache(spec, shard.layers, 2, kernels.runtime.allocate)
+
+        # Tiles change at powers of two or further apart, so those sizes meet them all.
+        most = self.engine_config.max_num_batched_tokens
+        for tokens in {most, *(2**power for power in range(most.bit_length()))}:
+            _run_step(model, cache, tokens, context=tokens, absorbs=True)
+        if model.can_expand:
+            for power in range(1, longest_tile.bit_length() + 1):
+                _run_step(model, cache, 2, context=2**power, absorbs=False)
+
+        pair = torch.empty(1, 2, dtype=torch.int64, device=_META)
+        for pool in cache.pools.values():
+            kernels.checksums(pool, pair[0], 0)
+        if kernels.runtime.sampling_kernel:
+            scores = torch.empty(1, config.vocab_size, device=_META)
+            kernels.runtime.sampling_kernel(scores, pair.float(), pair)
+
+    def _one_layer_of_each_kind(self, config: ModelConfig) -> ModelShard:
+        """The first short run of layers that has every kind, as a worker with no pipeline."""
+        kinds = [config.layer_kind(layer) for layer in range(config.num_hidden_layers)]
+        end = max(kinds.index(kind) for kind in kinds) + 1
+        start = max(first for first in range(end) if set(kinds[first:end]) == set(kinds))
+        layers = range(start, end)
+
+        layout = self.coords.layout
+        experts = config.n_routed_experts
+        slots = slots_per_group(experts, self.engine_config.redundant_experts, layout.ep)
+        placements = {
+            layer: place_experts([0] * experts, layout.ep, slots)
+            for layer in filter(config.has_experts, layers)
+        }
+        coords = RankCoords(replace(layout, pp=1), self.coords.rank % layout.stage_ranks)
+        return ModelShard(coords, layers, placements)
+
+
+def _run_step(model: Decoder, cache: KvCache, tokens: int, context: int, absorbs: bool) -> None:
+    blocks = [0] * blocks_for(context, cache.spec.block_size)
+    sample = SampleRequest(SamplingParams(max_tokens=1), 0, 0, [])
+    chunks = [Chunk([0] * tokens, context - tokens, blocks, sample)]
+    with torch.inference_mode():
+        batch = BatchLayout(chunks, [absorbs]).batch(shape_of(chunks), cache.spec, _META)
+        model.forward(batch, cache)

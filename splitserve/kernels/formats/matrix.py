@@ -1,0 +1,62 @@
+"""A weight matrix in any format, between the checkpoint and a backend's `pack`."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from splitserve.kernels.formats.base import WeightFormat
+
+_EXPONENT_BIAS = 127
+
+
+class QuantisedMatrix(ABC):
+    """It offers as much of a tensor's interface as the models use."""
+
+    format: ClassVar[WeightFormat]
+    values: Tensor
+    scales: Tensor
+
+    @property
+    @abstractmethod
+    def shape(self) -> torch.Size:
+        """The outputs and inputs, however the values are packed."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + self.scales.nbytes
+
+    @abstractmethod
+    def __getitem__(self, rows: Tensor) -> Self: ...
+
+    @abstractmethod
+    def join(self, below: Self) -> Self:
+        """These rows and then the other's, which must cover the same columns."""
+
+    @abstractmethod
+    def copy_to(self, device: torch.device) -> Self: ...
+
+    @abstractmethod
+    def to(self, dtype: torch.dtype) -> Tensor:
+        """The dequantised matrix."""
+
+
+Matrix = Tensor | QuantisedMatrix
+
+
+def join_rows(first: Matrix, second: Matrix) -> Matrix:
+    """Both must cover the same columns. If only one is quantised, it is widened."""
+    if isinstance(first, Tensor):
+        return torch.cat([first, second.to(first.dtype)])
+    if isinstance(second, Tensor):
+        return torch.cat([first.to(second.dtype), second])
+    assert first.format is second.format
+    return first.join(second)
+
+
+def float_scales(scales: Tensor) -> Tensor:
+    """Turns scales that are stored as bare exponents into numbers."""
+    if scales.dtype != torch.uint8:
+        return scales
+    return (scales.float() - _EXPONENT_BIAS).exp2()

@@ -1,0 +1,1 @@
+"""The plain-torch backend, which defines what the others must compute."""

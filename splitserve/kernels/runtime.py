@@ -1,0 +1,61 @@
+"""How a backend runs steps, apart from their arithmetic: memory, graphs, sampling and waiting."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+
+from splitserve.kernels.memory import allocate_huge_pages
+
+Work = Callable[[], None]
+# This takes float32 scores [rows, vocabulary], each row's temperature, min-p, top-k and top-p, and
+# each row's seed and position. It returns the chosen tokens.
+SamplingKernel = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+class Runtime:
+    """The defaults here are those of kernels that have finished their work when they return."""
+
+    # Calls only queue work, so one thread starts steps while another waits for them.
+    is_asynchronous = False
+    # A collective returns before its peers have joined it.
+    queues_collectives = False
+    # Without this, logits are sampled on the host.
+    sampling_kernel: SamplingKernel | None = None
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    @property
+    def late_compiles(self) -> int:
+        """The kernels that had to be compiled after `finish_loading`."""
+        return 0
+
+    def allocate(self, size: int) -> Tensor:
+        """Zeroed bytes for the cache. On the host, a page takes no memory until it is used."""
+        if self.device.type == "cpu":
+            return allocate_huge_pages(size)
+        return torch.zeros(size, dtype=torch.uint8, device=self.device)
+
+    def capture(self, work: Work) -> Work:
+        """Returns something that repeats the work, on the same memory and with less overhead."""
+        return work
+
+    def enter_thread(self) -> None:
+        """Each thread that uses the kernels calls this first."""
+
+    def running_step(self, is_short: bool) -> AbstractContextManager[object]:
+        """Surrounds each step."""
+        return nullcontext()
+
+    def beside_steps(self) -> AbstractContextManager[object]:
+        """Surrounds work that need not wait for the queued steps."""
+        return nullcontext()
+
+    def fence(self) -> Callable[[], None]:
+        """Returns a function that waits for all the work queued so far."""
+        return lambda: None
+
+    def finish_loading(self) -> None:
+        """Called once, when the rank is about to serve."""

@@ -1,0 +1,237 @@
+"""The one owner of a replica's cache blocks, in all groups. It handles only integers.
+
+A sequence's blocks go through four calls:
+
+1. `match` finds the longest cached prefix of its tokens.
+2. `reserve` holds that prefix and allocates blocks for the rest. `grow` adds more as it decodes.
+3. `commit` records that its first tokens have valid entries, and offers their blocks for reuse.
+   It does not matter whether a step computed them or a transfer filled them.
+4. `release` gives the blocks back. Committed ones stay cached until they are evicted.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from splitserve.config import EngineConfig
+from splitserve.kvcache.block_pool import BlockPool, PoolCounts
+from splitserve.kvcache.blocks import BlockHashes, BlockTable, blocks_for
+from splitserve.kvcache.sliding_window import SlidingWindow, WindowBudget
+from splitserve.kvcache.spec import FULL, CacheSpec
+
+
+@dataclass(frozen=True)
+class PrefixMatch:
+    """A prefix that every group has cached. It is good only until the next allocation."""
+
+    hashes: list[bytes]
+    blocks: list[int]
+    tokens: int
+    # The full group alone had this many blocks. A sliding window may have cut the match shorter.
+    full_group_blocks: int
+
+
+@dataclass(eq=False)
+class Allocation:
+    """The blocks that one sequence holds.
+
+    `blocks` and `windows` are replaced and never changed, because a step may be reading them.
+    """
+
+    # The full group's blocks, from the sequence's first token on.
+    blocks: list[int]
+    # The tables of the sliding-window groups, by name.
+    windows: Mapping[str, BlockTable]
+    # This many leading blocks have been offered to the prefix cache.
+    published: int
+    # Later prompts may well share this many blocks, so the windows there are worth keeping.
+    reuse_points: tuple[int, ...]
+
+    def tables(self) -> dict[str, BlockTable]:
+        """The table of every group, the full one first."""
+        return {FULL: BlockTable(0, self.blocks), **self.windows}
+
+
+@dataclass(eq=False)
+class Quarantine:
+    """Blocks that an abandoned transfer may still write to."""
+
+    group: str
+    blocks: list[int]
+    # The transfer has gone on for so long that these blocks are not worth waiting for.
+    is_stuck: bool = False
+
+
+class CacheManager:
+    def __init__(
+        self,
+        block_size: int,
+        pool: BlockPool,
+        windows: Mapping[str, SlidingWindow] | None = None,
+        hash_lookahead: int = 0,
+    ) -> None:
+        self.block_size = block_size
+        self._pool = pool
+        self._windows = windows or {}
+        self._pools = {FULL: pool} | {name: window.pool for name, window in self._windows.items()}
+        self._hash_lookahead = hash_lookahead
+        self._allocations = 0
+        self._quarantines: set[Quarantine] = set()
+
+    @classmethod
+    def of(
+        cls,
+        spec: CacheSpec,
+        blocks: Mapping[str, int],
+        config: EngineConfig,
+        pipeline_stages: int = 1,
+    ) -> Self:
+        """A manager with `blocks[name]` blocks for each of the spec's groups."""
+        windows = {
+            group.name: SlidingWindow(
+                BlockPool(blocks[group.name]), WindowBudget.of(group, config, pipeline_stages)
+            )
+            for group in spec.sliding
+        }
+        return cls(spec.block_size, BlockPool(blocks[FULL]), windows, spec.hash_lookahead)
+
+    def new_hashes(self, salt: str) -> BlockHashes:
+        return BlockHashes(self.block_size, salt, self._hash_lookahead)
+
+    def match(self, hashes: list[bytes]) -> PrefixMatch:
+        blocks = self._pool.match(hashes)
+        # Cutting the match for one window moves its end, where another must be cached too.
+        length = len(blocks)
+        previous = None
+        while length != previous:
+            previous = length
+            for window in self._windows.values():
+                length = window.resumable_blocks(hashes[:length])
+        return PrefixMatch(hashes[:length], blocks[:length], length * self.block_size, len(blocks))
+
+    def is_cached(self, block_hash: bytes) -> bool:
+        return block_hash in self._pool
+
+    def can_reserve(self, match: PrefixMatch, tokens: int, spare_blocks: int = 0) -> bool:
+        """Whether a sequence of this many tokens fits, with `spare_blocks` left over."""
+        if not all(window.has_room_for(self._allocations + 1) for window in self._windows.values()):
+            return False
+        needed = blocks_for(tokens, self.block_size) - len(match.blocks)
+        return needed + spare_blocks <= self._pool.available_beside(match.blocks)
+
+    def reserve(
+        self, match: PrefixMatch, tokens: int, reusable_tokens: int, fill_end: int | None = None
+    ) -> Allocation:
+        """Gives a sequence blocks for `tokens` tokens, beginning with those of its prefix hit.
+
+        A repeat of the sequence could reuse `reusable_tokens` of them. If a transfer will fill the
+        entries up to `fill_end`, sliding windows are placed there and not at the end of the hit.
+        """
+        self._allocations += 1
+        self._pool.hold(match.blocks)
+        hit_blocks = len(match.blocks)
+        new_blocks = self._pool.allocate(blocks_for(tokens, self.block_size) - hit_blocks)
+        next_block = hit_blocks if fill_end is None else fill_end // self.block_size
+        allocation = Allocation(
+            blocks=match.blocks + new_blocks,
+            windows={
+                name: window.open(match.hashes, next_block)
+                for name, window in self._windows.items()
+            },
+            published=hit_blocks,
+            reuse_points=(hit_blocks, match.full_group_blocks, reusable_tokens // self.block_size),
+        )
+        if fill_end is not None:
+            self.cover(allocation, fill_end + 1)
+        return allocation
+
+    def grow(self, allocation: Allocation, tokens: int, spare_blocks: int = 0) -> int:
+        """Adds blocks toward `tokens` tokens, as far as it can while leaving `spare_blocks`.
+
+        Returns the number of tokens that the allocation has room for now.
+        """
+        lacking = blocks_for(tokens, self.block_size) - len(allocation.blocks)
+        if lacking > 0:
+            count = min(lacking, self._pool.available - spare_blocks)
+            if count > 0:
+                allocation.blocks = allocation.blocks + self._pool.allocate(count)
+        return len(allocation.blocks) * self.block_size
+
+    def cover(self, allocation: Allocation, tokens: int) -> None:
+        """Extends the sliding windows, so that the first `tokens` tokens can be written."""
+        if allocation.windows:
+            end = blocks_for(tokens, self.block_size)
+            allocation.windows = {
+                name: self._windows[name].cover(table, end)
+                for name, table in allocation.windows.items()
+            }
+
+    def can_resume(self, allocation: Allocation, tokens: int) -> bool:
+        """Whether computing can go on after a fill that ended at `tokens`.
+
+        A fill that ends early is of no use if the sliding windows were placed beyond its end.
+        """
+        next_block = tokens // self.block_size
+        return all(
+            table.first <= self._windows[name].first_reached(next_block)
+            for name, table in allocation.windows.items()
+        )
+
+    def commit(self, allocation: Allocation, hashes: list[bytes], tokens: int) -> None:
+        """Records that the first `tokens` tokens have valid entries."""
+        next_block = tokens // self.block_size
+        finished = range(allocation.published, min(len(hashes), next_block))
+        for index in finished:
+            self._pool.publish(allocation.blocks[index], hashes[index])
+        allocation.published = finished.stop
+        if allocation.windows:
+            windows = {}
+            for name, table in allocation.windows.items():
+                window = self._windows[name]
+                window.publish(table, hashes, finished)
+                windows[name] = window.slide(table, next_block, allocation.reuse_points)
+            allocation.windows = windows
+
+    def release(self, allocation: Allocation) -> None:
+        self._allocations -= 1
+        for name, table in allocation.tables().items():
+            self._pools[name].release(table.blocks)
+
+    def quarantine(self, group: str, blocks: list[int]) -> Quarantine:
+        """Keeps blocks from reuse, even after their sequence releases them."""
+        self._pools[group].quarantine(blocks)
+        quarantine = Quarantine(group, blocks)
+        self._quarantines.add(quarantine)
+        return quarantine
+
+    def lift(self, quarantine: Quarantine) -> None:
+        self._quarantines.remove(quarantine)
+        self._pools[quarantine.group].lift_quarantine(quarantine.blocks)
+
+    @property
+    def stuck_blocks(self) -> int:
+        """The full group's blocks that no sequence should wait for."""
+        return sum(
+            len(quarantine.blocks)
+            for quarantine in self._quarantines
+            if quarantine.is_stuck and quarantine.group == FULL
+        )
+
+    @property
+    def capacity_tokens(self) -> int:
+        return self._pool.total * self.block_size
+
+    @property
+    def is_exhausted(self) -> bool:
+        """Whether no sequence could get another block."""
+        return self._pool.available == 0
+
+    def counts(self, group: str = FULL) -> PoolCounts:
+        return self._pools[group].counts()
+
+    def cached_hashes(self) -> list[bytes]:
+        return self._pool.hashes()
+
+    def take_changes(self) -> dict[bytes, bool]:
+        """The hashes that were stored (true) and evicted (false) since the last call."""
+        return self._pool.take_changes()

@@ -1,0 +1,74 @@
+"""This machine's cores and memory, container limits included, and each rank's share of them."""
+
+import contextlib
+import math
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from splitserve.config import EngineConfig, RuntimeConfig
+from splitserve.kernels.backend import Backend
+from splitserve.kernels.gpu.devices import Gpu
+from splitserve.kernels.select import Resources, select_backend
+from splitserve.layout import Layout
+from splitserve.models.config import ModelConfig
+from splitserve.planner.advice import checked_plan
+from splitserve.planner.plan import Plan
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        cores = len(os.sched_getaffinity(0))
+    else:
+        cores = os.cpu_count() or 1
+    # Two threads on one core share its arithmetic units and gain nothing.
+    cores = min(cores, psutil.cpu_count(logical=False) or cores)
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = (_CGROUP / "cpu.max").read_text().split()
+        cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
+def available_memory() -> int:
+    available = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError):
+        available = min(available, int((_CGROUP / "memory.max").read_text()))
+    return available
+
+
+@dataclass(frozen=True)
+class Host:
+    """This machine, as one worker's ranks see it."""
+
+    # The ranks of all workers that share the machine.
+    ranks: int
+    runtime: RuntimeConfig
+    # This worker's GPUs here, one for each of its local ranks.
+    gpus: list[Gpu]
+    local_rank: int = 0
+    # Whether the worker has ranks on other machines too.
+    spans_hosts: bool = False
+    memory: int = field(default_factory=available_memory)
+
+    def plan(self, config: ModelConfig, layout: Layout, engine_config: EngineConfig) -> Plan:
+        """Plans the worker's memory. If it cannot fit, the error names layouts that would."""
+        cores = usable_cores()
+
+        def backend_for(candidate: Layout) -> Backend:
+            sharing = self.ranks
+            if not self.spans_hosts:
+                sharing += candidate.ranks - layout.ranks
+            resources = Resources(
+                host_memory=self.memory // sharing,
+                threads=self.runtime.threads or max(1, cores // sharing),
+                host_cores=cores,
+                gpus=self.gpus,
+                local_rank=self.local_rank,
+            )
+            return select_backend(self.runtime.kernels, resources)
+
+        return checked_plan(config, layout, engine_config, backend_for)

@@ -1,0 +1,70 @@
+"""A worker's signature: everything that another worker must share with it to use its blocks."""
+
+import json
+from dataclasses import asdict
+
+import xxhash
+
+from splitserve.config import WorkerConfig
+from splitserve.distributed.environment import RankEnvironment
+from splitserve.distributed.world import World
+from splitserve.errors import UserError
+from splitserve.models.config import ModelConfig
+from splitserve.rpc.signature import PROTOCOL_VERSION, first_difference
+from splitserve.worker.preflight import Preflight
+
+# These fields of a model's config change no cache entry.
+_IRRELEVANT_FIELDS = ("max_position_embeddings", "dtype", "num_nextn_predict_layers")
+
+
+def agree_on_signature(
+    config: WorkerConfig, checked: Preflight, world: World, transport: str
+) -> dict[str, str]:
+    """Makes the signature, and checks that all ranks share it and every other setting."""
+    plan = checked.plan
+    signature = _model_fields(checked.checkpoint.config, plan.context_length) | {
+        "protocol": PROTOCOL_VERSION,
+        "tokenizer": xxhash.xxh3_64_hexdigest(checked.text.tokenizer_json.encode()),
+        "block_size": str(plan.cache.block_size),
+        "kv_cache_dtype": plan.engine_config.cache_dtype(plan.config.dtype),
+        "transport": transport,
+        "weights": _fingerprint(config, checked, world),
+    }
+    settings = asdict(plan.engine_config) | {
+        "role": config.role,
+        "layout": config.layout,
+        "backend": plan.backend.name,
+        "expert load": xxhash.xxh3_64_hexdigest(str(sorted(checked.expert_load.items())).encode()),
+    }
+    everyone = world.gather(signature | {name: str(value) for name, value in settings.items()})
+    for rank, theirs in enumerate(everyone):
+        difference = first_difference(everyone[0], theirs)
+        if difference:
+            raise UserError(
+                f"Rank {rank} differs from rank 0 in {difference}. "
+                "Give every host the same checkpoint, flags and installation."
+            )
+    return signature
+
+
+def _model_fields(config: ModelConfig, context_length: int) -> dict[str, str]:
+    """The names here are part of the protocol, which workers of other releases speak too."""
+    fields = asdict(config)
+    for name in _IRRELEVANT_FIELDS:
+        del fields[name]
+    fields["speculative-tokens with an MTP layer"] = fields.pop("uses_mtp")
+    fields["is_fp8"] = fields.pop("weight_format") == "fp8"
+    fields["has_fp4_experts"] = fields.pop("expert_format") == "fp4"
+    rope = fields.pop("rope_parameters")
+    # Only the factors that this context length selects change the entries.
+    factors = config.longrope_factors(context_length)
+    rope |= {"long_factor": factors, "short_factor": factors}
+    fields |= {f"rope_parameters.{name}": value for name, value in rope.items()}
+    return {name: json.dumps(value) for name, value in fields.items()}
+
+
+def _fingerprint(config: WorkerConfig, checked: Preflight, world: World) -> str:
+    """One rank on each host reads the files for this. The others read only their own slices."""
+    is_reader = RankEnvironment.read(config.layout).local_rank == 0
+    fingerprints = world.gather(checked.checkpoint.fingerprint() if is_reader else "")
+    return fingerprints[world.coords.rank] or fingerprints[0]

@@ -1,0 +1,140 @@
+"""Brings a worker's ranks together and loads the real model on them. This imports torch."""
+
+import asyncio
+import secrets
+import socket
+from functools import partial
+
+from splitserve.config import WorkerConfig
+from splitserve.distributed.collectives import PeerLostError
+from splitserve.distributed.environment import RankEnvironment
+from splitserve.distributed.world import JOIN_TIME, World
+from splitserve.engine.executor import ExecutorTraits
+from splitserve.errors import UserError
+from splitserve.executor.drain import SharedDrain
+from splitserve.executor.loading import RankLoader
+from splitserve.executor.lockstep import Lockstep, group_of_first_ranks
+from splitserve.executor.replica_executor import ReplicaExecutor, follow
+from splitserve.executor.watchdog import Watchdog
+from splitserve.kvtransfer.choose import choose_transport
+from splitserve.layout import RankCoords
+from splitserve.planner.plan import Plan
+from splitserve.rpc.lifecycle import Supervisor
+from splitserve.rpc.network import is_loopback, is_wildcard
+from splitserve.worker.preflight import Preflight
+from splitserve.worker.replica import LoadedReplica
+from splitserve.worker.signature import agree_on_signature
+
+# Meeting has its own time limit. This longer one catches a rank that is lost just after it.
+_MEETING_SECONDS = JOIN_TIME.total_seconds() + 60
+
+
+async def start_replica(
+    config: WorkerConfig, checked: Preflight, supervisor: Supervisor
+) -> LoadedReplica:
+    """Returns on a replica's first rank. The others follow that one until the process ends."""
+    environment = RankEnvironment.read(config.layout)
+    coords = RankCoords(config.layout, environment.rank)
+    drain = SharedDrain(has_requests=coords.leads)
+    try:
+        async with asyncio.timeout(_MEETING_SECONDS):
+            world = await asyncio.to_thread(World, coords, checked.plan.backend.gpu_index)
+            host = _advertised_host(config, environment, world)
+            watchdog = await asyncio.to_thread(
+                Watchdog, world, config.role, config.runtime.rank_timeout, drain, supervisor
+            )
+    except (TimeoutError, PeerLostError):
+        raise UserError(f"Rank {coords.rank} lost another rank while they were meeting.") from None
+
+    # From here on, the watchdog names the rank at fault when one is lost.
+    try:
+        return await _load(config, checked, world, watchdog, drain, host, supervisor)
+    except PeerLostError as error:
+        await asyncio.to_thread(watchdog.lost_peer, error)
+        raise
+
+
+async def _load(
+    config: WorkerConfig,
+    checked: Preflight,
+    world: World,
+    watchdog: Watchdog,
+    drain: SharedDrain,
+    host: str,
+    supervisor: Supervisor,
+) -> LoadedReplica:
+    coords = world.coords
+    plan = checked.plan
+    transport = choose_transport(config.runtime.transport, config.host, _own_ucx_devices(config))
+    signature = await asyncio.to_thread(agree_on_signature, config, checked, world, transport.kind)
+    worker_ids = await asyncio.to_thread(world.gather, f"{config.role}-{secrets.token_hex(4)}")
+    worker_id = worker_ids[0]
+
+    open_transport = partial(
+        transport.open, f"{worker_id}/{coords.rank}", host=config.host, advertised_host=host
+    )
+    loader = RankLoader(config, plan, checked.checkpoint, checked.expert_load, world, watchdog)
+    loaded = await asyncio.to_thread(loader.load, open_transport, supervisor.progress)
+    links = list(world.link("replica", coords.replica_ranks).values())
+    lockstep_group = group_of_first_ranks(world) if plan.footprint.exchange else None
+    watchdog.is_serving = True
+
+    if not coords.leads:
+        supervisor.on_terminate(drain.request)
+        supervisor.ready(host, f"{worker_id}, rank {coords.rank}")
+        await asyncio.to_thread(follow, loaded.rank, links[0])
+        raise PeerLostError("its replica's first rank hung up")
+
+    lockstep = None if lockstep_group is None else Lockstep(world, lockstep_group, watchdog)
+    executor = ReplicaExecutor(
+        loaded.rank, links, coords.layout.tp, loaded.sources, _traits(plan), lockstep
+    )
+    return LoadedReplica(
+        worker_id=worker_id,
+        advertised_host=host,
+        model_name=checked.model_name,
+        text=checked.text,
+        vocab_size=plan.config.vocab_size,
+        context_length=plan.context_length,
+        signature=signature,
+        cache=plan.cache,
+        blocks=loaded.blocks,
+        executor=executor,
+        drain=drain,
+        kernels=loaded.kernels,
+        transport=transport.kind,
+        ranks=loaded.statuses,
+    )
+
+
+def _traits(plan: Plan) -> ExecutorTraits:
+    return ExecutorTraits(
+        pipeline_stages=plan.layout.pp,
+        # Sampling on the host leaves the tokens on one tensor-parallel rank only.
+        supports_overlap=plan.backend.samples_on_device or plan.layout.tp == 1,
+        uses_mtp=plan.config.uses_mtp,
+    )
+
+
+def _own_ucx_devices(config: WorkerConfig) -> str | None:
+    """A list with one device for each local rank is divided among them. Any other is shared."""
+    if not config.ucx_devices:
+        return None
+    environment = RankEnvironment.read(config.layout)
+    devices = config.ucx_devices.split(",")
+    if len(devices) == environment.local_world_size:
+        return devices[environment.local_rank]
+    return config.ucx_devices
+
+
+def _advertised_host(config: WorkerConfig, environment: RankEnvironment, world: World) -> str:
+    network_address = None if is_loopback(world.address or "localhost") else world.address
+    if environment.spans_hosts and network_address and is_loopback(config.host):
+        raise UserError(
+            "This worker spans hosts, so it cannot listen on loopback: add --host 0.0.0.0."
+        )
+    if config.advertise_host:
+        return config.advertise_host
+    if not is_wildcard(config.host):
+        return config.host
+    return network_address or socket.gethostname()
