@@ -1,20 +1,25 @@
-"""Tiny random checkpoints in the published format, and transformers as the judge of them."""
+"""Tiny random checkpoints in the published format, and transformers as the judge of them.
+
+torch and transformers take seconds to import, so each function imports them for itself. The
+constants and `write_tokenizer` need neither.
+"""
 
 import functools
 import json
+import math
 import re
 import threading
 
-import torch
-from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM
 
-_LOADING = threading.Lock()  # transformers patches its own classes while it loads
+# transformers patches its own classes while it loads, so only one thread may load at a time.
+_LOADING = threading.Lock()
 
+# A served logprob may differ from transformers' by this much.
 TOLERANCE = 2e-3
 VOCABULARY = 400
-BOS, EOS = 0, 1
+BOS = 0
+EOS = 1
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{{ opening | default('') }}{% endif %}"
@@ -28,7 +33,7 @@ MARKERS = [
     "<｜tool▁call▁end｜>",
     "<｜tool▁sep｜>",
 ]
-# Small templates with the habits of DeepSeek's: they leave the tools out, R1's pastes arguments in
+# These small templates behave as DeepSeek's do. Both leave the tools out. R1's pastes arguments in
 # and always thinks, and V3.1's encodes them and thinks when asked.
 _TURNS = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ '' + m.content }}"
@@ -44,15 +49,16 @@ R1_TEMPLATE = _TURNS.replace("OPENING", "<think>\n").replace(
 V3_1_TEMPLATE = _TURNS.replace("OPENING", "<think>{{ '' if thinking else '</think>' }}").replace(
     "CALL", "{{ call.function.name }}<｜tool▁sep｜>{{ call.function.arguments | tojson }}"
 )
+_FP8_BLOCK = 128
 FP8_SETTINGS = {
     "activation_scheme": "dynamic",
     "fmt": "e4m3",
     "quant_method": "fp8",
-    "weight_block_size": [128, 128],
+    "weight_block_size": [_FP8_BLOCK, _FP8_BLOCK],
 }
 _CORPUS = "the quick brown fox jumps over the lazy dog while prefill hands blocks to decode " * 4
 
-# Sizes that no vector width divides, and weights large enough for a wrong entry to show.
+# No vector width divides these sizes, and the weights are large enough for a wrong entry to show.
 _SHARED = {
     "vocab_size": VOCABULARY,
     "bos_token_id": BOS,
@@ -64,8 +70,8 @@ _SHARED = {
     "initializer_range": 0.15,
     "tie_word_embeddings": False,
 }
-_EXPERTS = {"moe_intermediate_size": 44, "n_routed_experts": 8, "num_experts_per_tok": 2}
-_LATENT = _EXPERTS | {
+_MOE = {"moe_intermediate_size": 44, "n_routed_experts": 8, "num_experts_per_tok": 2}
+_MLA = _MOE | {
     "intermediate_size": 104,
     "num_key_value_heads": 4,
     "first_k_dense_replace": 1,
@@ -74,8 +80,8 @@ _LATENT = _EXPERTS | {
     "qk_nope_head_dim": 10,
     "v_head_dim": 14,
 }
-_GROUPED = {"intermediate_size": 104, "num_attention_heads": 6, "num_key_value_heads": 2}
-# With few heads, entries would often tie at a merit of zero.
+_GQA = {"intermediate_size": 104, "num_attention_heads": 6, "num_key_value_heads": 2}
+# With few indexer heads, entries would often tie at a score of zero.
 _INDEXER = {"index_n_heads": 36, "index_head_dim": 22}
 
 
@@ -93,7 +99,7 @@ def yarn(mscale, mscale_all_dim=None):
 
 
 KINDS = {
-    "v3": _LATENT
+    "v3": _MLA
     | {
         "model_type": "deepseek_v3",
         "q_lora_rank": 40,
@@ -103,7 +109,7 @@ KINDS = {
         "routed_scaling_factor": 2.5,
         "rope_parameters": yarn(1.0),
     },
-    "v2": _LATENT
+    "v2": _MLA
     | {
         "model_type": "deepseek_v2",
         "q_lora_rank": None,
@@ -111,7 +117,7 @@ KINDS = {
         "topk_method": "greedy",
         "rope_parameters": yarn(0.707),
     },
-    "v4": _EXPERTS
+    "v4": _MOE
     | _INDEXER
     | {
         "model_type": "deepseek_v4",
@@ -132,7 +138,7 @@ KINDS = {
             "original_max_position_embeddings": 5120,
         },
     },
-    "llama": _GROUPED
+    "llama": _GQA
     | {
         "model_type": "llama",
         "head_dim": 14,
@@ -145,8 +151,8 @@ KINDS = {
             "original_max_position_embeddings": 512,
         },
     },
-    "qwen2": _GROUPED | {"model_type": "qwen2", "tie_word_embeddings": True},
-    "granite": _GROUPED
+    "qwen2": _GQA | {"model_type": "qwen2", "tie_word_embeddings": True},
+    "granite": _GQA
     | {
         "model_type": "granitemoe",
         "num_key_value_heads": 1,
@@ -161,12 +167,39 @@ KINDS = {
 KINDS["v3.2"] = KINDS["v3"] | _INDEXER | {"model_type": "deepseek_v32", "index_topk": 24}
 
 
-def make_checkpoint(folder, kind="v3", seed=0, stored=torch.bfloat16, shard_size="1GB", **changes):
+# With these sizes the last FP8 blocks are ragged, and heads and shards begin inside blocks.
+_RAGGED_FP8_SIZES = {
+    "hidden_size": 320,
+    "intermediate_size": 600,
+    "moe_intermediate_size": 288,
+    "kv_lora_rank": 160,
+    "q_lora_rank": 192,
+    "qk_nope_head_dim": 48,
+    "v_head_dim": 56,
+    "num_hidden_layers": 3,
+    "initializer_range": 0.07,
+}
+
+
+def make_checkpoint(folder, kind="v3", seed=0, stored=None, shard_size="1GB", **changes):
+    """`stored` is the files' dtype, bfloat16 by default. `changes` go into the config."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
     settings = _SHARED | KINDS[kind] | changes
+    model_type = settings.pop("model_type")
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(settings.pop("model_type"), **settings)
-    )
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
+    _randomise_constants(model)
+    model.to(stored or torch.bfloat16).save_pretrained(folder, max_shard_size=shard_size)
+    write_tokenizer(folder)
+    return folder
+
+
+def _randomise_constants(model):
+    """transformers starts these tensors at zero or one, which would hide a mistake in their use."""
+    import torch
+
     for name, tensor in model.state_dict().items():
         if name.endswith("e_score_correction_bias"):
             tensor.normal_(0, 0.05)
@@ -175,14 +208,12 @@ def make_checkpoint(folder, kind="v3", seed=0, stored=torch.bfloat16, shard_size
         elif name.endswith(("bias", "sinks", "base", "scale")):
             tensor += torch.randn_like(tensor) * 0.3
         elif name.endswith("tid2eid"):
-            tensor.copy_(torch.rand(VOCABULARY, 8).topk(tensor.shape[1]).indices)
-    model.to(stored).save_pretrained(folder, max_shard_size=shard_size)
-    write_tokenizer(folder)
-    return folder
+            scores = torch.rand(VOCABULARY, _MOE["n_routed_experts"])
+            tensor.copy_(scores.topk(tensor.shape[1]).indices)
 
 
 def write_tokenizer(folder, markers=(), template=TEMPLATE):
-    """Byte-level and adding BOS, as DeepSeek's is, under the class name that misleads loaders."""
+    """Writes a tokenizer that, like DeepSeek's, is byte-level, adds BOS and misnames its class."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -207,36 +238,51 @@ def write_tokenizer(folder, markers=(), template=TEMPLATE):
 
 
 def make_fp8_checkpoints(folder, kind="v3"):
-    """An FP8 checkpoint as DeepSeek publishes them, and the same weights expanded to float32.
+    """An FP8 checkpoint as DeepSeek publishes them, and the same weights expanded to float32."""
+    import torch
 
-    Its last blocks are ragged, and heads and shards begin in the middle of blocks.
-    """
-    sizes = {
-        "hidden_size": 320,
-        "intermediate_size": 600,
-        "moe_intermediate_size": 288,
-        "kv_lora_rank": 160,
-        "q_lora_rank": 192,
-        "qk_nope_head_dim": 48,
-        "v_head_dim": 56,
-        "num_hidden_layers": 3,
-        "initializer_range": 0.07,
-    }
-    fp8, expanded = (make_checkpoint(folder / name, kind, **sizes) for name in ("fp8", "expanded"))
-    tensors = {name: t.clone() for name, t in load_file(fp8 / "model.safetensors").items()}
+    fp8 = make_checkpoint(folder / "fp8", kind, **_RAGGED_FP8_SIZES)
+    expanded = make_checkpoint(folder / "expanded", kind, **_RAGGED_FP8_SIZES)
+    tensors = read_tensors(fp8)
     widened = {name: tensor.float() for name, tensor in tensors.items()}
-    for name in [name for name in tensors if re.search(r"(?<!weights)_proj|wq_b|wk", name)]:
-        rows, columns = tensors[name].shape
-        scales = torch.rand(-(-rows // 128), -(-columns // 128)) * 0.004 + 0.002
-        spread = torch.kron(scales, torch.ones(128, 128))[:rows, :columns]
-        tensors[name] = (tensors[name] / spread).to(torch.float8_e4m3fn)
+    projections = [name for name in tensors if re.search(r"(?<!weights)_proj|wq_b|wk", name)]
+    for name in projections:
+        scales = torch.rand(fp8_scale_shape(tensors[name])) * 0.004 + 0.002
+        tensors[name], widened[name] = quantise_to_fp8(tensors[name], scales)
         tensors[f"{name}_scale_inv"] = scales
-        widened[name] = tensors[name].float() * spread
-    save_file(tensors, fp8 / "model.safetensors", {"format": "pt"})
-    save_file(widened, expanded / "model.safetensors", {"format": "pt"})
+    write_tensors(fp8, tensors)
+    write_tensors(expanded, widened)
     edit_config(fp8, quantization_config=FP8_SETTINGS)
     edit_config(expanded, dtype="float32")
     return fp8, expanded
+
+
+def fp8_scale_shape(matrix):
+    return [math.ceil(size / _FP8_BLOCK) for size in matrix.shape]
+
+
+def quantise_to_fp8(matrix, block_scales):
+    """Returns the FP8 values, and the float32 matrix that they and the scales stand for."""
+    import torch
+
+    rows, columns = matrix.shape
+    scales = torch.kron(block_scales, torch.ones(_FP8_BLOCK, _FP8_BLOCK))[:rows, :columns]
+    values = (matrix / scales).to(torch.float8_e4m3fn)
+    return values, values.float() * scales
+
+
+def read_tensors(folder):
+    """Copies the tensors of an unsharded checkpoint, so that its file can be written again."""
+    from safetensors.torch import load_file
+
+    mapped = load_file(folder / "model.safetensors")
+    return {name: tensor.clone() for name, tensor in mapped.items()}
+
+
+def write_tensors(folder, tensors):
+    from safetensors.torch import save_file
+
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 def edit_config(folder, **changes):
@@ -247,6 +293,9 @@ def edit_config(folder, **changes):
 @functools.cache
 def reference_model(folder):
     with _LOADING:
+        import torch
+        from transformers import AutoModelForCausalLM
+
         return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
 
 
@@ -256,12 +305,15 @@ def reference_logprobs(folder, tokens, nudge=0):
     Each `nudge` shifts the gates' scores by other amounts under 1e-6. Where two experts tie to
     within rounding, either is right, and some nudge chooses the other.
     """
-    model, source = reference_model(folder), torch.Generator().manual_seed(nudge)
-    buffers = {
-        name: bias + 1e-6 * torch.rand(bias.shape, generator=source)
+    import torch
+
+    model = reference_model(folder)
+    generator = torch.Generator().manual_seed(nudge)
+    nudged_biases = {
+        name: bias + 1e-6 * torch.rand(bias.shape, generator=generator)
         for name, bias in model.named_buffers()
         if nudge and name.endswith("e_score_correction_bias")
     }
     with torch.inference_mode():
-        result = torch.func.functional_call(model, buffers, torch.tensor([tokens]))
+        result = torch.func.functional_call(model, nudged_biases, torch.tensor([tokens]))
         return result.logits[0].log_softmax(-1)

@@ -1,83 +1,98 @@
-"""Each family's tiny checkpoint as it is published, and a copy that transformers can judge."""
+"""Each family's tiny checkpoint as it is published, and a copy that transformers can judge.
+
+As in `checkpoints`, the functions import torch and transformers for themselves.
+"""
 
 import base64
 import json
 import re
-
-import torch
-from safetensors.torch import load_file, save_file
-from transformers.integrations.finegrained_fp8 import Fp8Dequantize
-from transformers.modeling_layers import MtpLayer
 
 from tests.support.checkpoints import (
     FP8_SETTINGS,
     KINDS,
     TEMPLATE,
     edit_config,
+    fp8_scale_shape,
     make_checkpoint,
     make_fp8_checkpoints,
+    quantise_to_fp8,
+    read_tensors,
     reference_model,
+    write_tensors,
 )
 
 FAMILIES = ["kimi-k2", "v3.2", "v4", "llama", "qwen2", "granite"]
-MTP = "model.layers.3"
+
+_MTP_LAYER = 3
+MTP = f"model.layers.{_MTP_LAYER}"
+
+_FP4_BLOCK = 32
+_V4_SIZES = {"hidden_size": 160, "moe_intermediate_size": 64, "initializer_range": 0.1}
+_V4_FP8_MATRIX = re.compile(r"(attn\.w\w+|indexer\.wq_b|\.w\d)\.weight")
 
 
 def published(family, folder):
+    """Returns the folder to serve, and the folder with the same weights for transformers."""
     if family == "v4":
-        return _v4(folder)
-    if family not in ("kimi-k2", "v3.2"):
-        return [make_checkpoint(folder / "model", family)] * 2
-    model, judge = make_fp8_checkpoints(folder, "v3" if family == "kimi-k2" else family)
-    edit_config(model, rope_parameters=None, rope_scaling=KINDS["v3"]["rope_parameters"])
+        return _published_v4(folder)
+    if family == "v3.2":
+        return _published_fp8(folder, "v3.2")
     if family == "kimi-k2":
+        model, judge = _published_fp8(folder, "v3")
         edit_config(model, model_type="kimi_k2", auto_map={"AutoModel": "missing.Model"})
-        tokens = [bytes([byte]) for byte in range(256)] + [b"a%c" % byte for byte in range(140)]
-        lines = (f"{base64.b64encode(token).decode()} {i}\n" for i, token in enumerate(tokens))
-        (model / "tiktoken.model").write_text("".join(lines))
-        added = {396: {"content": "[BOS]", "special": True}}
-        settings = {"chat_template": TEMPLATE, "added_tokens_decoder": added}
-        (model / "tokenizer_config.json").write_text(json.dumps(settings))
-        (model / "tokenizer.json").unlink()
+        _replace_tokenizer_with_tiktoken(model)
+        return model, judge
+    model = make_checkpoint(folder / "model", family)
+    return model, model
+
+
+def _published_fp8(folder, kind):
+    model, judge = make_fp8_checkpoints(folder, kind)
+    edit_config(model, rope_parameters=None, rope_scaling=KINDS["v3"]["rope_parameters"])
     return model, judge
 
 
-def _v4(folder):
-    """FP4 experts and FP8 projections, with scales that are exponents, under DeepSeek's names."""
-    sizes = {"hidden_size": 160, "moe_intermediate_size": 64, "initializer_range": 0.1}
-    model, judge = (make_checkpoint(folder / name, "v4", **sizes) for name in ("model", "judge"))
-    plain = {name: t.float() for name, t in load_file(judge / "model.safetensors").items()}
+def _replace_tokenizer_with_tiktoken(folder):
+    single_bytes = [bytes([byte]) for byte in range(256)]
+    pairs = [b"a%c" % byte for byte in range(140)]
+    tokens = single_bytes + pairs
+    lines = [f"{base64.b64encode(token).decode()} {rank}\n" for rank, token in enumerate(tokens)]
+    (folder / "tiktoken.model").write_text("".join(lines))
+    added = {len(tokens): {"content": "[BOS]", "special": True}}
+    settings = {"chat_template": TEMPLATE, "added_tokens_decoder": added}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "tokenizer.json").unlink()
+
+
+def _published_v4(folder):
+    """V4 has FP4 experts and FP8 projections, whose scales are exponents, and DeepSeek's names."""
+    model = make_checkpoint(folder / "model", "v4", **_V4_SIZES)
+    judge = make_checkpoint(folder / "judge", "v4", **_V4_SIZES)
     stored = {}
-    for name, tensor in plain.items():
-        own = name.removeprefix("model.").replace("embed_tokens", "embed")
-        own = own.replace("hc_head.hc_", "hc_head_").replace("attn.norm", "attn.kv_norm")
-        scale = own.replace(".weight", ".scale")
+    expanded = {}
+    for name, tensor in read_tensors(judge).items():
+        stored_name = _deepseeks_name(name)
+        scale_name = stored_name.replace(".weight", ".scale")
         if ".experts." in name:
-            rows, columns = tensor.shape
-            stored[own] = torch.randint(-128, 128, (rows, columns // 2), dtype=torch.int8)
-            stored[scale] = (2.0 ** torch.randint(-6, -3, (rows, columns // 32))).to(
-                torch.float8_e8m0fnu
-            )
-            plain[name] = Fp8Dequantize(None)._dequantize_one(
-                stored[own], stored[scale], torch.float32
-            )
-        elif re.search(r"(attn\.w\w+|indexer\.wq_b|\.w\d)\.weight", name):
-            powers = 2.0 ** torch.randint(-9, -6, [-(-size // 128) for size in tensor.shape])
-            spread = torch.kron(powers, torch.ones(128, 128))[: len(tensor), : tensor.shape[1]]
-            stored[own] = (tensor / spread).to(torch.float8_e4m3fn)
-            stored[scale], plain[name] = (
-                powers.to(torch.float8_e8m0fnu),
-                stored[own].float() * spread,
-            )
+            stored[stored_name], stored[scale_name], expanded[name] = _random_fp4(tensor.shape)
+        elif _V4_FP8_MATRIX.search(name):
+            stored[stored_name], stored[scale_name], expanded[name] = _to_fp8(tensor.float())
+        elif "tid2eid" in name:
+            stored[stored_name] = tensor.long()
+            expanded[name] = tensor.long()
         else:
-            stored[own] = tensor.long() if "tid2eid" in name else tensor.bfloat16()
-    plain = {name: t.long() if "tid2eid" in name else t for name, t in plain.items()}
-    save_file(stored, model / "model.safetensors", {"format": "pt"})
-    save_file(plain, judge / "model.safetensors", {"format": "pt"})
-    written = ["layer_types", "mlp_layer_types", "compress_rates", "partial_rotary_factor"]
+            stored[stored_name] = tensor.bfloat16()
+            expanded[name] = tensor.float()
+    write_tensors(model, stored)
+    write_tensors(judge, expanded)
     edit_config(
         model,
-        **dict.fromkeys([*written, "rope_parameters"]),
+        # Only transformers writes these five fields.
+        layer_types=None,
+        mlp_layer_types=None,
+        compress_rates=None,
+        partial_rotary_factor=None,
+        rope_parameters=None,
         expert_dtype="fp4",
         quantization_config=FP8_SETTINGS | {"scale_fmt": "ue8m0"},
         num_hash_layers=2,
@@ -87,48 +102,95 @@ def _v4(folder):
     return model, judge
 
 
+def _deepseeks_name(name):
+    name = name.removeprefix("model.").replace("embed_tokens", "embed")
+    return name.replace("hc_head.hc_", "hc_head_").replace("attn.norm", "attn.kv_norm")
+
+
+def _random_fp4(shape):
+    """Returns the packed values, their scales, and what transformers expands them to."""
+    import torch
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    rows, columns = shape
+    values = torch.randint(-128, 128, (rows, columns // 2), dtype=torch.int8)
+    powers = 2.0 ** torch.randint(-6, -3, (rows, columns // _FP4_BLOCK))
+    scales = powers.to(torch.float8_e8m0fnu)
+    return values, scales, Fp8Dequantize(None)._dequantize_one(values, scales, torch.float32)
+
+
+def _to_fp8(matrix):
+    """Returns the FP8 values, their scales, and the float32 matrix that they stand for."""
+    import torch
+
+    powers = 2.0 ** torch.randint(-9, -6, fp8_scale_shape(matrix))
+    values, expanded = quantise_to_fp8(matrix, powers)
+    return values, powers.to(torch.float8_e8m0fnu), expanded
+
+
 def with_mtp(folder, drafts="random", kind="v3"):
     """Three layers and an MTP layer, whose drafts are random, mostly "right" or always "wrong".
 
     For the last two, the layers are so faint that a token alone all but decides its successor. The
     MTP layer then passes that token on, and its norm keeps or reverses the order of the logits.
+    Also returns the donor, which has the same weights as an ordinary model of four layers.
     """
-    donor, model = (make_checkpoint(folder / name, kind) for name in ("donor", "model"))
-    tensors = {name: t.clone() for name, t in load_file(model / "model.safetensors").items()}
-    hidden = len(norm := tensors["model.norm.weight"])
-    own = {name: torch.rand(hidden) + 0.5 for name in ("enorm", "hnorm", "shared_head.norm")}
-    own["eh_proj"] = torch.randn(hidden, 2 * hidden) * 0.1
+    import torch
+
+    donor = make_checkpoint(folder / "donor", kind)
+    model = make_checkpoint(folder / "model", kind)
+    tensors = read_tensors(model)
+    final_norm = tensors["model.norm.weight"]
+    hidden = len(final_norm)
+    mtp = {name: torch.rand(hidden) + 0.5 for name in ("enorm", "hnorm", "shared_head.norm")}
+    mtp["eh_proj"] = torch.randn(hidden, 2 * hidden) * 0.1
     if drafts != "random":
         for name, tensor in tensors.items():
-            tensor *= 0.003 if re.search("(o|down)_proj", name) else 1
-        own["enorm"], own["eh_proj"] = torch.ones(hidden), torch.eye(hidden, 2 * hidden)
-        own["shared_head.norm"] = norm * (1 if drafts == "right" else -1)
-    tensors |= {f"{MTP}.{name}.weight": tensor.bfloat16() for name, tensor in own.items()}
-    save_file(tensors, model / "model.safetensors", {"format": "pt"})
-    layers = dict.fromkeys(["layer_types", "mlp_layer_types"])
-    edit_config(model, num_hidden_layers=3, num_nextn_predict_layers=1, **layers)
+            if re.search("(o|down)_proj", name):
+                tensor *= 0.003
+        mtp["enorm"] = torch.ones(hidden)
+        mtp["eh_proj"] = torch.eye(hidden, 2 * hidden)
+        mtp["shared_head.norm"] = final_norm.clone() if drafts == "right" else -final_norm
+    tensors |= {f"{MTP}.{name}.weight": tensor.bfloat16() for name, tensor in mtp.items()}
+    write_tensors(model, tensors)
+    edit_config(
+        model,
+        num_hidden_layers=_MTP_LAYER,
+        num_nextn_predict_layers=1,
+        layer_types=None,
+        mlp_layer_types=None,
+    )
     return model, donor
 
 
 def reference_drafts(model, donor, tokens, count):
-    """transformers' MTP layer, on its own model's states, with no cache."""
-    main, other = reference_model(model), reference_model(donor)
-    layer = MtpLayer(other.config, type(other.model.layers[3]), type(main.model.norm), 3)
-    layer.mtp_block, tensors = other.model.layers[3], load_file(model / "model.safetensors")
-    for name in ("enorm", "hnorm", "eh_proj", "post_norm"):
-        stored = name.replace("post_norm", "shared_head.norm")
-        getattr(layer, name).weight.data = tensors[f"{MTP}.{stored}.weight"].float()
+    """Drafts with transformers' MTP layer, on its own model's states and with no cache."""
+    import torch
+
+    main = reference_model(model)
+    mtp_layer = _reference_mtp_layer(model, donor)
     ids = torch.tensor([tokens])
     with torch.inference_mode():
         states = main.model(ids[:, :-1]).last_hidden_state
         for _ in range(count):
             positions = torch.arange(1, ids.shape[1])[None]
             cos_sin = main.model.rotary_emb(states, positions)
-            last = layer(
-                main.model.embed_tokens(ids[:, 1:]), states, cos_sin, None, positions, None
-            )[:, -1:]
-            ids, states = (
-                torch.cat([ids, main.lm_head(last).argmax(-1)], 1),
-                torch.cat([states, last], 1),
-            )
+            embedded = main.model.embed_tokens(ids[:, 1:])
+            last_state = mtp_layer(embedded, states, cos_sin, None, positions, None)[:, -1:]
+            ids = torch.cat([ids, main.lm_head(last_state).argmax(-1)], 1)
+            states = torch.cat([states, last_state], 1)
     return ids[0, len(tokens) :].tolist()
+
+
+def _reference_mtp_layer(model, donor):
+    from transformers.modeling_layers import MtpLayer
+
+    donor_model = reference_model(donor)
+    block = donor_model.model.layers[_MTP_LAYER]
+    layer = MtpLayer(donor_model.config, type(block), type(donor_model.model.norm), _MTP_LAYER)
+    layer.mtp_block = block
+    tensors = read_tensors(model)
+    for name in ("enorm", "hnorm", "eh_proj", "post_norm"):
+        stored_name = name.replace("post_norm", "shared_head.norm")
+        getattr(layer, name).weight.data = tensors[f"{MTP}.{stored_name}.weight"].float()
+    return layer
