@@ -239,15 +239,34 @@ class Timeouts:
     caller_ping: float = 3
     # A server only has memory to free, and its clients may be far away.
     server_ping: float = 8
+    # A caller pauses at most this long between attempts to connect to a peer that is down.
+    reconnect: float = 1
 
     # Routers probe workers, and gateways probe routers, to find one whose Python hangs.
     probe_interval: float = 0.5
     probe: float = 2
+    # A router keeps a silent worker that it knows only through Redis for at most this long.
+    silent_remote_member: float = 60
+    # A router leaves another router's worker alone for this long if their models differ.
+    refused_remote_member: float = 60
+
+    # A router exchanges its state with Redis this often, and a fifth as often while that fails.
+    redis_sync_interval: float = 0.1
+    # One such exchange may take this long.
+    redis_sync: float = 3
+    # What a router publishes in Redis expires after this long, unless the router renews it.
+    redis_expiry: float = 4
 
     # A router waits this long for another decode worker, which lets `up` restart a small one.
     spare_worker: float = 20
     # A gateway waits this long to resume a stream, which lets a lone router be restarted.
     spare_router: float = 15
+    # During that wait, a gateway pauses this long each time that it has tried every router.
+    router_retry_interval: float = 0.5
+    # A gateway gives a router this long to answer a call that is not a stream.
+    router_call: float = 15
+    # A router that takes longer than this to give its metrics is left out of them.
+    router_metrics: float = 3
     # An HTTP client that takes nothing from its stream for this long has vanished.
     unread_stream: float = 300
 

@@ -4,11 +4,9 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AsyncExitStack
 from typing import Any, TypeVar
 
-import uvicorn
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response
 from pydantic.json_schema import models_json_schema
@@ -30,6 +28,7 @@ from splitserve.gateway.openai.requests import (
     GenerationBody,
 )
 from splitserve.gateway.page import page
+from splitserve.gateway.server import HttpServer
 from splitserve.gateway.streaming import GenerationResponse
 from splitserve.gateway.upstream import Routers
 from splitserve.rpc.lifecycle import Supervisor
@@ -194,31 +193,16 @@ async def _read_body(request: Request) -> bytes:
     return bytes(body)
 
 
-class _Server(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # the command handles signals, the same way for every service
-
-
 async def run_gateway(config: GatewayConfig, supervisor: Supervisor) -> None:
-    host = config.host
-    security = config.security
-    warn_if_open(security, host, "--api-key")
-    socket = listen(host, config.port, "--port")
-    server = _Server(
-        uvicorn.Config(
-            make_app(Routers(config.routers, security, config.timeouts), security),
-            ssl_certfile=security.ssl_certfile,
-            ssl_keyfile=security.ssl_keyfile,
-            log_config=None,
-            access_log=False,
-            lifespan="off",
-            ws="none",
-            timeout_graceful_shutdown=round(config.timeouts.drain),
-        )
-    )
-    supervisor.on_terminate(lambda: setattr(server, "should_exit", True))
-    address = join_address(local_name(host), socket.getsockname()[1])
-    supervisor.ready(f"{'https' if security.ssl_certfile else 'http'}://{address}", "gateway")
-    await server.serve([socket])
-    supervisor.leave()
+    """Serves until the gateway has drained, or until it is cancelled."""
+    warn_if_open(config.security, config.host, "--api-key")
+    async with AsyncExitStack() as stack:
+        listener = stack.enter_context(listen(config.host, config.port, "--port"))
+        routers = Routers(config.routers, config.security, config.timeouts)
+        stack.push_async_callback(routers.close)
+        server = HttpServer(make_app(routers, config.security), config)
+        supervisor.on_terminate(server.drain)
+        scheme = "https" if config.security.ssl_certfile else "http"
+        address = join_address(local_name(config.host), listener.getsockname()[1])
+        supervisor.ready(f"{scheme}://{address}", "gateway")
+        await server.serve_on(listener)

@@ -18,7 +18,6 @@ from splitserve.gateway.upstream import Routers
 from splitserve.rpc.idle_timeout import idle_timeout
 from splitserve.v1.router_pb2 import GenerateReply
 
-_UNREAD_SECONDS = 300  # a client that takes nothing for this long has vanished
 _as_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -75,7 +74,7 @@ class GenerationResponse(Response):
 
         headers = [*_STREAM_HEADERS, self._id_header]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        async with idle_timeout(_UNREAD_SECONDS) as unread:
+        async with idle_timeout(self._routers.timeouts.unread_stream) as unread:
             await write(self._writer.chunks(first))
             try:
                 async for reply in rest:

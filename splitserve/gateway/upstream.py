@@ -16,6 +16,7 @@ from splitserve.config import Security, Timeouts
 from splitserve.gateway.errors import ApiError
 from splitserve.rpc.calls import RETRIES_KEY, VERDICT_KEY, OpenCalls
 from splitserve.rpc.channels import is_serving, open_channel
+from splitserve.rpc.lifecycle import cancel_and_wait
 from splitserve.rpc.multiplex import Call, Caller
 from splitserve.telemetry.logs import log_request
 from splitserve.v1.router_pb2 import GenerateReply, GenerateRequest, Resume
@@ -23,10 +24,8 @@ from splitserve.v1.router_pb2_grpc import RouterStub
 
 log = logging.getLogger(__name__)
 
-RESUME_WAIT_SECONDS = 15  # long enough for a lone router to be restarted
 MOST_RESUMES = 5
 
-_ASK_SECONDS = 15
 _LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
 
@@ -35,6 +34,7 @@ class _Router:
         self.channel, self.metadata = open_channel(address, security, timeouts), security.metadata
         self.stub = RouterStub(self.channel)
         self.calls = OpenCalls()
+        self._timeouts = timeouts
         self._caller = Caller(self.channel, (*self.metadata, (RETRIES_KEY, "1")), GenerateReply)
         self._watching: asyncio.Task[None] | None = None
 
@@ -48,8 +48,14 @@ class _Router:
 
     async def _watch(self) -> None:
         while self.calls:
-            await asyncio.sleep(0.5)
-            self.calls.note_probe(await is_serving(self.channel) is not None)
+            await asyncio.sleep(self._timeouts.probe_interval)
+            self.calls.note_probe(await is_serving(self.channel, self._timeouts.probe) is not None)
+
+    async def close(self) -> None:
+        if self._watching:
+            await cancel_and_wait([self._watching])
+        await self._caller.close()
+        await self.channel.close(None)
 
 
 class Routers:
@@ -58,9 +64,17 @@ class Routers:
     def __init__(self, addresses: Sequence[str], security: Security, timeouts: Timeouts) -> None:
         self._routers = [_Router(address, security, timeouts) for address in addresses]
         self._outage_began: float | None = -math.inf  # none was ever reached
+        self.timeouts = timeouts
+
+    async def close(self) -> None:
+        for router in list(self._routers):
+            await router.close()
 
     async def any_serving(self) -> bool:
-        checks = [asyncio.create_task(is_serving(router.channel)) for router in self._routers]
+        checks = [
+            asyncio.create_task(is_serving(router.channel, self.timeouts.probe))
+            for router in self._routers
+        ]
         try:
             for check in asyncio.as_completed(checks):  # a frozen router must not delay the answer
                 if await check:
@@ -75,7 +89,7 @@ class Routers:
         refusal = None  # says more than the loss of another router
         for router in list(self._routers):
             try:
-                return await router.ask(method, request, _ASK_SECONDS)
+                return await router.ask(method, request, self.timeouts.router_call)
             except grpc.aio.AioRpcError as error:
                 failure = ApiError.from_rpc(error)
                 if error.code() in (*_LOST, grpc.StatusCode.DEADLINE_EXCEEDED):
@@ -86,7 +100,9 @@ class Routers:
 
     async def ask_all(self, method: str, request: Message) -> list[Any]:
         """The replies of those that answer soon."""
-        asking = (router.ask(method, request, 3) for router in self._routers)
+        asking = (
+            router.ask(method, request, self.timeouts.router_metrics) for router in self._routers
+        )
         replies = await asyncio.gather(*asking, return_exceptions=True)
         return [reply for reply in replies if not isinstance(reply, BaseException)]
 
@@ -121,14 +137,14 @@ class Routers:
             if is_fruitful:
                 sent.failovers += 1
                 request.resume.CopyFrom(sent)
-                untried, deadline = list(self._routers), now + RESUME_WAIT_SECONDS
+                untried, deadline = list(self._routers), now + self.timeouts.spare_router
             elif deadline is None and self._outage_began is not None:
-                deadline = self._outage_began + RESUME_WAIT_SECONDS
+                deadline = self._outage_began + self.timeouts.spare_router
             if sent.failovers > MOST_RESUMES or not (untried or now < (deadline or 0)):
                 log_request(log, request.request_id, outcome="failed", code="UNAVAILABLE")
                 raise failure
             if not untried:
-                await asyncio.sleep(0.5)
+                await asyncio.sleep(self.timeouts.router_retry_interval)
                 untried = list(self._routers)
 
     def _demote(self, router: _Router) -> None:

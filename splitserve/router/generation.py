@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Iterator
 
 import grpc
 
+from splitserve.config import Timeouts
 from splitserve.router.answer import Answer
 from splitserve.router.metrics import Metrics
 from splitserve.router.placement import Placement, Placer
@@ -25,7 +26,6 @@ from splitserve.v1.router_pb2 import GenerateReply, Usage
 # A request may itself be what kills its workers, so it is not offered to them all.
 MOST_LOSSES_WITHOUT_A_TOKEN = 3
 MOST_LOSSES = 10
-SPARE_WAIT_SECONDS = 20  # long enough for `up` to restart a small worker
 
 _REPORT_SECONDS = 0.3  # by way of another router and Redis
 _SEED_STEP = 0x9E3779B97F4A7C15  # so that answer 1 of seed 0 is not answer 0 of seed 1
@@ -41,6 +41,7 @@ class Generation:
         channels: ChannelPool,
         metrics: Metrics,
         send: Callable[[GenerateReply], Awaitable[None]],
+        timeouts: Timeouts,
     ) -> None:
         self._answers = [Answer(job, index) for index in range(job.answers)]
         self._unfinished = sum(not answer.is_finished for answer in self._answers)
@@ -56,6 +57,7 @@ class Generation:
         self._channels = channels
         self._metrics = metrics
         self._send = send
+        self._timeouts = timeouts
         self._home: Member | None = None  # the answers stay together, where the prompt is cached
         self._lost: set[str] = set()
         self._lost_since_a_token: set[str] = set()
@@ -108,7 +110,9 @@ class Generation:
 
     async def _place(self, answer: Answer, refusers: list[Member], is_retry: bool) -> Placement:
         job, made = self._job, len(answer.tokens)
-        deadline = time.monotonic() + (SPARE_WAIT_SECONDS if is_retry or job.is_resumed else 0)
+        deadline = time.monotonic() + (
+            self._timeouts.spare_worker if is_retry or job.is_resumed else 0
+        )
         length, room = len(job.prompt) + made, max(1, job.least_room - made)
         while True:
             for shunned in self._shunned():

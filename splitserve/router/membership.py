@@ -1,23 +1,25 @@
 """Admits workers, probes their health, and learns the served model from the first of them.
 
-A worker is a member while it reports to this router. One that only other routers know of is a
-member while it answers probes, whatever Redis says.
+Each replica of a worker is one member. A direct member reports to this router, and is a member for
+as long as that call lasts. A remote member is known only through Redis, from other routers. It is
+a member while it answers probes, whatever Redis says.
 """
 
 import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Coroutine
-from dataclasses import dataclass
 from typing import Any
 
 import grpc
 
+from splitserve.config import RouterConfig
 from splitserve.errors import UserError
 from splitserve.router.request import Model
 from splitserve.router.status import describe_workers
 from splitserve.router.store import Member, ReplicaId, Store
 from splitserve.rpc.channels import ChannelPool
+from splitserve.rpc.lifecycle import cancel_and_wait
 from splitserve.rpc.signature import first_difference
 from splitserve.text.chat import ChatFormat
 from splitserve.text.files import TextFiles
@@ -29,56 +31,44 @@ from splitserve.v1.worker_pb2_grpc import WorkerStub
 
 log = logging.getLogger(__name__)
 
-PROBE_SECONDS = 0.5
-_PROBE_PATIENCE_SECONDS = 2
-_REMEMBER_SILENT_SECONDS = 60
-_REFUSAL_SECONDS = 60
-
-
-@dataclass(frozen=True)
-class ModelOverrides:
-    name: str | None = None
-    chat_template: str | None = None
-
 
 class Membership:
     def __init__(
         self,
         store: Store,
         channels: ChannelPool,
-        overrides: ModelOverrides,
-        awaited_workers: int,
+        config: RouterConfig,
         set_serving: Callable[[bool], Awaitable[None]],
     ) -> None:
+        """`config.routing.chat_template` must be a template's source, and not a file's name."""
         self.model: Model | None = None
         self.is_leaving = False
         self._store = store
         self._channels = channels
-        self._overrides = overrides
-        self._awaited_workers = awaited_workers
+        self._routing = config.routing
+        self._timeouts = config.timeouts
+        self._awaited_workers = config.wait_for_workers
         self._set_serving = set_serving
         self._is_serving = False
         self._admitting = asyncio.Lock()
-        self._strangers: set[ReplicaId] = set()
+        # These remote replicas are being probed, or were just now, and are not tried again yet.
+        self._remote_candidates: set[ReplicaId] = set()
         self._tasks: set[asyncio.Task[None]] = set()
 
     @property
     def max_model_len(self) -> int:
-        """0 while there is no decode worker."""
+        """The longest sequence that a decode worker takes, or 0 while there is none."""
         infos = (member.info for member in self._store.members.values())
         return max((info.max_model_len for info in infos if info.role == ROLE_DECODE), default=0)
 
     async def admit(self, member: Member, text: ModelText) -> None:
+        """Raises UserError for a worker that does not match those that are here."""
         info = member.info
         if not (info.worker_id and info.block_size):
             raise UserError("A worker's first report must describe it.")
         async with self._admitting:
-            if other := next(iter(self._store.members.values()), None):
-                if difference := first_difference(other.info.signature, info.signature):
-                    raise UserError(
-                        f"{info.worker_id} cannot join: it differs from {other.info.worker_id} in "
-                        f"{difference}. Start all workers with the same checkpoint and flags."
-                    )
+            if self._store.members:
+                self._check_signature(info)
             else:
                 self.model = await asyncio.to_thread(self._load_model, info, text)
             if member.is_direct or member.id not in self._store.members:
@@ -90,75 +80,95 @@ class Membership:
         self._store.leave(member)
         await self.update_health()
 
-    def meet(self, info: ReplicaInfo) -> None:
-        """Takes on a worker that another router has, if it answers."""
-        if (replica := ReplicaId(info.worker_id, info.replica)) not in self._strangers:
-            self._strangers.add(replica)
-            self._spawn(self._meet(replica, info))
+    def consider_remote(self, info: ReplicaInfo) -> None:
+        """Admits a replica that another router has, if it answers a probe."""
+        replica = ReplicaId(info.worker_id, info.replica)
+        if replica not in self._remote_candidates:
+            self._remote_candidates.add(replica)
+            self._spawn(self._admit_remote(replica, info))
 
     async def update_health(self) -> None:
         members = self._store.members.values()
         if self._awaited_workers:
             workers = describe_workers(member for member in members if member.is_direct)
-            if sum(worker.state == "ready" for worker in workers) >= self._awaited_workers:
-                self._awaited_workers = 0  # from now on, one decode worker is enough
+            ready_workers = [worker for worker in workers if worker.state == "ready"]
+            if len(ready_workers) >= self._awaited_workers:
+                # From now on, one decode worker is enough.
+                self._awaited_workers = 0
         can_decode = any(member.is_ready and member.info.role == ROLE_DECODE for member in members)
         self._is_serving = can_decode and not self._awaited_workers and not self.is_leaving
         await self._set_serving(self._is_serving)
 
-    async def _meet(self, replica: ReplicaId, info: ReplicaInfo) -> None:
-        pause = PROBE_SECONDS
+    async def close(self) -> None:
+        """Stops all probing."""
+        await cancel_and_wait(self._tasks)
+
+    def _check_signature(self, info: ReplicaInfo) -> None:
+        present = next(iter(self._store.members.values())).info
+        difference = first_difference(present.signature, info.signature)
+        if difference:
+            raise UserError(
+                f"{info.worker_id} cannot join: it differs from {present.worker_id} in "
+                f"{difference}. Start all workers with the same checkpoint and flags."
+            )
+
+    async def _admit_remote(self, replica: ReplicaId, info: ReplicaInfo) -> None:
+        pause = self._timeouts.probe_interval
         try:
-            if reply := await self._probe(info, wants_text=True):
+            reply = await self._probe(info, wants_text=True)
+            if reply is not None:
                 await self.admit(Member(info, reply.load, is_direct=False), reply.text)
         except UserError as error:
             log.warning("%s Give other models their own --redis-namespace.", error)
-            pause = _REFUSAL_SECONDS
+            pause = self._timeouts.refused_remote_member
         await asyncio.sleep(pause)
-        self._strangers.remove(replica)
+        self._remote_candidates.remove(replica)
 
     async def _watch(self, member: Member) -> None:
+        """Probes a member until it has left and its last call has ended."""
         heard_at = time.monotonic()
         while self._store.members.get(member.id) is member or member.calls:
-            await asyncio.sleep(PROBE_SECONDS)
+            await asyncio.sleep(self._timeouts.probe_interval)
             reply = await self._probe(member.info)
             member.is_healthy = reply is not None
-            member.calls.note_probe(reply is not None)
-            if reply:
-                heard_at = time.monotonic()
+            member.calls.note_probe(was_answered=reply is not None)
             if not member.is_direct:
-                is_recent = time.monotonic() - heard_at < _REMEMBER_SILENT_SECONDS
-                if reply:
+                if reply is not None:
+                    heard_at = time.monotonic()
                     member.load = reply.load
-                elif not (is_recent and self._store.is_vouched_for(member)):
+                elif self._is_gone(member, heard_at):
                     await self.remove(member)
             if member.is_ready != self._is_serving:
                 await self.update_health()
+
+    def _is_gone(self, silent_member: Member, heard_at: float) -> bool:
+        is_recent = time.monotonic() - heard_at < self._timeouts.silent_remote_member
+        return not (is_recent and self._store.is_vouched_for(silent_member))
 
     async def _probe(self, info: ReplicaInfo, wants_text: bool = False) -> ProbeReply | None:
         request = ProbeRequest(worker_id=info.worker_id, wants_text=wants_text)
         with self._channels.use(info.address) as channel:
             try:
                 return await WorkerStub(channel).Probe(
-                    request, timeout=_PROBE_PATIENCE_SECONDS, metadata=self._channels.metadata
+                    request, timeout=self._timeouts.probe, metadata=self._channels.metadata
                 )
             except grpc.aio.AioRpcError:
                 return None
 
     def _load_model(self, info: ReplicaInfo, text: ModelText) -> Model:
-        template = self._overrides.chat_template or text.chat_template
-        special, defaults = dict(text.special_tokens), dict(text.sampling_defaults)
-        files = TextFiles(
-            text.tokenizer_json, template, special, list(text.eos_token_ids), defaults
-        )
+        template = self._routing.chat_template or text.chat_template
+        special_tokens = dict(text.special_tokens)
+        defaults = dict(text.sampling_defaults)
+        eos_tokens = list(text.eos_token_ids)
+        files = TextFiles(text.tokenizer_json, template, special_tokens, eos_tokens, defaults)
         return Model(
-            self._overrides.name or info.model_name,
-            Tokenizer(files),
-            ChatFormat(ChatTemplate(template, special)),
-            info.vocab_size,
-            info.block_size,
-            defaults,
-            info.hash_lookahead,
+            name=self._routing.served_model_name or info.model_name,
+            tokenizer=Tokenizer(files),
+            chat=ChatFormat(ChatTemplate(template, special_tokens)),
+            vocab_size=info.vocab_size,
+            block_size=info.block_size,
+            defaults=defaults,
+            hash_lookahead=info.hash_lookahead,
         )
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:

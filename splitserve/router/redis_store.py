@@ -26,6 +26,7 @@ import redis.asyncio as redis
 from google.protobuf.message import DecodeError
 from redis.exceptions import RedisError
 
+from splitserve.config import Timeouts
 from splitserve.errors import UserError
 from splitserve.router.store import Booking, Member, MemoryStore, ReplicaId
 from splitserve.v1.registry_pb2 import JoinRequest, ReplicaInfo, ReplicaLoad
@@ -33,11 +34,7 @@ from splitserve.v1.registry_pb2 import JoinRequest, ReplicaInfo, ReplicaLoad
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-LEASE_MS = 4000
 
-_SYNC_SECONDS = 0.1
-_RENEW_SECONDS = 1
-_PATIENCE_SECONDS = 3
 _HITS_MS = 30 * 24 * 3600 * 1000
 _LEAST_COMPACTED_BYTES = 1 << 16
 
@@ -78,9 +75,11 @@ def _name(replica: ReplicaId) -> str:
 
 
 class RedisStore(MemoryStore):
-    def __init__(self, url: str, namespace: str) -> None:
+    def __init__(self, url: str, namespace: str, timeouts: Timeouts) -> None:
         super().__init__()
-        self.on_stranger: Callable[[ReplicaInfo], None] = lambda info: None
+        self._timeouts = timeouts
+        self._expiry_ms = round(1000 * timeouts.redis_expiry)
+        self.on_remote_member: Callable[[ReplicaInfo], None] = lambda info: None
         try:
             self._redis = redis.Redis.from_url(url)
         except ValueError as error:
@@ -123,7 +122,7 @@ class RedisStore(MemoryStore):
         was_reachable = True
         while True:
             try:
-                async with asyncio.timeout(_PATIENCE_SECONDS):
+                async with asyncio.timeout(self._timeouts.redis_sync):
                     if not was_reachable:  # before making snapshots that nobody would get
                         await self._redis.ping()
                     await self.sync()
@@ -133,12 +132,12 @@ class RedisStore(MemoryStore):
                     log.warning("Redis is not usable (%s). Routing goes on from memory.", reason)
                 was_reachable = False
                 self._forget_the_shared_state()
-                await asyncio.sleep(5 * _SYNC_SECONDS)
+                await asyncio.sleep(5 * self._timeouts.redis_sync_interval)
             else:
                 if not was_reachable:
                     log.info("Redis is usable again.")
                 was_reachable = True
-                await asyncio.sleep(_SYNC_SECONDS)
+                await asyncio.sleep(self._timeouts.redis_sync_interval)
 
     async def sync(self) -> None:
         await self._read(*await self._write())
@@ -164,8 +163,8 @@ class RedisStore(MemoryStore):
         for name in departed:
             batch.delete(f"{key}member:{name}", f"{key}index:{name}")
         booked = {_name(m.id): m.booked_here for m in self.members.values() if any(m.booked_here)}
-        batch.set(f"{key}router:{self._id}", json.dumps(booked), px=LEASE_MS)
-        batch.sadd(f"{key}routers", self._id).pexpire(f"{key}routers", LEASE_MS)
+        batch.set(f"{key}router:{self._id}", json.dumps(booked), px=self._expiry_ms)
+        batch.sadd(f"{key}routers", self._id).pexpire(f"{key}routers", self._expiry_ms)
         sent = list(self._unsent_hits)
         batch.hincrby(f"{key}hits", "prompt_tokens", sent[0])
         batch.hincrby(f"{key}hits", "hit_tokens", sent[1]).pexpire(f"{key}hits", _HITS_MS)
@@ -185,7 +184,11 @@ class RedisStore(MemoryStore):
             if member.is_direct:
                 log.position, log.unsent = 0, {}
             return False
-        if log.position and not log.unsent and now - log.renewed_at < _RENEW_SECONDS:
+        if (
+            log.position
+            and not log.unsent
+            and now - log.renewed_at < self._timeouts.redis_expiry / 4
+        ):
             return False
         position, info = log.position if log.bytes_left > 0 else 0, b""
         if position:
@@ -201,7 +204,9 @@ class RedisStore(MemoryStore):
         # From here on, changes are kept for the next report.
         log.position, log.unsent, log.renewed_at = position or 1, {}, now
         keys = [f"{self._prefix}{kind}" for kind in (f"member:{name}", f"index:{name}", "members")]
-        batch.eval(_PUBLISH, 3, *keys, name, self._id, log.epoch, position, info, report, LEASE_MS)
+        batch.eval(
+            _PUBLISH, 3, *keys, name, self._id, log.epoch, position, info, report, self._expiry_ms
+        )
         return True
 
     async def _read(self, names: list[str], routers: list[str]) -> None:
@@ -228,7 +233,7 @@ class RedisStore(MemoryStore):
             rows = [booked[name] for booked in others if name in booked]
             member.booked_elsewhere = Booking(*map(sum, zip(*rows, strict=True)))
         for name in records.keys() - known.keys():
-            self.on_stranger(ReplicaInfo.FromString(records[name][2]))
+            self.on_remote_member(ReplicaInfo.FromString(records[name][2]))
         for kind, listed, alive in [("members", names, records), ("routers", routers, bookings)]:
             if expired := set(listed) - alive.keys():
                 await self._redis.srem(f"{key}{kind}", *expired)

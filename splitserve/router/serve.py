@@ -1,22 +1,28 @@
-"""Puts a router together, and runs it until it is told to leave."""
+"""Puts a router together and runs it.
+
+A router listens at once, and reports healthy when a decode worker has joined. When it is told to
+leave it turns new requests away, finishes those that it has, and returns.
+"""
 
 import asyncio
 import socket
 import time
+from contextlib import AsyncExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import prometheus_client
 
-from splitserve.config import RouterConfig
+from splitserve.config import RouterConfig, RoutingConfig, Timeouts
 from splitserve.errors import UserError
-from splitserve.router.membership import Membership, ModelOverrides
+from splitserve.router.membership import Membership
 from splitserve.router.placement import Placer
 from splitserve.router.redis_store import RedisStore
 from splitserve.router.registry import Registry
-from splitserve.router.service import RequestLimits, RouterService
+from splitserve.router.service import RouterService
 from splitserve.router.store import MemoryStore
 from splitserve.rpc.channels import ChannelPool
-from splitserve.rpc.lifecycle import Supervisor, run_together
+from splitserve.rpc.lifecycle import Supervisor, run_until_first
 from splitserve.rpc.multiplex import MultiplexService
 from splitserve.rpc.network import is_loopback, join_address, local_name
 from splitserve.rpc.security import warn_if_open
@@ -28,70 +34,93 @@ from splitserve.v1.registry_pb2_grpc import add_RegistryServicer_to_server
 from splitserve.v1.router_pb2 import GenerateRequest
 from splitserve.v1.router_pb2_grpc import add_RouterServicer_to_server
 
+_DRAIN_POLL_SECONDS = 0.05
+# A drained router stays this long, so that its last replies leave.
+_FLUSH_SECONDS = 0.1
+
 
 async def run_router(config: RouterConfig, supervisor: Supervisor) -> None:
-    routing = config.routing
-    overrides = ModelOverrides(routing.served_model_name, _template(routing.chat_template))
-    limits = RequestLimits(routing.max_queued_requests, routing.stall_timeout)
+    """Serves until the router has drained, or until it is cancelled."""
+    routing = _with_template_source(config.routing)
+    timeouts = config.timeouts
+    _check_keys(config)
+    prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+
+    async with AsyncExitStack() as stack:
+        channels = ChannelPool(config.security, timeouts)
+        stack.push_async_callback(channels.close)
+        store = MemoryStore()
+        if routing.redis:
+            store = RedisStore(routing.redis, routing.redis_namespace, timeouts)
+            stack.push_async_callback(store.close)
+
+        services = ["Router", "Registry"]
+        server = Server(config.host, config.grpc_port, services, config.security, timeouts)
+        membership = Membership(
+            store, channels, replace(config, routing=routing), server.set_serving
+        )
+        stack.push_async_callback(membership.close)
+        # The server stops first, so that callers see a lost router and not one that lost its
+        # workers, and resume elsewhere.
+        stack.push_async_callback(server.stop)
+        summary = _listen_on_inner_port(server, config.inner_port) or "router"
+        warn_if_open(config.security, config.host, "--api-key", "--secret")
+
+        placer = Placer(store, routing.routing_policy)
+        name = f"{socket.gethostname()}:{server.port}"
+        service = RouterService(membership, placer, channels, config, name)
+        add_RegistryServicer_to_server(Registry(store, membership), server.grpc)
+        add_RouterServicer_to_server(service, server.grpc)
+        multiplexed = MultiplexService(service.Generate, GenerateRequest)
+        add_MultiplexServicer_to_server(multiplexed, server.grpc)
+        await server.set_serving(False)
+        await server.grpc.start()
+
+        told_to_leave = asyncio.Event()
+        supervisor.on_terminate(told_to_leave.set)
+        supervisor.ready(join_address(local_name(config.host), server.port), summary)
+        routines = [_drain_when_told(told_to_leave, membership, service, timeouts)]
+        if isinstance(store, RedisStore):
+            store.on_remote_member = membership.consider_remote
+            routines.append(store.run())
+        await run_until_first(*routines)
+
+
+def _with_template_source(routing: RoutingConfig) -> RoutingConfig:
+    """Replaces a --chat-template that names a file with what the file holds."""
+    given = routing.chat_template
+    if given is None:
+        return routing
+    source = given if "{" in given else read_text(Path(given).expanduser())
+    # A syntax error should stop the start, and not the first request.
+    ChatTemplate(source, {})
+    return replace(routing, chat_template=source)
+
+
+def _check_keys(config: RouterConfig) -> None:
     if config.security.api_key and not (config.security.secret or is_loopback(config.host)):
         raise UserError(
             "Beyond loopback, --api-key needs --secret too, or anyone could join as a worker and "
             "be sent the prompts. Give every service the same one."
         )
-    prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
-    server = Server(
-        config.host, config.grpc_port, ["Router", "Registry"], config.security, config.timeouts
-    )
-    inner = None
-    if config.inner_port is not None:
-        inner = server.grpc.add_insecure_port(f"127.0.0.1:{config.inner_port}")
-    warn_if_open(config.security, config.host, "--api-key", "--secret")
-    shared = (
-        RedisStore(config.routing.redis, config.routing.redis_namespace)
-        if config.routing.redis
-        else None
-    )
-    store, channels = shared or MemoryStore(), ChannelPool(config.security, config.timeouts)
-    membership = Membership(store, channels, overrides, config.wait_for_workers, server.set_serving)
-    placer, name = (
-        Placer(store, config.routing.routing_policy),
-        f"{socket.gethostname()}:{server.port}",
-    )
-    service = RouterService(membership, placer, channels, limits, name)
-    add_RegistryServicer_to_server(Registry(store, membership), server.grpc)
-    add_RouterServicer_to_server(service, server.grpc)
-    add_MultiplexServicer_to_server(
-        MultiplexService(service.Generate, GenerateRequest), server.grpc
-    )
-    await server.set_serving(False)
-    await server.grpc.start()
-    supervisor.ready(
-        join_address(local_name(config.host), server.port),
-        f"127.0.0.1:{inner}" if inner else "router",
-    )
-
-    async def leave_when_told() -> None:
-        told = asyncio.Event()
-        supervisor.on_terminate(told.set)
-        await told.wait()
-        membership.is_leaving = True
-        await membership.update_health()
-        deadline = (
-            time.monotonic() + config.timeouts.drain
-        )  # then gateways resume the rest elsewhere
-        while service.counts["running"] and time.monotonic() < deadline:
-            await asyncio.sleep(0.05)
-        await asyncio.sleep(0.1)  # for the last replies to leave
-        supervisor.leave()
-
-    if shared:
-        shared.on_stranger = membership.meet
-    await run_together(leave_when_told(), *([shared.run()] if shared else []))
 
 
-def _template(given: str | None) -> str | None:
-    if given is None:
+def _listen_on_inner_port(server: Server, port: int | None) -> str | None:
+    """Returns the inner address, which the launcher reads from the router's summary."""
+    if port is None:
         return None
-    source = given if "{" in given else read_text(Path(given).expanduser())
-    ChatTemplate(source, {})  # a syntax error should stop the start, not the first request
-    return source
+    bound_port = server.grpc.add_insecure_port(f"127.0.0.1:{port}")
+    return f"127.0.0.1:{bound_port}"
+
+
+async def _drain_when_told(
+    told_to_leave: asyncio.Event, membership: Membership, service: RouterService, timeouts: Timeouts
+) -> None:
+    """Gateways resume through another router whatever still runs when this returns."""
+    await told_to_leave.wait()
+    membership.is_leaving = True
+    await membership.update_health()
+    deadline = time.monotonic() + timeouts.drain
+    while service.counts["running"] and time.monotonic() < deadline:
+        await asyncio.sleep(_DRAIN_POLL_SECONDS)
+    await asyncio.sleep(_FLUSH_SECONDS)

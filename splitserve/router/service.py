@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 import grpc
 
+from splitserve.config import RouterConfig
 from splitserve.errors import InvalidRequestError
 from splitserve.router.chat import read_tools
 from splitserve.router.generation import Generation
@@ -48,12 +49,6 @@ Context = grpc.aio.ServicerContext[Any, Any]
 Reply = TypeVar("Reply")
 
 
-@dataclass(frozen=True)
-class RequestLimits:
-    max_queued: int
-    stall_seconds: float
-
-
 @dataclass(eq=False)
 class _Call:
     request: GenerateRequest
@@ -67,7 +62,7 @@ class RouterService(RouterServicer):
         membership: Membership,
         placer: Placer,
         channels: ChannelPool,
-        limits: RequestLimits,
+        config: RouterConfig,
         name: str,
     ) -> None:
         self.counts: Counter[str] = Counter()
@@ -75,7 +70,8 @@ class RouterService(RouterServicer):
         self._placer = placer
         self._store = placer.store
         self._channels = channels
-        self._limits = limits
+        self._limits = config.routing
+        self._timeouts = config.timeouts
         self._queued: set[_Call] = set()  # those that have no token yet
         self._metrics = Metrics(name, self._status)
 
@@ -184,7 +180,7 @@ class RouterService(RouterServicer):
         limits = self._limits
         if self._membership.is_leaving:
             raise TurnedAwayError("This router is shutting down.")
-        if len(self._queued) >= limits.max_queued and not call.request.HasField("resume"):
+        if len(self._queued) >= limits.max_queued_requests and not call.request.HasField("resume"):
             raise CallError(
                 _Code.RESOURCE_EXHAUSTED,
                 f"{len(self._queued)} requests are waiting, which is --max-queued-requests. "
@@ -192,7 +188,7 @@ class RouterService(RouterServicer):
             )
         self._queued.add(call)
         # One deadline covers a worker that makes no token and a client that takes none.
-        async with idle_timeout(limits.stall_seconds) as stall:
+        async with idle_timeout(limits.stall_timeout) as stall:
 
             async def pass_on(reply: GenerateReply) -> None:
                 if call in self._queued and not call.request.HasField("resume"):
@@ -202,7 +198,15 @@ class RouterService(RouterServicer):
                 await send(context, reply)
 
             job = await self._prepare(call.request)
-            begin = partial(Generation, job, self._placer, self._channels, self._metrics, pass_on)
+            begin = partial(
+                Generation,
+                job,
+                self._placer,
+                self._channels,
+                self._metrics,
+                pass_on,
+                self._timeouts,
+            )
             # Resuming turns all the earlier tokens into text again.
             call.generation = await asyncio.to_thread(begin) if job.is_resumed else begin()
             await call.generation.run()
@@ -231,7 +235,7 @@ class RouterService(RouterServicer):
             case InvalidRequestError():
                 return CallError(_Code.INVALID_ARGUMENT, str(error))
             case TimeoutError():
-                waited = f"{self._limits.stall_seconds:g} s (--stall-timeout)"
+                waited = f"{self._limits.stall_timeout:g} s (--stall-timeout)"
                 return CallError(_Code.DEADLINE_EXCEEDED, f"No token passed for {waited}.")
         log.error("A request failed unexpectedly.", exc_info=error)
         return CallError(_Code.INTERNAL, "The router failed; its log has the cause.")

@@ -12,6 +12,7 @@ from google.protobuf.message import Message
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from splitserve.config import Security, Timeouts
+from splitserve.rpc.lifecycle import cancel_and_wait
 from splitserve.rpc.multiplex import Call, Caller, Reply
 
 _OPTIONS: list[tuple[str, Any]] = [
@@ -41,7 +42,9 @@ def channel_options(timeouts: Timeouts) -> list[tuple[str, Any]]:
         ("grpc.enable_http_proxy", 0),
         ("grpc.min_reconnect_backoff_ms", 3000),  # despite its name, the time allowed to connect
         ("grpc.initial_reconnect_backoff_ms", 100),
-        ("grpc.max_reconnect_backoff_ms", 1000),
+        ("grpc.max_reconnect_backoff_ms", max(100, round(1000 * timeouts.reconnect))),
+        # Otherwise the services of one process would share their connections to a peer.
+        ("grpc.use_local_subchannel_pool", 1),
     ]
 
 
@@ -66,6 +69,7 @@ class ChannelPool:
         self._callers: dict[str, Caller[Any]] = {}
         self._users: Counter[str] = Counter()
         self._timers: dict[str, asyncio.Task[None]] = {}
+        self._is_closed = False
 
     @contextmanager
     def use(self, address: str) -> Iterator[grpc.aio.Channel]:
@@ -78,7 +82,7 @@ class ChannelPool:
             yield self._channels[address]
         finally:
             self._users[address] -= 1
-            if not self._users[address]:
+            if not self._users[address] and not self._is_closed:
                 self._timers[address] = asyncio.create_task(self._close_later(address))
 
     @contextmanager
@@ -90,8 +94,10 @@ class ChannelPool:
             yield self._callers[address].call(request)
 
     async def close(self) -> None:
-        for timer in self._timers.values():
-            timer.cancel()
+        self._is_closed = True
+        await cancel_and_wait(self._timers.values())
+        for caller in list(self._callers.values()):
+            await caller.close()
         for channel in list(self._channels.values()):
             await channel.close(None)
 

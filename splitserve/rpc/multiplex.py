@@ -15,6 +15,7 @@ from typing import Any, Generic, NoReturn, Self, TypeVar
 import grpc
 from google.protobuf.message import Message
 
+from splitserve.rpc.lifecycle import cancel_and_wait
 from splitserve.v1.multiplex_pb2 import Frame, Frames
 from splitserve.v1.multiplex_pb2_grpc import MultiplexServicer, MultiplexStub
 
@@ -146,6 +147,10 @@ class Caller(Generic[Reply]):
         self._stream.outbox.add(len(data), call=number, request=data)
         call = self._stream.calls[number] = Call(number, self._stream, self._kind)
         return call
+
+    async def close(self) -> None:
+        if self._stream:
+            await cancel_and_wait([self._stream.reading])
 
 
 class _AbortError(Exception):

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import grpc
 import pytest
 
+from splitserve.config import Timeouts
 from splitserve.router.generation import Generation
 from splitserve.router.metrics import Metrics
 from splitserve.router.placement import Placer
@@ -58,7 +59,12 @@ def run(checkpoints, replicas, dies, answers=1):
 
     channels = SimpleNamespace(call=lambda _, request, kind: contextlib.nullcontext(Call(request)))
     generation = Generation(
-        job, Placer(store, "cache-aware"), channels, Metrics("r", None), lambda _: asyncio.sleep(0)
+        job,
+        Placer(store, "cache-aware"),
+        channels,
+        Metrics("r", None),
+        lambda _: asyncio.sleep(0),
+        Timeouts(),
     )
     with contextlib.suppress(CallError):
         asyncio.run(generation.run())

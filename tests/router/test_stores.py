@@ -6,6 +6,7 @@ import random
 
 import pytest
 
+from splitserve.config import Timeouts
 from splitserve.router.redis_store import RedisStore
 from splitserve.router.store import Booking, Member, MemoryStore
 from splitserve.v1.registry_pb2 import ReplicaInfo, ReplicaLoad
@@ -29,9 +30,12 @@ class Routers:
         self.ours = self.theirs = MemoryStore()
         self.shared = []
         if url:
-            self.shared = [RedisStore(url, "test"), RedisStore(url, their_namespace)]
+            self.shared = [
+                RedisStore(url, "test", Timeouts()),
+                RedisStore(url, their_namespace, Timeouts()),
+            ]
             self.ours, self.theirs = self.shared
-            self.theirs.on_stranger = lambda info: self.theirs.join(Member(info, LOAD, False))
+            self.theirs.on_remote_member = lambda info: self.theirs.join(Member(info, LOAD, False))
 
     def join(self, name="w", store=None):
         (store or self.ours).join(member := Member(ReplicaInfo(worker_id=name), LOAD))

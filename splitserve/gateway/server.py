@@ -1,0 +1,64 @@
+"""The HTTP server, as one task of an event loop that it may share with other services."""
+
+import asyncio
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import uvicorn
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from splitserve.config import GatewayConfig
+from splitserve.rpc.lifecycle import cancel_and_wait
+
+
+class HttpServer(uvicorn.Server):
+    def __init__(self, app: ASGIApp, config: GatewayConfig) -> None:
+        settings = uvicorn.Config(
+            partial(_end_quietly_if_cancelled, app),
+            interface="asgi3",
+            ssl_certfile=config.security.ssl_certfile,
+            ssl_keyfile=config.security.ssl_keyfile,
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            # Uvicorn declares whole seconds, and works with any number.
+            timeout_graceful_shutdown=config.timeouts.drain,  # type: ignore[arg-type]
+        )
+        super().__init__(settings)
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Leaves signals to the supervisor, which handles them the same way for every service."""
+        yield
+
+    def drain(self) -> None:
+        """Takes no more connections, and ends `serve_on` when the open requests have finished."""
+        self.should_exit = True
+
+    async def serve_on(self, listener: socket.socket) -> None:
+        """However this ends, no connection or request of the server's outlives it."""
+        try:
+            await self.serve([listener])
+        finally:
+            for server in getattr(self, "servers", ()):
+                server.close()
+            for connection in list(self.server_state.connections):
+                connection.transport.abort()
+            await cancel_and_wait(self.server_state.tasks)
+
+
+async def _end_quietly_if_cancelled(
+    app: ASGIApp, scope: Scope, receive: Receive, send: Send
+) -> None:
+    """Uvicorn logs a traceback for any request that ends unanswered before its connection does."""
+    try:
+        await app(scope, receive, send)
+    except asyncio.CancelledError:
+        task = asyncio.current_task()
+        if not (task and task.cancelling()):
+            raise
+        while (await receive())["type"] != "http.disconnect":
+            pass
