@@ -1,7 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# These files record that the environment has what running needs, and what the tests need too.
+RUNNABLE := $(VENV)/.runnable
 INSTALLED := $(VENV)/.installed
+INSTALL_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard splitserve/kernels/cpu/csrc/*)
 PROTOS := $(wildcard proto/splitserve/v1/*.proto)
 FAMILY_TESTS := tests/end_to_end/test_family_handoffs.py tests/end_to_end/test_drafting.py
 PROTOC = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto $(PROTOS) \
@@ -12,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-full chaos family-check compile-check gpu-check lint format proto install
 
-run: $(INSTALLED)
+run: $(RUNNABLE)
 	@exec $(BIN)/splitserve up $(ARGS)
 
 test: $(INSTALLED)
@@ -26,7 +29,7 @@ chaos: $(INSTALLED)
 		$(addprefix --ignore=,$(FAMILY_TESTS)) $(ARGS)
 
 family-check: $(INSTALLED)
-	$(BIN)/python -m pytest -m "slow or not slow" --timeout=1200 $(FAMILY_TESTS) $(ARGS)
+	$(BIN)/python -m pytest -m "" --timeout=1200 $(FAMILY_TESTS) $(ARGS)
 
 compile-check: $(INSTALLED)
 	$(BIN)/python -m pytest -m slow --timeout=1200 --capture=no tests/kernels $(ARGS)
@@ -34,7 +37,7 @@ compile-check: $(INSTALLED)
 # It installs nothing, and uses the environment that `make` set up only if there is one.
 gpu-check: CHECK_PYTHON ?= $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
 gpu-check:
-	@$(CHECK_PYTHON) -m pytest tests/gpu --confcutdir=tests/gpu -q --tb=short $(ARGS); tests=$$?; \
+	@$(CHECK_PYTHON) -m pytest tests/gpu --confcutdir=tests/gpu -m "" -q --tb=short $(ARGS); tests=$$?; \
 		$(CHECK_PYTHON) -m splitserve.bench.gpu && exit $$tests
 
 lint: $(INSTALLED)
@@ -54,10 +57,22 @@ proto: $(INSTALLED)
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard splitserve/kernels/cpu/csrc/*)
+# pip would byte-compile every module, one at a time. Python compiles the few that running imports.
+define pip_install
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo "splitserve needs Python 3.11 or newer: name one with PYTHON=..."; exit 1; }
-	@echo "Installing splitserve into $(VENV). The first time takes a few minutes."
+	@echo "Installing splitserve into $(VENV). The first time takes a minute or two."
 	@test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	@$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '$(1)'
+endef
+
+$(RUNNABLE): $(INSTALL_INPUTS)
+	$(call pip_install,.)
 	@touch $@
+
+# Tests start hundreds of processes, so here all is compiled ahead. As under pip, a package's file
+# that is not valid for this Python is passed over.
+$(INSTALLED): $(INSTALL_INPUTS)
+	$(call pip_install,.[dev])
+	@$(BIN)/python -W ignore -m compileall -qq -j 0 $(VENV)/lib || true
+	@touch $(RUNNABLE) $@

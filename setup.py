@@ -1,5 +1,6 @@
 """Builds the native CPU kernels once per instruction set. The rest is in pyproject.toml."""
 
+import copy
 import platform
 from pathlib import Path
 
@@ -19,20 +20,22 @@ if platform.machine() == "x86_64":
     ]
 
 
-class BuildApart(build_ext):
-    """Keeps each library's objects in a folder of its own, as they share source files."""
+class BuildInParallel(build_ext):
+    """Builds the libraries at the same time, each in a folder of its own, as they share sources."""
+
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        self.parallel = len(INSTRUCTION_SETS)
 
     def build_extension(self, ext: Extension) -> None:
-        shared = self.build_temp
-        self.build_temp = str(Path(shared) / ext.name)
-        try:
-            super().build_extension(ext)
-        finally:
-            self.build_temp = shared
+        # Each build runs on a thread, so each gets its own copy of this command's settings.
+        command = copy.copy(self)
+        command.build_temp = str(Path(self.build_temp) / ext.name)
+        build_ext.build_extension(command, ext)
 
 
 setup(
-    cmdclass={"build_ext": BuildApart},
+    cmdclass={"build_ext": BuildInParallel},
     ext_modules=[
         Extension(
             f"splitserve.kernels.cpu._{name}",
@@ -41,7 +44,8 @@ setup(
             extra_compile_args=FLAGS + flags,
             extra_link_args=["-pthread"],
             libraries=["m"],
-            optional=True,  # without a compiler the plain-torch backend serves
+            # Without a compiler, the install goes on and the plain-torch backend serves.
+            optional=True,
         )
         for name, flags in INSTRUCTION_SETS.items()
     ],
