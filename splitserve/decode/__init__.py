@@ -1,1 +1,1 @@
-"""The decode service."""
+"""The decode service, which generates tokens, and guided decoding."""

@@ -28,14 +28,15 @@ class TransportChoice:
             return TcpTransport(name, pool, host, advertised_host)
         try:
             return UcxTransport(name, pool, self.ucx_devices)
-        except Exception as error:  # NIXL's errors share no base of their own
+        except Exception as error:
+            # NIXL's errors share no base class of their own.
             raise UserError(
                 f"UCX did not start ({error}). Check --ucx-devices, or use --transport tcp."
             ) from None
 
 
 def choose_transport(wanted: str, host: str, ucx_devices: str | None) -> TransportChoice:
-    """Quick, so that a transport that cannot work is refused before weights are loaded."""
+    """Opens nothing, so that a transport that cannot work is refused before weights are loaded."""
     if wanted == "tcp":
         return TransportChoice("tcp")
     if nixl_package() is None:
@@ -47,6 +48,11 @@ def choose_transport(wanted: str, host: str, ucx_devices: str | None) -> Transpo
             )
         log.warning("NIXL is not installed, so cache blocks travel over plain sockets, not UCX.")
         return TransportChoice("tcp")
+    return TransportChoice("ucx", _ucx_devices(wanted, host, ucx_devices))
+
+
+def _ucx_devices(wanted: str, host: str, given: str | None) -> str | None:
+    """Checks --ucx-devices, or supplies its default. None lets UCX use every device."""
     rdma = rdma_ports()
     if wanted == "rdma" and not rdma:
         raise UserError(
@@ -54,12 +60,14 @@ def choose_transport(wanted: str, host: str, ucx_devices: str | None) -> Transpo
             "in a container, pass /dev/infiniband in; or use --transport ucx."
         )
     known = [*rdma, *(name for _, name in socket.if_nameindex())]
-    if unknown := [name for name in (ucx_devices or "").split(",") if name and name not in known]:
-        raise UserError(f"--ucx-devices: {unknown[0]} is not one of {', '.join(known)}.")
-    devices = ucx_devices or os.environ.get("UCX_NET_DEVICES")
-    if not devices and is_loopback(host):  # left alone, UCX listens on every interface
-        devices = ",".join(["lo", *(rdma if wanted == "rdma" else [])])
-    return TransportChoice("ucx", devices)
+    for name in (given or "").split(","):
+        if name and name not in known:
+            raise UserError(f"--ucx-devices: {name} is not one of {', '.join(known)}.")
+    devices = given or os.environ.get("UCX_NET_DEVICES")
+    if devices or not is_loopback(host):
+        return devices
+    # Left alone, UCX would listen on every interface of a worker that was bound to loopback.
+    return ",".join(["lo", *rdma]) if wanted == "rdma" else "lo"
 
 
 def rdma_ports() -> list[str]:

@@ -8,27 +8,36 @@ from splitserve.kvtransfer.transport import Spans, TransferError
 
 
 def plan_reads(
-    held: Sequence[range], wanted: range, theirs: Sequence[int], ours: Sequence[int], turn: int
+    held: Sequence[range],
+    wanted: range,
+    theirs: Sequence[int],
+    ours: Sequence[int],
+    first_copy: int,
 ) -> dict[int, Spans]:
-    """What one rank reads from each source, by its index.
+    """Returns what one rank reads from each source, by the source's index.
 
-    `held` is the piece of a block that each source has, and `wanted` the reader's. Block theirs[i]
-    goes to ours[i]. Sources with the same piece take blocks in turn, starting from `turn`.
+    `held` is the piece of a block that each source has, and `wanted` is the reader's piece. Block
+    `theirs[i]` goes to `ours[i]`. Sources that have the same piece serve the blocks in turn,
+    starting with copy number `first_copy`.
     """
-    copies: dict[range, list[int]] = {}
+    copies_of: dict[range, list[int]] = {}
     for source, piece in enumerate(held):
-        copies.setdefault(piece, []).append(source)
-    blocks = np.array([theirs, ours], np.int64)
-    reads, covered = {}, wanted.start
-    for piece, sources in sorted(copies.items(), key=lambda item: item[0].start):
+        copies_of.setdefault(piece, []).append(source)
+    their_blocks, our_blocks = np.array([theirs, ours], np.int64)
+
+    reads = {}
+    covered = wanted.start
+    for piece in sorted(copies_of, key=lambda piece: piece.start):
         end = min(piece.stop, wanted.stop)
         if not piece.start <= covered < end:
             continue
-        remote = blocks[0] * len(piece) + covered - piece.start
-        local = blocks[1] * len(wanted) + covered - wanted.start
+        remote = their_blocks * len(piece) + covered - piece.start
+        local = our_blocks * len(wanted) + covered - wanted.start
         spans = np.stack([remote, local, np.full_like(local, end - covered)], axis=1)
-        for first in range(min(len(sources), len(spans))):
-            reads[sources[(first + turn) % len(sources)]] = spans[first :: len(sources)]
+        copies = copies_of[piece]
+        for block in range(min(len(copies), len(spans))):
+            source = copies[(block + first_copy) % len(copies)]
+            reads[source] = spans[block :: len(copies)]
         covered = end
     if covered != wanted.stop:
         raise TransferError("the prefill ranks do not hold all the layers")

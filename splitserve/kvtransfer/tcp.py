@@ -20,7 +20,9 @@ SILENCE_SECONDS = 10
 _READERS = 4
 _STAGED_BYTES = 4 << 20
 _SECRET_BYTES = 16
-_HEADER = struct.Struct(f"<{_SECRET_BYTES}sI")  # then that many pairs of offset and length
+# A request is the secret and a count, followed by that many pairs of an offset and a length.
+_HEADER = struct.Struct(f"<{_SECRET_BYTES}sI")
+_PAIR_BYTES = 16
 _MAX_SPANS = 1 << 20
 
 
@@ -55,17 +57,19 @@ class StagedPool:
             self._copy(piece, staged)
 
     def _staging(self, piece: Tensor) -> Tensor:
-        if piece.is_cuda:  # or this thread would make itself a context on GPU 0
+        if piece.is_cuda:
+            # Otherwise this thread would make itself a context on GPU 0.
             torch.cuda.set_device(piece.device)
         return torch.empty(len(piece), dtype=torch.uint8, pin_memory=piece.is_cuda)
 
     def _copy(self, target: Tensor, source: Tensor) -> None:
         with torch.cuda.stream(self._stream):
-            target.copy_(source)  # returns once the bytes have landed
+            # This copy returns only once the bytes have landed.
+            target.copy_(source)
 
 
 class TcpTransport:
-    """One connection for each read: closing it is what stops the writes, and none goes stale."""
+    """Each read has its own connection. Closing that stops its writes, and none can go stale."""
 
     name = "tcp"
 
@@ -117,7 +121,8 @@ class TcpTransport:
             secret, count = _HEADER.unpack(_receive(connection, _HEADER.size))
             if not hmac.compare_digest(secret, self._secret) or count > _MAX_SPANS:
                 return
-            spans = np.frombuffer(_receive(connection, 16 * count), "<i8").reshape(-1, 2).tolist()
+            pairs = _receive(connection, _PAIR_BYTES * count)
+            spans = np.frombuffer(pairs, "<i8").reshape(-1, 2).tolist()
             if all(0 <= offset <= offset + length <= self._size for offset, length in spans):
                 for offset, length in spans:
                     self._pool.send(connection, offset, length)
@@ -131,6 +136,7 @@ def _receive(connection: socket.socket, size: int) -> bytearray:
 
 def _receive_into(connection: socket.socket, view: memoryview) -> None:
     while view:
-        if not (count := connection.recv_into(view)):
+        count = connection.recv_into(view)
+        if not count:
             raise ConnectionError("the peer closed the connection")
         view = view[count:]

@@ -7,7 +7,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-Spans = NDArray[np.int64]  # [n, 3]: offset in the peer's pool, offset in ours, bytes
+# Each row of spans is an offset in the peer's pool, an offset in ours, and a number of bytes.
+Spans = NDArray[np.int64]
 
 
 class TransferError(Exception):
@@ -16,6 +17,8 @@ class TransferError(Exception):
 
 @dataclass(frozen=True)
 class Peer:
+    """Another rank's pool, as its transport describes it."""
+
     name: str
     endpoint: bytes
 
@@ -23,7 +26,7 @@ class Peer:
 class Transport(Protocol):
     @property
     def name(self) -> str:
-        """The kind, and after a slash what carried the latest read, if there is a choice."""
+        """The kind of transport, and after a slash the lane of the latest read, as in ucx/tcp."""
 
     @property
     def peer(self) -> Peer:
@@ -36,7 +39,7 @@ class Transport(Protocol):
 
 
 def uncancellable_future() -> Future[Any]:
-    """Cancelling would claim that writes have stopped when they have not."""
+    """Makes a future for a read. Cancelling one would claim that its writes had stopped."""
     future: Future[Any] = Future()
     future.set_running_or_notify_cancel()
     return future

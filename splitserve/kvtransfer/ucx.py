@@ -20,13 +20,20 @@ from torch import Tensor
 from splitserve.kvtransfer.transport import Peer, Spans, TransferError, uncancellable_future
 from splitserve.kvtransfer.ucx_log import UcxLog
 
-_POOL = struct.Struct("<QQq")  # address, size, and GPU or -1, before NIXL's metadata in an endpoint
-_POLL_SECONDS = (50e-6, 5e-3)  # the first wait, and the longest that it backs off to
+# An endpoint is the pool's address, its size and its GPU or -1, followed by NIXL's metadata.
+_POOL = struct.Struct("<QQq")
+# Polling of a read backs off from the first wait to the longest.
+_FIRST_POLL_SECONDS = 50e-6
+_LONGEST_POLL_SECONDS = 5e-3
+_POLL_BACKOFF = 1.2
 _IDLE_PEER_SECONDS = 10
+_PROGRESS_DELAY_MICROSECONDS = 100_000
 _DEFAULTS = {
-    "UCX_TCP_TX_SEG_SIZE": "256k",  # these two double the speed over TCP
+    # Larger segments double the speed over TCP.
+    "UCX_TCP_TX_SEG_SIZE": "256k",
     "UCX_TCP_RX_SEG_SIZE": "256k",
-    "UCX_DEBUG_SIGNO": "0",  # or UCX takes SIGHUP for itself
+    # Without this, UCX takes SIGHUP for itself.
+    "UCX_DEBUG_SIGNO": "0",
 }
 
 
@@ -64,24 +71,28 @@ class UcxTransport:
 
     def __init__(self, name: str, pool: Tensor, devices: str | None) -> None:
         self._log = UcxLog.start()
-        defaults = {key: value for key, value in _DEFAULTS.items() if key not in os.environ}
-        chosen = {"UCX_NET_DEVICES": devices} if devices else {}
-        with _environment(defaults | chosen | self._log.settings):
+        settings = {key: value for key, value in _DEFAULTS.items() if key not in os.environ}
+        if devices:
+            settings["UCX_NET_DEVICES"] = devices
+        with _environment(settings | self._log.settings):
             # NIXL's public wrapper fixes the progress thread's delay at 0, which spins a core.
-            self._nixl = nixl = importlib.import_module(f"{nixl_package()}._bindings")
-            config = nixl.nixlAgentConfig()
-            config.useProgThread, config.pthrDelay = True, 100_000
+            self._nixl = importlib.import_module(f"{nixl_package()}._bindings")
+            config = self._nixl.nixlAgentConfig()
+            config.useProgThread = True
+            config.pthrDelay = _PROGRESS_DELAY_MICROSECONDS
             config.useListenThread = False
-            config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
-            self._agent = nixl.nixlAgent(name, config)
+            config.syncMode = self._nixl.NIXL_THREAD_SYNC_STRICT
+            self._agent = self._nixl.nixlAgent(name, config)
             self._backends = [self._agent.createBackend("UCX", {})]
         self._pool = pool
-        self._gpu = gpu = pool.get_device()
-        region = [(pool.data_ptr(), pool.nbytes, max(gpu, 0), "")]
-        self._agent.registerMem(nixl.nixlRegDList(self._segment(gpu), region), self._backends)
-        place = _POOL.pack(pool.data_ptr(), pool.nbytes, gpu)
-        self.peer = Peer(name, place + self._agent.getLocalMD())
-        self._connected: dict[str, float] = {}  # with the time of each peer's last use
+        self._gpu = pool.get_device()
+        region = (pool.data_ptr(), pool.nbytes, max(self._gpu, 0), "")
+        regions = self._nixl.nixlRegDList(self._segment(self._gpu), [region])
+        self._agent.registerMem(regions, self._backends)
+        location = _POOL.pack(pool.data_ptr(), pool.nbytes, self._gpu)
+        self.peer = Peer(name, location + self._agent.getLocalMD())
+        # This has the time at which each connected peer was last used.
+        self._connected: dict[str, float] = {}
         self._requests: queue.SimpleQueue[_Read | None] = queue.SimpleQueue()
         threading.Thread(target=self._run, name="ucx-read", daemon=True).start()
 
@@ -101,29 +112,35 @@ class UcxTransport:
         if self._pool.is_cuda:
             torch.cuda.set_device(self._gpu)
         pending: list[_Read] = []
-        wait = _POLL_SECONDS[0]
+        wait = _FIRST_POLL_SECONDS
         while True:
             try:
-                if (read := self._requests.get(timeout=wait if pending else None)) is None:
+                read = self._requests.get(timeout=wait if pending else None)
+                if read is None:
                     return
                 pending.append(read)
-                wait = _POLL_SECONDS[0]
+                wait = _FIRST_POLL_SECONDS
             except queue.Empty:
-                wait = min(wait * 1.2, _POLL_SECONDS[1])
+                wait = min(wait * _POLL_BACKOFF, _LONGEST_POLL_SECONDS)
             pending = [read for read in pending if not self._advance(read)]
 
     def _advance(self, read: _Read) -> bool:
-        """Releasing a handle does not stop its writes, so a read is kept until UCX ends it."""
+        """Posts or polls a read, and returns whether it has ended.
+
+        Releasing a handle does not stop its writes, so a read is kept until UCX ends it.
+        """
         failure = None
         try:
-            status = (
-                self._post(read) if read.handle is None else self._agent.getXferStatus(read.handle)
-            )
+            if read.handle is None:
+                status = self._post(read)
+            else:
+                status = self._agent.getXferStatus(read.handle)
             if status == self._nixl.NIXL_IN_PROG:
                 if read.peer.name in self._connected:
                     self._connected[read.peer.name] = time.monotonic()
                 return False
-        except Exception as error:  # NIXL's errors share no base of their own
+        except Exception as error:
+            # NIXL's errors share no base class of their own.
             failure = TransferError(f"reading from {read.peer.name} failed: {error}")
         self._log.catch_up()
         self._clean_up(read, disconnect=failure is not None)
@@ -160,7 +177,8 @@ class UcxTransport:
         return self._nixl.DRAM_SEG if gpu < 0 else self._nixl.VRAM_SEG
 
     def _clean_up(self, read: _Read, disconnect: bool) -> None:
-        with contextlib.suppress(Exception):  # NIXL may have dropped a lost peer by itself
+        # NIXL may have dropped a lost peer, and its handles, by itself.
+        with contextlib.suppress(Exception):
             if read.handle is not None:
                 self._agent.releaseXferReq(read.handle)
         if disconnect and read.handle is not None and read.peer.name in self._connected:

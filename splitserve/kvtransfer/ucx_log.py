@@ -13,7 +13,8 @@ from typing import Self
 log = logging.getLogger(__name__)
 
 _TABLE_LINE = re.compile(r"\] +[|+]")
-_LANE = re.compile(r"(\w+)/\S+")  # such as cma/memory, tcp/lo or rc_mlx5/mlx5_0:1
+# A lane looks like cma/memory, tcp/lo or rc_mlx5/mlx5_0:1.
+_LANE = re.compile(r"(\w+)/\S+")
 
 
 class UcxLog:
@@ -21,7 +22,8 @@ class UcxLog:
 
     def __init__(self, pipe: int | None) -> None:
         self.read_lane: str | None = None
-        self.settings: dict[str, str] = {}  # the environment that sends UCX's output here
+        # These variables send UCX's output here.
+        self.settings: dict[str, str] = {}
         self._pipe = pipe
         self._libc = ctypes.CDLL(None)
         self._lock = threading.Lock()
@@ -31,7 +33,7 @@ class UcxLog:
     @classmethod
     @functools.cache
     def start(cls) -> Self:
-        """One for the process, as UCX's log is. Someone who has set UCX_LOG_FILE keeps it."""
+        """UCX has one log in a process, so this is cached. A user's UCX_LOG_FILE is left alone."""
         if "UCX_LOG_FILE" in os.environ:
             return cls(None)
         reading, writing = os.pipe()
@@ -43,7 +45,8 @@ class UcxLog:
 
     def catch_up(self) -> None:
         if self._pipe is not None:
-            self._libc.fflush(None)  # UCX leaves its tables in C's buffer
+            # UCX leaves its tables in C's buffer.
+            self._libc.fflush(None)
             self._drain(self._pipe)
 
     def _drain(self, pipe: int) -> None:
@@ -58,7 +61,8 @@ class UcxLog:
             log.warning("%s", line)
         elif " by ucp_" in line or " cfg#" in line:
             self._in_read_table = "ucp_get" in line
-        elif self._in_read_table and "..inf" in line:  # the row for the largest reads
+        elif self._in_read_table and "..inf" in line:
+            # This is the row for the largest reads.
             lanes = _LANE.findall(line.rstrip("| ").rpartition("|")[2])
             self.read_lane = "+".join(dict.fromkeys(lanes)) or self.read_lane
 

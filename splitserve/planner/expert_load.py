@@ -9,7 +9,8 @@ from splitserve.errors import UserError, describe_invalid
 from splitserve.models.config import ModelConfig
 from splitserve.text.jsonfile import read_json_object
 
-Counts = dict[int, list[pydantic.NonNegativeInt]]  # by layer, then by expert
+# These are the tokens routed to each expert, by layer and then by expert.
+Counts = dict[int, list[pydantic.NonNegativeInt]]
 
 
 class ExpertLoad(pydantic.BaseModel):
@@ -19,18 +20,19 @@ class ExpertLoad(pydantic.BaseModel):
 
 
 def read_expert_load(path: Path, role: str, config: ModelConfig) -> Counts:
-    """The role's own counts, as prompts and answers differ; where it has none, the other's."""
+    """Prompts and answers load experts differently, so a role gets its own counts if any."""
     try:
         load = ExpertLoad.model_validate(read_json_object(path))
     except pydantic.ValidationError as error:
         raise UserError(
             f"{path} is not an expert-load file: {describe_invalid(error.errors())}."
         ) from None
-    own, other = (load.prefill, load.decode) if role == "prefill" else (load.decode, load.prefill)
-    for layer, row in [*own.items(), *other.items()]:
+    preferred = load.prefill if role == "prefill" else load.decode
+    fallback = load.decode if role == "prefill" else load.prefill
+    for layer, row in [*preferred.items(), *fallback.items()]:
         if layer not in config.expert_layers or len(row) != config.n_routed_experts:
             raise UserError(
                 f"{path} is for another model: this one's layer {layer} does not have "
                 f"{len(row)} experts."
             )
-    return other | {layer: row for layer, row in own.items() if any(row)}
+    return fallback | {layer: row for layer, row in preferred.items() if any(row)}

@@ -1,1 +1,1 @@
-"""The prefill service."""
+"""The prefill service, which computes prompts and lends their blocks."""

@@ -1,4 +1,4 @@
-"""Drafts, in this process."""
+"""Speculative decoding, in this process."""
 
 import pytest
 from hypothesis import given
@@ -54,19 +54,22 @@ class Engine:
 
 def test_drafts_are_transformers_cold_cached_and_after_a_fork_at_a_blocks_end(tmp_path):
     model, donor = with_mtp(tmp_path)
-    engine, prompt = Engine(model, 3), random_prompt(70, "mtp")
-    for own, hit in [(prompt, 0), (prompt, 64), ([*prompt[:48], 7, 8], 32)]:
-        (sequence,) = engine.run([own], [{}])
+    engine = Engine(model, 3)
+    prompt = random_prompt(70, "mtp")
+    for tokens, hit in [(prompt, 0), (prompt, 64), ([*prompt[:48], 7, 8], 32)]:
+        (sequence,) = engine.run([tokens], [{}])
         assert sequence.cached_tokens == hit
-        for made, token in enumerate(sequence.output[:12], len(own) + 1):
+        for made, token in enumerate(sequence.output[:12], len(tokens) + 1):
             expected = reference_drafts(model, donor, sequence.tokens[:made], 3)
             assert token.drafts and list(token.drafts) == expected[: len(token.drafts)]
 
 
 @pytest.mark.parametrize(("drafts", "least", "most"), [("wrong", 0, 0), ("right", 0.5, 0.99)])
 def test_answers_are_the_same_whatever_the_drafts(tmp_path, drafts, least, most):
-    model, prompts = with_mtp(tmp_path, drafts)[0], [random_prompt(n, 0) for n in (1, 15, 50, 33)]
-    plain, drafting = Engine(model, 0), Engine(model, 3)
+    model, _ = with_mtp(tmp_path, drafts)
+    prompts = [random_prompt(n, 0) for n in (1, 15, 50, 33)]
+    plain = Engine(model, 0)
+    drafting = Engine(model, 3)
     answers = [
         [(s.tokens, s.finish_reason) for s in e.run(prompts, SAMPLINGS)] for e in (plain, drafting)
     ]

@@ -6,7 +6,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from splitserve.kvcache.block_pool import BlockPool
 
 TOTAL = 8
-names = st.integers(0, 11).map(lambda n: bytes([n]))
+hashes = st.integers(0, 11).map(lambda n: bytes([n]))
 
 
 class PoolUse(RuleBasedStateMachine):
@@ -30,14 +30,14 @@ class PoolUse(RuleBasedStateMachine):
             self.contents |= dict.fromkeys(blocks)
 
     @precondition(lambda self: self.holdings)
-    @rule(data=st.data(), name=names)
-    def publish(self, data, name):
+    @rule(data=st.data(), block_hash=hashes)
+    def publish(self, data, block_hash):
         block = data.draw(st.sampled_from(sorted({b for held in self.holdings for b in held})))
         if self.contents[block] is None and [block] not in self.quarantined:
-            self.contents[block] = name
-            self.pool.publish(block, name)
+            self.contents[block] = block_hash
+            self.pool.publish(block, block_hash)
 
-    @rule(prefix=st.lists(names, max_size=3, unique=True))
+    @rule(prefix=st.lists(hashes, max_size=3, unique=True))
     def reuse(self, prefix):
         if blocks := self.pool.match(prefix):
             assert [self.contents[block] for block in blocks] == prefix[: len(blocks)]
@@ -62,8 +62,11 @@ class PoolUse(RuleBasedStateMachine):
 
     @rule()
     def report(self):
-        for name, stored in self.pool.take_changes().items():
-            (self.router_view.add if stored else self.router_view.remove)(name)
+        for block_hash, stored in self.pool.take_changes().items():
+            if stored:
+                self.router_view.add(block_hash)
+            else:
+                self.router_view.remove(block_hash)
         assert self.router_view == set(self.pool.hashes())
 
     @invariant()
@@ -80,8 +83,8 @@ def test_eviction_takes_the_least_recently_used_and_tails_before_heads():
     pool = BlockPool(4)
     for prefix in ([b"a1", b"a2"], [b"b1", b"b2"]):
         blocks = pool.allocate(2)
-        for block, name in zip(blocks, prefix, strict=True):
-            pool.publish(block, name)
+        for block, block_hash in zip(blocks, prefix, strict=True):
+            pool.publish(block, block_hash)
         pool.release(blocks)
     used_again = pool.match([b"a1", b"a2"])
     pool.hold(used_again)

@@ -11,14 +11,15 @@ from splitserve.kvtransfer.mapping import plan_reads
 from splitserve.kvtransfer.transport import TransferError
 from splitserve.layout import Layout, RankCoords
 
-LAYERS, POOL_BLOCKS = 61, 12
-SPEC = CacheGroup(
+LAYERS = 61
+POOL_BLOCKS = 12
+GROUP = CacheGroup(
     "full",
     (EntrySpec("a", range(LAYERS), "fp8", 3), EntrySpec("b", range(9, 40), "fp8", 5)),
     2,
     LAYERS,
 )
-BLOCK_BYTES = len(SPEC.piece(range(LAYERS)))
+BLOCK_BYTES = len(GROUP.piece(range(LAYERS)))
 
 
 @st.composite
@@ -28,7 +29,7 @@ def replicas(draw):
     pp = draw(st.integers(1, min(LAYERS, 144 // tp)))
     layout = Layout(draw(st.integers(1, 144 // (tp * pp))), tp, pp)
     cuts = sorted(draw(st.permutations(range(1, LAYERS)))[: pp - 1])
-    pieces = [SPEC.piece(range(a, b)) for a, b in pairwise([0, *cuts, LAYERS])]
+    pieces = [GROUP.piece(range(a, b)) for a, b in pairwise([0, *cuts, LAYERS])]
     member = RankCoords(layout, draw(st.integers(0, layout.ranks - 1)))
     return {rank: pieces[RankCoords(layout, rank).stage] for rank in member.replica_ranks}
 
@@ -40,10 +41,13 @@ def labelled_pool(piece):
 
 @given(replicas(), replicas(), st.permutations(range(POOL_BLOCKS)), st.integers(1, 6))
 def test_every_needed_byte_is_read_exactly_once(prefill, decode, order, count):
-    theirs, ours, held = order[:count], order[-count:], list(prefill.values())
+    theirs = order[:count]
+    ours = order[-count:]
+    held = list(prefill.values())
     pools = {piece: labelled_pool(piece) for piece in held}
     for rank, piece in decode.items():
-        pool, writes = np.full(POOL_BLOCKS * len(piece), -1), np.zeros(POOL_BLOCKS * len(piece))
+        pool = np.full(POOL_BLOCKS * len(piece), -1)
+        writes = np.zeros(POOL_BLOCKS * len(piece))
         for source, spans in plan_reads(held, piece, theirs, ours, rank).items():
             for remote, local, length in spans:
                 pool[local : local + length] = pools[held[source]][remote : remote + length]
@@ -55,7 +59,8 @@ def test_every_needed_byte_is_read_exactly_once(prefill, decode, order, count):
 
 @pytest.mark.parametrize(("readers", "blocks"), [(1, 16), (8, 1), (8, 5)])
 def test_reads_are_spread_evenly_over_the_copies(readers, blocks):
-    whole, served = range(BLOCK_BYTES), Counter()
+    whole = range(BLOCK_BYTES)
+    served = Counter()
     for rank in range(readers):
         plan = plan_reads([whole] * 8, whole, range(blocks), range(blocks), rank)
         served.update({source: len(spans) for source, spans in plan.items()})

@@ -21,6 +21,10 @@ SIZE = 1 << 22
 LOOPBACK = "127.0.0.1"
 
 
+def full(*kinds):
+    return [pytest.param(kind, marks=pytest.mark.full) for kind in kinds]
+
+
 def pattern():
     return (torch.arange(SIZE) % 251 + 1).to(torch.uint8)
 
@@ -29,7 +33,7 @@ def open_transport(kind, name, pool):
     return choose_transport(kind, LOOPBACK, None).open(name, pool, LOOPBACK, LOOPBACK)
 
 
-def own(kind, pipe):
+def serve_pattern(kind, pipe):
     pool = pattern()
     transport = open_transport(kind, f"owner-{os.getpid()}", pool)
     pipe.send(transport.peer)
@@ -42,7 +46,7 @@ def pair(request, monkeypatch):
     monkeypatch.setenv("UCX_TLS", lanes or "all")
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    owner = context.Process(target=own, args=[kind, theirs], daemon=True)
+    owner = context.Process(target=serve_pattern, args=[kind, theirs], daemon=True)
     owner.start()
     pool = torch.zeros(SIZE, dtype=torch.uint8)
     with contextlib.closing(open_transport(kind, f"reader-{owner.pid}", pool)) as transport:
@@ -51,7 +55,7 @@ def pair(request, monkeypatch):
     owner.kill()
 
 
-@pytest.mark.parametrize("pair", ["tcp", "ucx", "ucx/tcp"], indirect=True)
+@pytest.mark.parametrize("pair", ["ucx", *full("tcp", "ucx/tcp")], indirect=True)
 def test_reads_land_where_asked_and_fail_once_the_owner_is_dead(pair):
     transport, pool, peer, owner = pair
     spans = np.array([[1000, 0, 70_000], [0, 1 << 21, 1 << 20], [SIZE - 8, 80_000, 8]])
@@ -71,7 +75,7 @@ def test_reads_land_where_asked_and_fail_once_the_owner_is_dead(pair):
         transport.read(peer, spans).result(30)
 
 
-@pytest.mark.parametrize("pair", ["tcp", "ucx/tcp"], indirect=True)
+@pytest.mark.parametrize("pair", ["tcp", *full("ucx/tcp")], indirect=True)
 def test_a_read_from_a_frozen_owner_does_not_end_while_bytes_can_still_land(pair, request):
     transport, pool, peer, owner = pair
     transport.read(peer, np.array([[0, 0, 8]])).result(30)
@@ -87,11 +91,12 @@ def test_a_read_from_a_frozen_owner_does_not_end_while_bytes_can_still_land(pair
 
 def test_the_socket_transport_serves_only_readers_that_a_handoff_introduced():
     pool = torch.zeros(SIZE, dtype=torch.uint8)
-    owner, reader = open_transport("tcp", "owner", pattern()), open_transport("tcp", "reader", pool)
+    owner = open_transport("tcp", "owner", pattern())
+    reader = open_transport("tcp", "reader", pool)
     host, port, _ = json.loads(owner.peer.endpoint)
-    stranger = Peer("owner", json.dumps([host, port, "00" * 16]).encode())
+    wrong_secret = Peer("owner", json.dumps([host, port, "00" * 16]).encode())
     with contextlib.closing(owner), contextlib.closing(reader), pytest.raises(TransferError):
-        reader.read(stranger, np.array([[0, 0, 8]])).result(30)
+        reader.read(wrong_secret, np.array([[0, 0, 8]])).result(30)
     assert not pool.any()
 
 

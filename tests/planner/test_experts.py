@@ -51,7 +51,8 @@ def test_every_expert_is_placed_and_found_and_none_twice_in_a_group(loads, group
 
 
 def test_a_role_uses_its_own_counts_and_borrows_what_it_lacks(checkpoints, tmp_path):
-    config, path = read_config(checkpoints["v3"] / "config.json"), tmp_path / "load.json"
+    config = read_config(checkpoints["v3"] / "config.json")
+    path = tmp_path / "load.json"
     load = {"prefill": {"1": [1] * 8, "3": [0] * 8}, "decode": {"1": [2] * 8, "3": [3] * 8}}
     path.write_text(json.dumps({"format_version": 1} | load))
     assert read_expert_load(path, "prefill", config) == {1: [1] * 8, 3: [3] * 8}
