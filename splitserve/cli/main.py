@@ -2,7 +2,8 @@
 
 import os
 import sys
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import typer
 
@@ -23,7 +24,20 @@ from splitserve.cli import (
 )
 from splitserve.cli.bench import commands as bench
 from splitserve.errors import UserError
+from splitserve.launch.command_line import variable_name
 from splitserve.telemetry.logs import set_up_logging
+
+_EXIT_BAD_USAGE = 2
+_EXIT_INTERRUPTED = 130
+
+_LIBRARY_SETTINGS = {
+    # gRPC need not log its errors, because they reach us as exceptions.
+    "GRPC_VERBOSITY": "NONE",
+    "GRPC_ENABLE_FORK_SUPPORT": "0",
+    # The watchdog reports a lost rank more clearly than torch's warnings do.
+    "TORCH_CPP_LOG_LEVEL": "ERROR",
+    "TOKENIZERS_PARALLELISM": "false",
+}
 
 app = typer.Typer(
     help="Serve DeepSeek-style models with prefill and decode apart.",
@@ -34,7 +48,7 @@ app = typer.Typer(
         "token_normalize_func": lambda flag: flag.replace("_", "-"),
     },
 )
-for command in (
+for function in (
     up.up,
     chat.chat,
     status.status,
@@ -48,7 +62,7 @@ for command in (
     router.router,
     gateway.gateway,
 ):
-    app.command()(command)
+    app.command()(function)
 app.add_typer(bench.app, name="bench")
 app.add_typer(kernels.app, name="kernels")
 
@@ -63,32 +77,35 @@ def _root(context: typer.Context, version: bool = typer.Option(False, "--version
     set_up_logging(context.invoked_subcommand or "splitserve")
 
 
-def _with_variables(command: Any) -> Any:
+def build_command() -> Any:
+    """Builds the `splitserve` command, with a variable for every flag of its subcommands."""
+    root: Any = typer.main.get_command(app)
+    for subcommand in root.commands.values():
+        _add_variables(subcommand)
+    return root
+
+
+def _add_variables(command: Any) -> None:
     """Lets every flag come from SPLITSERVE_ and its name, whichever command it belongs to."""
     for parameter in command.params:
         if not getattr(parameter, "hidden", False):
-            name = max(parameter.opts, key=len).lstrip("-").replace("-", "_")
-            parameter.envvar = f"SPLITSERVE_{name.upper()}"
-    for inner in getattr(command, "commands", {}).values():
-        _with_variables(inner)
-    return command
+            longest_spelling = max(parameter.opts, key=len)
+            parameter.envvar = variable_name(longest_spelling)
+    for subcommand in getattr(command, "commands", {}).values():
+        _add_variables(subcommand)
 
 
-def main() -> None:
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its errors reach us as exceptions anyway
-    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # the watchdog says it better
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Runs the command that `arguments` name. They default to this process's own."""
+    for name, value in _LIBRARY_SETTINGS.items():
+        os.environ.setdefault(name, value)
     try:
-        command = typer.main.get_command(app)
-        for inner in command.commands.values():  # type: ignore[attr-defined]
-            _with_variables(inner)
-        code = command(prog_name="splitserve", standalone_mode=False)
+        code = build_command()(arguments, prog_name="splitserve", standalone_mode=False)
     except UserError as error:
         sys.exit(f"Error: {error}")
     except typer.TyperException as error:
         print(f"Error: {error.format_message().rstrip('.')}. See --help.", file=sys.stderr)
-        code = 2
+        code = _EXIT_BAD_USAGE
     except (typer.Abort, KeyboardInterrupt):
-        code = 130
+        code = _EXIT_INTERRUPTED
     sys.exit(code)
