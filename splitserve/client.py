@@ -18,7 +18,8 @@ from splitserve.v1.router_pb2_grpc import RouterStub
 __all__ = ["AsyncClient", "Client", "Error", "Message", "Options", "Prompt", "Tool", "ToolCall"]
 
 _CHANNEL_OPTIONS = [
-    ("grpc.max_receive_message_length", 256 << 20),  # an echo with logprobs
+    # One reply may echo a long prompt with its logprobs.
+    ("grpc.max_receive_message_length", 256 << 20),
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.enable_http_proxy", 0),
@@ -87,13 +88,16 @@ Prompt = str | Sequence[int] | Sequence[Message]
 
 
 class Error(Exception):
+    """The router refused a call or could not finish it. `code` is the gRPC status."""
+
     def __init__(self, code: grpc.StatusCode, message: str | None) -> None:
         super().__init__(message or code.name)
         self.code = code
 
 
-class _Base:
-    _channel: Any
+class _BaseClient:
+    # This is `grpc` or `grpc.aio`, which make channels by the same calls.
+    _grpc: Any
 
     def __init__(
         self,
@@ -102,46 +106,49 @@ class _Base:
         tls: bool | str | Path = False,
     ) -> None:
         """`tls` is true to trust the system's certificates, or names a file of others."""
-        library: Any = grpc.aio if isinstance(self, AsyncClient) else grpc
         if tls:
-            trust = grpc.ssl_channel_credentials(None if tls is True else Path(tls).read_bytes())
-            self._channel = library.secure_channel(address, trust, _CHANNEL_OPTIONS)
+            certificates = None if tls is True else Path(tls).read_bytes()
+            credentials = grpc.ssl_channel_credentials(certificates)
+            self._channel = self._grpc.secure_channel(address, credentials, _CHANNEL_OPTIONS)
         else:
-            self._channel = library.insecure_channel(address, _CHANNEL_OPTIONS)
+            self._channel = self._grpc.insecure_channel(address, _CHANNEL_OPTIONS)
         self._stub: Any = RouterStub(self._channel)
         self._metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
 
-    def _generate(self, prompt: Any, options: Options) -> Any:
-        fields: dict[str, Any] = dict(options)
-        timeout = fields.pop("timeout", None)
-        if isinstance(prompt, str):
-            fields["prompt"] = prompt
-        else:
-            fields["messages" if prompt and isinstance(prompt[0], dict) else "prompt_token_ids"] = (
-                prompt
-            )
-        if isinstance(fields.get("stop"), str):
-            fields["stop"] = [fields["stop"]]
-        if "json_schema" in fields:
-            fields["json_schema"] = json.dumps(fields["json_schema"])
-        fields["chat_template_kwargs_json"] = json.dumps(fields.pop("chat_template_kwargs", {}))
-        fields["tools"] = [
-            {
-                "name": tool["name"],
-                "description": tool.get("description"),
-                "parameters_json": json.dumps(tool.get("parameters", {})),
-            }
-            for tool in options.get("tools", ())
-        ]
-        return self._stub.Generate(
-            GenerateRequest(**fields), timeout=timeout, metadata=self._metadata
-        )
+    def _call_generate(self, prompt: Prompt, options: Options) -> Any:
+        request = _make_request(prompt, options)
+        return self._stub.Generate(request, timeout=options.get("timeout"), metadata=self._metadata)
 
-    def _status(self, timeout: float) -> Any:
+    def _call_status(self, timeout: float) -> Any:
         return self._stub.Status(StatusRequest(), timeout=timeout, metadata=self._metadata)
 
 
-def _whole(replies: list[GenerateReply]) -> list[GenerateReply]:
+def _make_request(prompt: Prompt, options: Options) -> GenerateRequest:
+    fields: dict[str, Any] = dict(options)
+    fields.pop("timeout", None)
+    if isinstance(prompt, str):
+        fields["prompt"] = prompt
+    elif prompt and isinstance(prompt[0], dict):
+        fields["messages"] = prompt
+    else:
+        fields["prompt_token_ids"] = prompt
+    if isinstance(fields.get("stop"), str):
+        fields["stop"] = [fields["stop"]]
+    if "json_schema" in fields:
+        fields["json_schema"] = json.dumps(fields["json_schema"])
+    fields["chat_template_kwargs_json"] = json.dumps(fields.pop("chat_template_kwargs", {}))
+    fields["tools"] = [
+        {
+            "name": tool["name"],
+            "description": tool.get("description"),
+            "parameters_json": json.dumps(tool.get("parameters", {})),
+        }
+        for tool in options.get("tools", ())
+    ]
+    return GenerateRequest(**fields)
+
+
+def _whole_answers(replies: list[GenerateReply]) -> list[GenerateReply]:
     answers = join_answers(replies)
     for answer in answers:
         answer.usage.CopyFrom(replies[-1].usage)
@@ -149,7 +156,11 @@ def _whole(replies: list[GenerateReply]) -> list[GenerateReply]:
     return answers
 
 
-class Client(_Base):
+class Client(_BaseClient):
+    """A client whose calls block."""
+
+    _grpc = grpc
+
     def __enter__(self) -> Self:
         return self
 
@@ -162,8 +173,8 @@ class Client(_Base):
     def stream(
         self, prompt: Prompt, **options: Unpack[Options]
     ) -> Generator[GenerateReply, None, None]:
-        """Closing it cancels the request."""
-        call = self._generate(prompt, options)
+        """Yields replies as they come. Closing the generator cancels the request."""
+        call = self._call_generate(prompt, options)
         try:
             yield from call
         except grpc.RpcError as error:
@@ -172,19 +183,21 @@ class Client(_Base):
             call.cancel()
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> list[GenerateReply]:
-        """The `n` whole answers. Each has the usage of them all."""
-        return _whole(list(self.stream(prompt, **options)))
+        """Returns the `n` whole answers. Each has the usage of them all."""
+        return _whole_answers(list(self.stream(prompt, **options)))
 
     def status(self, timeout: float = 10) -> StatusReply:
         try:
-            reply: StatusReply = self._status(timeout)
+            reply: StatusReply = self._call_status(timeout)
         except grpc.RpcError as error:
             raise Error(error.code(), error.details()) from None
         return reply
 
 
-class AsyncClient(_Base):
-    """The same as Client. Create it inside the event loop."""
+class AsyncClient(_BaseClient):
+    """Client's calls, for asyncio. Create it inside the event loop."""
+
+    _grpc = grpc.aio
 
     async def __aenter__(self) -> Self:
         return self
@@ -198,7 +211,7 @@ class AsyncClient(_Base):
     async def stream(
         self, prompt: Prompt, **options: Unpack[Options]
     ) -> AsyncGenerator[GenerateReply]:
-        call = self._generate(prompt, options)
+        call = self._call_generate(prompt, options)
         try:
             async for reply in call:
                 yield reply
@@ -208,11 +221,11 @@ class AsyncClient(_Base):
             call.cancel()
 
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> list[GenerateReply]:
-        return _whole([reply async for reply in self.stream(prompt, **options)])
+        return _whole_answers([reply async for reply in self.stream(prompt, **options)])
 
     async def status(self, timeout: float = 10) -> StatusReply:
         try:
-            reply: StatusReply = await self._status(timeout)
+            reply: StatusReply = await self._call_status(timeout)
         except grpc.RpcError as error:
             raise Error(error.code(), error.details()) from None
         return reply

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+_MAX_QUOTED_CHARACTERS = 40
+
 
 class UserError(Exception):
     """A command cannot go on. The message names the cause and, where there is one, the remedy."""
@@ -13,11 +15,11 @@ class InvalidRequestError(Exception):
 
 
 def describe_invalid(problems: Sequence[Mapping[str, Any]]) -> str:
-    """The first of pydantic's findings, as "field: what is wrong"."""
+    """Words the first of pydantic's findings as "field: what is wrong"."""
     problem = problems[0]
     field = ".".join(map(str, problem["loc"]))
     message = str(problem["msg"]).removeprefix("Value error, ")
     given = problem.get("input")
-    if isinstance(given, str | int | float) and len(repr(given)) <= 40:
+    if isinstance(given, str | int | float) and len(repr(given)) <= _MAX_QUOTED_CHARACTERS:
         message += f", not {given!r}"
     return f"{field}: {message}" if field else message

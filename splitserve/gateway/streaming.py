@@ -70,7 +70,7 @@ class GenerationResponse(Response):
             data = "".join([f"data: {_as_json(event)}\n\n" for event in events])
             unread.renew()
             await send({"type": "http.response.body", "body": data.encode(), "more_body": True})
-            unread.since = None
+            unread.pause()
 
         headers = [*_STREAM_HEADERS, self._id_header]
         await send({"type": "http.response.start", "status": 200, "headers": headers})

@@ -17,7 +17,7 @@ from splitserve.gateway.errors import ApiError
 from splitserve.rpc.calls import RETRIES_KEY, VERDICT_KEY, OpenCalls
 from splitserve.rpc.channels import is_serving, open_channel
 from splitserve.rpc.lifecycle import cancel_and_wait
-from splitserve.rpc.multiplex import Call, Caller
+from splitserve.rpc.multiplex import MultiplexCaller, MultiplexedCall
 from splitserve.telemetry.logs import log_request
 from splitserve.v1.router_pb2 import GenerateReply, GenerateRequest, Resume
 from splitserve.v1.router_pb2_grpc import RouterStub
@@ -35,16 +35,18 @@ class _Router:
         self.stub = RouterStub(self.channel)
         self.calls = OpenCalls()
         self._timeouts = timeouts
-        self._caller = Caller(self.channel, (*self.metadata, (RETRIES_KEY, "1")), GenerateReply)
+        self._caller = MultiplexCaller(
+            self.channel, (*self.metadata, (RETRIES_KEY, "1")), GenerateReply
+        )
         self._watching: asyncio.Task[None] | None = None
 
     async def ask(self, method: str, request: Message, seconds: float) -> Any:
         return await getattr(self.stub, method)(request, timeout=seconds, metadata=self.metadata)
 
-    def generate(self, request: GenerateRequest) -> Call[GenerateReply]:
+    def generate(self, request: GenerateRequest) -> MultiplexedCall[GenerateReply]:
         if self._watching is None or self._watching.done():
             self._watching = asyncio.create_task(self._watch())
-        return self._caller.call(request)
+        return self._caller.call(request, metadata=[(RETRIES_KEY, "1")])
 
     async def _watch(self) -> None:
         while self.calls:

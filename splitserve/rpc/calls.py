@@ -7,7 +7,20 @@ from typing import Any
 
 import grpc
 
-from splitserve.rpc.multiplex import Call
+from splitserve.rpc.multiplex import MultiplexedCall
+
+# A router puts this key in the trailing metadata of its own errors, which tells them apart from
+# its death. The value says whether another router might serve the request.
+VERDICT_KEY = "splitserve-verdict"
+VERDICT_FINAL = "final"
+VERDICT_ELSEWHERE = "elsewhere"
+
+# A caller puts this key in a call's metadata if it will try other routers, and will itself log
+# the request if none serves it.
+RETRIES_KEY = "splitserve-retries"
+
+# The calls to a peer are cut when it has missed this many probes in a row.
+MAX_MISSED_PROBES = 4
 
 
 class CallError(Exception):
@@ -25,44 +38,49 @@ class TurnedAwayError(CallError):
         super().__init__(grpc.StatusCode.UNAVAILABLE, message)
 
 
-# In trailing metadata, it tells a router's own errors from its death: "final" or "elsewhere".
-VERDICT_KEY = "splitserve-verdict"
-# In a call's metadata, it says that the caller tries other routers, and logs it if none will do.
-RETRIES_KEY = "splitserve-retries"
-
-
 class OpenCalls:
-    """The calls to one peer. gRPC answers pings for a process whose Python hangs, so whoever
-    finds that out by other means cuts them."""
+    """The calls to one peer, which are cut if it stops answering probes.
 
-    MOST_MISSED_PROBES = 4
+    gRPC answers pings even for a process whose Python hangs, so it would never end them itself.
+    """
 
     def __init__(self) -> None:
-        self._is_cut: dict[Call[Any], bool] = {}
-        self._missed = 0
+        self._is_cut: dict[MultiplexedCall[Any], bool] = {}
+        self._missed_probes = 0
 
     def __bool__(self) -> bool:
         return bool(self._is_cut)
 
     @contextmanager
-    def holding(self, call: Call[Any]) -> Iterator[None]:
-        """Cancels the call on the way out. One that was cut raises UNAVAILABLE."""
+    def holding(self, call: MultiplexedCall[Any]) -> Iterator[None]:
+        """Cancels the call on the way out. Reading one that was cut raises UNAVAILABLE."""
         self._is_cut[call] = False
         try:
             yield
         except asyncio.CancelledError:
-            task, nothing = asyncio.current_task(), grpc.aio.Metadata()
-            if not self._is_cut[call] or (task and task.cancelling()):
+            if not self._is_cut[call] or _is_this_task_cancelled():
                 raise
-            code = grpc.StatusCode.UNAVAILABLE
-            raise grpc.aio.AioRpcError(code, nothing, nothing, "It stopped answering.") from None
+            raise grpc.aio.AioRpcError(
+                grpc.StatusCode.UNAVAILABLE,
+                initial_metadata=grpc.aio.Metadata(),
+                trailing_metadata=grpc.aio.Metadata(),
+                details="It stopped answering.",
+            ) from None
         finally:
             del self._is_cut[call]
             call.cancel()
 
     def note_probe(self, was_answered: bool) -> None:
-        self._missed = 0 if was_answered else self._missed + 1
-        if self._missed >= self.MOST_MISSED_PROBES:
+        if was_answered:
+            self._missed_probes = 0
+            return
+        self._missed_probes += 1
+        if self._missed_probes >= MAX_MISSED_PROBES:
             for call in self._is_cut:
                 self._is_cut[call] = True
                 call.cancel()
+
+
+def _is_this_task_cancelled() -> bool:
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0

@@ -8,7 +8,8 @@ import socket
 
 from splitserve.errors import UserError
 
-_WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_BACKLOG = 2048
 
 
 def join_address(host: str, port: int) -> str:
@@ -16,12 +17,12 @@ def join_address(host: str, port: int) -> str:
 
 
 def is_wildcard(host: str) -> bool:
-    return host in _WILDCARDS
+    return host in _LOOPBACK_OF_WILDCARD
 
 
 def local_name(host: str) -> str:
-    """How a process on this machine reaches a server that listens on `host`."""
-    return _WILDCARDS.get(host, host)
+    """The host by which a local process reaches a server that listens on `host`."""
+    return _LOOPBACK_OF_WILDCARD.get(host, host)
 
 
 def is_loopback(host: str) -> bool:
@@ -32,15 +33,17 @@ def is_loopback(host: str) -> bool:
 
 
 def allow_many_connections() -> None:
-    with contextlib.suppress(ValueError, OSError):  # the usual 1,024 open files are too few
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    """Raises the limit on open files as far as it goes, because the usual 1,024 are too few."""
+    with contextlib.suppress(ValueError, OSError):
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
+    """Opens a listening socket. Its errors name `flag` as the way to choose another port."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family, backlog=2048)
+        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
     except (OSError, TypeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise UserError(

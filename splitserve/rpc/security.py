@@ -11,12 +11,15 @@ log = logging.getLogger(__name__)
 
 def admits(security: Security, authorization: str | bytes | None, is_public: bool) -> bool:
     """The secret opens everything, and the API key only what is public."""
-    if not (security.api_key if is_public else security.secret):
+    required_key = security.api_key if is_public else security.secret
+    if not required_key:
         return True
-    header = authorization.encode() if isinstance(authorization, str) else authorization or b""
-    scheme, _, given = header.partition(b" ")
-    keys = filter(None, [security.secret, security.api_key if is_public else None])
-    is_known = any(hmac.compare_digest(given.strip(), key.encode()) for key in keys)
+    header = authorization or b""
+    if isinstance(header, str):
+        header = header.encode()
+    scheme, _, given_key = header.partition(b" ")
+    accepted_keys = [key for key in (security.secret, required_key) if key]
+    is_known = any(hmac.compare_digest(given_key.strip(), key.encode()) for key in accepted_keys)
     return is_known and scheme.lower() == b"bearer"
 
 

@@ -13,6 +13,10 @@ from splitserve.rpc.channels import server_options
 from splitserve.rpc.network import join_address, listen
 from splitserve.rpc.security import admits
 
+_HEALTH_METHODS = "/grpc.health."
+# On a router, the API key opens these methods. A worker has no public methods.
+_PUBLIC_METHODS = ("/splitserve.v1.Router/", "/splitserve.v1.Multiplex/", "/grpc.reflection.")
+
 
 class CallerGoneError(Exception):
     """The other end left an instant before gRPC would have cancelled the handler."""
@@ -25,19 +29,19 @@ async def send(context: grpc.aio.ServicerContext[Any, Any], message: Message) ->
         raise CallerGoneError from None
 
 
-class _Guard(grpc.aio.ServerInterceptor):
-    """Health is open to all, and the Router service and reflection to holders of the API key."""
+class _Authenticator(grpc.aio.ServerInterceptor):
+    """Health checks need no key, public methods need the API key, and the rest need the secret."""
 
-    def __init__(self, security: Security, has_clients: bool) -> None:
+    def __init__(self, security: Security, is_router: bool) -> None:
         self._security = security
-        public = "/splitserve.v1.Router/", "/splitserve.v1.Multiplex/", "/grpc.reflection."
-        self._public = public * has_clients
+        self._is_router = is_router
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
-        method, metadata = handler_call_details.method, handler_call_details.invocation_metadata
-        is_public = method.startswith(self._public)
-        key = dict(metadata or ()).get("authorization")
-        if method.startswith("/grpc.health.") or admits(self._security, key, is_public):
+        method = handler_call_details.method
+        metadata = dict(handler_call_details.invocation_metadata or ())
+        is_public = self._is_router and method.startswith(_PUBLIC_METHODS)
+        is_admitted = admits(self._security, metadata.get("authorization"), is_public)
+        if is_admitted or method.startswith(_HEALTH_METHODS):
             return await continuation(handler_call_details)
 
         async def refuse(requests: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:
@@ -54,30 +58,21 @@ class Server:
     def __init__(
         self, host: str, port: int, services: list[str], security: Security, timeouts: Timeouts
     ) -> None:
-        listen(host, port, "--grpc-port").close()  # gRPC's own error does not say why
-        is_guarded = bool(security.api_key or security.secret)
-        self.grpc = grpc.aio.server(
-            interceptors=[_Guard(security, "Router" in services)] * is_guarded,
-            # Sharing a port would let a second server take half of the first one's calls.
-            options=[
-                *server_options(timeouts),
-                ("grpc.so_reuseport", 0),
-            ],
-        )
-        address, chain = join_address(host, port), security.ssl_certfile
-        try:
-            if chain:
-                pair = (security.ssl_keyfile or chain).read_bytes(), chain.read_bytes()
-                self.port = self.grpc.add_secure_port(address, grpc.ssl_server_credentials([pair]))
-            else:
-                self.port = self.grpc.add_insecure_port(address)
-        except RuntimeError:
-            raise UserError(f"Cannot listen on {address}.") from None
+        # The port is tried first, because gRPC's own error does not say why it cannot be had.
+        listen(host, port, "--grpc-port").close()
+        interceptors = []
+        if security.api_key or security.secret:
+            interceptors.append(_Authenticator(security, is_router="Router" in services))
+        # Sharing a port would let a second server take half of the first one's calls.
+        options = [*server_options(timeouts), ("grpc.so_reuseport", 0)]
+        self.grpc = grpc.aio.server(interceptors=interceptors, options=options)
+        self.port = self._bind(join_address(host, port), security)
+
         self._services = [f"splitserve.v1.{name}" for name in services]
         self._health: Any = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
-        names = [*self._services, health.SERVICE_NAME, reflection.SERVICE_NAME]
-        reflection.enable_server_reflection(names, self.grpc)
+        reflected = [*self._services, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(reflected, self.grpc)
 
     async def stop(self) -> None:
         """Ends every call at once, and frees the port."""
@@ -85,5 +80,18 @@ class Server:
 
     async def set_serving(self, serving: bool) -> None:
         statuses = health_pb2.HealthCheckResponse
+        status = statuses.SERVING if serving else statuses.NOT_SERVING
+        # The empty name stands for the server as a whole.
         for service in ["", *self._services]:
-            await self._health.set(service, statuses.SERVING if serving else statuses.NOT_SERVING)
+            await self._health.set(service, status)
+
+    def _bind(self, address: str, security: Security) -> int:
+        try:
+            if not security.ssl_certfile:
+                return self.grpc.add_insecure_port(address)
+            private_key = (security.ssl_keyfile or security.ssl_certfile).read_bytes()
+            certificates = security.ssl_certfile.read_bytes()
+            credentials = grpc.ssl_server_credentials([(private_key, certificates)])
+            return self.grpc.add_secure_port(address, credentials)
+        except RuntimeError:
+            raise UserError(f"Cannot listen on {address}.") from None

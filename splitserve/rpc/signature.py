@@ -4,14 +4,21 @@ from collections.abc import Mapping
 
 PROTOCOL_VERSION = "1"
 
+_MAX_SHOWN = 60
+
 
 def first_difference(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str | None:
     """Names a field that differs. Weights come last, as a changed shape changes them too."""
-    for field in sorted({*ours, *theirs}, key=lambda field: (field == "weights", field)):
+    fields = sorted({*ours, *theirs} - {"weights"})
+    for field in [*fields, "weights"]:
         if ours.get(field) != theirs.get(field):
-            return f"{field} ({_short(theirs.get(field))} against {_short(ours.get(field))})"
+            return (
+                f"{field} ({_shortened(theirs.get(field))} against {_shortened(ours.get(field))})"
+            )
     return None
 
 
-def _short(value: str | None) -> str:
-    return "unset" if value is None else value if len(value) <= 60 else f"{value[:57]}..."
+def _shortened(value: str | None) -> str:
+    if value is None:
+        return "unset"
+    return value if len(value) <= _MAX_SHOWN else f"{value[: _MAX_SHOWN - 3]}..."

@@ -16,7 +16,8 @@ MAX_JSON_DEPTH = 64
 
 
 def check_range(name: str, value: float, least: float, most: float) -> None:
-    if not least <= value <= most:  # NaN fails too
+    # The test is written so that NaN fails it too.
+    if not least <= value <= most:
         raise InvalidRequestError(f"{name} must be from {least} to {most}, not {value}.")
 
 

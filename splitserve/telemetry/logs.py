@@ -11,15 +11,18 @@ LogFormat = Literal["text", "json"]
 
 def set_up_logging(service: str, form: LogFormat = "text") -> None:
     handler = logging.StreamHandler()
-    plain = logging.Formatter(f"%(asctime)s {service}: %(message)s", "%H:%M:%S")
-    handler.setFormatter(_JsonFormatter(service) if form == "json" else plain)
+    if form == "json":
+        handler.setFormatter(_JsonFormatter(service))
+    else:
+        handler.setFormatter(logging.Formatter(f"%(asctime)s {service}: %(message)s", "%H:%M:%S"))
     logger = logging.getLogger("splitserve")
-    logger.handlers, logger.propagate = [handler], False
+    logger.handlers = [handler]
+    logger.propagate = False
     logger.setLevel(logging.INFO)
 
 
 def log_request(log: logging.Logger, request_id: str, **facts: object) -> None:
-    """Clients choose the id, so in text every value is escaped and cannot forge a line."""
+    """Logs a request's outcome. Values are escaped in text, so that no id can forge a line."""
     fields = {"request": request_id, **facts}
     line = " ".join(f"{name}={quote(str(value))}" for name, value in fields.items())
     log.info("%s", line, extra={"fields": fields})
@@ -36,4 +39,5 @@ class _JsonFormatter(logging.Formatter):
             "level": record.levelname.lower(),
             "service": self._service,
         }
-        return json.dumps(entry | getattr(record, "fields", {"message": super().format(record)}))
+        fields = getattr(record, "fields", None) or {"message": super().format(record)}
+        return json.dumps(entry | fields)

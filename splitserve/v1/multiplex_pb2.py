@@ -24,23 +24,27 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dsplitserve/v1/multiplex.proto\x12\rsplitserve.v1\".\n\x06\x46rames\x12$\n\x06\x66rames\x18\x01 \x03(\x0b\x32\x14.splitserve.v1.Frame\"\xa0\x02\n\x05\x46rame\x12\x0c\n\x04\x63\x61ll\x18\x01 \x01(\x04\x12\x11\n\x07request\x18\x02 \x01(\x0cH\x00\x12\x10\n\x06\x63redit\x18\x03 \x01(\rH\x00\x12\x10\n\x06\x63\x61ncel\x18\x04 \x01(\x08H\x00\x12\x0f\n\x05reply\x18\x05 \x01(\x0cH\x00\x12\'\n\x03\x65nd\x18\x06 \x01(\x0b\x32\x18.splitserve.v1.Frame.EndH\x00\x1a\x8f\x01\n\x03\x45nd\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07\x64\x65tails\x18\x02 \x01(\t\x12\x38\n\x08metadata\x18\x03 \x03(\x0b\x32&.splitserve.v1.Frame.End.MetadataEntry\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x06\n\x04kind2F\n\tMultiplex\x12\x39\n\x05\x43\x61lls\x12\x15.splitserve.v1.Frames\x1a\x15.splitserve.v1.Frames(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dsplitserve/v1/multiplex.proto\x12\rsplitserve.v1\".\n\x06\x46rames\x12$\n\x06\x66rames\x18\x01 \x03(\x0b\x32\x14.splitserve.v1.Frame\"\xaf\x03\n\x05\x46rame\x12\x0c\n\x04\x63\x61ll\x18\x01 \x01(\x04\x12\x11\n\x07request\x18\x02 \x01(\x0cH\x00\x12\x10\n\x06\x63redit\x18\x03 \x01(\rH\x00\x12\x10\n\x06\x63\x61ncel\x18\x04 \x01(\x08H\x00\x12\x0f\n\x05reply\x18\x05 \x01(\x0cH\x00\x12\'\n\x03\x65nd\x18\x06 \x01(\x0b\x32\x18.splitserve.v1.Frame.EndH\x00\x12\x34\n\x08metadata\x18\x07 \x03(\x0b\x32\".splitserve.v1.Frame.MetadataEntry\x12\x17\n\ntimeout_ms\x18\x08 \x01(\x04H\x01\x88\x01\x01\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x8f\x01\n\x03\x45nd\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07\x64\x65tails\x18\x02 \x01(\t\x12\x38\n\x08metadata\x18\x03 \x03(\x0b\x32&.splitserve.v1.Frame.End.MetadataEntry\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x06\n\x04kindB\r\n\x0b_timeout_ms2F\n\tMultiplex\x12\x39\n\x05\x43\x61lls\x12\x15.splitserve.v1.Frames\x1a\x15.splitserve.v1.Frames(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'splitserve.v1.multiplex_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_FRAME_METADATAENTRY']._loaded_options = None
+  _globals['_FRAME_METADATAENTRY']._serialized_options = b'8\001'
   _globals['_FRAME_END_METADATAENTRY']._loaded_options = None
   _globals['_FRAME_END_METADATAENTRY']._serialized_options = b'8\001'
   _globals['_FRAMES']._serialized_start=48
   _globals['_FRAMES']._serialized_end=94
   _globals['_FRAME']._serialized_start=97
-  _globals['_FRAME']._serialized_end=385
-  _globals['_FRAME_END']._serialized_start=234
-  _globals['_FRAME_END']._serialized_end=377
-  _globals['_FRAME_END_METADATAENTRY']._serialized_start=330
-  _globals['_FRAME_END_METADATAENTRY']._serialized_end=377
-  _globals['_MULTIPLEX']._serialized_start=387
-  _globals['_MULTIPLEX']._serialized_end=457
+  _globals['_FRAME']._serialized_end=528
+  _globals['_FRAME_METADATAENTRY']._serialized_start=312
+  _globals['_FRAME_METADATAENTRY']._serialized_end=359
+  _globals['_FRAME_END']._serialized_start=362
+  _globals['_FRAME_END']._serialized_end=505
+  _globals['_FRAME_END_METADATAENTRY']._serialized_start=312
+  _globals['_FRAME_END_METADATAENTRY']._serialized_end=359
+  _globals['_MULTIPLEX']._serialized_start=530
+  _globals['_MULTIPLEX']._serialized_end=600
 # @@protoc_insertion_point(module_scope)

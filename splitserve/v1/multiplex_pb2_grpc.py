@@ -45,7 +45,8 @@ class MultiplexServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Calls(self, request_iterator, context):
-        """Its metadata counts for each call, and its end ends them all.
+        """The stream's metadata counts for each call, and the stream's end ends them all. The caller is
+        authenticated once, by the stream's metadata.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
