@@ -6,22 +6,36 @@
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from splitserve.bench.gpu_cases import Case, R1Cases, relative_error
 from splitserve.kernels.formats.fp8_matrix import FP8
 from splitserve.kernels.gpu.local import IS_INTERPRETED, local_kernels
+from splitserve.kernels.interface import Kernels
 from splitserve.kernels.reference.kernels import ReferenceKernels
 
-# Of the result's norm. Both sides round to bfloat16, whose step is 2^-8, at other places. In FP8,
-# that moves a few inputs of a second product by a step of 2^-4.
-TOLERANCE, FP8_TOLERANCE = 0.015, 0.04
+# Errors are shares of the result's norm. Both sides round to bfloat16, whose step is 2^-8, but at
+# different places. In FP8, that moves a few inputs of a second product by a step of 2^-4.
+TOLERANCE = 0.015
+FP8_TOLERANCE = 0.04
+
+# The interpreter rehearses the benchmark at sizes that are this many times smaller.
+_REHEARSAL_SHRINK = 32
+# The ceilings are measured on square matrices of this side.
+_CEILING_SIDE = 8192
+# Reading this many floats evicts everything else from the L2 cache.
+_EVICTING_FLOATS = 128 << 20
+_GRAPH_RUNS = 9
+_EAGER_RUNS = 3
+_COLUMNS = ("error", "µs", "GB/s", "TFLOP/s", "roofline", "goal", "torch µs")
 
 
 def seconds(work: Callable[[], object], as_graph: bool = True) -> float:
-    """The median of a few runs, each from a cold L2 cache."""
+    """The median time of a few runs, each from a cold L2 cache."""
     if IS_INTERPRETED:
         start = time.perf_counter()
         work()
@@ -31,34 +45,72 @@ def seconds(work: Callable[[], object], as_graph: bool = True) -> float:
         work()
 
     replay = local_kernels(torch.bfloat16).runtime.capture(run) if as_graph else run
-    evicting, times = torch.zeros(128 << 20, device="cuda"), []
-    for _ in range(9 if as_graph else 3):
-        start_mark, end_mark = (torch.cuda.Event(enable_timing=True) for _ in "se")
-        evicting.sum()  # reads, as writing would leave lines to be flushed in our time
-        start_mark.record()
+    evicting = torch.zeros(_EVICTING_FLOATS, device="cuda")
+    times = []
+    for _ in range(_GRAPH_RUNS if as_graph else _EAGER_RUNS):
+        start_event = torch.cuda.Event(enable_timing=True)
+        end_event = torch.cuda.Event(enable_timing=True)
+        # This only reads, because written lines would be flushed during the timed work.
+        evicting.sum()
+        start_event.record()
         replay()
-        end_mark.record()
-        end_mark.synchronize()
-        times.append(start_mark.elapsed_time(end_mark) / 1000)
+        end_event.record()
+        end_event.synchronize()
+        times.append(start_event.elapsed_time(end_event) / 1000)
     return float(statistics.median(times))
 
 
 class Ceilings:
+    """The bytes and operations in a second that the card reaches in torch's copy and GEMM."""
+
     def __init__(self, device: torch.device, dtype: torch.dtype, has_fp8: bool, side: int) -> None:
-        a, b = (torch.randn(side, side, device=device).to(dtype) for _ in "ab")
+        a = torch.randn(side, side, device=device).to(dtype)
+        b = torch.randn(side, side, device=device).to(dtype)
         source = a.repeat(8, 1)
         target = torch.empty_like(source)
         self.bytes = 2 * source.nbytes / seconds(lambda: target.copy_(source))
-        self.operations = self.fp8_operations = 2 * side**3 / seconds(lambda: a @ b)
+        gemm_operations = 2 * side**3
+        self.operations = gemm_operations / seconds(lambda: a @ b)
+        self.fp8_operations = self.operations
         if has_fp8 and not IS_INTERPRETED:
-            kind = torch.float8_e4m3fnuz if torch.version.hip else FP8
-            x, y, one = a.to(kind), b.to(kind).T, torch.ones((), device=device)
-            taken = seconds(lambda: torch._scaled_mm(x, y, one, one, out_dtype=dtype))
-            self.fp8_operations = 2 * side**3 / taken
+            self.fp8_operations = gemm_operations / _fp8_gemm_seconds(a, b)
 
     def least_seconds(self, case: Case) -> float:
         rate = self.fp8_operations if case.is_fp8 else self.operations
         return max(case.moved_bytes / self.bytes, case.operations / rate)
+
+
+def _fp8_gemm_seconds(a: Tensor, b: Tensor) -> float:
+    fp8_type = torch.float8_e4m3fnuz if torch.version.hip else FP8
+    fp8_a = a.to(fp8_type)
+    fp8_b = b.to(fp8_type).T
+    scale = torch.ones((), device=a.device)
+    return seconds(lambda: torch._scaled_mm(fp8_a, fp8_b, scale, scale, out_dtype=a.dtype))
+
+
+def _print_row(name: str, cells: Iterable[str]) -> None:
+    print(f"{name:44}" + "".join(f"{cell:>10}" for cell in cells), flush=True)
+
+
+def _run_case(
+    case: Case, kernels: Kernels[Any], reference: Kernels[Any], ceilings: Ceilings
+) -> bool:
+    """Prints the case's row, and returns whether its result was right."""
+    call = case.bind(kernels)
+    reference_call = case.bind(reference)
+    error = relative_error(call(), reference_call())
+    taken = seconds(call)
+    cells = [
+        f"{error:.1e}",
+        f"{taken * 1e6:.0f}",
+        f"{case.moved_bytes / taken / 1e9:.0f}",
+        f"{case.operations / taken / 1e12:.1f}",
+        f"{ceilings.least_seconds(case) / taken:.0%}",
+        f"{case.goal:.0%}" if case.goal else "",
+        f"{seconds(reference_call, as_graph=False) * 1e6:.0f}",
+    ]
+    _print_row(case.name, cells)
+    return error <= (FP8_TOLERANCE if case.is_fp8 else TOLERANCE)
 
 
 def main() -> int:
@@ -66,34 +118,22 @@ def main() -> int:
         print("torch sees no GPU.")
         return 1
     torch.manual_seed(0)
-    dtype, shrink = (torch.float32, 32) if IS_INTERPRETED else (torch.bfloat16, 1)
+    dtype = torch.float32 if IS_INTERPRETED else torch.bfloat16
+    shrink = _REHEARSAL_SHRINK if IS_INTERPRETED else 1
     kernels = local_kernels(dtype)
     has_fp8 = kernels.target.fp8 is not None
-    plain = ReferenceKernels(dtype, str(kernels.device), fp8_inputs=has_fp8)
-    ceilings = Ceilings(kernels.device, dtype, has_fp8, 8192 // shrink)
+    reference = ReferenceKernels(dtype, str(kernels.device), fp8_inputs=has_fp8)
+    ceilings = Ceilings(kernels.device, dtype, has_fp8, _CEILING_SIDE // shrink)
     card = "A rehearsal on the CPU" if IS_INTERPRETED else torch.cuda.get_device_name()
     print(
         f"{card}. Ceilings: copy {ceilings.bytes / 1e9:.0f} GB/s, GEMM "
         f"{ceilings.operations / 1e12:.0f} TFLOP/s, in FP8 {ceilings.fp8_operations / 1e12:.0f}.\n"
     )
-    columns = "error", "µs", "GB/s", "TFLOP/s", "roofline", "goal", "torch µs"
-    print(f"{'':44}" + "".join(f"{name:>10}" for name in columns))
+    _print_row("", _COLUMNS)
     wrong = []
     for case in R1Cases(kernels, shrink):
-        ours, theirs = case.bind(kernels), case.bind(plain)
-        error, taken = relative_error(ours(), theirs()), seconds(ours)
-        if not error <= (FP8_TOLERANCE if case.is_fp8 else TOLERANCE):
+        if not _run_case(case, kernels, reference, ceilings):
             wrong.append(case.name)
-        cells = (
-            f"{error:.1e}",
-            f"{taken * 1e6:.0f}",
-            f"{case.moved_bytes / taken / 1e9:.0f}",
-            f"{case.operations / taken / 1e12:.1f}",
-            f"{ceilings.least_seconds(case) / taken:.0%}",
-            f"{case.goal:.0%}" if case.goal else "",
-            f"{seconds(theirs, False) * 1e6:.0f}",
-        )
-        print(f"{case.name:44}" + "".join(f"{cell:>10}" for cell in cells), flush=True)
     print(f"\nWRONG: {'; '.join(wrong)}" if wrong else "\nEvery kernel matches the reference.")
     return 1 if wrong else 0
 

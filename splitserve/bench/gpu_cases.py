@@ -18,8 +18,31 @@ from splitserve.kernels.interface import AttentionMetadata, Kernels
 from splitserve.kernels.sizes import ceil_div
 from splitserve.kvcache.blocks import blocks_for
 
-_BLOCK = 16
-_GATE = Gate(256, 8, 8, 4, 2, "sigmoid", True, 2.5)
+_BLOCK_SIZE = 16
+_SCALE = 0.06
+_EPS = 1e-6
+
+# These are R1's sizes, on one of eight ranks.
+_HIDDEN = 7168
+_LATENT = 512
+_EXPERT_INNER = 2048
+_NOPE = 128
+_ROPE = 64
+_VALUE = 128
+_RANKS = 8
+_ALL_HEADS = 128
+_RANK_HEADS = _ALL_HEADS // _RANKS
+_TOKEN_CACHE_BYTES = 70_272
+_GATE = Gate(
+    experts=256,
+    top_k=8,
+    groups=8,
+    top_groups=4,
+    group_score_terms=2,
+    scoring="sigmoid",
+    normalize=True,
+    scale=2.5,
+)
 
 Call = Callable[[], Tensor]
 
@@ -27,34 +50,44 @@ Call = Callable[[], Tensor]
 @dataclass(frozen=True)
 class Case:
     name: str
-    bind: Callable[[Kernels[Any]], Call]  # packs the weights for a backend
+    # This packs the weights for a backend, and returns the call to time.
+    bind: Callable[[Kernels[Any]], Call]
     moved_bytes: int
     operations: int = 0
     is_fp8: bool = False
-    goal: float | None = None  # as a share of the roofline
+    # The kernel should reach this share of the roofline.
+    goal: float | None = None
 
 
 class R1Cases:
     """`shrink` divides the sizes, so that the interpreter can rehearse the same code."""
 
     def __init__(self, kernels: TritonKernels, shrink: int = 1) -> None:
-        self._dtype, self._device, self._shrink = kernels.activation_dtype, kernels.device, shrink
-        self._hidden, self._latent, self._inner = 7168 // shrink, 512 // shrink, 2048 // shrink
+        self._dtype = kernels.activation_dtype
+        self._device = kernels.device
+        self._shrink = shrink
+        self._hidden = _HIDDEN // shrink
+        self._latent = _LATENT // shrink
+        self._inner = _EXPERT_INNER // shrink
 
     def __iter__(self) -> Iterator[Case]:
-        for heads, is_fp8 in [(16, False), (16, True), (128, False)]:
-            yield self._decode(heads, is_fp8)
-        for queries, context in [(2048, 2048), (1024, 16384)]:
-            yield self._prefill(queries, context)
+        yield self._decode(_RANK_HEADS, is_fp8=False)
+        yield self._decode(_RANK_HEADS, is_fp8=True)
+        yield self._decode(_ALL_HEADS, is_fp8=False)
+        yield self._prefill(queries=2048, context=2048)
+        yield self._prefill(queries=1024, context=16384)
         for tokens in (16, 256, 1024):
-            yield self._linear("FP8 q_a and kv_a", tokens, 2112, 7168, gated=False)
-            yield self._linear("FP8 gate and up", tokens, 2304, 7168, gated=True)
+            yield self._linear("FP8 q_a and kv_a", tokens, outputs=2112, gated=False)
+            yield self._linear("FP8 gate and up", tokens, outputs=2304, gated=True)
         for is_fp8 in (False, True):
             for tokens in (16, 256, 1024):
                 yield self._experts(tokens, is_fp8)
-        yield from self._rows()
+        yield self._norm(tokens=1024)
+        yield self._route(tokens=64)
+        yield self._rope_and_cache(tokens=1024)
+        yield self._checksums(blocks=64)
 
-    def _less(self, size: int) -> int:
+    def _shrunk(self, size: int) -> int:
         return max(2, size // self._shrink)
 
     def _random(self, *shape: int) -> Tensor:
@@ -63,140 +96,185 @@ class R1Cases:
     def _matrices(self, groups: int, rows: int, inputs: int, is_fp8: bool) -> list[Matrix]:
         if not is_fp8:
             return [self._random(rows, inputs) / inputs**0.5 for _ in range(groups)]
-        blocks, spans = ceil_div(rows, FP8_BLOCK), ceil_div(inputs, FP8_BLOCK)
+        blocks = (ceil_div(rows, FP8_BLOCK), ceil_div(inputs, FP8_BLOCK))
         return [
             Fp8Matrix.cut(
-                self._random(rows, inputs).to(FP8),
-                (0.5 + torch.rand(blocks, spans)) / inputs**0.5,
-                range(rows),
-                range(inputs),
+                values=self._random(rows, inputs).to(FP8),
+                block_scales=(0.5 + torch.rand(blocks)) / inputs**0.5,
+                rows=range(rows),
+                columns=range(inputs),
             )
             for _ in range(groups)
         ]
 
     def _paged(
-        self, count: int, queries: int, context: int, is_fp8: bool
+        self, sequences: int, queries: int, context: int, is_fp8: bool = False
     ) -> tuple[Tensor, AttentionMetadata]:
-        tables = torch.randperm(count * blocks_for(context, _BLOCK)).view(count, -1)
-        entries = self._random(tables.numel() * _BLOCK, self._latent + 64)
+        """A cache in which these sequences' blocks are scattered."""
+        tables = torch.randperm(sequences * blocks_for(context, _BLOCK_SIZE)).view(sequences, -1)
+        entries = self._random(tables.numel() * _BLOCK_SIZE, self._latent + _ROPE)
         if is_fp8:
             entries = encode_entries(entries[:, : self._latent], entries[:, self._latent :])
-        chunks = [Chunk([0] * queries, context - queries, row, None) for row in tables.tolist()]
-        return entries.unflatten(0, (-1, _BLOCK)), make_attention_metadata(chunks, self._device)
+        chunks = [Chunk([0] * queries, context - queries, table) for table in tables.tolist()]
+        cache = entries.unflatten(0, (-1, _BLOCK_SIZE))
+        return cache, make_attention_metadata(chunks, self._device)
 
     def _decode(self, heads: int, is_fp8: bool) -> Case:
-        streams, context, latent = self._less(64), self._less(4096), self._latent
-        cache, metadata = self._paged(streams, 1, context, is_fp8)
-        q = self._random(streams, heads, latent), self._random(streams, heads, 64)
+        sequences = self._shrunk(64)
+        context = self._shrunk(4096)
+        cache, metadata = self._paged(sequences, queries=1, context=context, is_fp8=is_fp8)
+        q_latent = self._random(sequences, heads, self._latent)
+        q_rope = self._random(sequences, heads, _ROPE)
+
+        def bind(kernels: Kernels[Any]) -> Call:
+            return lambda: kernels.absorbed_attention(q_latent, q_rope, cache, metadata, _SCALE)
+
+        cache_note = ", FP8 cache" if is_fp8 else ""
         return Case(
-            f"MLA decode, {heads} heads, {streams} x {context}{', FP8 cache' * is_fp8}",
-            lambda kernels: lambda: kernels.absorbed_attention(*q, cache, metadata, 0.06),
-            cache.nbytes,
-            2 * streams * heads * context * (2 * latent + 64),
-            goal=0.8 if heads == 16 else None,  # with all heads, arithmetic is the limit
+            f"MLA decode, {heads} heads, {sequences} x {context}{cache_note}",
+            bind,
+            moved_bytes=cache.nbytes,
+            operations=2 * sequences * heads * context * (2 * self._latent + _ROPE),
+            # With all the heads, the limit is arithmetic and not memory.
+            goal=0.8 if heads == _RANK_HEADS else None,
         )
 
     def _prefill(self, queries: int, context: int) -> Case:
-        queries, context, heads = self._less(queries), self._less(context), self._less(16)
-        cache, metadata = self._paged(1, queries, context, False)
-        q = self._random(queries, heads, 192)
-        matrices = [self._matrices(heads, 128, self._latent, True) for _ in "kv"]
+        queries = self._shrunk(queries)
+        context = self._shrunk(context)
+        heads = self._shrunk(_RANK_HEADS)
+        cache, metadata = self._paged(sequences=1, queries=queries, context=context)
+        q = self._random(queries, heads, _NOPE + _ROPE)
+        key_matrices = self._matrices(heads, _NOPE, self._latent, is_fp8=True)
+        value_matrices = self._matrices(heads, _VALUE, self._latent, is_fp8=True)
 
         def bind(kernels: Kernels[Any]) -> Call:
-            keys, values = (kernels.pack(group, heads) for group in matrices)
-            return lambda: kernels.expanded_attention(q, keys, values, cache, metadata, 0.06)
+            key_up = kernels.pack(key_matrices, heads)
+            value_up = kernels.pack(value_matrices, heads)
+            return lambda: kernels.expanded_attention(q, key_up, value_up, cache, metadata, _SCALE)
 
-        work = queries * (context - queries // 2) * 320 + context * self._latent * 256
-        name = f"Prefill attention, {queries} of {context}"
-        return Case(name, bind, cache.nbytes + q.nbytes, 2 * heads * work)
-
-    def _linear(self, name: str, tokens: int, outputs: int, inputs: int, gated: bool) -> Case:
-        rows, x = (
-            self._less(outputs) * (1 + gated),
-            self._random(self._less(tokens), self._less(inputs)),
+        attending = queries * (context - queries // 2) * (_NOPE + _ROPE + _VALUE)
+        expanding = context * self._latent * (_NOPE + _VALUE)
+        return Case(
+            f"Prefill attention, {queries} of {context}",
+            bind,
+            moved_bytes=cache.nbytes + q.nbytes,
+            operations=2 * heads * (attending + expanding),
         )
-        matrix = self._matrices(1, rows, x.shape[1], True)
+
+    def _linear(self, name: str, tokens: int, outputs: int, gated: bool) -> Case:
+        outputs = self._shrunk(outputs)
+        rows = 2 * outputs if gated else outputs
+        x = self._random(self._shrunk(tokens), self._hidden)
+        matrices = self._matrices(1, rows, self._hidden, is_fp8=True)
 
         def bind(kernels: Kernels[Any]) -> Call:
-            weight = kernels.pack(matrix, gated=gated)
+            weight = kernels.pack(matrices, gated=gated)
             return lambda: kernels.linear(x, weight)
 
-        return Case(f"{name}, {len(x)} tokens", bind, rows * x.shape[1], 2 * rows * x.numel(), True)
+        return Case(
+            f"{name}, {len(x)} tokens",
+            bind,
+            moved_bytes=rows * self._hidden,
+            operations=2 * rows * x.numel(),
+            is_fp8=True,
+        )
 
     def _experts(self, tokens: int, is_fp8: bool) -> Case:
-        """One rank's 32 of the 256 experts."""
-        tokens, held, hidden, inner = self._less(tokens), self._less(32), self._hidden, self._inner
-        chosen = torch.rand(tokens, 8 * held).topk(8).indices.int().to(self._device)
+        """One rank computes the choices that fall on its share of the experts."""
+        tokens = self._shrunk(tokens)
+        held = self._shrunk(_GATE.experts // _RANKS)
+        chosen = torch.rand(tokens, _RANKS * held).topk(_GATE.top_k).indices.int().to(self._device)
         chosen[chosen >= held] = -1
-        x, shares = self._random(tokens, hidden), torch.rand(tokens, 8, device=self._device)
-        ups = self._matrices(held, 2 * inner, hidden, is_fp8)
-        downs = self._matrices(held, hidden, inner, is_fp8)
+        x = self._random(tokens, self._hidden)
+        weights = torch.rand(tokens, _GATE.top_k, device=self._device)
+        gate_up_matrices = self._matrices(held, 2 * self._inner, self._hidden, is_fp8)
+        down_matrices = self._matrices(held, self._hidden, self._inner, is_fp8)
 
         def bind(kernels: Kernels[Any]) -> Call:
-            gate_up, down = kernels.pack(ups, held, gated=True), kernels.pack(downs, held)
+            gate_up = kernels.pack(gate_up_matrices, held, gated=True)
+            down = kernels.pack(down_matrices, held)
 
             def call() -> Tensor:
-                kernels.add_experts(out := torch.zeros_like(x), x, chosen, shares, gate_up, down)
+                out = torch.zeros_like(x)
+                kernels.add_experts(out, x, chosen, weights, gate_up, down)
                 return out
 
             return call
 
-        used, size = chosen[chosen >= 0], 3 * hidden * inner
+        local_choices = chosen[chosen >= 0]
+        expert_numbers = 3 * self._hidden * self._inner
+        element_bytes = 1 if is_fp8 else self._dtype.itemsize
         return Case(
             f"MoE, {'FP8' if is_fp8 else '16-bit'}, {tokens} tokens",
             bind,
-            len(used.unique()) * size * (1 if is_fp8 else self._dtype.itemsize),
-            2 * len(used) * size,
-            is_fp8,
+            moved_bytes=len(local_choices.unique()) * expert_numbers * element_bytes,
+            operations=2 * len(local_choices) * expert_numbers,
+            is_fp8=is_fp8,
             goal=0.7,
         )
 
-    def _rows(self) -> Iterator[Case]:
-        tokens, hidden, latent = self._less(1024), self._hidden, self._latent
-        x, addend, ones = (
-            self._random(tokens, hidden),
-            self._random(tokens, hidden),
-            self._random(hidden).float(),
-        )
-        yield Case(
-            f"Residual norm, {tokens} tokens",
-            lambda kernels: lambda: kernels.rms_norm(x.clone(), ones, 1e-6, addend),
-            6 * x.nbytes,
-        )
-        gate, bias = self._matrices(1, 256, hidden, False), self._random(256).float() / 10
+    def _norm(self, tokens: int) -> Case:
+        x = self._random(self._shrunk(tokens), self._hidden)
+        addend = self._random(*x.shape)
+        weight = self._random(self._hidden).float()
 
-        def route(kernels: Kernels[Any]) -> Call:
-            weight = kernels.pack(gate)
-            return lambda: kernels.route(x[: self._less(64)], weight, bias, _GATE)[1].sort().values
+        def bind(kernels: Kernels[Any]) -> Call:
+            return lambda: kernels.rms_norm(x.clone(), weight, _EPS, addend)
 
-        yield Case(f"Gate, {self._less(64)} tokens", route, gate[0].nbytes)
-        cache, _ = self._paged(1, 1, tokens, False)
-        q, kv = self._random(tokens, 16, 192), self._random(tokens, latent + 64)
-        cos_sin, slots = (
-            self._random(tokens, 32, 2).float(),
-            torch.arange(tokens, device=self._device),
-        )
+        # The copy reads and writes one such tensor, and the kernel reads two and writes two.
+        return Case(f"Residual norm, {len(x)} tokens", bind, moved_bytes=6 * x.nbytes)
 
-        def store(kernels: Kernels[Any]) -> Call:
-            own = torch.zeros_like(cache)
+    def _route(self, tokens: int) -> Case:
+        x = self._random(self._shrunk(tokens), self._hidden)
+        matrices = self._matrices(1, _GATE.experts, self._hidden, is_fp8=False)
+        bias = self._random(_GATE.experts).float() / 10
+
+        def bind(kernels: Kernels[Any]) -> Call:
+            weight = kernels.pack(matrices)
 
             def call() -> Tensor:
-                kernels.rope_and_cache(q.clone(), kv, ones[:latent], 1e-6, cos_sin, own, slots)
-                return own
+                _, expert_weights = kernels.route(x, weight, bias, _GATE)
+                return expert_weights.sort().values
 
             return call
 
-        yield Case(f"RoPE and cache write, {tokens} tokens", store, 2 * (q.nbytes + kv.nbytes))
-        pool = self._random(self._less(64), self._less(70272) * 8).view(torch.uint8)
-        blocks = slots[: len(pool)]
-        yield Case(
-            f"Checksums, {len(pool)} blocks",
-            lambda kernels: lambda: kernels.checksums(pool, blocks, 0),
-            pool.nbytes,
-        )
+        return Case(f"Gate, {len(x)} tokens", bind, moved_bytes=matrices[0].nbytes)
+
+    def _rope_and_cache(self, tokens: int) -> Case:
+        tokens = self._shrunk(tokens)
+        q = self._random(tokens, _RANK_HEADS, _NOPE + _ROPE)
+        kv = self._random(tokens, self._latent + _ROPE)
+        norm_weight = self._random(self._latent).float()
+        cos_sin = self._random(tokens, _ROPE // 2, 2).float()
+        slots = torch.arange(tokens, device=self._device)
+
+        def bind(kernels: Kernels[Any]) -> Call:
+            cache = kv.new_zeros(blocks_for(tokens, _BLOCK_SIZE), _BLOCK_SIZE, kv.shape[1])
+
+            def call() -> Tensor:
+                kernels.rope_and_cache(q.clone(), kv, norm_weight, _EPS, cos_sin, cache, slots)
+                return cache
+
+            return call
+
+        name = f"RoPE and cache write, {tokens} tokens"
+        return Case(name, bind, moved_bytes=2 * (q.nbytes + kv.nbytes))
+
+    def _checksums(self, blocks: int) -> Case:
+        blocks = self._shrunk(blocks)
+        # The pool is filled with numbers of two bytes.
+        block_numbers = self._shrunk(_TOKEN_CACHE_BYTES) * _BLOCK_SIZE // 2
+        pool = self._random(blocks, block_numbers).view(torch.uint8)
+        indices = torch.arange(blocks, device=self._device)
+
+        def bind(kernels: Kernels[Any]) -> Call:
+            return lambda: kernels.checksums(pool, indices, 0)
+
+        return Case(f"Checksums, {blocks} blocks", bind, moved_bytes=pool.nbytes)
 
 
-def relative_error(ours: Tensor, expected: Tensor) -> float:
-    if not ours.is_floating_point():
-        return float(not torch.equal(ours, expected))
-    return float((ours.float() - expected.float()).norm() / expected.float().norm())
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    if not actual.is_floating_point():
+        return 0.0 if torch.equal(actual, expected) else 1.0
+    return float((actual.float() - expected.float()).norm() / expected.float().norm())

@@ -26,6 +26,9 @@ from splitserve.models.config import ModelConfig
 from splitserve.models.weight_reader import WeightReader
 
 BLOCK_SIZE = 16
+# The ceilings are measured by reading this many bytes, and by this many rounds of arithmetic.
+_BANDWIDTH_BYTES = 1 << 30
+_ARITHMETIC_ROUNDS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -35,16 +38,22 @@ class Workload:
     new_tokens: int
     context: int
 
+    @property
+    def blocks_per_sequence(self) -> int:
+        return blocks_for(self.context + self.new_tokens, BLOCK_SIZE)
+
 
 WORKLOADS = (
-    Workload("1 stream", 1, 1, 128),
-    Workload("16 streams", 16, 1, 128),
-    Workload("prefill, 512 tokens", 1, 512, 0),
+    Workload("1 stream", sequences=1, new_tokens=1, context=128),
+    Workload("16 streams", sequences=16, new_tokens=1, context=128),
+    Workload("prefill, 512 tokens", sequences=1, new_tokens=512, context=0),
 )
 
 
 @dataclass
 class Work:
+    """What the matrix products of one kind did in a step."""
+
     seconds: float = 0
     bytes: int = 0
     operations: int = 0
@@ -53,7 +62,9 @@ class Work:
 class TimedKernels(CpuKernels):
     """Adds up what the matrix products take and what they could not avoid reading and doing."""
 
-    work: defaultdict[str, Work]
+    def __init__(self, instruction_set: str, dtype: torch.dtype, threads: int) -> None:
+        super().__init__(instruction_set, dtype, threads)
+        self.work: defaultdict[str, Work] = defaultdict(Work)
 
     def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
         return self._dense(super().linear, x, weight)
@@ -93,36 +104,32 @@ class TimedKernels(CpuKernels):
 
 def _elements(weight: PackedWeight) -> int:
     matrix = weight.matrix
-    return int(matrix.groups * matrix.outputs * matrix.inputs * (1 + matrix.gated))
-
-
-def _seconds(action: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    action()
-    return time.perf_counter() - start
+    rows = 2 * matrix.outputs if matrix.gated else matrix.outputs
+    return int(matrix.groups * rows * matrix.inputs)
 
 
 def _rate(action: Callable[[], int]) -> float:
+    """The action returns how much it did, and this returns how much that was in a second."""
     start = time.perf_counter()
     return action() / (time.perf_counter() - start)
 
 
-def _chunks(workload: Workload, vocabulary: int, source: random.Random) -> list[Chunk]:
+def _chunks(workload: Workload, vocabulary: int, generator: random.Random) -> list[Chunk]:
     length = workload.context + workload.new_tokens
-    blocks = blocks_for(length, BLOCK_SIZE)
+    blocks = workload.blocks_per_sequence
     return [
         Chunk(
-            [source.randrange(vocabulary) for _ in range(workload.new_tokens)],
+            [generator.randrange(vocabulary) for _ in range(workload.new_tokens)],
             workload.context,
-            list(range(i * blocks, (i + 1) * blocks)),
+            list(range(index * blocks, (index + 1) * blocks)),
             SampleRequest(SamplingParams(max_tokens=1), length, length, []),
         )
-        for i in range(workload.sequences)
+        for index in range(workload.sequences)
     ]
 
 
 def _runner(config: ModelConfig, kernels: Kernels[Any], read: WeightReader) -> ModelRunner:
-    blocks = max(w.sequences * blocks_for(w.context + w.new_tokens, BLOCK_SIZE) for w in WORKLOADS)
+    blocks = max(workload.sequences * workload.blocks_per_sequence for workload in WORKLOADS)
     cache = KvCache(
         config.cache_spec("bfloat16", BLOCK_SIZE),
         range(config.num_hidden_layers),
@@ -138,7 +145,6 @@ def measure(
 ) -> dict[str, Any]:
     """Backends and ceilings take turns in every round, and each figure is the median round."""
     timed = TimedKernels(instruction_set, torch.bfloat16, threads)
-    timed.work = defaultdict(Work)
     backends: dict[str, Kernels[Any]] = {
         "reference bfloat16": ReferenceKernels(torch.bfloat16),
         "reference float32": ReferenceKernels(torch.float32),
@@ -146,33 +152,41 @@ def measure(
         "timed": timed,
     }
     runners = {name: _runner(config, kernels, read) for name, kernels in backends.items()}
-    c = library.load(instruction_set)
-    memory = allocate_huge_pages(1 << 30).fill_(1)
-    source = random.Random(0)
-    bandwidths, peaks = [], []
+    c_library = library.load(instruction_set)
+    memory = allocate_huge_pages(_BANDWIDTH_BYTES).fill_(1)
+    generator = random.Random(0)
+    bandwidths = []
+    peaks = []
     steps: dict[tuple[str, str], list[float]] = defaultdict(list)
     products: dict[tuple[str, str], list[Work]] = defaultdict(list)
     for _ in range(rounds):
         for name, runner in runners.items():
             torch.set_num_threads(threads if name.startswith("reference") else 1)
             for workload in WORKLOADS:
-                for _ in range(2):  # the first wakes the threads and is dropped
+                # The first run wakes the threads, and is not counted.
+                for _ in range(2):
                     timed.work.clear()
-                    chunks = _chunks(workload, config.vocab_size, source)
-                    seconds = _seconds(lambda: runner.run(chunks))  # noqa: B023
+                    chunks = _chunks(workload, config.vocab_size, generator)
+                    start = time.perf_counter()
+                    runner.run(chunks)
+                    seconds = time.perf_counter() - start
                 steps[workload.name, name].append(seconds)
                 for kind, work in timed.work.items():
                     products[workload.name, kind].append(work)
-        bandwidths.append(_rate(lambda: c.read_memory(memory.data_ptr(), len(memory))))
-        peaks.append(_rate(lambda: c.multiply_add(1_000_000)))
+        bandwidths.append(_rate(lambda: c_library.read_memory(memory.data_ptr(), len(memory))))
+        peaks.append(_rate(lambda: c_library.multiply_add(_ARITHMETIC_ROUNDS)))
 
-    bandwidth, peak = statistics.median(bandwidths), statistics.median(peaks)
+    bandwidth = statistics.median(bandwidths)
+    peak = statistics.median(peaks)
     return {
         "instruction_set": instruction_set,
         "threads": threads,
         "ceilings": {"gb_per_s": bandwidth / 1e9, "gflop_per_s": peak / 1e9},
         "steps": [_step_row(workload, steps) for workload in WORKLOADS],
-        "products": [_product_row(*key, works, bandwidth, peak) for key, works in products.items()],
+        "products": [
+            _product_row(workload, kind, works, bandwidth, peak)
+            for (workload, kind), works in products.items()
+        ],
     }
 
 

@@ -1,4 +1,7 @@
-"""What a backend provides. Shapes use T tokens, S sequences, H heads and E experts."""
+"""The operations that a backend provides.
+
+Shapes use T for tokens, S for sequences, H for heads and E for experts.
+"""
 
 import math
 from collections.abc import Iterable
@@ -13,7 +16,7 @@ from splitserve.kernels.gate import Gate
 from splitserve.kernels.runtime import Runtime
 from splitserve.kernels.sizes import ceil_div
 
-# A matrix, or a group of equal ones, in whatever form its backend multiplies fastest.
+# A weight is a matrix, or a group of equal shape, in the form that its backend multiplies fastest.
 Weight = TypeVar("Weight")
 
 CHECKSUM_FACTOR = 0x9E3779B1
@@ -24,11 +27,14 @@ class AttentionMetadata:
     """Where some sequences' cache entries lie, and which of their tokens are queries."""
 
     block_tables: Tensor  # [S, blocks] int32
-    query_starts: Tensor  # [S + 1] int32; a sequence's queries are its last tokens
+    # A sequence's queries are its last tokens. These are the rows at which they start.
+    query_starts: Tensor  # [S + 1] int32
+    # These are each query's sequence, and its position there.
     sequence_of: Tensor  # [T] int32
     positions: Tensor  # [T] int32
-    # Only expanded attention reads these, so graphs leave them out.
-    key_starts: Tensor | None = None  # [S + 1] int64: the running sum of `lengths`
+    # Only expanded attention reads these, so graphs leave them out. `key_starts` is the running
+    # sum of the sequences' `lengths`.
+    key_starts: Tensor | None = None  # [S + 1] int64
     lengths: tuple[int, ...] = ()
     query_counts: tuple[int, ...] = ()
 
@@ -37,10 +43,11 @@ class AttentionMetadata:
 
         An entry lies in the block of its last token. One that does not exist gets any slot.
         """
-        last = (indices + 1) * ratio - 1
-        places = (last // block_size).clamp(0, self.block_tables.shape[1] - 1)
-        blocks = self.block_tables[self.sequence_of[:, None], places]
-        return (blocks * ceil_div(block_size, ratio) + last % block_size // ratio).int()
+        last_token = (indices + 1) * ratio - 1
+        table_index = (last_token // block_size).clamp(0, self.block_tables.shape[1] - 1)
+        blocks = self.block_tables[self.sequence_of[:, None], table_index]
+        entries_per_block = ceil_div(block_size, ratio)
+        return (blocks * entries_per_block + last_token % block_size // ratio).int()
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,15 +57,17 @@ class Compression:
     A raw entry is a value for each span, earliest first, and then a gate for each.
     """
 
-    bias: Tensor  # [ratio, spans * width] float32, added to the gates
+    # The bias is added to the gates.
+    bias: Tensor  # [ratio, spans * width] float32
     norm_weight: Tensor  # [width] float32
     eps: float
 
 
 class Kernels(Protocol[Weight]):
-    """`cache` is one layer, [blocks, block size, latent + rope], in any block stride.
+    """A backend's operations. `reference` defines what each must compute.
 
-    An FP8 cache is [blocks, block size, entry bytes] uint8.
+    A `cache` is one layer, [blocks, block size, latent + rope], with any stride between blocks. An
+    FP8 cache is [blocks, block size, entry bytes] uint8. A slot is block * block size + offset.
     """
 
     name: str
@@ -86,10 +95,10 @@ class Kernels(Protocol[Weight]):
     def weight_bytes(self, weight: Weight) -> int: ...
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
-        """x [T, inputs] @ weight.T; for a gated weight, silu(gate) * up."""
+        """Returns x [T, inputs] @ weight.T or, for a gated weight, silu(gate) * up."""
 
     def linear_per_head(self, x: Tensor, weight: Weight) -> Tensor:
-        """[T, H, inputs] to [T, H, outputs], with one matrix for each head."""
+        """Takes [T, H, inputs] to [T, H, outputs], with one matrix for each head."""
 
     def rms_norm(
         self, x: Tensor, weight: Tensor, eps: float, addend: Tensor | None = None
@@ -104,7 +113,7 @@ class Kernels(Protocol[Weight]):
         eps: float,
         cos_sin: Tensor,  # [T, rope / 2, 2] float32: cosine and sine
         cache: Tensor,
-        slots: Tensor,  # [T] int64: block * block size + offset
+        slots: Tensor,  # [T] int64
     ) -> None:
         """Rotates q in place, and stores the normalised latent with the rotated key."""
 
@@ -116,7 +125,7 @@ class Kernels(Protocol[Weight]):
         metadata: AttentionMetadata,
         scale: float,
     ) -> Tensor:
-        """Causal attention on the entries themselves. Returns latents, [T, H, latent]."""
+        """Causal MLA on the cache entries themselves. Returns latents, [T, H, latent]."""
 
     def expanded_attention(
         self,
@@ -127,7 +136,7 @@ class Kernels(Protocol[Weight]):
         metadata: AttentionMetadata,
         scale: float,
     ) -> Tensor:
-        """Causal attention on keys and values expanded a stretch at a time: [T, H, value]."""
+        """Causal MLA on keys and values, expanded a segment at a time. Returns [T, H, value]."""
 
     def listed_attention(
         self,
@@ -140,13 +149,17 @@ class Kernels(Protocol[Weight]):
     ) -> tuple[Tensor, Tensor]:
         """Absorbed attention on the first `counts` [T] of `slots` [T, n], both int32.
 
-        Also returns the logarithm of each softmax's sum, [T, H] float32. No entries give zeros.
+        It also returns the log-sum-exp of each query's scores, [T, H] float32. A query with no
+        entries gets an output of zeros.
         """
 
     def grouped_attention(
         self, q: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float
     ) -> Tensor:
-        """Causal attention of [T, H, width] on [blocks, block size, groups, key + value]."""
+        """Causal grouped-query attention (GQA) of q [T, H, width].
+
+        The cache is [blocks, block size, groups, key + value].
+        """
 
     def select_entries(
         self,
@@ -160,13 +173,14 @@ class Kernels(Protocol[Weight]):
     ) -> Tensor:
         """For each query, the indices of the `top_k` finished entries of most merit, in any order.
 
-        Merit is the sum over heads of weights [T, H] float32 times relu(q . entry). Where there
-        are fewer entries, they come first. See `AttentionMetadata.slots`.
+        An entry's merit is the indexer's score: the sum over heads of weights [T, H] float32 times
+        relu(q . entry). If a query has fewer entries than `top_k`, their indices come first.
+        `AttentionMetadata.slots` turns indices into slots.
         """
 
     def compress(
         self,
-        how: Compression,
+        compression: Compression,
         raw: Tensor,
         recent: Tensor,
         positions: Tensor,
@@ -183,7 +197,7 @@ class Kernels(Protocol[Weight]):
         """Normalises the columns of [T, n, n] float32 in place, then rows and columns in turn."""
 
     def route(self, x: Tensor, weight: Weight, bias: Tensor, gate: Gate) -> tuple[Tensor, Tensor]:
-        """Each token's experts (int32) and their weights (float32), both [T, top k]."""
+        """Returns each token's experts (int32) and their weights (float32), both [T, top k]."""
 
     def add_experts(
         self, out: Tensor, x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Weight, down: Weight
@@ -191,7 +205,7 @@ class Kernels(Protocol[Weight]):
         """Adds the chosen experts' weighted outputs to `out`. A choice of -1 adds nothing."""
 
     def checksums(self, pool: Tensor, blocks: Tensor, first_word: int) -> Tensor:
-        """One int64 for each of the listed rows of `pool`, [blocks, bytes] uint8.
+        """Returns one int64 for each of the listed rows of `pool`, [blocks, bytes] uint8.
 
         It is the wrapping sum of 32-bit word i times ((2i + 1) * CHECKSUM_FACTOR mod 2^32). The
         factors are odd and distinct, so any changed word or swapped pair of words changes it, and

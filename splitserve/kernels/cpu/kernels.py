@@ -1,4 +1,7 @@
-"""The kernel interface on the C library: float32 activations, and weights from FP4 to float32."""
+"""The kernel interface on the C library: float32 activations, and weights from FP4 to float32.
+
+The C functions take their arguments by position. `library` lists the parameters of each.
+"""
 
 import math
 from collections.abc import Iterable
@@ -24,6 +27,7 @@ from splitserve.kernels.memory import Arena
 # These are the C library's codes for the formats of weights and the types of cache entries.
 _FORMAT_CODES = {"float32": 0, "bfloat16": 1, "fp8": 2, "fp4": 3}
 _CACHE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.uint8: 2}
+_WORD_BYTES = 4
 
 
 class PackedWeight:
@@ -33,9 +37,10 @@ class PackedWeight:
         self,
         arena: Arena,
         weight_format: WeightFormat,
-        gated: bool,
-        groups: int,
         shape: torch.Size,
+        *,
+        groups: int,
+        gated: bool,
         limit: float,
     ) -> None:
         rows, inputs = shape
@@ -84,7 +89,12 @@ class CpuKernels:
             if weight is None:
                 weight_format = self._format_for(matrix)
                 weight = PackedWeight(
-                    self._arena, weight_format, gated, groups, matrix.shape, limit
+                    self._arena,
+                    weight_format,
+                    matrix.shape,
+                    groups=groups,
+                    gated=gated,
+                    limit=limit,
                 )
             self._pack_group(weight, group, matrix)
         assert weight is not None
@@ -119,7 +129,10 @@ class CpuKernels:
     def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
         rows = x.shape[0]
         y = torch.empty(rows, weight.outputs)
-        self.runtime.library.linear(weight.address, _strided(x), x.stride(0), 0, rows, y.data_ptr())
+        group_stride = 0
+        self.runtime.library.linear(
+            weight.address, _strided(x), x.stride(0), group_stride, rows, y.data_ptr()
+        )
         return y
 
     def linear_per_head(self, x: Tensor, weight: PackedWeight) -> Tensor:
@@ -135,9 +148,9 @@ class CpuKernels:
     ) -> Tensor:
         rows, width = x.shape
         y = torch.empty(rows, width)
-        added = None if addend is None else _dense(addend)
+        addend_address = None if addend is None else _dense(addend)
         self.runtime.library.rms_norm(
-            _strided(x), x.stride(0), added, _dense(weight), rows, width, eps, y.data_ptr()
+            _strided(x), x.stride(0), addend_address, _dense(weight), rows, width, eps, y.data_ptr()
         )
         return y
 
@@ -151,16 +164,20 @@ class CpuKernels:
         cache: Tensor,
         slots: Tensor,
     ) -> None:
-        layer = _cache(cache, norm_weight.shape[0], 2 * cos_sin.shape[1])
+        tokens, heads, head_width = q.shape
+        latent = norm_weight.shape[0]
+        layer = _cache_layer(cache, latent, rope=2 * cos_sin.shape[1])
         self.runtime.library.rope_and_cache(
             byref(layer),
             _heads(q),
             q.stride(0),
-            *q.shape,
+            tokens,
+            heads,
+            head_width,
             _strided(kv),
             kv.stride(0),
             _dense(norm_weight),
-            norm_weight.shape[0],
+            latent,
             eps,
             _dense(cos_sin),
             _dense(slots, torch.int64),
@@ -174,9 +191,7 @@ class CpuKernels:
         metadata: AttentionMetadata,
         scale: float,
     ) -> Tensor:
-        return self._absorb(
-            q_latent, q_rope, cache, (byref(_pages(metadata)), None, 0, None), scale
-        )
+        return self._absorb(q_latent, q_rope, cache, scale, pages=byref(_pages(metadata)))
 
     def listed_attention(
         self,
@@ -187,47 +202,69 @@ class CpuKernels:
         counts: Tensor,
         scale: float,
     ) -> tuple[Tensor, Tensor]:
-        keys = None, _dense(slots, torch.int32), slots.stride(0), _dense(counts, torch.int32)
-        log_mass = torch.empty(q_latent.shape[:2])
-        return self._absorb(q_latent, q_rope, cache, keys, scale, log_mass.data_ptr()), log_mass
+        lse = torch.empty(q_latent.shape[:2])
+        out = self._absorb(
+            q_latent,
+            q_rope,
+            cache,
+            scale,
+            slots=_dense(slots, torch.int32),
+            slot_stride=slots.stride(0),
+            counts=_dense(counts, torch.int32),
+            lse=lse.data_ptr(),
+        )
+        return out, lse
 
     def _absorb(
         self,
         q_latent: Tensor,
         q_rope: Tensor,
         cache: Tensor,
-        keys: tuple[object, ...],
         scale: float,
-        log_mass: int | None = None,
+        *,
+        pages: object = None,
+        slots: int | None = None,
+        slot_stride: int = 0,
+        counts: int | None = None,
+        lse: int | None = None,
     ) -> Tensor:
+        """Keys are found through `pages`, or else at the addresses `slots` and `counts`."""
+        tokens, heads, latent = q_latent.shape
         out = torch.empty_like(q_latent)
-        layer = _cache(cache, q_latent.shape[2], q_rope.shape[2])
+        layer = _cache_layer(cache, latent, rope=q_rope.shape[2])
         self.runtime.library.absorbed_attention(
             byref(layer),
-            *keys,
+            pages,
+            slots,
+            slot_stride,
+            counts,
             _dense(q_latent),
             _strided(q_rope),
             q_rope.stride(0),
             q_rope.stride(1),
-            *q_latent.shape,
+            tokens,
+            heads,
+            latent,
             scale,
             out.data_ptr(),
-            log_mass,
+            lse,
         )
         return out
 
     def grouped_attention(
         self, q: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float
     ) -> Tensor:
-        out, groups = torch.empty(q.shape), cache.shape[2]
+        out = torch.empty(q.shape)
+        tokens, heads, _ = q.shape
+        groups = cache.shape[2]
         self.runtime.library.grouped_attention(
-            byref(_cache(cache, cache.shape[3])),
+            byref(_cache_layer(cache, cache.shape[3])),
             byref(_pages(metadata)),
             _heads(q),
             q.stride(0),
-            len(q),
+            tokens,
             groups,
-            q.shape[1] // groups,
+            heads // groups,
             scale,
             out.data_ptr(),
         )
@@ -243,13 +280,15 @@ class CpuKernels:
         ratio: int,
         block_size: int,
     ) -> Tensor:
-        chosen = torch.empty(len(q), top_k, dtype=torch.int32)
+        tokens, heads, width = q.shape
+        chosen = torch.empty(tokens, top_k, dtype=torch.int32)
         self.runtime.library.select_entries(
-            byref(_cache(cache, q.shape[2])),
+            byref(_cache_layer(cache, width)),
             byref(_pages(metadata)),
             _dense(q),
             _dense(weights),
-            *q.shape[:2],
+            tokens,
+            heads,
             top_k,
             ratio,
             block_size,
@@ -259,7 +298,7 @@ class CpuKernels:
 
     def compress(
         self,
-        how: Compression,
+        compression: Compression,
         raw: Tensor,
         recent: Tensor,
         positions: Tensor,
@@ -267,24 +306,28 @@ class CpuKernels:
         cache: Tensor,
         slots: Tensor,
     ) -> None:
+        tokens = len(positions)
+        ratio = len(compression.bias)
+        rope = 2 * cos_sin.shape[1]
         self.runtime.library.compress(
-            byref(_cache(raw, raw.shape[2])),
+            byref(_cache_layer(raw, raw.shape[2])),
             _dense(recent, torch.int32),
             recent.stride(0),
             _dense(positions, torch.int32),
-            len(positions),
-            _dense(how.bias),
-            len(how.bias),
-            _dense(how.norm_weight),
-            how.eps,
+            tokens,
+            _dense(compression.bias),
+            ratio,
+            _dense(compression.norm_weight),
+            compression.eps,
             _dense(cos_sin),
-            2 * cos_sin.shape[1],
-            byref(_cache(cache, cache.shape[2])),
+            rope,
+            byref(_cache_layer(cache, cache.shape[2])),
             _dense(slots, torch.int32),
         )
 
     def sinkhorn(self, squares: Tensor, iterations: int, eps: float) -> None:
-        self.runtime.library.sinkhorn(_dense(squares), *squares.shape[:2], iterations, eps)
+        count, side, _ = squares.shape
+        self.runtime.library.sinkhorn(_dense(squares), count, side, iterations, eps)
 
     def expanded_attention(
         self,
@@ -295,12 +338,14 @@ class CpuKernels:
         metadata: AttentionMetadata,
         scale: float,
     ) -> Tensor:
-        out = torch.empty(q.shape[0], q.shape[1], value_up.outputs)
-        layer = _cache(cache, key_up.matrix.inputs, q.shape[2] - key_up.outputs)
+        tokens, heads, head_width = q.shape
+        sequences = metadata.block_tables.shape[0]
+        out = torch.empty(tokens, heads, value_up.outputs)
+        layer = _cache_layer(cache, latent=key_up.matrix.inputs, rope=head_width - key_up.outputs)
         self.runtime.library.expanded_attention(
             byref(layer),
             byref(_pages(metadata)),
-            metadata.block_tables.shape[0],
+            sequences,
             key_up.address,
             value_up.address,
             _heads(q),
@@ -336,11 +381,13 @@ class CpuKernels:
         gate_up: PackedWeight,
         down: PackedWeight,
     ) -> None:
+        tokens, top_k = chosen.shape
         self.runtime.library.add_experts(
             gate_up.address,
             down.address,
             _dense(x),
-            *chosen.shape,
+            tokens,
+            top_k,
             _dense(chosen, torch.int32),
             _dense(weights),
             _dense(out),
@@ -350,7 +397,7 @@ class CpuKernels:
         sums = torch.empty_like(blocks)
         self.runtime.library.checksums(
             _dense(pool, torch.uint8),
-            pool.shape[1] // 4,
+            pool.shape[1] // _WORD_BYTES,
             first_word,
             _dense(blocks, torch.int64),
             len(blocks),
@@ -368,33 +415,42 @@ def _dense(x: Tensor, dtype: torch.dtype = torch.float32) -> int:
 
 
 def _strided(x: Tensor) -> int:
+    """The address of a tensor whose rows are dense, but may lie apart."""
     assert x.dtype is torch.float32 and x.stride(-1) == 1
     return x.data_ptr()
 
 
 def _heads(q: Tensor) -> int:
+    """The address of [T, H, width], where each token's heads follow one another."""
     assert q.shape[1] == 1 or q.stride(1) == q.shape[2]
     return _strided(q)
 
 
-def _cache(cache: Tensor, latent: int, rope: int = 0) -> library.Cache:
-    block_stride, entry_bytes = (cache.stride(i) * cache.itemsize for i in (0, 1))
+def _cache_layer(cache: Tensor, latent: int, rope: int = 0) -> library.Cache:
+    block_stride = cache.stride(0) * cache.itemsize
+    block_size = cache.shape[1]
+    entry_bytes = cache.stride(1) * cache.itemsize
+    width = latent + rope
+    type_code = _CACHE_CODES[cache.dtype]
+    # Every call builds these structures, and ctypes fills them faster by position than by name.
     return library.Cache(
-        cache.data_ptr(),
-        _CACHE_CODES[cache.dtype],
-        block_stride,
-        cache.shape[1],
-        entry_bytes,
-        latent,
-        latent + rope,
+        cache.data_ptr(), type_code, block_stride, block_size, entry_bytes, latent, width
     )
 
 
 def _pages(metadata: AttentionMetadata) -> library.Pages:
-    tensors = metadata.block_tables, metadata.sequence_of, metadata.positions, metadata.query_starts
-    return library.Pages(*(_dense(t, torch.int32) for t in tensors), metadata.block_tables.shape[1])
+    table_stride = metadata.block_tables.shape[1]
+    return library.Pages(
+        _dense(metadata.block_tables, torch.int32),
+        _dense(metadata.sequence_of, torch.int32),
+        _dense(metadata.positions, torch.int32),
+        _dense(metadata.query_starts, torch.int32),
+        table_stride,
+    )
 
 
 @memoize
 def _gate(gate: Gate) -> library.Gate:
-    return library.Gate(**vars(gate) | {"scoring": get_args(Scoring).index(gate.scoring)})
+    # The C library numbers the kinds of scoring in the order in which `Scoring` lists them.
+    fields = vars(gate) | {"scoring": get_args(Scoring).index(gate.scoring)}
+    return library.Gate(**fields)

@@ -9,58 +9,204 @@ BUILD_REMEDY = "Install a C compiler (gcc or clang) and reinstall splitserve."
 
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 
-# Arguments of each function: p is a pointer, i an int64 and d a double.
-_SIGNATURES = {
-    "instruction_set_level": "",
-    "set_threads": "i",
-    "read_memory": "pi",
-    "multiply_add": "i",
-    "scratch_bytes": "",
-    "pack": "pipp",
-    "linear": "ppiiip",
-    "rms_norm": "pippiidp",
-    "rope_and_cache": "ppiiiipipidpp",
-    "absorbed_attention": "pppipppiiiiidpp",
-    "grouped_attention": "pppiiiidp",
-    "select_entries": "ppppiiiiip",
-    "compress": "ppipipipdpipp",
-    "sinkhorn": "piiid",
-    "expanded_attention": "ppipppidp",
-    "route": "ppppipp",
-    "add_experts": "pppiippp",
-    "checksums": "piipip",
+# These are each C function's parameters, in order. ctypes takes arguments only by position.
+_SIGNATURES: dict[str, dict[str, type]] = {
+    "instruction_set_level": {},
+    "set_threads": {"threads": c_int64},
+    "read_memory": {"memory": c_void_p, "bytes": c_int64},
+    "multiply_add": {"rounds": c_int64},
+    "scratch_bytes": {},
+    "pack": {"matrix": c_void_p, "group": c_int64, "values": c_void_p, "scales": c_void_p},
+    "linear": {
+        "matrix": c_void_p,
+        "x": c_void_p,
+        "row_stride": c_int64,
+        "group_stride": c_int64,
+        "rows": c_int64,
+        "y": c_void_p,
+    },
+    "rms_norm": {
+        "x": c_void_p,
+        "stride": c_int64,
+        "addend": c_void_p,
+        "weight": c_void_p,
+        "rows": c_int64,
+        "width": c_int64,
+        "eps": c_double,
+        "y": c_void_p,
+    },
+    "rope_and_cache": {
+        "cache": c_void_p,
+        "q": c_void_p,
+        "q_stride": c_int64,
+        "tokens": c_int64,
+        "heads": c_int64,
+        "head_width": c_int64,
+        "kv": c_void_p,
+        "kv_stride": c_int64,
+        "weight": c_void_p,
+        "latent": c_int64,
+        "eps": c_double,
+        "cos_sin": c_void_p,
+        "slots": c_void_p,
+    },
+    "absorbed_attention": {
+        "cache": c_void_p,
+        "pages": c_void_p,
+        "slots": c_void_p,
+        "slot_stride": c_int64,
+        "counts": c_void_p,
+        "q_latent": c_void_p,
+        "q_rope": c_void_p,
+        "rope_token_stride": c_int64,
+        "rope_head_stride": c_int64,
+        "tokens": c_int64,
+        "heads": c_int64,
+        "latent": c_int64,
+        "scale": c_double,
+        "out": c_void_p,
+        "lse": c_void_p,
+    },
+    "grouped_attention": {
+        "cache": c_void_p,
+        "pages": c_void_p,
+        "q": c_void_p,
+        "q_stride": c_int64,
+        "tokens": c_int64,
+        "groups": c_int64,
+        "group_heads": c_int64,
+        "scale": c_double,
+        "out": c_void_p,
+    },
+    "select_entries": {
+        "cache": c_void_p,
+        "pages": c_void_p,
+        "q": c_void_p,
+        "weights": c_void_p,
+        "tokens": c_int64,
+        "heads": c_int64,
+        "top_k": c_int64,
+        "ratio": c_int64,
+        "block_size": c_int64,
+        "chosen": c_void_p,
+    },
+    "compress": {
+        "raw": c_void_p,
+        "recent": c_void_p,
+        "recent_stride": c_int64,
+        "positions": c_void_p,
+        "tokens": c_int64,
+        "bias": c_void_p,
+        "ratio": c_int64,
+        "norm_weight": c_void_p,
+        "eps": c_double,
+        "cos_sin": c_void_p,
+        "rope": c_int64,
+        "cache": c_void_p,
+        "slots": c_void_p,
+    },
+    "sinkhorn": {
+        "squares": c_void_p,
+        "count": c_int64,
+        "side": c_int64,
+        "iterations": c_int64,
+        "eps": c_double,
+    },
+    "expanded_attention": {
+        "cache": c_void_p,
+        "pages": c_void_p,
+        "sequences": c_int64,
+        "key_up": c_void_p,
+        "value_up": c_void_p,
+        "q": c_void_p,
+        "q_stride": c_int64,
+        "scale": c_double,
+        "out": c_void_p,
+    },
+    "route": {
+        "gate": c_void_p,
+        "matrix": c_void_p,
+        "bias": c_void_p,
+        "x": c_void_p,
+        "tokens": c_int64,
+        "chosen": c_void_p,
+        "weights": c_void_p,
+    },
+    "add_experts": {
+        "gate_up": c_void_p,
+        "down": c_void_p,
+        "x": c_void_p,
+        "tokens": c_int64,
+        "top_k": c_int64,
+        "chosen": c_void_p,
+        "weights": c_void_p,
+        "out": c_void_p,
+    },
+    "checksums": {
+        "pool": c_void_p,
+        "words": c_int64,
+        "first_word": c_int64,
+        "blocks": c_void_p,
+        "count": c_int64,
+        "out": c_void_p,
+    },
 }
-_C_TYPES = {"p": c_void_p, "i": c_int64, "d": c_double}
-
-
-def _fields(code: str, names: str) -> list[tuple[str, type]]:
-    return [(name, _C_TYPES[code]) for name in names.split()]
 
 
 class Matrix(ctypes.Structure):
+    """A packed weight, as csrc/matmul.h declares it."""
+
     _fields_ = (
-        _fields("p", "data phases")
-        + _fields("i", "type gated groups outputs inputs")
-        + _fields("d", "limit")
+        ("data", c_void_p),
+        ("phases", c_void_p),
+        ("type", c_int64),
+        ("gated", c_int64),
+        ("groups", c_int64),
+        ("outputs", c_int64),
+        ("inputs", c_int64),
+        ("limit", c_double),
     )
 
 
 class Cache(ctypes.Structure):
-    _fields_ = _fields("p", "data") + _fields(
-        "i", "type block_stride block_size entry_bytes latent width"
+    """One layer of the paged cache, as csrc/cache.h declares it."""
+
+    _fields_ = (
+        ("data", c_void_p),
+        ("type", c_int64),
+        ("block_stride", c_int64),
+        ("block_size", c_int64),
+        ("entry_bytes", c_int64),
+        ("latent", c_int64),
+        ("width", c_int64),
     )
 
 
 class Pages(ctypes.Structure):
-    _fields_ = _fields("p", "block_tables sequence_of positions query_starts") + _fields(
-        "i", "table_stride"
+    """The addresses of an `AttentionMetadata`'s tensors, as csrc/tile.h declares them."""
+
+    _fields_ = (
+        ("block_tables", c_void_p),
+        ("sequence_of", c_void_p),
+        ("positions", c_void_p),
+        ("query_starts", c_void_p),
+        ("table_stride", c_int64),
     )
 
 
 class Gate(ctypes.Structure):
-    _fields_ = _fields(
-        "i", "experts top_k groups top_groups group_score_terms scoring normalize"
-    ) + _fields("d", "scale")
+    """The settings of `kernels.gate.Gate`, as csrc/experts.c declares them."""
+
+    _fields_ = (
+        ("experts", c_int64),
+        ("top_k", c_int64),
+        ("groups", c_int64),
+        ("top_groups", c_int64),
+        ("group_score_terms", c_int64),
+        ("scoring", c_int64),
+        ("normalize", c_int64),
+        ("scale", c_double),
+    )
 
 
 def _path(instruction_set: str) -> str | None:
@@ -71,15 +217,15 @@ def _path(instruction_set: str) -> str | None:
 @functools.cache
 def load(instruction_set: str) -> ctypes.CDLL:
     library = ctypes.CDLL(_path(instruction_set))
-    for name, codes in _SIGNATURES.items():
+    for name, parameters in _SIGNATURES.items():
         function = getattr(library, name)
-        function.argtypes = [_C_TYPES[code] for code in codes]
+        function.argtypes = list(parameters.values())
         function.restype = c_int64
     return library
 
 
 def usable_instruction_sets() -> list[str]:
-    """Those that were built and that this processor runs, the fastest last."""
+    """The instruction sets that were built and that this processor runs, with the fastest last."""
     if not _path("portable"):
         return []
     level = load("portable").instruction_set_level()

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+# These bring a tensor's data into Python, which a replay would not repeat.
 _READS = {"item", "tolist", "numpy", "nonzero", "__bool__", "__int__", "__index__", "__float__"}
 
 
@@ -20,36 +21,51 @@ class Tape(TorchFunctionMode):
         super().__init__()
         self._library = library
         self._calls: list[Callable[[], object]] = []
-        self._tensors: list[Any] = []  # the calls have only their addresses
+        # The C calls have only addresses, so the tape keeps every result alive.
+        self._results: list[Any] = []
 
     def replay(self) -> None:
         for call in self._calls:
             call()
 
     def __getattr__(self, name: str) -> Callable[..., object]:
+        """Gives a C function of the library that also records its calls."""
+
         def record(*arguments: object) -> object:
-            self._calls.append(partial(getattr(self._library, name), *arguments))
-            return self._calls[-1]()
+            call = partial(getattr(self._library, name), *arguments)
+            self._calls.append(call)
+            return call()
 
         return record
 
     def __torch_function__(
         self, function: Any, types: object, arguments: Any = (), keywords: Any = None
     ) -> Any:
-        name, call = function.__name__, partial(function, *arguments, **keywords or {})
+        name = function.__name__
         assert name not in _READS
+        call = partial(function, *arguments, **(keywords or {}))
         result = call()
-        self._tensors.append(result)
-        if name in ("__setitem__", "__iadd__") or (name.endswith("_") and name[0] != "_"):
+        self._results.append(result)
+        if _is_in_place(name):
             self._calls.append(call)
-        elif isinstance(result, Tensor) and "empty" not in name and not _is_view(result, arguments):
-            self._calls.append(lambda: result.copy_(call()))
-        else:
-            several = result if isinstance(result, tuple | list) else ()
-            assert all(_is_view(x, arguments) for x in several if isinstance(x, Tensor)), name
+        elif isinstance(result, Tensor):
+            # Views and uninitialised tensors compute nothing, so they need no repeating.
+            if "empty" not in name and not _is_view(result, arguments):
+                self._calls.append(lambda: result.copy_(call()))
+        elif isinstance(result, tuple | list):
+            # An operation that computes several tensors is not supported.
+            tensors = [part for part in result if isinstance(part, Tensor)]
+            assert all(_is_view(tensor, arguments) for tensor in tensors), name
         return result
 
 
+def _is_in_place(name: str) -> bool:
+    """torch ends the names of its in-place operations with an underscore."""
+    if name.startswith("_"):
+        return name in ("__setitem__", "__iadd__")
+    return name.endswith("_")
+
+
 def _is_view(result: Tensor, arguments: Any) -> bool:
-    own = result.untyped_storage()
-    return any(isinstance(x, Tensor) and x.untyped_storage() is own for x in arguments)
+    storage = result.untyped_storage()
+    return any(isinstance(each, Tensor) and each.untyped_storage() is storage for each in arguments)

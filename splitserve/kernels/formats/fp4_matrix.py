@@ -24,9 +24,9 @@ class Fp4Matrix(QuantisedMatrix):
 
     def cut(self, rows: range, columns: range) -> Self:
         assert columns.start % FP4_BLOCK == 0 and columns.stop % FP4_BLOCK == 0
-        own_rows = slice(rows.start, rows.stop)
-        values = self.values[own_rows, columns.start // 2 : columns.stop // 2]
-        scales = self.scales[own_rows, columns.start // FP4_BLOCK : columns.stop // FP4_BLOCK]
+        row_slice = slice(rows.start, rows.stop)
+        values = self.values[row_slice, columns.start // 2 : columns.stop // 2]
+        scales = self.scales[row_slice, columns.start // FP4_BLOCK : columns.stop // FP4_BLOCK]
         return type(self)(values, scales)
 
     @property

@@ -18,9 +18,15 @@ from splitserve.kernels.gpu.launch import Grid, Run, Variant
 from splitserve.kernels.gpu.store import Files, KernelStore
 from splitserve.kernels.gpu.targets import Target
 
+_AMD_WARP_SIZE = 64
+_NVIDIA_WARP_SIZE = 32
+_METADATA_FILE = "kernel.json"
+
 
 @dataclass(frozen=True)
 class Report:
+    """What a compiled variant takes of a GPU, and the paths of its files."""
+
     name: str
     shared_bytes: int
     registers: int
@@ -33,31 +39,42 @@ class Compiler:
     def __init__(self, target: Target, store: KernelStore) -> None:
         self._target = target
         self._store = store
-        self._binary, self._assembly = ("hsaco", "amdgcn") if target.is_amd else ("cubin", "ptx")
+        self._binary_file = "kernel.hsaco" if target.is_amd else "kernel.cubin"
+        self._assembly_file = "kernel.amdgcn" if target.is_amd else "kernel.ptx"
 
     def report(self, variant: Variant) -> Report:
         entry = self._entry(variant)
-        binary, assembly = entry / f"kernel.{self._binary}", entry / f"kernel.{self._assembly}"
+        binary = entry / self._binary_file
+        assembly = entry / self._assembly_file
         if self._target.is_amd:
-            text, names = assembly.read_text(), (r"\.vgpr_count:", r"\.private_segment_fixed_size:")
+            usage = assembly.read_text()
+            registers = _number_after(".vgpr_count:", usage)
+            spill_bytes = _number_after(".private_segment_fixed_size:", usage)
         else:
             command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", str(binary)]
-            text, names = subprocess.check_output(command, text=True), ("REG:", "STACK:")
-        registers, spills = (int(re.findall(rf"{name}\s*(\d+)", text)[0]) for name in names)
-        shared = json.loads((entry / "kernel.json").read_text())["shared"]
-        return Report(variant.name, shared, registers, spills, str(binary), str(assembly))
+            usage = subprocess.check_output(command, text=True)
+            registers = _number_after("REG:", usage)
+            spill_bytes = _number_after("STACK:", usage)
+        return Report(
+            name=variant.name,
+            shared_bytes=json.loads((entry / _METADATA_FILE).read_text())["shared"],
+            registers=registers,
+            spill_bytes=spill_bytes,
+            binary=str(binary),
+            assembly=str(assembly),
+        )
 
     def load(self, variant: Variant) -> Run:
-        """Onto the current device."""
+        """Loads a variant onto the current device."""
         entry = self._entry(variant)
-        paths = {name: str(entry / name) for name in ("kernel.json", f"kernel.{self._binary}")}
+        paths = {name: str(entry / name) for name in (_METADATA_FILE, self._binary_file)}
         kernel = CompiledKernel(_source(variant), paths, entry.name)
         try:
-            kernel[1, 1, 1]  # loads it now, not at its first launch
+            # Giving the kernel a grid loads it now, and not at its first launch.
+            kernel[1, 1, 1]
         except triton.OutOfResources as error:
             raise UserError(f"The kernel {variant.name} does not fit this GPU: {error}") from None
-        named = dict(variant.constants)
-        constants = [named[name] for name in variant.kernel.arg_names[len(variant.types) :]]
+        constants = [value for _, value in variant.constants]
 
         def run(grid: Grid, arguments: list[Any]) -> None:
             kernel[grid](*arguments, *constants)
@@ -65,34 +82,46 @@ class Compiler:
         return run
 
     def _entry(self, variant: Variant) -> Path:
-        source, name = _source(variant), self._target.name
+        """The variant's folder in the store. It is compiled if the store lacks it."""
+        source = _source(variant)
         identity = f"{triton.__version__} {source.hash()} {variant.warps} {variant.stages}"
-        key = f"{name}-{source.name}-{hashlib.sha256(identity.encode()).hexdigest()[:20]}"
+        digest = hashlib.sha256(identity.encode()).hexdigest()[:20]
+        key = f"{self._target.name}-{source.name}-{digest}"
         return self._store.get(key, lambda: self._compile(variant, source))
 
     def _compile(self, variant: Variant, source: Any) -> Files:
-        name = self._target.name
-        target = (
-            GPUTarget("hip", name, 64)
-            if self._target.is_amd
-            else GPUTarget("cuda", int(name.removeprefix("sm_")), 32)
-        )
+        options = {"num_warps": variant.warps, "num_stages": variant.stages}
+        # Triton's own cache gets a temporary folder, because the store replaces it.
         with tempfile.TemporaryDirectory() as scratch, triton.knobs.cache.scope():
             triton.knobs.cache.dir = scratch
-            options = {"num_warps": variant.warps, "num_stages": variant.stages}
-            made = triton.compile(source, target, options).metadata_group
-            kinds = ("json", self._binary, self._assembly)
-            return {f"kernel.{k}": Path(made[f"{source.name}.{k}"]).read_bytes() for k in kinds}
+            paths = triton.compile(source, _triton_target(self._target), options).metadata_group
+            return {
+                name: Path(paths[source.name + Path(name).suffix]).read_bytes()
+                for name in (_METADATA_FILE, self._binary_file, self._assembly_file)
+            }
+
+
+def _number_after(label: str, text: str) -> int:
+    return int(re.findall(rf"{re.escape(label)}\s*(\d+)", text)[0])
+
+
+def _triton_target(target: Target) -> Any:
+    if target.is_amd:
+        return GPUTarget("hip", target.name, _AMD_WARP_SIZE)
+    return GPUTarget("cuda", int(target.name.removeprefix("sm_")), _NVIDIA_WARP_SIZE)
 
 
 def _source(variant: Variant) -> Any:
-    names, constants = variant.kernel.arg_names, dict(variant.constants)
-    types = dict(zip(names, variant.types, strict=False))
-    constants |= {name: None for name, kind in types.items() if kind is None}
-    signature = {name: (types.get(name) or "constexpr").rstrip("+") for name in names}
-    hints = {
-        (index,): [["tt.divisibility", 16]]
-        for index, kind in enumerate(variant.types)
-        if kind and kind.endswith("+")
-    }
+    """Describes a variant as Triton's compiler takes it. An argument that is None is a constant."""
+    names = variant.kernel.arg_names
+    signature = dict.fromkeys(names, "constexpr")
+    constants = dict(variant.constants)
+    hints = {}
+    for index, argument_type in enumerate(variant.types):
+        if argument_type is None:
+            constants[names[index]] = None
+            continue
+        signature[names[index]] = argument_type.name
+        if argument_type.is_multiple_of_16:
+            hints[(index,)] = [["tt.divisibility", 16]]
     return ASTSource(variant.kernel, signature, constants, hints)

@@ -1,7 +1,5 @@
 """The kernel interface on Triton. No call waits for the device."""
 
-import math
-from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
@@ -14,13 +12,16 @@ from splitserve.kernels.gpu.launch import KernelLauncher, Offset, Size, Stride
 from splitserve.kernels.gpu.products import Products
 from splitserve.kernels.gpu.runtime import CudaRuntime, TritonRuntime
 from splitserve.kernels.gpu.source import rows, sampling
-from splitserve.kernels.gpu.sparse import Sparse
+from splitserve.kernels.gpu.sparse import SparseAttention
 from splitserve.kernels.gpu.targets import FLOAT32_TILES, Target
-from splitserve.kernels.gpu.weight import GpuWeight, pack
+from splitserve.kernels.gpu.weight import GpuWeight, WeightPacker
 from splitserve.kernels.interface import CHECKSUM_FACTOR
 from splitserve.kernels.sizes import ceil_div
 
-_CHECKSUM_WORDS = 4096
+_CHECKSUM_WORDS_PER_PROGRAM = 4096
+_MOST_SAMPLING_STEP = 4096
+# A norm takes twice the warps for rows wider than this.
+_NARROW_NORM_WIDTH = 2048
 
 
 class TritonKernels:
@@ -29,33 +30,30 @@ class TritonKernels:
     ) -> None:
         if dtype == torch.float32:
             target = replace(target, tiles=FLOAT32_TILES)
-        self.name = f"triton {'interpreted' if device.type == 'cpu' else target.name}"
-        self.activation_dtype, self.device, self.target, self.launch = dtype, device, target, launch
+        self.name = "triton interpreted" if device.type == "cpu" else f"triton {target.name}"
+        self.activation_dtype = dtype
+        self.device = device
+        self.target = target
+        self.launch = launch
         runtime_type = CudaRuntime if device.type == "cuda" else TritonRuntime
         self.runtime = runtime_type(device, launch, self.sample)
-        self._products = Products(launch, target)
-        self.attention = Attention(launch, target, self._products)
-        self.linear = self._products.linear
-        self.route = self._products.route
-        self.add_experts = self._products.add_experts
+
+        products = Products(launch, target)
+        sparse = SparseAttention(launch)
+        self.attention = Attention(launch, target, products)
+        # The operations are bound one by one, so that a vendor's kernel can replace any of them.
+        self.pack = WeightPacker(target, dtype, device).pack
+        self.linear = products.linear
+        self.linear_per_head = products.linear_per_head
+        self.route = products.route
+        self.add_experts = products.add_experts
         self.rope_and_cache = self.attention.rope_and_cache
         self.absorbed_attention = self.attention.absorbed
         self.expanded_attention = self.attention.expanded
         self.listed_attention = self.attention.listed
         self.grouped_attention = self.attention.grouped
-        sparse = Sparse(launch)
-        self.select_entries, self.compress = sparse.select_entries, sparse.compress
-
-    def pack(
-        self,
-        matrices: Iterable[Matrix],
-        groups: int = 1,
-        gated: bool = False,
-        limit: float = math.inf,
-    ) -> GpuWeight:
-        is_fnuz = self.target.fp8 == "e4m3fnuz"
-        weight = pack(matrices, groups, gated, self.activation_dtype, self.device, is_fnuz)
-        return replace(weight, limit=limit)
+        self.select_entries = sparse.select_entries
+        self.compress = sparse.compress
 
     def stored_type(self, matrix: Matrix) -> torch.dtype:
         return self.activation_dtype
@@ -63,26 +61,25 @@ class TritonKernels:
     def weight_bytes(self, weight: GpuWeight) -> int:
         return weight.nbytes
 
-    def linear_per_head(self, x: Tensor, weight: GpuWeight) -> Tensor:
-        return self._products.grouped(x, weight, x.dtype)
-
     def rms_norm(
         self, x: Tensor, weight: Tensor, eps: float, addend: Tensor | None = None
     ) -> Tensor:
-        out, width2 = x.new_empty(x.shape), next_power_of_2(x.shape[1])
+        out = x.new_empty(x.shape)
+        padded_width = next_power_of_2(x.shape[1])
         self.launch(
             rows.rms_norm,
-            (len(x),),
-            x,
-            Stride(x.stride(0)),
-            addend,
-            Stride(0 if addend is None else addend.stride(0)),
-            weight[None],
-            out,
-            eps,
-            warps=4 if width2 <= 2048 else 8,
+            grid=(len(x),),
+            warps=4 if padded_width <= _NARROW_NORM_WIDTH else 8,
+            x=x,
+            x_stride=Stride(x.stride(0)),
+            addend=addend,
+            addend_stride=Stride(0 if addend is None else addend.stride(0)),
+            # The launcher tells the compiler of alignment only for tensors that have rows.
+            weight=weight[None],
+            out=out,
+            eps=eps,
             WIDTH=x.shape[1],
-            WIDTH2=width2,
+            WIDTH2=padded_width,
         )
         return out
 
@@ -90,10 +87,10 @@ class TritonKernels:
         side = squares.shape[1]
         self.launch(
             rows.sinkhorn,
-            (len(squares),),
-            squares.view(-1),
-            eps,
+            grid=(len(squares),),
             warps=1,
+            squares=squares.view(-1),
+            eps=eps,
             SIDE=side,
             SIDE2=next_power_of_2(side),
             ITERATIONS=iterations,
@@ -101,33 +98,35 @@ class TritonKernels:
 
     def checksums(self, pool: Tensor, blocks: Tensor, first_word: int) -> Tensor:
         words = pool.view(torch.int32)
-        terms = blocks.new_empty(len(blocks), ceil_div(words.shape[1], _CHECKSUM_WORDS))
+        block_words = words.shape[1]
+        terms = blocks.new_empty(len(blocks), ceil_div(block_words, _CHECKSUM_WORDS_PER_PROGRAM))
         self.launch(
             rows.checksums,
-            tuple(terms.shape),
-            words,
-            Offset(words.shape[1]),
-            blocks,
-            terms,
-            Offset(first_word),
+            grid=tuple(terms.shape),
             warps=8,
+            pool=words,
+            words=Offset(block_words),
+            blocks=blocks,
+            out=terms,
+            first_word=Offset(first_word),
             FACTOR=CHECKSUM_FACTOR,
-            STEP=_CHECKSUM_WORDS,
+            STEP=_CHECKSUM_WORDS_PER_PROGRAM,
         )
         return terms.sum(1)
 
     def sample(self, scores: Tensor, settings: Tensor, seeds: Tensor) -> Tensor:
-        """Scores [rows, vocabulary] float32; settings [rows, 4]; seed and position [rows, 2]."""
-        out, vocabulary = seeds.new_empty(len(scores)), scores.shape[1]
+        """This is the runtime's `SamplingKernel`."""
+        vocabulary = scores.shape[1]
+        tokens = seeds.new_empty(len(scores))
         self.launch(
             sampling.sample,
-            (len(scores),),
-            scores,
-            Size(vocabulary),
-            settings.flatten(),
-            seeds,
-            out,
+            grid=(len(scores),),
             warps=16,
-            STEP=min(4096, next_power_of_2(vocabulary)),
+            scores=scores,
+            vocabulary=Size(vocabulary),
+            settings=settings.flatten(),
+            seeds=seeds,
+            out=tokens,
+            STEP=min(_MOST_SAMPLING_STEP, next_power_of_2(vocabulary)),
         )
-        return out
+        return tokens

@@ -7,6 +7,7 @@ kernels come to compile while serving. Here a variant depends only on the model 
 import logging
 import threading
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ log = logging.getLogger(__name__)
 Grid = tuple[int, ...]
 Run = Callable[[Grid, list[Any]], None]
 
-_TYPES = {
+_ELEMENT_TYPES = {
     torch.float32: "fp32",
     torch.bfloat16: "bf16",
     torch.float16: "fp16",
@@ -29,8 +30,12 @@ _TYPES = {
     torch.int64: "i64",
 }
 
+# These types hold indices and counts. The others hold the numbers that a kernel computes on.
+_INDEX_TYPES = (torch.int32, torch.int64)
+_TILE_SIDES = ("M", "N", "K")
 
-_INTERPRETING = threading.Lock()  # the interpreter keeps its state in globals
+# The interpreter keeps its state in globals, so only one thread may be in it.
+_INTERPRETER_LOCK = threading.Lock()
 
 
 class Size(int):
@@ -45,81 +50,128 @@ class Stride(int):
     """A 64-bit stride that the model fixes. The compiler may know whether 16 divides it."""
 
 
+class ArgumentType(NamedTuple):
+    # This is Triton's name for the type, such as "i32", or "*bf16" for a pointer.
+    name: str
+    # The compiler may assume that 16 divides the number or address, which allows wide loads.
+    is_multiple_of_16: bool = False
+
+
+_INT32 = ArgumentType("i32")
+_INT64 = ArgumentType("i64")
+_FLOAT32 = ArgumentType("fp32")
+_ALIGNED_INT32 = ArgumentType("i32", is_multiple_of_16=True)
+_ALIGNED_INT64 = ArgumentType("i64", is_multiple_of_16=True)
+_POINTERS = {
+    (dtype, is_aligned): ArgumentType(f"*{name}", is_aligned)
+    for dtype, name in _ELEMENT_TYPES.items()
+    for is_aligned in (False, True)
+}
+_DATA_POINTERS = {f"*{name}" for dtype, name in _ELEMENT_TYPES.items() if dtype not in _INDEX_TYPES}
+
+
 class Variant(NamedTuple):
+    """One compiled form of a kernel."""
+
     kernel: Any
-    types: tuple[str | None, ...]  # of the run-time arguments; a final + means a multiple of 16
+    # These are the types of the run-time arguments. One that is passed as None has no type.
+    types: tuple[ArgumentType | None, ...]
+    # These are the names and values of the compile-time arguments, in the kernel's order.
     constants: tuple[tuple[str, Any], ...]
     warps: int
     stages: int
 
     @property
     def name(self) -> str:
-        pointed = dict.fromkeys(kind.strip("*+") for kind in self.types if kind and kind[0] == "*")
-        floats = "/".join(kind for kind in pointed if kind[0] != "i")
-        tile = "x".join(str(size) for name, size in self.constants if name in ("M", "N", "K"))
+        """A short description, such as "matmul bf16 16x32x128 gated". It need not be unique."""
+        pointers = [each.name for each in self.types if each and each.name in _DATA_POINTERS]
+        data_types = "/".join(pointer.removeprefix("*") for pointer in dict.fromkeys(pointers))
+        tile = "x".join(str(size) for name, size in self.constants if name in _TILE_SIDES)
         gated = "gated" if dict(self.constants).get("GATED") else ""
-        return " ".join(filter(None, [self.kernel.__name__, floats, tile, gated]))
+        return " ".join(part for part in [self.kernel.__name__, data_types, tile, gated] if part)
 
 
-def _type_of(value: Any) -> str | None:
+def _type_of(value: Any) -> ArgumentType | None:
     if value is None:
         return None
     if isinstance(value, Tensor):
-        return f"*{_TYPES[value.dtype]}{'+' * _is_aligned(value)}"
-    if isinstance(value, Size | Stride):
-        return ("i32" if isinstance(value, Size) else "i64") + "+" * (value % 16 == 0)
-    return "i64" if isinstance(value, Offset) else "i32" if isinstance(value, int) else "fp32"
+        return _POINTERS[value.dtype, _is_aligned(value)]
+    if isinstance(value, Stride):
+        return _ALIGNED_INT64 if value % 16 == 0 else _INT64
+    if isinstance(value, Size):
+        return _ALIGNED_INT32 if value % 16 == 0 else _INT32
+    if isinstance(value, Offset):
+        return _INT64
+    return _INT32 if isinstance(value, int) else _FLOAT32
 
 
 def _is_aligned(tensor: Tensor) -> bool:
-    """Only if every row is, so that the answer is the same for any slice of the rows."""
-    if tensor.ndim < 2 or tensor.dtype in (torch.int32, torch.int64):
+    """Whether every row starts at a multiple of 16 bytes, as it then does in any slice of rows."""
+    if tensor.ndim < 2 or tensor.dtype in _INDEX_TYPES:
         return False
-    offsets = tensor.storage_offset(), *tensor.stride()[:-1]
+    offsets = (tensor.storage_offset(), *tensor.stride()[:-1])
     return all(offset * tensor.itemsize % 16 == 0 for offset in offsets)
 
 
-class KernelLauncher:
-    """`prepare` makes a variant runnable. Without it, calls are only listed."""
+@cache
+def _parameters(kernel: Any) -> tuple[list[str], list[str]]:
+    """The names of a kernel's run-time arguments, and of its constants, which are in upper case."""
+    run_time = [name for name in kernel.arg_names if not name.isupper()]
+    constants = [name for name in kernel.arg_names if name.isupper()]
+    assert run_time + constants == list(kernel.arg_names)
+    return run_time, constants
 
-    def __init__(self, prepare: Callable[[Variant], Run] | None = None) -> None:
+
+def _only_list(variant: Variant) -> Run:
+    return lambda grid, arguments: None
+
+
+class KernelLauncher:
+    """Runs kernels, and keeps each variant that it has met."""
+
+    def __init__(self, prepare: Callable[[Variant], Run] = _only_list) -> None:
+        """`prepare` makes a variant runnable. By default, calls are only listed."""
         self.variants: dict[Variant, Run] = {}
+        # Once the launcher is sealed, a new variant counts as a late compile.
         self.is_sealed = False
         self.late_compiles = 0
-        self._prepare = prepare or (lambda variant: lambda grid, arguments: None)
+        self._prepare = prepare
 
     def add(self, variants: Iterable[Variant]) -> None:
         for variant in variants:
-            if variant not in self.variants:
-                if self.is_sealed:
-                    self.late_compiles += 1
-                    log.warning("The kernel %s was not listed, and is compiled late.", variant.name)
-                self.variants[variant] = self._prepare(variant)
+            if variant in self.variants:
+                continue
+            if self.is_sealed:
+                self.late_compiles += 1
+                log.warning("The kernel %s was not listed, and is compiled late.", variant.name)
+            self.variants[variant] = self._prepare(variant)
 
     def __call__(
-        self,
-        kernel: Any,
-        grid: Grid,
-        *arguments: Any,
-        warps: int = 4,
-        stages: int = 1,
-        **constants: Any,
+        self, kernel: Any, /, grid: Grid, warps: int = 4, stages: int = 1, **arguments: Any
     ) -> None:
+        """Launches a kernel, all of whose arguments are given by name. An empty grid is skipped."""
         if not all(grid):
             return
-        types = tuple(map(_type_of, arguments))
-        variant = Variant(kernel, types, tuple(constants.items()), warps, stages)
-        if variant not in self.variants:
+        run_time_names, constant_names = _parameters(kernel)
+        assert len(arguments) == len(run_time_names) + len(constant_names)
+        values = [arguments[name] for name in run_time_names]
+        constants = tuple([(name, arguments[name]) for name in constant_names])
+        variant = Variant(kernel, tuple(map(_type_of, values)), constants, warps, stages)
+        run = self.variants.get(variant)
+        if run is None:
             self.add([variant])
-        plain = [int(value) if isinstance(value, int) else value for value in arguments]
-        self.variants[variant]((*grid, 1, 1)[:3], plain)
+            run = self.variants[variant]
+        # Triton takes a grid of three sides, and plain integers in place of Size, Offset or Stride.
+        plain_values = [int(value) if isinstance(value, int) else value for value in values]
+        run((*grid, 1, 1)[:3], plain_values)
 
 
 def interpret(variant: Variant) -> Run:
-    """Runs on the CPU. TRITON_INTERPRET must have been set before Triton was imported."""
+    """Runs a variant on the CPU. TRITON_INTERPRET must have been set before Triton was imported."""
 
     def run(grid: Grid, arguments: list[Any]) -> None:
-        with _INTERPRETING, np.errstate(all="ignore"):  # masked lanes may hold anything
+        # Masked lanes may hold anything, so NumPy must not warn about them.
+        with _INTERPRETER_LOCK, np.errstate(all="ignore"):
             variant.kernel[grid](*arguments, **dict(variant.constants))
 
     return run

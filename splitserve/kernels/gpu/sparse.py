@@ -10,11 +10,16 @@ from splitserve.kernels.gpu.source import sparse
 from splitserve.kernels.interface import AttentionMetadata, Compression
 from splitserve.kernels.sizes import ceil_div
 
-_ENTRIES, _MOST_SHARES, _PROGRAMS = 64, 64, 2048
-_STEP = 2048
+# The indexer scores this many entries in a tile.
+_TILE_ENTRIES = 64
+# It aims for this many programs in all, and gives one token at most the second number of them.
+_WANTED_PROGRAMS = 2048
+_MOST_PROGRAMS_PER_TOKEN = 64
+# Selection reads this many merits at a time.
+_SELECTION_STEP = 2048
 
 
-class Sparse:
+class SparseAttention:
     def __init__(self, launch: KernelLauncher) -> None:
         self._launch = launch
 
@@ -28,30 +33,35 @@ class Sparse:
         ratio: int,
         block_size: int,
     ) -> Tensor:
-        (tokens, heads, width), tables = q.shape, metadata.block_tables
-        most = max(1, tables.shape[1] * block_size // ratio)
+        """Tokens are taken in batches, so that their merits fit a bounded scratch."""
+        tokens, heads, width = q.shape
+        tables = metadata.block_tables
+        most_entries = max(1, tables.shape[1] * block_size // ratio)
+        # A token with no more than `top_k` entries keeps these indices, and so takes them all.
         chosen = torch.arange(top_k, dtype=torch.int32, device=q.device).repeat(tokens, 1)
-        together = ceil_div(INDEX_SCORES, most)
-        for first in range(0, tokens, together):
-            rows = slice(first, first + together)
+        batch_tokens = ceil_div(INDEX_SCORES, most_entries)
+        for first in range(0, tokens, batch_tokens):
+            rows = slice(first, first + batch_tokens)
             positions = metadata.positions[rows]
-            merits = chosen.new_empty(len(positions) * most)
-            shares = min(
-                ceil_div(most, _ENTRIES), _MOST_SHARES, ceil_div(_PROGRAMS, len(positions))
+            merits = chosen.new_empty(len(positions) * most_entries)
+            programs_per_token = min(
+                ceil_div(most_entries, _TILE_ENTRIES),
+                _MOST_PROGRAMS_PER_TOKEN,
+                ceil_div(_WANTED_PROGRAMS, len(positions)),
             )
             self._launch(
                 sparse.index_merits,
-                (len(positions), shares),
-                q[rows],
-                weights[rows].view(-1),
-                tables,
-                tables.stride(0),
-                metadata.sequence_of[rows],
-                positions,
-                cache,
-                Stride(cache.stride(0)),
-                merits,
-                Offset(most),
+                grid=(len(positions), programs_per_token),
+                q=q[rows],
+                weights=weights[rows].view(-1),
+                tables=tables,
+                table_stride=tables.stride(0),
+                sequence_of=metadata.sequence_of[rows],
+                positions=positions,
+                cache=cache,
+                block_stride=Stride(cache.stride(0)),
+                out=merits,
+                out_stride=Offset(most_entries),
                 HEADS=heads,
                 M=padded(heads),
                 WIDTH=width,
@@ -59,25 +69,25 @@ class Sparse:
                 RATIO=ratio,
                 BLOCK=block_size,
                 TOP_K=top_k,
-                N=_ENTRIES,
+                N=_TILE_ENTRIES,
             )
             self._launch(
                 sparse.top_merits,
-                (len(positions),),
-                merits,
-                Offset(most),
-                positions,
-                chosen[rows],
+                grid=(len(positions),),
                 warps=8,
+                all_merits=merits,
+                stride=Offset(most_entries),
+                positions=positions,
+                chosen=chosen[rows],
                 RATIO=ratio,
                 TOP_K=top_k,
-                STEP=_STEP,
+                STEP=_SELECTION_STEP,
             )
         return chosen
 
     def compress(
         self,
-        how: Compression,
+        compression: Compression,
         raw: Tensor,
         recent: Tensor,
         positions: Tensor,
@@ -85,26 +95,26 @@ class Sparse:
         cache: Tensor,
         slots: Tensor,
     ) -> None:
-        width = len(how.norm_weight)
+        width = len(compression.norm_weight)
         self._launch(
             sparse.compress,
-            (len(positions),),
-            raw,
-            Stride(raw.stride(0)),
-            recent,
-            recent.stride(0),
-            positions,
-            how.bias,
-            how.norm_weight,
-            how.eps,
-            cos_sin.view(-1),
-            cache,
-            Stride(cache.stride(0)),
-            slots,
+            grid=(len(positions),),
+            raw=raw,
+            raw_stride=Stride(raw.stride(0)),
+            recent=recent,
+            recent_stride=recent.stride(0),
+            positions=positions,
+            bias=compression.bias,
+            norm_weight=compression.norm_weight,
+            eps=compression.eps,
+            cos_sin=cos_sin.view(-1),
+            cache=cache,
+            block_stride=Stride(cache.stride(0)),
+            slots=slots,
             RAW_BLOCK=raw.shape[1],
             BLOCK=cache.shape[1],
-            RATIO=len(how.bias),
-            SPANS=how.bias.shape[1] // width,
+            RATIO=len(compression.bias),
+            SPANS=compression.bias.shape[1] // width,
             WIDTH=width,
             WIDTH2=padded(width),
             ROPE=2 * cos_sin.shape[1],

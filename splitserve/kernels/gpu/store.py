@@ -30,19 +30,24 @@ Files = dict[str, bytes]
 
 class KernelStore:
     def __init__(self, folder: Path | None = None) -> None:
-        # Not under the home folder, which many clusters share over a slow network.
+        # The default is not under the home folder, which many hosts share over a slow network.
         self.folder = folder or Path(f"/var/tmp/splitserve-kernels-{os.getuid()}")
+        # This counts the entries that this store has had to compile.
         self.compiled = 0
+        # The default folder is private, as others could otherwise put code in it.
+        mode = 0o777 if folder else 0o700
         try:
-            self.folder.mkdir(0o777 if folder else 0o700, parents=True, exist_ok=True)
+            self.folder.mkdir(mode, parents=True, exist_ok=True)
         except OSError as error:
             raise UserError(f"Cannot make {self.folder}: {error.strerror}. {_REMEDY}") from None
         if folder is None and self.folder.lstat().st_uid != os.getuid():
             raise UserError(f"{self.folder} belongs to another user. {_REMEDY}")
 
     def get(self, key: str, compile: Callable[[], Files]) -> Path:
+        """Returns an entry's folder, which is filled by `compile` if it is missing or damaged."""
         entry = self.folder / f"v{FORMAT_VERSION}-{key}"
-        if _is_whole(entry):  # with no lock, so a filled cache may be read-only
+        # This check takes no lock, so that a filled cache may be read-only.
+        if _is_whole(entry):
             return entry
         try:
             with FileLock(f"{entry}.lock", _LOCK_SECONDS):
@@ -56,22 +61,25 @@ class KernelStore:
 
     def survey(self) -> tuple[int, int]:
         """The numbers of whole and of damaged entries."""
-        entries = [p for p in self.folder.glob(f"v{FORMAT_VERSION}-*") if not p.suffix]
-        whole = sum(map(_is_whole, entries))
-        return whole, len(entries) - whole
+        # Locks and partial entries have a suffix.
+        entries = [path for path in self.folder.glob(f"v{FORMAT_VERSION}-*") if not path.suffix]
+        whole = [entry for entry in entries if _is_whole(entry)]
+        return len(whole), len(entries) - len(whole)
 
     def _write(self, entry: Path, files: Files) -> None:
         if entry.exists():
             log.warning("The compiled kernel in %s was damaged, and is replaced.", entry)
         for leftover in [entry, *self.folder.glob(f"{entry.name}.*.partial")]:
             shutil.rmtree(leftover, ignore_errors=True)
-        draft = Path(tempfile.mkdtemp(".partial", f"{entry.name}.", self.folder))
+        partial = Path(
+            tempfile.mkdtemp(suffix=".partial", prefix=f"{entry.name}.", dir=self.folder)
+        )
         hashes = {name: _hash(data) for name, data in files.items()}
         manifest = json.dumps({"format_version": FORMAT_VERSION, "sha256": hashes})
         for name, data in (files | {_MANIFEST: manifest.encode()}).items():
-            (draft / name).write_bytes(data)
-        draft.chmod(0o755)
-        draft.rename(entry)
+            (partial / name).write_bytes(data)
+        partial.chmod(0o755)
+        partial.rename(entry)
         self.compiled += 1
 
 

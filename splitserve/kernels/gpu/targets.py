@@ -11,17 +11,24 @@ from splitserve.errors import UserError
 
 
 class Tile(NamedTuple):
-    m: int  # rows, heads or queries
-    n: int  # weight rows or keys
+    """How much of a kernel's work one program does."""
+
+    # A tile has this many token rows, heads or queries.
+    m: int
+    # It has this many weight rows or keys.
+    n: int
     warps: int
     stages: int
-    k: int = 64  # inputs, in a product of unquantised weights; FP8 takes a whole run of 128
+    # A product takes this many inputs at a time. With FP8 weights it takes a whole run of 128.
+    k: int = 64
 
 
 @dataclass(frozen=True)
 class Tiles:
-    products: tuple[Tile, ...]  # the first that has room for the rows is used, or else the last
-    absorbed: tuple[Tile, ...]  # the last that the heads fill is used, or else the first
+    # A product uses the first tile that has room for its rows, or else the last.
+    products: tuple[Tile, ...]
+    # Absorbed attention uses the last tile that its heads fill, or else the first.
+    absorbed: tuple[Tile, ...]
     absorbed_fp8: tuple[Tile, ...]
     expanded: Tile
 
@@ -29,9 +36,12 @@ class Tiles:
 @dataclass(frozen=True)
 class Target:
     name: str
-    shared_bytes: int  # the most for one program
-    processors: int  # on a typical card; a worker puts in its own
-    fp8: Literal["e4m3", "e4m3fnuz", None]  # what it multiplies in
+    # One program may use this much shared memory.
+    shared_bytes: int
+    # A typical card has this many multiprocessors. A worker puts in its own card's number.
+    processors: int
+    # The card multiplies in this form of FP8, if in any.
+    fp8: Literal["e4m3", "e4m3fnuz", None]
     tiles: Tiles
 
     @property
@@ -40,48 +50,60 @@ class Target:
 
 
 _HOPPER = Tiles(
-    products=(Tile(16, 32, 4, 5, 128), Tile(64, 64, 4, 4), Tile(128, 128, 8, 3)),
-    absorbed=(Tile(16, 32, 4, 5), Tile(64, 32, 8, 5)),
-    absorbed_fp8=(Tile(16, 32, 8, 5), Tile(64, 32, 8, 2)),
-    expanded=Tile(128, 64, 8, 3),
+    products=(
+        Tile(m=16, n=32, k=128, warps=4, stages=5),
+        Tile(m=64, n=64, warps=4, stages=4),
+        Tile(m=128, n=128, warps=8, stages=3),
+    ),
+    absorbed=(Tile(m=16, n=32, warps=4, stages=5), Tile(m=64, n=32, warps=8, stages=5)),
+    absorbed_fp8=(Tile(m=16, n=32, warps=8, stages=5), Tile(m=64, n=32, warps=8, stages=2)),
+    expanded=Tile(m=128, n=64, warps=8, stages=3),
 )
 _AMPERE = replace(
     _HOPPER,
-    absorbed=(Tile(16, 32, 4, 3), Tile(32, 32, 8, 2)),
-    absorbed_fp8=(Tile(16, 32, 8, 2),),
-    expanded=Tile(128, 32, 8, 3),
+    absorbed=(Tile(m=16, n=32, warps=4, stages=3), Tile(m=32, n=32, warps=8, stages=2)),
+    absorbed_fp8=(Tile(m=16, n=32, warps=8, stages=2),),
+    expanded=Tile(m=128, n=32, warps=8, stages=3),
 )
 _SMALL = Tiles(
-    products=(Tile(16, 32, 4, 4, 128), Tile(64, 64, 4, 3), Tile(128, 128, 8, 2)),
-    absorbed=(Tile(16, 32, 4, 2),),
-    absorbed_fp8=(Tile(16, 32, 8, 2),),
-    expanded=Tile(64, 32, 4, 2),
+    products=(
+        Tile(m=16, n=32, k=128, warps=4, stages=4),
+        Tile(m=64, n=64, warps=4, stages=3),
+        Tile(m=128, n=128, warps=8, stages=2),
+    ),
+    absorbed=(Tile(m=16, n=32, warps=4, stages=2),),
+    absorbed_fp8=(Tile(m=16, n=32, warps=8, stages=2),),
+    expanded=Tile(m=64, n=32, warps=4, stages=2),
 )
 _AMD = Tiles(
-    products=(Tile(16, 32, 2, 2, 128), Tile(64, 64, 4, 2), Tile(128, 128, 8, 2)),
-    absorbed=(Tile(16, 32, 4, 1),),
-    absorbed_fp8=(Tile(16, 16, 4, 1),),
-    expanded=Tile(128, 32, 4, 1),
+    products=(
+        Tile(m=16, n=32, k=128, warps=2, stages=2),
+        Tile(m=64, n=64, warps=4, stages=2),
+        Tile(m=128, n=128, warps=8, stages=2),
+    ),
+    absorbed=(Tile(m=16, n=32, warps=4, stages=1),),
+    absorbed_fp8=(Tile(m=16, n=16, warps=4, stages=1),),
+    expanded=Tile(m=128, n=32, warps=4, stages=1),
 )
 # Float32 has no tensor cores and twice the bytes. It is for checking, on any card.
 FLOAT32_TILES = Tiles(
-    products=(Tile(16, 32, 4, 2, 32), Tile(32, 64, 4, 2, 32)),
-    absorbed=(Tile(16, 16, 8, 1),),
-    absorbed_fp8=(Tile(16, 16, 8, 1),),
-    expanded=Tile(32, 16, 4, 1),
+    products=(Tile(m=16, n=32, k=32, warps=4, stages=2), Tile(m=32, n=64, k=32, warps=4, stages=2)),
+    absorbed=(Tile(m=16, n=16, warps=8, stages=1),),
+    absorbed_fp8=(Tile(m=16, n=16, warps=8, stages=1),),
+    expanded=Tile(m=32, n=16, warps=4, stages=1),
 )
 
 _KIB = 1024
 TARGETS = {
     target.name: target
     for target in [
-        Target("sm_80", 163 * _KIB, 108, None, _AMPERE),
-        Target("sm_86", 99 * _KIB, 84, None, _SMALL),
-        Target("sm_89", 99 * _KIB, 142, "e4m3", _SMALL),
-        Target("sm_90", 227 * _KIB, 132, "e4m3", _HOPPER),
-        Target("sm_100", 227 * _KIB, 148, "e4m3", _HOPPER),
-        Target("sm_120", 99 * _KIB, 170, "e4m3", _SMALL),
-        Target("gfx942", 64 * _KIB, 304, "e4m3fnuz", _AMD),
+        Target("sm_80", shared_bytes=163 * _KIB, processors=108, fp8=None, tiles=_AMPERE),
+        Target("sm_86", shared_bytes=99 * _KIB, processors=84, fp8=None, tiles=_SMALL),
+        Target("sm_89", shared_bytes=99 * _KIB, processors=142, fp8="e4m3", tiles=_SMALL),
+        Target("sm_90", shared_bytes=227 * _KIB, processors=132, fp8="e4m3", tiles=_HOPPER),
+        Target("sm_100", shared_bytes=227 * _KIB, processors=148, fp8="e4m3", tiles=_HOPPER),
+        Target("sm_120", shared_bytes=99 * _KIB, processors=170, fp8="e4m3", tiles=_SMALL),
+        Target("gfx942", shared_bytes=64 * _KIB, processors=304, fp8="e4m3fnuz", tiles=_AMD),
     ]
 }
 

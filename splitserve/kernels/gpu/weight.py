@@ -1,103 +1,167 @@
 """Weights as the Triton products read them: rows as published, with FP8's scales beside them."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd, inf
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from splitserve.kernels.formats.base import WeightFormat
+from splitserve.kernels.formats.fp4 import FP4_FORMAT
 from splitserve.kernels.formats.fp4_matrix import Fp4Matrix
-from splitserve.kernels.formats.fp8 import FP8_BLOCK
+from splitserve.kernels.formats.fp8 import FP8_BLOCK, FP8_FORMAT
 from splitserve.kernels.formats.fp8_matrix import Fp8Matrix
 from splitserve.kernels.formats.matrix import Matrix
+from splitserve.kernels.formats.plain import PLAIN_FORMATS
 from splitserve.kernels.gpu.launch import Size, Stride
+from splitserve.kernels.gpu.targets import Target
 from splitserve.kernels.sizes import ceil_div
+
+# Phases that are multiples of this are counted in it, so the compiler sees that loads are aligned.
+_ALIGNED_PHASE_UNIT = 16
+# These bits mean -0 in e4m3, but NaN in AMD's e4m3fnuz.
+_NEGATIVE_ZERO = 0x80
+# Any other bits mean half as much in e4m3fnuz, so its scales are this much larger.
+FNUZ_GAIN = 2.0
 
 
 @dataclass(frozen=True)
 class GpuWeight:
-    values: Tensor  # [groups, rows, inputs]; FP8 as bytes, and FP4 two to a byte
+    """A group of matrices of one shape. `Fp8Matrix` explains phases and runs of rows."""
+
+    format: WeightFormat
+    # FP8 values are kept as bytes, and FP4 values two to a byte.
+    values: Tensor  # [groups, rows, inputs]
     gated: bool
+    limit: float
     scales: Tensor | None = None  # [groups, rows / row_run, spans]
     row_run: int = 1
-    phases: Tensor | None = None  # [groups] int32, in units of `phase_unit`
-    phase_unit: int = 16  # lets the compiler see that loads are aligned
-    limit: float = inf
+    # Phases are counted in units of `phase_unit`.
+    phases: Tensor | None = None  # [groups] int32
+    phase_unit: int = _ALIGNED_PHASE_UNIT
 
     @property
     def is_fp8(self) -> bool:
-        return self.scales is not None and not self.is_fp4
+        return self.format is FP8_FORMAT
 
     @property
     def is_fp4(self) -> bool:
-        return self.scales is not None and self.scales.dtype == torch.uint8
+        return self.format is FP4_FORMAT
+
+    @property
+    def rows(self) -> int:
+        return self.values.shape[1]
 
     @property
     def outputs(self) -> int:
-        return self.values.shape[1] // (1 + self.gated)
+        return self.rows // 2 if self.gated else self.rows
+
+    @property
+    def inputs(self) -> int:
+        stored = self.values.shape[2]
+        return 2 * stored if self.is_fp4 else stored
 
     @property
     def spans(self) -> int:
+        """The number of scales along a row."""
         return 0 if self.scales is None else self.scales.shape[2]
 
     @property
     def nbytes(self) -> int:
         return self.values.nbytes + (0 if self.scales is None else self.scales.nbytes)
 
-    def arguments(self, dtype: torch.dtype | None = None) -> tuple[Any, ...]:
-        values = self.values if dtype is None else self.values.view(dtype)
+    def arguments(self, fp8_type: torch.dtype | None) -> dict[str, Any]:
+        """The weight's arguments to a product. One that is in FP8 sees the bytes as `fp8_type`."""
+        values = self.values if fp8_type is None else self.values.view(fp8_type)
         scales = None if self.scales is None else self.scales.view(-1)
-        return (
-            values,
-            Stride(values.stride(1)),
-            Stride(values.stride(0)),
-            scales,
-            0 if scales is None else len(scales) // len(values),
-            self.phases,
-            self.spans,
-            Size(self.outputs),
-            Size(values.shape[2] * (1 + self.is_fp4)),
+        return {
+            "w": values,
+            "w_stride": Stride(values.stride(1)),
+            "w_group_stride": Stride(values.stride(0)),
+            "w_scales": scales,
+            "scale_group_stride": 0 if scales is None else len(scales) // len(values),
+            "phases": self.phases,
+            "spans": self.spans,
+            "outputs": Size(self.outputs),
+            "inputs": Size(self.inputs),
+            "GATED": self.gated,
+            "LIMIT": self.limit if self.limit < inf else None,
+            "PHASE_UNIT": self.phase_unit,
+            "ROW_RUN": self.row_run,
+        }
+
+
+class WeightPacker:
+    """Copies matrices to the device one at a time, so that the host never holds a whole group."""
+
+    def __init__(self, target: Target, dtype: torch.dtype, device: torch.device) -> None:
+        self._is_fnuz = target.fp8 == "e4m3fnuz"
+        self._dtype = dtype
+        self._device = device
+
+    def pack(
+        self, matrices: Iterable[Matrix], groups: int = 1, gated: bool = False, limit: float = inf
+    ) -> GpuWeight:
+        weight = None
+        scales = []
+        phases = []
+        row_run = FP8_BLOCK
+        for group, matrix in zip(range(groups), matrices, strict=True):
+            stored = matrix if isinstance(matrix, Tensor) else matrix.values.view(torch.uint8)
+            if weight is None:
+                weight = self._allocate(matrix, (groups, *stored.shape), gated, limit)
+            values = weight.values[group]
+            values.copy_(stored)
+            if isinstance(matrix, Fp8Matrix):
+                if self._is_fnuz:
+                    values.masked_fill_(values == _NEGATIVE_ZERO, 0)
+                scales.append(matrix.scales)
+                phases.append(matrix.phase)
+                row_run = min(row_run, matrix.row_run)
+            elif isinstance(matrix, Fp4Matrix):
+                scales.append(matrix.scales.to(self._device, copy=True))
+        assert weight is not None
+        if weight.is_fp8:
+            return self._with_fp8_scales(weight, scales, phases, row_run)
+        if weight.is_fp4:
+            zeros = torch.zeros(groups, dtype=torch.int32, device=self._device)
+            return replace(weight, scales=torch.stack(scales), phases=zeros)
+        return weight
+
+    def _allocate(
+        self, matrix: Matrix, shape: tuple[int, ...], gated: bool, limit: float
+    ) -> GpuWeight:
+        weight_format: WeightFormat
+        if isinstance(matrix, Tensor):
+            # Tests under the interpreter use float16 in place of bfloat16.
+            weight_format = PLAIN_FORMATS["float32" if self._dtype == torch.float32 else "bfloat16"]
+            dtype = self._dtype
+        else:
+            weight_format = matrix.format
+            dtype = torch.uint8
+        values = torch.empty(shape, dtype=dtype, device=self._device)
+        return GpuWeight(weight_format, values, gated, limit)
+
+    def _with_fp8_scales(
+        self, weight: GpuWeight, row_scales: list[Tensor], phases: list[int], row_run: int
+    ) -> GpuWeight:
+        """Keeps only one row of scales for each run of rows that share them."""
+        spans = ceil_div(weight.inputs + max(phases), FP8_BLOCK)
+        if weight.gated:
+            # The up rows must begin a run.
+            row_run = gcd(row_run, weight.outputs)
+        scales = torch.stack([each[::row_run, :spans] for each in row_scales])
+        if self._is_fnuz:
+            scales = scales * FNUZ_GAIN
+        is_aligned = all(phase % _ALIGNED_PHASE_UNIT == 0 for phase in phases)
+        phase_unit = _ALIGNED_PHASE_UNIT if is_aligned else 1
+        phases_in_units = torch.tensor(phases, dtype=torch.int32) // phase_unit
+        return replace(
+            weight,
+            scales=scales.to(self._device),
+            row_run=row_run,
+            phases=phases_in_units.to(self._device),
+            phase_unit=phase_unit,
         )
-
-
-def pack(
-    matrices: Iterable[Matrix],
-    groups: int,
-    gated: bool,
-    dtype: torch.dtype,
-    device: torch.device,
-    is_fnuz: bool,
-) -> GpuWeight:
-    values, scales, phases, run = None, [], [], FP8_BLOCK
-    exponents = []
-    for group, matrix in zip(range(groups), matrices, strict=True):
-        if isinstance(matrix, Fp8Matrix):
-            scales.append(matrix.scales)
-            phases.append(matrix.phase)
-            run = min(run, matrix.row_run)
-            matrix, dtype = matrix.values.view(torch.uint8), torch.uint8
-        elif isinstance(matrix, Fp4Matrix):
-            exponents.append(matrix.scales.to(device, copy=True))
-            matrix, dtype = matrix.values, torch.uint8
-        assert isinstance(matrix, Tensor)
-        if values is None:
-            values = torch.empty(groups, *matrix.shape, dtype=dtype, device=device)
-        values[group] = matrix
-        if scales and is_fnuz:
-            values[group].masked_fill_(values[group] == 0x80, 0)  # -0 is that format's NaN
-    assert values is not None
-    if exponents:
-        zeros = torch.zeros(groups, dtype=torch.int32, device=device)
-        return GpuWeight(values, gated, torch.stack(exponents), 1, zeros)
-    if not scales:
-        return GpuWeight(values, gated)
-    spans = ceil_div(values.shape[2] + max(phases), FP8_BLOCK)
-    if gated:  # so that the up rows begin a run
-        run = gcd(run, values.shape[1] // 2)
-    # The same bits mean half as much in e4m3fnuz.
-    shared = torch.stack([by_row[::run, :spans] for by_row in scales]) * (1 + is_fnuz)
-    unit = 1 if any(phase % 16 for phase in phases) else 16
-    in_units = torch.tensor(phases, dtype=torch.int32) // unit
-    return GpuWeight(values, gated, shared.to(device), run, in_units.to(device), unit)

@@ -22,10 +22,13 @@ from splitserve.kernels.interface import CHECKSUM_FACTOR, AttentionMetadata, Com
 from splitserve.kernels.plain import gate_scores, read_slots, rotated, write_slots
 from splitserve.kernels.runtime import Runtime
 
+_WORD_MASK = 0xFFFFFFFF
+
 
 @dataclass(frozen=True)
 class PlainWeight:
-    matrices: Tensor | list[Matrix]  # [groups, outputs, inputs]; FP8 is widened at each use
+    # Quantised matrices are kept in a list, and are widened at each use.
+    matrices: Tensor | list[Matrix]  # [groups, outputs, inputs]
     gated: bool
     limit: float
     quantises_inputs: bool = False
@@ -51,7 +54,8 @@ class ReferenceKernels:
 
     def __init__(self, dtype: torch.dtype, device: str = "cpu", fp8_inputs: bool = False) -> None:
         """With `fp8_inputs`, products with FP8 weights round their inputs as a GPU's do."""
-        self.activation_dtype, self.device = dtype, torch.device(device)
+        self.activation_dtype = dtype
+        self.device = torch.device(device)
         self.runtime = Runtime(self.device)
         self._fp8_inputs = fp8_inputs
 
@@ -63,9 +67,12 @@ class ReferenceKernels:
         limit: float = math.inf,
     ) -> PlainWeight:
         listed = list(matrices)
-        if copies := [m.copy_to(self.device) for m in listed if not isinstance(m, Tensor)]:
+        copies: list[Matrix] = [
+            matrix.copy_to(self.device) for matrix in listed if not isinstance(matrix, Tensor)
+        ]
+        if copies:
             assert len(copies) == groups
-            return PlainWeight([*copies], gated, limit, self._fp8_inputs)
+            return PlainWeight(copies, gated, limit, self._fp8_inputs)
         stacked = torch.stack([matrix.to(self.activation_dtype) for matrix in listed])
         return PlainWeight(stacked.to(self.device), gated, limit)
 
@@ -98,7 +105,8 @@ class ReferenceKernels:
         cache: Tensor,
         slots: Tensor,
     ) -> None:
-        if not len(slots):  # an idle replica
+        # An idle replica has no rows.
+        if not len(slots):
             return
         rope = 2 * cos_sin.shape[1]
         q[..., -rope:] = rotated(q[..., -rope:], cos_sin[:, None])
@@ -117,12 +125,13 @@ class ReferenceKernels:
         scale: float,
     ) -> Tensor:
         q = torch.cat([q_latent, q_rope], dim=-1)
-        out, latent = torch.empty_like(q_latent), q_latent.shape[-1]
-        for rows, stretches in _contexts(cache, metadata, q.dtype, latent):
-            softmax = _RunningSoftmax(metadata.positions[rows])
-            for entries in stretches:
-                shares = softmax.shares(q[rows] @ entries.T, scale)
-                softmax.add(shares @ entries[:, :latent])
+        out = torch.empty_like(q_latent)
+        latent = q_latent.shape[-1]
+        for rows, segments in _contexts(cache, metadata, q.dtype, latent):
+            softmax = _OnlineSoftmax(metadata.positions[rows])
+            for entries in segments:
+                weights = softmax.weights(q[rows] @ entries.T, scale)
+                softmax.add(weights @ entries[:, :latent])
             out[rows] = softmax.result()
         return out
 
@@ -135,17 +144,18 @@ class ReferenceKernels:
         metadata: AttentionMetadata,
         scale: float,
     ) -> Tensor:
-        key_matrices, value_matrices = key_up.whole(q.dtype), value_up.whole(q.dtype)
+        key_matrices = key_up.whole(q.dtype)
+        value_matrices = value_up.whole(q.dtype)
         heads, value_width, latent = value_matrices.shape
         out = q.new_empty(len(q), heads, value_width)
-        for rows, stretches in _contexts(cache, metadata, q.dtype, latent):
-            softmax = _RunningSoftmax(metadata.positions[rows])
-            for entries in stretches:
+        for rows, segments in _contexts(cache, metadata, q.dtype, latent):
+            softmax = _OnlineSoftmax(metadata.positions[rows])
+            for entries in segments:
                 nope = torch.einsum("kl,hdl->khd", entries[:, :latent], key_matrices)
                 values = torch.einsum("kl,hdl->khd", entries[:, :latent], value_matrices)
                 keys = torch.cat([nope, entries[:, None, latent:].expand(-1, heads, -1)], dim=-1)
-                shares = softmax.shares(torch.einsum("thd,khd->thk", q[rows], keys), scale)
-                softmax.add(torch.einsum("thk,khd->thd", shares, values))
+                weights = softmax.weights(torch.einsum("thd,khd->thk", q[rows], keys), scale)
+                softmax.add(torch.einsum("thk,khd->thd", weights, values))
             out[rows] = softmax.result()
         return out
 
@@ -158,27 +168,28 @@ class ReferenceKernels:
         counts: Tensor,
         scale: float,
     ) -> tuple[Tensor, Tensor]:
-        q, latent = torch.cat([q_latent, q_rope], dim=-1), q_latent.shape[-1]
-        out, log_mass = torch.empty_like(q_latent), q.new_empty(q.shape[:2], dtype=torch.float32)
+        q = torch.cat([q_latent, q_rope], dim=-1)
+        latent = q_latent.shape[-1]
+        out = torch.empty_like(q_latent)
+        lse = q.new_empty(q.shape[:2], dtype=torch.float32)
         for token, count in enumerate(counts.tolist()):
-            entries = read_slots(cache, slots[token, :count])
-            is_fp8 = cache.dtype == torch.uint8
-            entries = (decode_entries(entries, latent) if is_fp8 else entries).to(q.dtype)
+            entries = _widened(read_slots(cache, slots[token, :count]), q.dtype, latent)
             scores = (q[token] @ entries.T).float() * scale
             out[token] = scores.softmax(-1).to(q.dtype) @ entries[:, :latent]
-            log_mass[token] = scores.logsumexp(-1)
-        return out, log_mass
+            lse[token] = scores.logsumexp(-1)
+        return out, lse
 
     def grouped_attention(
         self, q: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float
     ) -> Tensor:
-        out, members = q.new_empty(q.shape), q.shape[1] // cache.shape[2]
-        for rows, stretches in _contexts(cache, metadata, q.dtype, 0):
-            softmax = _RunningSoftmax(metadata.positions[rows])
-            for entries in stretches:
-                keys, values = entries.repeat_interleave(members, 1).chunk(2, -1)
-                shares = softmax.shares(torch.einsum("thd,khd->thk", q[rows], keys), scale)
-                softmax.add(torch.einsum("thk,khd->thd", shares, values))
+        out = q.new_empty(q.shape)
+        group_heads = q.shape[1] // cache.shape[2]
+        for rows, segments in _contexts(cache, metadata, q.dtype, latent=0):
+            softmax = _OnlineSoftmax(metadata.positions[rows])
+            for entries in segments:
+                keys, values = entries.repeat_interleave(group_heads, 1).chunk(2, -1)
+                weights = softmax.weights(torch.einsum("thd,khd->thk", q[rows], keys), scale)
+                softmax.add(torch.einsum("thk,khd->thd", weights, values))
             out[rows] = softmax.result()
         return out
 
@@ -194,9 +205,9 @@ class ReferenceKernels:
     ) -> Tensor:
         chosen = torch.zeros(len(q), top_k, dtype=torch.int32, device=q.device)
         for token, position in enumerate(metadata.positions.tolist()):
-            own = replace(metadata, sequence_of=metadata.sequence_of[token, None])
+            token_metadata = replace(metadata, sequence_of=metadata.sequence_of[token, None])
             indices = torch.arange((position + 1) // ratio, device=q.device)
-            keys = read_slots(cache, own.slots(indices[None], ratio, block_size)[0])
+            keys = read_slots(cache, token_metadata.slots(indices[None], ratio, block_size)[0])
             merits = (keys.float() @ q[token].float().T).relu() @ weights[token]
             best = merits.topk(min(top_k, len(merits))).indices
             chosen[token, : len(best)] = best
@@ -204,7 +215,7 @@ class ReferenceKernels:
 
     def compress(
         self,
-        how: Compression,
+        compression: Compression,
         raw: Tensor,
         recent: Tensor,
         positions: Tensor,
@@ -212,34 +223,44 @@ class ReferenceKernels:
         cache: Tensor,
         slots: Tensor,
     ) -> None:
-        ratio, width = len(how.bias), len(how.norm_weight)
-        spans = how.bias.shape[1] // width
-        for token in ((positions + 1) % ratio == 0).nonzero()[:, 0].tolist():
-            back = torch.arange(min(int(positions[token]) + 1, spans * ratio), device=raw.device)
-            values, gates = read_slots(raw, recent[token, back]).float().chunk(2, -1)
-            gates = gates + how.bias[ratio - 1 - back % ratio]
-            own = back, spans - 1 - back // ratio
-            values, gates = (x.unflatten(1, (spans, width))[own] for x in (values, gates))
-            pooled = self.rms_norm((values * gates.softmax(0)).sum(0), how.norm_weight, how.eps)
-            rope = 2 * cos_sin.shape[1]
+        ratio = len(compression.bias)
+        width = len(compression.norm_weight)
+        spans = compression.bias.shape[1] // width
+        rope = 2 * cos_sin.shape[1]
+        ends_a_group = (positions + 1) % ratio == 0
+        for token in ends_a_group.nonzero()[:, 0].tolist():
+            # The pooled tokens lie at these distances before this one.
+            count = min(int(positions[token]) + 1, spans * ratio)
+            distances = torch.arange(count, device=raw.device)
+            values, gates = read_slots(raw, recent[token, distances]).float().chunk(2, -1)
+            gates = gates + compression.bias[ratio - 1 - distances % ratio]
+            # Each pooled token gives the value and gate of the span in which it lies.
+            span_of = spans - 1 - distances // ratio
+            values = values.unflatten(1, (spans, width))[distances, span_of]
+            gates = gates.unflatten(1, (spans, width))[distances, span_of]
+            pooled = (values * gates.softmax(0)).sum(0)
+            pooled = self.rms_norm(pooled, compression.norm_weight, compression.eps)
             pooled[-rope:] = rotated(pooled[-rope:], cos_sin[token])
             write_slots(cache, slots[token], pooled)
 
     def sinkhorn(self, squares: Tensor, iterations: int, eps: float) -> None:
         for step in range(2 * iterations - 1):
-            squares /= squares.sum(1 + step % 2, keepdim=True) + eps
+            # Even steps normalise the columns, and odd ones the rows.
+            dim = 1 if step % 2 == 0 else 2
+            squares /= squares.sum(dim, keepdim=True) + eps
 
     def route(
         self, x: Tensor, weight: PlainWeight, bias: Tensor, gate: Gate
     ) -> tuple[Tensor, Tensor]:
         scores = gate_scores(weight.apply(x.float()), gate)
-        merit = (scores + bias).unflatten(1, (gate.groups, -1))  # [T, groups, experts in each]
+        # The bias affects which experts are chosen, but not their weights.
+        biased = (scores + bias).unflatten(1, (gate.groups, -1))  # [T, groups, group size]
         if gate.top_groups < gate.groups:
-            group_merit = merit.topk(gate.group_score_terms).values.sum(dim=-1)
-            kept = group_merit.topk(gate.top_groups).indices
-            dropped = torch.ones_like(group_merit, dtype=torch.bool).scatter(1, kept, False)
-            merit = merit.masked_fill(dropped[..., None], -torch.inf)
-        chosen = merit.flatten(1).topk(gate.top_k).indices
+            group_scores = biased.topk(gate.group_score_terms).values.sum(dim=-1)
+            kept = group_scores.topk(gate.top_groups).indices
+            dropped = torch.ones_like(group_scores, dtype=torch.bool).scatter(1, kept, False)
+            biased = biased.masked_fill(dropped[..., None], -torch.inf)
+        chosen = biased.flatten(1).topk(gate.top_k).indices
         weights = scores.gather(1, chosen)
         if gate.normalize:
             weights /= weights.sum(dim=-1, keepdim=True) + 1e-20
@@ -255,59 +276,66 @@ class ReferenceKernels:
         down: PlainWeight,
     ) -> None:
         for expert in set(chosen.flatten().tolist()) - {-1}:
-            tokens, ranks = torch.where(chosen == expert)
+            tokens, choices = torch.where(chosen == expert)
             result = down.apply(gate_up.apply(x[tokens], expert), expert)
-            out.index_add_(0, tokens, (result * weights[tokens, ranks, None]).to(out.dtype))
+            out.index_add_(0, tokens, (result * weights[tokens, choices, None]).to(out.dtype))
 
     def checksums(self, pool: Tensor, blocks: Tensor, first_word: int) -> Tensor:
         words = pool.view(torch.int32)
         indices = first_word + torch.arange(words.shape[1], device=pool.device)
-        factors = (2 * indices + 1) * CHECKSUM_FACTOR & 0xFFFFFFFF
+        factors = ((2 * indices + 1) * CHECKSUM_FACTOR) & _WORD_MASK
         sums = torch.empty_like(blocks)
-        for i, block in enumerate(blocks):
-            sums[i] = ((words[block].long() & 0xFFFFFFFF) * factors).sum()
+        for index, block in enumerate(blocks):
+            sums[index] = ((words[block].long() & _WORD_MASK) * factors).sum()
         return sums
+
+
+def _widened(entries: Tensor, dtype: torch.dtype, latent: int) -> Tensor:
+    is_fp8 = entries.dtype == torch.uint8
+    return (decode_entries(entries, latent) if is_fp8 else entries).to(dtype)
 
 
 def _contexts(
     cache: Tensor, metadata: AttentionMetadata, dtype: torch.dtype, latent: int
 ) -> Iterator[tuple[slice, Iterator[Tensor]]]:
-    """Each sequence's query rows, with its cache entries in stretches of bounded size."""
+    """Each sequence's query rows, with its cache entries in segments of bounded size."""
 
-    def stretches(table: Tensor, length: int) -> Iterator[Tensor]:
+    def segments(table: Tensor, length: int) -> Iterator[Tensor]:
         for first in range(0, length, KEYS_AT_ONCE):
             positions = torch.arange(first, min(length, first + KEYS_AT_ONCE), device=table.device)
             entries = cache[table[positions // cache.shape[1]], positions % cache.shape[1]]
-            is_fp8 = cache.dtype == torch.uint8
-            yield (decode_entries(entries, latent) if is_fp8 else entries).to(dtype)
+            yield _widened(entries, dtype, latent)
 
     bounds = pairwise(metadata.query_starts.tolist())
     for table, (start, end) in zip(metadata.block_tables, bounds, strict=True):
-        yield slice(start, end), stretches(table, int(metadata.positions[end - 1]) + 1)
+        yield slice(start, end), segments(table, int(metadata.positions[end - 1]) + 1)
 
 
-class _RunningSoftmax:
-    """A causal softmax over keys that arrive in stretches: call `shares`, then `add`, for each."""
+class _OnlineSoftmax:
+    """A causal softmax over keys that arrive in segments. Call `weights`, then `add`, for each."""
 
     def __init__(self, positions: Tensor) -> None:
         self._positions = positions[:, None, None]
         self._keys_seen = 0
-        self._largest = torch.tensor(-torch.inf, device=positions.device)
-        self._sum = self._total = torch.tensor(0.0, device=positions.device)
+        self._max_score = torch.tensor(-torch.inf, device=positions.device)
+        self._exp_sum = torch.tensor(0.0, device=positions.device)
+        self._total = torch.tensor(0.0, device=positions.device)
 
-    def shares(self, products: Tensor, scale: float) -> Tensor:  # [T, H, keys]
+    def weights(self, products: Tensor, scale: float) -> Tensor:
+        """Turns the next segment's products with the queries, [T, H, keys], into weights."""
         keys = self._keys_seen + torch.arange(products.shape[-1], device=products.device)
         self._keys_seen += len(keys)
         scores = (products.float() * scale).masked_fill(keys > self._positions, -torch.inf)
-        largest = torch.maximum(self._largest, scores.amax(dim=-1, keepdim=True))
-        shares, keep = (scores - largest).exp(), (self._largest - largest).exp()
-        self._largest = largest
-        self._sum = self._sum * keep + shares.sum(dim=-1, keepdim=True)
-        self._total = self._total * keep
-        return shares.to(products.dtype)
+        max_score = torch.maximum(self._max_score, scores.amax(dim=-1, keepdim=True))
+        weights = (scores - max_score).exp()
+        rescale = (self._max_score - max_score).exp()
+        self._max_score = max_score
+        self._exp_sum = self._exp_sum * rescale + weights.sum(dim=-1, keepdim=True)
+        self._total = self._total * rescale
+        return weights.to(products.dtype)
 
     def add(self, weighted_values: Tensor) -> None:
         self._total = self._total + weighted_values
 
     def result(self) -> Tensor:
-        return self._total / self._sum
+        return self._total / self._exp_sum

@@ -1,5 +1,6 @@
 """Triton kernels.
 
-Every row or block index is widened to 64 bits before it meets a stride. Upper-case arguments are
-fixed at compile time; those that end in 2 are a size rounded up to a power of two.
+Arguments in upper case are fixed at compile time, and come after the others. Those that end in 2
+are a size rounded up to a power of two, and M, N and K are the sides of a tile. Every row or block
+index is widened to 64 bits before it meets a stride.
 """

@@ -2,6 +2,10 @@
 
 A cache comes as three views of its entries: `latents`, `ropes` and, if it is FP8, `scales`.
 `block_stride` and ENTRY count elements of `latents`.
+
+Every kernel keeps an online softmax, as FlashAttention does: for each query, the largest score so
+far (`max_score`), the sum of exponentials (`exp_sum`), and the weighted sum of values (`total`).
+`lse` is the log-sum-exp of a query's scores, by which partial results are merged.
 """
 
 import triton
@@ -11,10 +15,10 @@ from splitserve.kernels.gpu.source.numbers import dot, widen
 
 
 @triton.jit
-def _entries(
+def _load_entries(
     table,
     position,
-    is_known,
+    is_valid,
     latents,
     ropes,
     scales,
@@ -30,38 +34,48 @@ def _entries(
     FORMAT: tl.constexpr,
     LISTED: tl.constexpr = False,
 ):
-    """Slots that are not known are never read, as they may hold NaN."""
+    """Returns the latents and RoPE keys at some positions, and zeros where those are not valid.
+
+    Other slots are never read, as they may hold NaN. With LISTED, `table` has slots, not blocks.
+    """
     if LISTED:
-        slot = tl.load(table + position, is_known, 0)
-        block, offset = slot // BLOCK, slot % BLOCK
+        slot = tl.load(table + position, is_valid, 0)
+        block = slot // BLOCK
+        offset = slot % BLOCK
     else:
-        block, offset = tl.load(table + position // BLOCK, is_known, 0), position % BLOCK
-    entry, known = (block.to(tl.int64) * block_stride + offset * ENTRY)[:, None], is_known[:, None]
-    at, r = tl.arange(0, LATENT2)[None, :], tl.arange(0, ROPE2)[None, :]
-    latent = tl.load(latents + entry + at, known & (at < LATENT), 0.0)
+        block = tl.load(table + position // BLOCK, is_valid, 0)
+        offset = position % BLOCK
+    entry = (block.to(tl.int64) * block_stride + offset * ENTRY)[:, None]
+    is_row = is_valid[:, None]
+    latent_column = tl.arange(0, LATENT2)[None, :]
+    rope_column = tl.arange(0, ROPE2)[None, :]
+    latent = tl.load(latents + entry + latent_column, is_row & (latent_column < LATENT), 0.0)
     if scales is None:
-        rope = tl.load(ropes + entry + r, known & (r < ROPE), 0.0)
+        rope = tl.load(ropes + entry + rope_column, is_row & (rope_column < ROPE), 0.0)
     else:
-        rope = tl.load(ropes + entry // 2 + r, known & (r < ROPE), 0.0)
+        # Here `entry` counts bytes, while RoPE keys are bfloat16 and scales are float32.
+        rope = tl.load(ropes + entry // 2 + rope_column, is_row & (rope_column < ROPE), 0.0)
         run = tl.arange(0, LATENT2 // RUN)[None, :]
-        scale = tl.load(scales + entry // 4 + run, known & (run * RUN < LATENT), 0.0)
+        scale = tl.load(scales + entry // 4 + run, is_row & (run * RUN < LATENT), 0.0)
         runs = tl.reshape(widen(latent, FORMAT), (position.shape[0], LATENT2 // RUN, RUN))
         latent = tl.reshape(runs.to(tl.float32) * scale[:, :, None], latent.shape)
     return latent.to(dtype), rope.to(dtype)
 
 
 @triton.jit
-def _take_in(scores, values, largest, mass, total):
-    """One more stretch of a running softmax."""
-    new_largest = tl.maximum(largest, tl.max(scores, 1))
-    shares, kept = tl.exp2(scores - new_largest[:, None]), tl.exp2(largest - new_largest)
-    total = dot(shares.to(values.dtype), values, total * kept[:, None])
-    return new_largest, mass * kept + tl.sum(shares, 1), total
+def _update_softmax(scores, values, max_score, exp_sum, total):
+    """Adds one tile of keys to an online softmax."""
+    new_max = tl.maximum(max_score, tl.max(scores, 1))
+    weights = tl.exp2(scores - new_max[:, None])
+    rescale = tl.exp2(max_score - new_max)
+    total = dot(weights.to(values.dtype), values, total * rescale[:, None])
+    return new_max, exp_sum * rescale + tl.sum(weights, 1), total
 
 
 @triton.jit
-def _split_length(length, splits, LEAST: tl.constexpr):
-    return tl.cdiv(tl.cdiv(length, splits), LEAST) * LEAST
+def _split_length(length, splits, MIN_SPLIT: tl.constexpr):
+    """The keys in each split of a context, which is a multiple of MIN_SPLIT."""
+    return tl.cdiv(tl.cdiv(length, splits), MIN_SPLIT) * MIN_SPLIT
 
 
 @triton.jit
@@ -78,7 +92,7 @@ def absorbed_attention(
     positions,
     scale,
     out,
-    log_mass,
+    lse,
     latents,
     ropes,
     scales,
@@ -92,91 +106,103 @@ def absorbed_attention(
     RUN: tl.constexpr,
     FORMAT: tl.constexpr,
     HEADS: tl.constexpr,
-    LEAST: tl.constexpr,
+    MIN_SPLIT: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
 ):
-    """M heads of one query, over one split of its context. Grid: tokens x head tiles, splits.
+    """Attends with M heads of one query over one split of its context.
+
+    Grid: tokens x head tiles, splits.
 
     The grid does not depend on the context, so a graph can replay it. Short contexts leave their
     later splits unused. Without `sequence_of`, each token has a table of its own, of slots.
     """
-    head_tiles, split, splits = tl.cdiv(HEADS, M), tl.program_id(1), tl.num_programs(1)
+    head_tiles = tl.cdiv(HEADS, M)
+    split = tl.program_id(1)
+    splits = tl.num_programs(1)
     token = (tl.program_id(0) // head_tiles).to(tl.int64)
     length = tl.load(positions + token) + 1
-    first = split * _split_length(length, splits, LEAST)
+    first = split * _split_length(length, splits, MIN_SPLIT)
     if first < length:
-        end = tl.minimum(length, first + _split_length(length, splits, LEAST))
+        end = tl.minimum(length, first + _split_length(length, splits, MIN_SPLIT))
         head = tl.program_id(0) % head_tiles * M + tl.arange(0, M)
-        h, at, r = head[:, None], tl.arange(0, LATENT2)[None, :], tl.arange(0, ROPE2)[None, :]
-        inside = (h < HEADS) & (at < LATENT)
-        q = tl.load(q_latent + token * q_stride + h * q_head_stride + at, inside, 0.0)
-        q_turned = tl.load(
-            q_rope + token * rope_stride + h * rope_head_stride + r, (h < HEADS) & (r < ROPE), 0.0
+        head_row = head[:, None]
+        latent_column = tl.arange(0, LATENT2)[None, :]
+        rope_column = tl.arange(0, ROPE2)[None, :]
+        inside = (head_row < HEADS) & (latent_column < LATENT)
+        q = tl.load(
+            q_latent + token * q_stride + head_row * q_head_stride + latent_column, inside, 0.0
+        )
+        q_rotated = tl.load(
+            q_rope + token * rope_stride + head_row * rope_head_stride + rope_column,
+            (head_row < HEADS) & (rope_column < ROPE),
+            0.0,
         )
         if sequence_of is None:
             table = tables + token * table_stride
         else:
             table = tables + tl.load(sequence_of + token).to(tl.int64) * table_stride
-        largest = tl.full((M,), -float("inf"), tl.float32)
-        mass, total = tl.zeros((M,), tl.float32), tl.zeros((M, LATENT2), tl.float32)
+        max_score = tl.full((M,), -float("inf"), tl.float32)
+        exp_sum = tl.zeros((M,), tl.float32)
+        total = tl.zeros((M, LATENT2), tl.float32)
         for start in range(first, end, N):
             position = start + tl.arange(0, N)
-            latent, rope = _entries(
-                table,
-                position,
-                position < end,
-                latents,
-                ropes,
-                scales,
-                block_stride,
-                q.dtype,
-                BLOCK,
-                ENTRY,
-                LATENT,
-                ROPE,
-                LATENT2,
-                ROPE2,
-                RUN,
-                FORMAT,
-                sequence_of is None,
+            latent, rope = _load_entries(
+                table=table,
+                position=position,
+                is_valid=position < end,
+                latents=latents,
+                ropes=ropes,
+                scales=scales,
+                block_stride=block_stride,
+                dtype=q.dtype,
+                BLOCK=BLOCK,
+                ENTRY=ENTRY,
+                LATENT=LATENT,
+                ROPE=ROPE,
+                LATENT2=LATENT2,
+                ROPE2=ROPE2,
+                RUN=RUN,
+                FORMAT=FORMAT,
+                LISTED=sequence_of is None,
             )
-            scores = dot(q, tl.trans(latent), dot(q_turned, tl.trans(rope), None)) * scale
+            scores = dot(q, tl.trans(latent), dot(q_rotated, tl.trans(rope), None)) * scale
             scores = tl.where((position < end)[None, :], scores, -float("inf"))
-            largest, mass, total = _take_in(scores, latent, largest, mass, total)
+            max_score, exp_sum, total = _update_softmax(scores, latent, max_score, exp_sum, total)
         row = (token * HEADS + head) * splits + split
-        tl.store(out + row[:, None] * LATENT + at, total / mass[:, None], inside)
-        if log_mass is not None:
-            tl.store(log_mass + row, largest + tl.log2(mass), head < HEADS)
+        tl.store(out + row[:, None] * LATENT + latent_column, total / exp_sum[:, None], inside)
+        if lse is not None:
+            tl.store(lse + row, max_score + tl.log2(exp_sum), head < HEADS)
 
 
 @triton.jit
 def merge_splits(
     parts,
-    log_mass,
+    lse,
     positions,
     out,
-    out_log_mass,
+    out_lse,
     heads,
     splits,
     LATENT: tl.constexpr,
     LATENT2: tl.constexpr,
     SPLITS2: tl.constexpr,
-    LEAST: tl.constexpr,
+    MIN_SPLIT: tl.constexpr,
 ):
-    """Grid: tokens x heads."""
+    """Joins the results of a context's splits, each weighted by its sum. Grid: tokens x heads."""
     row = tl.program_id(0).to(tl.int64)
     length = tl.load(positions + row // heads) + 1
-    split, at = tl.arange(0, SPLITS2), tl.arange(0, LATENT2)
-    is_used = split * _split_length(length, splits, LEAST) < length
-    logs = tl.load(log_mass + row * splits + split, is_used, -float("inf"))
-    shares = tl.exp2(logs - tl.max(logs, 0))
-    places = parts + (row * splits + split[:, None]) * LATENT + at[None, :]
-    values = tl.load(places, is_used[:, None] & (at < LATENT)[None, :], 0.0)
-    merged = tl.sum(values * shares[:, None], 0) / tl.sum(shares, 0)
-    tl.store(out + row * LATENT + at, merged, (at < LATENT) & (length > 0))
-    if out_log_mass is not None:
-        tl.store(out_log_mass + row, tl.max(logs, 0) + tl.log2(tl.sum(shares, 0)), length > 0)
+    split = tl.arange(0, SPLITS2)
+    column = tl.arange(0, LATENT2)
+    is_used = split * _split_length(length, splits, MIN_SPLIT) < length
+    split_lse = tl.load(lse + row * splits + split, is_used, -float("inf"))
+    weights = tl.exp2(split_lse - tl.max(split_lse, 0))
+    pointers = parts + (row * splits + split[:, None]) * LATENT + column[None, :]
+    values = tl.load(pointers, is_used[:, None] & (column < LATENT)[None, :], 0.0)
+    merged = tl.sum(values * weights[:, None], 0) / tl.sum(weights, 0)
+    tl.store(out + row * LATENT + column, merged, (column < LATENT) & (length > 0))
+    if out_lse is not None:
+        tl.store(out_lse + row, tl.max(split_lse, 0) + tl.log2(tl.sum(weights, 0)), length > 0)
 
 
 @triton.jit
@@ -185,8 +211,8 @@ def gather_entries(
     table_stride,
     key_starts,
     first_sequence,
-    window_start,
-    window_end,
+    segment_start,
+    segment_end,
     out_latents,
     out_ropes,
     latents,
@@ -203,35 +229,39 @@ def gather_entries(
     FORMAT: tl.constexpr,
     N: tl.constexpr,
 ):
-    """Copies a window of the contexts, laid end to end. Grid: key tiles, sequences."""
+    """Copies a segment of the contexts, which are laid end to end. Grid: key tiles, sequences."""
     sequence = (first_sequence + tl.program_id(1)).to(tl.int64)
-    origin = tl.load(key_starts + sequence)
-    first = tl.maximum(origin, window_start) + tl.program_id(0) * N
-    end = tl.minimum(tl.load(key_starts + sequence + 1), window_end)
+    context_start = tl.load(key_starts + sequence)
+    first = tl.maximum(context_start, segment_start) + tl.program_id(0) * N
+    end = tl.minimum(tl.load(key_starts + sequence + 1), segment_end)
     if first < end:
         key = first + tl.arange(0, N)
-        latent, rope = _entries(
-            tables + sequence * table_stride,
-            key - origin,
-            key < end,
-            latents,
-            ropes,
-            scales,
-            block_stride,
-            out_latents.dtype.element_ty,
-            BLOCK,
-            ENTRY,
-            LATENT,
-            ROPE,
-            LATENT2,
-            ROPE2,
-            RUN,
-            FORMAT,
+        latent, rope = _load_entries(
+            table=tables + sequence * table_stride,
+            position=key - context_start,
+            is_valid=key < end,
+            latents=latents,
+            ropes=ropes,
+            scales=scales,
+            block_stride=block_stride,
+            dtype=out_latents.dtype.element_ty,
+            BLOCK=BLOCK,
+            ENTRY=ENTRY,
+            LATENT=LATENT,
+            ROPE=ROPE,
+            LATENT2=LATENT2,
+            ROPE2=ROPE2,
+            RUN=RUN,
+            FORMAT=FORMAT,
         )
-        row, known = (key - window_start)[:, None], (key < end)[:, None]
-        at, r = tl.arange(0, LATENT2)[None, :], tl.arange(0, ROPE2)[None, :]
-        tl.store(out_latents + row * LATENT + at, latent, known & (at < LATENT))
-        tl.store(out_ropes + row * ROPE + r, rope, known & (r < ROPE))
+        row = (key - segment_start)[:, None]
+        is_row = (key < end)[:, None]
+        latent_column = tl.arange(0, LATENT2)[None, :]
+        rope_column = tl.arange(0, ROPE2)[None, :]
+        tl.store(
+            out_latents + row * LATENT + latent_column, latent, is_row & (latent_column < LATENT)
+        )
+        tl.store(out_ropes + row * ROPE + rope_column, rope, is_row & (rope_column < ROPE))
 
 
 @triton.jit
@@ -245,12 +275,12 @@ def expanded_attention(
     query_starts,
     key_starts,
     first_sequence,
-    window_start,
-    window_end,
+    segment_start,
+    segment_end,
     scale,
     out,
     carried,
-    carried_log_mass,
+    carried_lse,
     HEADS: tl.constexpr,
     NOPE: tl.constexpr,
     ROPE: tl.constexpr,
@@ -261,52 +291,69 @@ def expanded_attention(
     M: tl.constexpr,
     N: tl.constexpr,
 ):
-    """M queries of one head, over a window of expanded keys. Grid: query tiles, heads, sequences.
+    """Attends with M queries of one head over a segment of expanded keys.
 
-    A context that goes on past the window leaves its running softmax in `carried`.
+    Grid: query tiles, heads, sequences.
+
+    A context that goes on past the segment leaves its online softmax in `carried`.
     """
-    head, sequence = tl.program_id(1), first_sequence + tl.program_id(2)
+    head = tl.program_id(1)
+    sequence = first_sequence + tl.program_id(2)
     first_query = tl.load(query_starts + sequence)
     queries = tl.load(query_starts + sequence + 1) - first_query
-    first_row = (tl.num_programs(0) - 1 - tl.program_id(0)) * M  # the longest tiles start first
+    # The last queries have the most keys, so their tiles start first.
+    first_row = (tl.num_programs(0) - 1 - tl.program_id(0)) * M
     if first_row < queries:
-        origin = tl.load(key_starts + sequence)
-        length = (tl.load(key_starts + sequence + 1) - origin).to(tl.int32)
-        # From here on, keys count from the window's start.
-        shift, window = (
-            (origin - window_start).to(tl.int32),
-            (window_end - window_start).to(tl.int32),
-        )
-        own_key = shift + length - queries + first_row
-        end = tl.minimum(tl.minimum(own_key + M, shift + length), window)
+        context_start = tl.load(key_starts + sequence)
+        length = (tl.load(key_starts + sequence + 1) - context_start).to(tl.int32)
+        # From here on, keys count from the segment's start, so `first_key` may be negative.
+        first_key = (context_start - segment_start).to(tl.int32)
+        segment_keys = (segment_end - segment_start).to(tl.int32)
+        # This is the key of the tile's first query, which is the last that this query may see.
+        diagonal_key = first_key + length - queries + first_row
+        end = tl.minimum(tl.minimum(diagonal_key + M, first_key + length), segment_keys)
 
         is_row = (first_row + tl.arange(0, M) < queries)[:, None]
         token = (first_query + first_row + tl.arange(0, M)).to(tl.int64)[:, None]
-        n, r = tl.arange(0, NOPE2)[None, :], tl.arange(0, ROPE2)[None, :]
-        v = tl.arange(0, VALUE2)[None, :]
+        nope_column = tl.arange(0, NOPE2)[None, :]
+        rope_column = tl.arange(0, ROPE2)[None, :]
+        value_column = tl.arange(0, VALUE2)[None, :]
         q_rows = q + token * q_stride + head * q_head_stride
-        q_nope = tl.load(q_rows + n, is_row & (n < NOPE), 0.0)
-        q_rope = tl.load(q_rows + NOPE + r, is_row & (r < ROPE), 0.0)
-        row, is_carried = token * HEADS + head, is_row & (shift < 0)
-        total = tl.load(carried + row * VALUE + v, is_carried & (v < VALUE), 0.0)
-        largest = tl.reshape(tl.load(carried_log_mass + row, is_carried, -1e30), (M,))
-        mass = tl.zeros((M,), tl.float32) + (shift < 0).to(tl.float32)
-        for start in range(tl.maximum(shift, 0), end, N):
+        q_nope = tl.load(q_rows + nope_column, is_row & (nope_column < NOPE), 0.0)
+        q_rope = tl.load(q_rows + NOPE + rope_column, is_row & (rope_column < ROPE), 0.0)
+        row = token * HEADS + head
+        is_carried = is_row & (first_key < 0)
+        total = tl.load(
+            carried + row * VALUE + value_column, is_carried & (value_column < VALUE), 0.0
+        )
+        max_score = tl.reshape(tl.load(carried_lse + row, is_carried, -1e30), (M,))
+        # A carried result is normalised, so its sum is 1 when its largest score is taken as `lse`.
+        exp_sum = tl.zeros((M,), tl.float32) + (first_key < 0).to(tl.float32)
+        for start in range(tl.maximum(first_key, 0), end, N):
             key = start + tl.arange(0, N)
-            k, known = key.to(tl.int64)[:, None], (key < end)[:, None]
-            nope = tl.load(keys + (k * HEADS + head) * NOPE + n, known & (n < NOPE), 0.0)
-            rope = tl.load(ropes + k * ROPE + r, known & (r < ROPE), 0.0)
-            value = tl.load(values + (k * HEADS + head) * VALUE + v, known & (v < VALUE), 0.0)
+            key_row = key.to(tl.int64)[:, None]
+            is_key = (key < end)[:, None]
+            nope = tl.load(
+                keys + (key_row * HEADS + head) * NOPE + nope_column,
+                is_key & (nope_column < NOPE),
+                0.0,
+            )
+            rope = tl.load(ropes + key_row * ROPE + rope_column, is_key & (rope_column < ROPE), 0.0)
+            value = tl.load(
+                values + (key_row * HEADS + head) * VALUE + value_column,
+                is_key & (value_column < VALUE),
+                0.0,
+            )
             scores = dot(q_nope, tl.trans(nope), dot(q_rope, tl.trans(rope), None)) * scale
-            last_seen = tl.minimum(own_key + tl.arange(0, M), end - 1)
-            scores = tl.where(key[None, :] <= last_seen[:, None], scores, -float("inf"))
-            largest, mass, total = _take_in(scores, value, largest, mass, total)
-        total /= mass[:, None]
-        if shift + length <= window:
-            tl.store(out + row * VALUE + v, total, is_row & (v < VALUE))
+            last_visible = tl.minimum(diagonal_key + tl.arange(0, M), end - 1)
+            scores = tl.where(key[None, :] <= last_visible[:, None], scores, -float("inf"))
+            max_score, exp_sum, total = _update_softmax(scores, value, max_score, exp_sum, total)
+        total /= exp_sum[:, None]
+        if first_key + length <= segment_keys:
+            tl.store(out + row * VALUE + value_column, total, is_row & (value_column < VALUE))
         else:
-            tl.store(carried + row * VALUE + v, total, is_row & (v < VALUE))
-            tl.store(carried_log_mass + row, (largest + tl.log2(mass))[:, None], is_row)
+            tl.store(carried + row * VALUE + value_column, total, is_row & (value_column < VALUE))
+            tl.store(carried_lse + row, (max_score + tl.log2(exp_sum))[:, None], is_row)
 
 
 @triton.jit
@@ -324,36 +371,45 @@ def grouped_attention(
     block_stride,
     BLOCK: tl.constexpr,
     ENTRY: tl.constexpr,
-    MEMBERS: tl.constexpr,
+    GROUP_HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     WIDTH2: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
 ):
-    """A group's heads, for as many tokens as M rows hold. Grid: tokens, groups.
+    """Attends with a group's heads, for as many tokens as M rows hold. Grid: tokens, groups.
 
     The program of a tile's first token does all its work, so the grid needs no list of tiles.
     """
-    first, group = tl.program_id(0), tl.program_id(1)
+    first = tl.program_id(0)
+    group = tl.program_id(1)
     sequence = tl.load(sequence_of + first).to(tl.int64)
-    if (first - tl.load(query_starts + sequence)) % (M // MEMBERS) == 0:
-        tokens = tl.minimum(M // MEMBERS, tl.load(query_starts + sequence + 1) - first)
-        later, at = tl.arange(0, M)[:, None] // MEMBERS, tl.arange(0, WIDTH2)[None, :]
-        head = group * MEMBERS + tl.arange(0, M)[:, None] % MEMBERS
-        token, inside = (first + later).to(tl.int64), (later < tokens) & (at < WIDTH)
-        queries = tl.load(q + token * q_stride + head * WIDTH + at, inside, 0.0)
+    if (first - tl.load(query_starts + sequence)) % (M // GROUP_HEADS) == 0:
+        tokens = tl.minimum(M // GROUP_HEADS, tl.load(query_starts + sequence + 1) - first)
+        token_offset = tl.arange(0, M)[:, None] // GROUP_HEADS
+        column = tl.arange(0, WIDTH2)[None, :]
+        head = group * GROUP_HEADS + tl.arange(0, M)[:, None] % GROUP_HEADS
+        token = (first + token_offset).to(tl.int64)
+        inside = (token_offset < tokens) & (column < WIDTH)
+        queries = tl.load(q + token * q_stride + head * WIDTH + column, inside, 0.0)
         position = tl.load(positions + first)
-        largest = tl.full((M,), -float("inf"), tl.float32)
-        mass, total = tl.zeros((M,), tl.float32), tl.zeros((M, WIDTH2), tl.float32)
+        max_score = tl.full((M,), -float("inf"), tl.float32)
+        exp_sum = tl.zeros((M,), tl.float32)
+        total = tl.zeros((M, WIDTH2), tl.float32)
         for start in range(0, position + tokens, N):
             key = start + tl.arange(0, N)
-            is_known = key < position + tokens
-            block = tl.load(tables + sequence * table_stride + key // BLOCK, is_known, 0)
+            is_valid = key < position + tokens
+            block = tl.load(tables + sequence * table_stride + key // BLOCK, is_valid, 0)
             entry = block.to(tl.int64) * block_stride + key % BLOCK * ENTRY + group * 2 * WIDTH
-            own, known = cache + entry[:, None] + at, is_known[:, None] & (at < WIDTH)
-            scores = dot(queries, tl.trans(tl.load(own, known, 0.0).to(queries.dtype)), None)
-            scores = tl.where(key[None, :] <= position + later, scores * scale, -float("inf"))
-            values = tl.load(own + WIDTH, known, 0.0).to(queries.dtype)
-            largest, mass, total = _take_in(scores, values, largest, mass, total)
-        row = token * tl.num_programs(1) * MEMBERS + head
-        tl.store(out + row * WIDTH + at, total / mass[:, None], inside)
+            key_pointers = cache + entry[:, None] + column
+            is_read = is_valid[:, None] & (column < WIDTH)
+            scores = dot(
+                queries, tl.trans(tl.load(key_pointers, is_read, 0.0).to(queries.dtype)), None
+            )
+            scores = tl.where(
+                key[None, :] <= position + token_offset, scores * scale, -float("inf")
+            )
+            values = tl.load(key_pointers + WIDTH, is_read, 0.0).to(queries.dtype)
+            max_score, exp_sum, total = _update_softmax(scores, values, max_score, exp_sum, total)
+        row = token * tl.num_programs(1) * GROUP_HEADS + head
+        tl.store(out + row * WIDTH + column, total / exp_sum[:, None], inside)

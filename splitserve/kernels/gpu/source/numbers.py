@@ -3,25 +3,32 @@
 import triton
 import triton.language as tl
 
+# A kernel can read only globals that are marked as constants. These repeat those of `formats`.
+FP8_MAX = tl.constexpr(448.0)
+FP8_BLOCK = tl.constexpr(128)
+FP4_BLOCK = tl.constexpr(32)
+
 
 @triton.jit
 def e4m3_bits(x):
     """The nearest e4m3 value to float32 x, as a byte. It never gives -0, which is AMD's NaN."""
-    size = tl.minimum(tl.abs(x), 448.0)
-    bits = size.to(tl.int32, bitcast=True)
+    magnitude = tl.minimum(tl.abs(x), FP8_MAX)
+    bits = magnitude.to(tl.int32, bitcast=True)
+    # This rounds 23 bits of mantissa to 3, with ties to even, and takes the bias from 127 to 7.
     normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
     # Floats near 2^14 are 2^-9 apart, as e4m3's subnormals are, so the addition rounds.
-    subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 0xF
-    code = tl.where(size < 0.015625, subnormal, normal)
+    subnormal = (magnitude + 16384.0).to(tl.int32, bitcast=True) & 0xF
+    code = tl.where(magnitude < 2.0**-6, subnormal, normal)
     return tl.where((x < 0) & (code != 0), code | 0x80, code).to(tl.uint8)
 
 
 @triton.jit
 def widen(codes, FORMAT: tl.constexpr):
-    """Bytes to float16, which holds every FP8 value. Only `e4m3` needs the card to know FP8."""
+    """Turns FP8 bytes into float16, which is exact. Only `e4m3` needs a card that knows FP8."""
     if FORMAT == "e4m3":
         values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
     else:
+        # Once its bits are in float16's places, a value is off only by the exponent's bias.
         wide = codes.to(tl.uint16)
         moved = (((wide & 0x80) << 8) | ((wide & 0x7F) << 7)).to(tl.uint16)
         unit: tl.constexpr = 128.0 if FORMAT == "e4m3fnuz" else 256.0
@@ -32,25 +39,27 @@ def widen(codes, FORMAT: tl.constexpr):
 @triton.jit
 def widen_fp4(codes, exponents):
     """The e2m1 values in the low four bits, times their powers of two, in float32."""
-    size = codes & 7
-    bits = tl.where(size > 0, (tl.where(size > 1, size, 0) << 22) + (126 << 23), 0)
+    magnitude = codes & 7
+    # Codes 0 and 1 mean 0 and a half. The others have the form of a float32's leading bits.
+    bits = tl.where(magnitude > 0, (tl.where(magnitude > 1, magnitude, 0) << 22) + (126 << 23), 0)
     scales = (exponents.to(tl.int32) << 23).to(tl.float32, bitcast=True)
     return (bits | ((codes & 8) << 28)).to(tl.float32, bitcast=True) * scales
 
 
 @triton.jit
 def store_rounded(pointers, x, mask):
-    """The interpreter's own cast to bfloat16 does not round to nearest."""
+    """Stores x rounded to nearest, which the interpreter's own cast to bfloat16 does not do."""
     if pointers.dtype.element_ty == tl.bfloat16:
         bits = x.to(tl.int32, bitcast=True)
         rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000
+        # Only NaN differs from itself, and rounding its bits could make it a number.
         x = tl.where(x == x, rounded.to(tl.float32, bitcast=True), x)
     tl.store(pointers, x, mask)
 
 
 @triton.jit
 def dot(a, b, total):
-    """Float32 stays float32, where Triton would choose TF32."""
+    """Returns a @ b + total. Float32 stays float32, where Triton would choose TF32."""
     if a.dtype == tl.float32:
         result = tl.dot(a, b, total, input_precision="ieee")
     else:

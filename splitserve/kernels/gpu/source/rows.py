@@ -3,25 +3,32 @@
 import triton
 import triton.language as tl
 
-from splitserve.kernels.gpu.source.numbers import e4m3_bits, store_rounded
+from splitserve.kernels.gpu.source.numbers import FP8_MAX, e4m3_bits, store_rounded
 
 
 @triton.jit
 def rms_norm(
     x, x_stride, addend, addend_stride, weight, out, eps, WIDTH: tl.constexpr, WIDTH2: tl.constexpr
 ):
-    row, at = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH2)
-    values = tl.load(x + row * x_stride + at, at < WIDTH, 0.0)
+    """Adds any addend to a row in place, and stores the row normalised. Grid: rows."""
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, WIDTH2)
+    values = tl.load(x + row * x_stride + column, column < WIDTH, 0.0)
     if addend is not None:
-        values += tl.load(addend + row * addend_stride + at, at < WIDTH, 0.0)
-        tl.store(x + row * x_stride + at, values, at < WIDTH)
+        values += tl.load(addend + row * addend_stride + column, column < WIDTH, 0.0)
+        tl.store(x + row * x_stride + column, values, column < WIDTH)
     wide = values.to(tl.float32)
     wide *= tl.rsqrt(tl.sum(wide * wide, 0) / WIDTH + eps)
-    tl.store(out + row * WIDTH + at, wide * tl.load(weight + at, at < WIDTH, 0.0), at < WIDTH)
+    tl.store(
+        out + row * WIDTH + column,
+        wide * tl.load(weight + column, column < WIDTH, 0.0),
+        column < WIDTH,
+    )
 
 
 @triton.jit
 def rotated(values, cos, sin):
+    """Applies RoPE to each pair of neighbours."""
     even, odd = tl.split(tl.reshape(values.to(tl.float32), (values.shape[0], cos.shape[1], 2)))
     return tl.reshape(tl.join(even * cos - odd * sin, odd * cos + even * sin), values.shape)
 
@@ -49,55 +56,61 @@ def rope_and_cache(
     LATENT2: tl.constexpr,
     ROPE2: tl.constexpr,
     RUN: tl.constexpr,
-    HEADS: tl.constexpr,
+    HEADS_AT_ONCE: tl.constexpr,
 ):
+    """Rotates a token's queries in place, and stores its cache entry. Grid: tokens."""
     token = tl.program_id(0).to(tl.int64)
-    r = tl.arange(0, ROPE2)[None, :]
-    turn = tl.load(cos_sin + token * ROPE + r, r < ROPE, 0.0)
-    cos, sin = tl.split(tl.reshape(turn, (1, ROPE2 // 2, 2)))
-    for first in range(0, heads, HEADS):
-        head = first + tl.arange(0, HEADS)[:, None]
-        q = q_rope + token * q_stride + head * q_head_stride + r
-        inside = (head < heads) & (r < ROPE)
+    rope_column = tl.arange(0, ROPE2)[None, :]
+    angles = tl.load(cos_sin + token * ROPE + rope_column, rope_column < ROPE, 0.0)
+    cos, sin = tl.split(tl.reshape(angles, (1, ROPE2 // 2, 2)))
+    for first in range(0, heads, HEADS_AT_ONCE):
+        head = first + tl.arange(0, HEADS_AT_ONCE)[:, None]
+        q = q_rope + token * q_stride + head * q_head_stride + rope_column
+        inside = (head < heads) & (rope_column < ROPE)
         tl.store(q, rotated(tl.load(q, inside, 0.0), cos, sin), inside)
 
     run = tl.arange(0, LATENT2 // RUN)
-    at = run[:, None] * RUN + tl.arange(0, RUN)[None, :]
-    latent = tl.load(kv + token * kv_stride + at, at < LATENT, 0.0).to(tl.float32)
+    column = run[:, None] * RUN + tl.arange(0, RUN)[None, :]
+    latent = tl.load(kv + token * kv_stride + column, column < LATENT, 0.0).to(tl.float32)
     latent *= tl.rsqrt(tl.sum(latent * latent) / LATENT + eps)
-    latent *= tl.load(norm_weight + at, at < LATENT, 0.0)
-    key = rotated(tl.load(kv + token * kv_stride + LATENT + r, r < ROPE, 0.0), cos, sin)
+    latent *= tl.load(norm_weight + column, column < LATENT, 0.0)
+    key = rotated(
+        tl.load(kv + token * kv_stride + LATENT + rope_column, rope_column < ROPE, 0.0), cos, sin
+    )
     slot = tl.load(slots + token)
     entry = slot // BLOCK * block_stride + slot % BLOCK * ENTRY
     if scales is None:
-        store_rounded(latents + entry + at, latent, at < LATENT)
-        store_rounded(ropes + entry + r, key, r < ROPE)
+        store_rounded(latents + entry + column, latent, column < LATENT)
+        store_rounded(ropes + entry + rope_column, key, rope_column < ROPE)
     else:
-        scale = tl.maximum(tl.max(tl.abs(latent), 1), 1e-30) / 448.0
-        padded: tl.constexpr = (LATENT + 3) // 4 * 4
+        scale = tl.maximum(tl.max(tl.abs(latent), 1), 1e-30) / FP8_MAX
+        word_padded: tl.constexpr = (LATENT + 3) // 4 * 4
+        # Here `entry` counts bytes, while scales are float32 and RoPE keys are bfloat16.
         tl.store(scales + entry // 4 + run, scale, run * RUN < LATENT)
-        tl.store(latents + entry + at, e4m3_bits(latent / scale[:, None]), at < padded)
-        store_rounded(ropes + entry // 2 + r, key, r < ROPE)
+        tl.store(latents + entry + column, e4m3_bits(latent / scale[:, None]), column < word_padded)
+        store_rounded(ropes + entry // 2 + rope_column, key, rope_column < ROPE)
 
 
 @triton.jit
 def sinkhorn(squares, eps, SIDE: tl.constexpr, SIDE2: tl.constexpr, ITERATIONS: tl.constexpr):
-    row, column = tl.arange(0, SIDE2)[:, None], tl.arange(0, SIDE2)[None, :]
-    at = squares + (tl.program_id(0).to(tl.int64) * SIDE + row) * SIDE + column
-    square = tl.load(at, (row < SIDE) & (column < SIDE), 0.0)
+    """Normalises a square's columns, and then its rows and columns in turn. Grid: squares."""
+    row = tl.arange(0, SIDE2)[:, None]
+    column = tl.arange(0, SIDE2)[None, :]
+    pointers = squares + (tl.program_id(0).to(tl.int64) * SIDE + row) * SIDE + column
+    square = tl.load(pointers, (row < SIDE) & (column < SIDE), 0.0)
     square /= tl.sum(square, 0)[None, :] + eps
     for _ in range(ITERATIONS - 1):
         square /= tl.sum(square, 1)[:, None] + eps
         square /= tl.sum(square, 0)[None, :] + eps
-    tl.store(at, square, (row < SIDE) & (column < SIDE))
+    tl.store(pointers, square, (row < SIDE) & (column < SIDE))
 
 
 @triton.jit
 def checksums(pool, words, blocks, out, first_word, FACTOR: tl.constexpr, STEP: tl.constexpr):
-    """Terms of the blocks' checksums. Grid: blocks, stretches of STEP words."""
+    """Computes terms that add up to the blocks' checksums. Grid: blocks, runs of STEP words."""
     block = tl.load(blocks + tl.program_id(0))
-    at = tl.program_id(1).to(tl.int64) * STEP + tl.arange(0, STEP)
-    values = tl.load(pool + block * words + at, at < words, 0).to(tl.int64) & 0xFFFFFFFF
-    factors = ((2 * (first_word + at) + 1) * FACTOR) & 0xFFFFFFFF
-    place = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
-    tl.store(out + place, tl.sum(values * factors, 0))
+    word = tl.program_id(1).to(tl.int64) * STEP + tl.arange(0, STEP)
+    values = tl.load(pool + block * words + word, word < words, 0).to(tl.int64) & 0xFFFFFFFF
+    factors = ((2 * (first_word + word) + 1) * FACTOR) & 0xFFFFFFFF
+    term = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
+    tl.store(out + term, tl.sum(values * factors, 0))
