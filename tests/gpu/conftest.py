@@ -17,16 +17,16 @@ def seeded():
 
 @pytest.fixture(autouse=True)
 def interpreter_knows_amds_fp8(monkeypatch):
-    """It has the arithmetic, and lacks only the type's name."""
+    """The interpreter has the arithmetic of e4m3fnuz, and lacks only the type's name."""
     patch = interpreter._patch_lang_core
 
     def patch_further(language, scope):
         patch(language, scope)
-        others = language.dtype.to_ir
-        scope.set_attr(
-            language.dtype,
-            "to_ir",
-            lambda own, ir: own if own.name == "fp8e4b8" else others(own, ir),
-        )
+        original_to_ir = language.dtype.to_ir
+
+        def to_ir(dtype, builder):
+            return dtype if dtype.name == "fp8e4b8" else original_to_ir(dtype, builder)
+
+        scope.set_attr(language.dtype, "to_ir", to_ir)
 
     monkeypatch.setattr(interpreter, "_patch_lang_core", patch_further)

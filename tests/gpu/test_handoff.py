@@ -11,46 +11,60 @@ from splitserve.kvtransfer.choose import choose_transport
 from splitserve.kvtransfer.mapping import plan_reads
 from splitserve.kvtransfer.ucx import nixl_package
 
-BLOCK_BYTES = 16 * 70_272  # R1's
+# This is the size of one of R1's blocks.
+BLOCK_BYTES = 16 * 70_272
 HOST = "127.0.0.1"
 
 
 def open_pool(kind, name, pool):
-    tcp._HostPool = tcp.StagedPool  # so that a rehearsal takes a GPU's path
-    pool.sum().item()  # waits for the device
+    # This makes a rehearsal on the CPU take a GPU's path.
+    tcp._HostPool = tcp.StagedPool
+    # Reading a value waits until the device has filled the pool.
+    pool.sum().item()
     return choose_transport(kind, HOST, None).open(name, pool, HOST, HOST)
 
 
-def filled(device):
-    source = torch.Generator().manual_seed(0)
-    return torch.randint(256, (8, BLOCK_BYTES), dtype=torch.uint8, generator=source).to(device)
+def filled_pool(device):
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(256, (8, BLOCK_BYTES), dtype=torch.uint8, generator=generator).to(device)
 
 
-def own(kind, device, pipe):
-    transport = open_pool(kind, f"owner-{kind}", filled(device))
+def serve_blocks(kind, device, pipe):
+    """The owner's process sends its address, and then waits to be ended."""
+    transport = open_pool(kind, f"owner-{kind}", filled_pool(device))
     pipe.send(transport.peer)
     pipe.recv()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", ["tcp", "ucx"])
 def test_blocks_arrive_whole_with_their_checksums(kind, monkeypatch):
     if kind == "ucx" and not nixl_package():
         pytest.skip("needs NIXL")
-    monkeypatch.setattr(tcp, "_HostPool", tcp._HostPool)  # to be put back
-    kernels, context = local_kernels(torch.float32), multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    owner = context.Process(target=own, args=[kind, kernels.device, theirs], daemon=True)
+    # `open_pool` replaces this, and monkeypatch will put it back.
+    monkeypatch.setattr(tcp, "_HostPool", tcp._HostPool)
+    kernels = local_kernels(torch.float32)
+    context = multiprocessing.get_context("spawn")
+    reader_end, owner_end = context.Pipe()
+    owner = context.Process(
+        target=serve_blocks, args=[kind, kernels.device, owner_end], daemon=True
+    )
     owner.start()
-    theirs.close()
+    owner_end.close()
+    source_blocks = [7, 0, 3]
+    target_blocks = [1, 6, 2]
     try:
-        source = filled(kernels.device)
+        source = filled_pool(kernels.device)
         pool = torch.zeros_like(source)
         transport = open_pool(kind, f"reader-{kind}", pool)
-        spans = plan_reads([range(BLOCK_BYTES)], range(BLOCK_BYTES), [7, 0, 3], [1, 6, 2], 0)[0]
-        transport.read(ours.recv(), spans).result(60)
+        whole_block = range(BLOCK_BYTES)
+        spans = plan_reads([whole_block], whole_block, source_blocks, target_blocks, 0)[0]
+        transport.read(reader_end.recv(), spans).result(60)
         transport.close()
     finally:
         owner.kill()
-    assert torch.equal(pool[[1, 6, 2]], source[[7, 0, 3]]) and not pool[[0, 3, 4, 5, 7]].any()
-    at = torch.tensor([7, 1], device=kernels.device)
-    assert kernels.checksums(source, at[:1], 0) == kernels.checksums(pool, at[1:], 0)
+    assert torch.equal(pool[target_blocks], source[source_blocks])
+    assert not pool[[0, 3, 4, 5, 7]].any()
+    sent = kernels.checksums(source, torch.tensor(source_blocks, device=kernels.device), 0)
+    received = kernels.checksums(pool, torch.tensor(target_blocks, device=kernels.device), 0)
+    assert torch.equal(sent, received)

@@ -9,126 +9,147 @@ from torch.testing import assert_close
 from splitserve.engine.step import Chunk
 from splitserve.executor.batches import make_attention_metadata
 from splitserve.kernels.formats.fp8 import fp8_entry_bytes
-from splitserve.kernels.formats.fp8_matrix import FP8, Fp8Matrix, decode_entries, quantised
-from splitserve.kernels.gate import Gate
+from splitserve.kernels.formats.fp8_matrix import FP8, decode_entries, quantised
 from splitserve.kernels.gpu.local import IS_INTERPRETED, local_kernels, local_target
-from splitserve.kernels.reference.kernels import ReferenceKernels
-from tests.support.family_kernels import CHECKS, run_check
-from tests.support.kernels import GATES, nan_cache, paged_contexts, random_matrices
+from splitserve.kernels.sizes import ceil_div
+from tests.support.family_kernels import CHECKS, Comparison
+from tests.support.kernels import (
+    GATES,
+    every_fp8_number,
+    first_by_default,
+    nan_cache,
+    paged_contexts,
+    random_bias,
+    random_matrices,
+    unscaled,
+)
 
 DEVICE = "cpu" if IS_INTERPRETED else "cuda"
 # The interpreter is wrong in bfloat16, so there float16 takes the 16-bit tiles and casts.
 NARROW = torch.float16 if IS_INTERPRETED else torch.bfloat16
-OWN_FP8 = local_target().fp8
-FP8_FORMS = ["e4m3", "e4m3fnuz", None] if IS_INTERPRETED else list({OWN_FP8, None})
+CARD_FP8 = local_target().fp8
+# A form is the kind of FP8 in which a card multiplies FP8 weights. With None it widens them.
+FP8_FORMS = ["e4m3", "e4m3fnuz", None] if IS_INTERPRETED else list(dict.fromkeys([CARD_FP8, None]))
+MANY_EXPERTS_GATE = replace(GATES["group-limited"], experts=160, top_k=6, groups=8, top_groups=3)
 
-both_types = pytest.mark.parametrize("dtype", [torch.float32, NARROW], ids=str)
-weight_forms = pytest.mark.parametrize("form", ["plain", *FP8_FORMS], ids=str)
-cache_types = pytest.mark.parametrize("stored", [torch.bfloat16, FP8], ids=str)
+both_types = first_by_default("dtype", [torch.float32, NARROW])
+weight_forms = first_by_default("form", [*FP8_FORMS, "plain"])
+cache_types = first_by_default("stored", [torch.bfloat16, FP8])
 
 
-class Pair:
-    """Our backend, and the reference in float32."""
+class Pair(Comparison):
+    """The Triton kernels beside the reference. The form "plain" means unquantised weights."""
 
-    def __init__(self, dtype=torch.float32, form="plain", **changes):
-        fp8 = OWN_FP8 if form == "plain" else form
-        self.ours = local_kernels(dtype, replace(local_target(), fp8=fp8, **changes))
-        self.theirs = ReferenceKernels(torch.float32, DEVICE, fp8_inputs=fp8 is not None)
-        self.dtype, self.stored = dtype, dtype if form == "plain" else FP8
-        self.tolerance = 2e-5 if dtype == torch.float32 else 2 * torch.finfo(dtype).eps
-        if self.stored == FP8 and fp8 and not IS_INTERPRETED:
-            self.tolerance = max(self.tolerance, 2e-3)  # FP8 tensor cores add in about 14 bits
-
-    def random(self, *shape):
-        return torch.randn(shape).to(DEVICE, self.dtype)
+    def __init__(self, dtype=torch.float32, form="plain", **target_changes):
+        fp8 = CARD_FP8 if form == "plain" else form
+        self.weight_type = dtype if form == "plain" else FP8
+        self.uses_fp8_tensor_cores = form not in ("plain", None) and not IS_INTERPRETED
+        tolerance = 2e-5 if dtype == torch.float32 else 2 * torch.finfo(dtype).eps
+        if self.uses_fp8_tensor_cores:
+            # Those cores add in about 14 bits.
+            tolerance = max(tolerance, 2e-3)
+        kernels = local_kernels(dtype, replace(local_target(), fp8=fp8, **target_changes))
+        super().__init__(kernels, tolerance, fp8_inputs=fp8 is not None)
 
     def weights(self, groups, outputs, inputs, gated=False, first=27, step=0):
-        matrices = random_matrices(groups, outputs * (1 + gated), inputs, self.stored, first, step)
-        return [backend.pack(matrices, groups, gated) for backend in (self.ours, self.theirs)]
-
-    def agree(self, actual, expected):
-        scale = float(expected.abs().max()) if expected.numel() else 0
-        assert_close(actual.float(), expected.float(), rtol=0, atol=self.tolerance * scale)
+        matrices = random_matrices(
+            groups, outputs, inputs, self.weight_type, gated=gated, first=first, step=step
+        )
+        return self.pack(matrices, gated=gated)
 
 
 @both_types
 @weight_forms
-@pytest.mark.parametrize("gated", [False, True])
-def test_linear(dtype, form, gated):
+@first_by_default("gated", [True, False])
+@first_by_default(
+    ("rows", "outputs", "inputs", "first"),
+    [(17, 97, 131, 27), (0, 7, 5, 27), (1, 7, 5, 27), (131, 144, 320, 64), (5, 256, 256, 128)],
+)
+def test_linear(dtype, form, gated, rows, outputs, inputs, first):
     pair = Pair(dtype, form)
-    for rows, outputs, inputs, first in [
-        (0, 7, 5, 27),
-        (1, 7, 5, 27),
-        (17, 97, 131, 27),
-        (131, 144, 320, 64),
-        (5, 256, 256, 128),
-    ]:
-        ours, theirs = pair.weights(1, outputs, inputs, gated, first)
-        x = pair.random(rows, inputs + 16)[:, 16:]
-        pair.agree(pair.ours.linear(x, ours), pair.theirs.linear(x.float(), theirs))
+    weight = pair.weights(1, outputs, inputs, gated=gated, first=first)
+    x = pair.random(rows, inputs + 16)[:, 16:]
+    pair.agree(
+        pair.tested.linear(x, weight.tested), pair.reference.linear(x.float(), weight.reference)
+    )
 
 
 @weight_forms
 def test_linear_per_head(form):
     pair = Pair(form=form)
-    ours, theirs = pair.weights(5, 37, 150, step=50)
+    weight = pair.weights(5, 37, 150, step=50)
     x = pair.random(9, 5, 160)[..., :150]
-    pair.agree(pair.ours.linear_per_head(x, ours), pair.theirs.linear_per_head(x, theirs))
+    pair.agree(
+        pair.tested.linear_per_head(x, weight.tested),
+        pair.reference.linear_per_head(x, weight.reference),
+    )
 
 
-@pytest.mark.parametrize("form", FP8_FORMS, ids=str)
+@first_by_default("form", FP8_FORMS)
 def test_every_fp8_value_is_read_and_rounded_exactly(form):
-    pair = Pair(form=form)
-    values = torch.arange(256, dtype=torch.uint8)[torch.arange(256) % 128 != 127].view(FP8)
-    matrix = Fp8Matrix.cut(values[:, None], torch.ones(2, 1), range(254), range(1))
+    kernels = Pair(form=form).tested
+    values = every_fp8_number()
     one = torch.ones(1, 1, 1, device=DEVICE)
-    widened = pair.ours.linear_per_head(one, pair.ours.pack([matrix]))
+    widened = kernels.linear_per_head(one, kernels.pack([unscaled(values[:, None])]))
     assert torch.equal(widened.flatten().cpu(), values.float())
 
-    grid = values[:127].float()
-    x = torch.stack([grid[1:], (grid[1:] + grid[:-1]) / 2, -grid[1:] * 0.97, -grid[1:] / 4096])
-    x = torch.cat([x, torch.full((4, 2), 448.0)], 1).to(DEVICE)  # so that the scales are 1
-    identity = Fp8Matrix.cut(torch.eye(128).to(FP8), torch.ones(1, 1), range(128), range(128))
-    assert torch.equal(pair.ours.linear(x, pair.ours.pack([identity])), quantised(x) if form else x)
+    positive = values[1:127].float()
+    halfway = (positive + values[:126].float()) / 2
+    x = torch.stack([positive, halfway, -positive * 0.97, -positive / 4096])
+    # With the largest FP8 number in each row, the rows' scales are 1.
+    x = torch.cat([x, torch.full((4, 2), 448.0)], 1).to(DEVICE)
+    identity = kernels.pack([unscaled(torch.eye(128).to(FP8))])
+    assert torch.equal(kernels.linear(x, identity), quantised(x) if form else x)
 
 
 def test_uncut_fp8_weights_keep_one_scale_for_each_block():
-    (weight, _), size = Pair(form=OWN_FP8).weights(2, 576, 256, first=0), 2 * 576 * 256
-    assert weight.nbytes == size + 2 * 5 * 2 * 4
+    weight = Pair(form=CARD_FP8).weights(2, 576, 256, first=0).tested
+    value_bytes = 576 * 256
+    scale_bytes = 4 * ceil_div(576, 128) * ceil_div(256, 128)
+    assert weight.nbytes == 2 * (value_bytes + scale_bytes)
 
 
 @both_types
-@pytest.mark.parametrize("adds", [False, True])
+@first_by_default("adds", [True, False])
 def test_rms_norm(dtype, adds):
     pair = Pair(dtype)
-    x, weight = pair.random(7, 90)[:, :77], torch.rand(77).to(DEVICE)
-    addend, copy = pair.random(7, 77) if adds else None, x.clone()
+    x = pair.random(7, 90)[:, :77]
+    reference_x = x.clone()
+    weight = torch.rand(77).to(DEVICE)
+    addend = pair.random(7, 77) if adds else None
     pair.agree(
-        pair.ours.rms_norm(x, weight, 1e-3, addend),
-        pair.theirs.rms_norm(copy, weight, 1e-3, addend),
+        pair.tested.rms_norm(x, weight, 1e-3, addend),
+        pair.reference.rms_norm(reference_x, weight, 1e-3, addend),
     )
-    assert torch.equal(x, copy)
+    assert torch.equal(x, reference_x)
 
 
-@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, FP8], ids=str)
+@first_by_default("stored", [FP8, torch.float32, torch.bfloat16])
 def test_rope_and_cache(stored):
-    pair, latent, rope = Pair(), 150, 6
-    q, cos_sin, norm = pair.random(9, 19, 16), pair.random(9, 3, 2), pair.random(latent)
+    pair = Pair()
+    latent = 150
+    rope = 6
+    q = pair.random(9, 19, 16)
+    cos_sin = pair.random(9, rope // 2, 2)
+    norm_weight = pair.random(latent)
     kv = pair.random(9, latent + rope) * torch.logspace(-6, 0, latent + rope).to(DEVICE)
-    slots, results = torch.randperm(24)[:9].to(DEVICE), []
-    for backend in (pair.ours, pair.theirs):
-        rotated, cache = q.clone(), nan_cache(3, 8, latent, rope, stored, DEVICE)
-        backend.rope_and_cache(rotated, kv, norm, 1e-6, cos_sin, cache, slots)
+    slots = torch.randperm(24)[:9].to(DEVICE)
+
+    def rotated_q_and_entries(backend):
+        rotated = q.clone()
+        cache = nan_cache(3, 8, latent, rope, stored, DEVICE)
+        backend.rope_and_cache(rotated, kv, norm_weight, 1e-6, cos_sin, cache, slots)
         entries = cache.flatten(0, 1)
-        results.append(
-            (rotated, decode_entries(entries, latent) if stored == FP8 else entries.float())
-        )
-    assert_close(*results, rtol=1e-5, atol=1e-6, equal_nan=True)
+        return rotated, decode_entries(entries, latent) if stored == FP8 else entries.float()
+
+    actual = rotated_q_and_entries(pair.tested)
+    expected = rotated_q_and_entries(pair.reference)
+    assert_close(actual, expected, rtol=1e-5, atol=1e-6, equal_nan=True)
 
 
 @both_types
 @cache_types
-@pytest.mark.parametrize(
+@first_by_default(
     ("heads", "processors", "spans"),
     [(9, 8, [(700, 1)]), (70, 8, [(0, 1), (200, 2)]), (9, 1, [(15, 1), (16, 1), (60, 4)])],
     ids=["split", "two head tiles", "unsplit"],
@@ -138,124 +159,158 @@ def test_absorbed_attention(dtype, stored, heads, processors, spans):
     cache, metadata = paged_contexts(spans, 150, 6, stored, DEVICE)
     q = pair.random(len(metadata.positions), heads, 156)
     pair.agree(
-        pair.ours.absorbed_attention(*q.split([150, 6], 2), cache, metadata, 0.1),
-        pair.theirs.absorbed_attention(*q.float().split([150, 6], 2), cache, metadata, 0.1),
+        pair.tested.absorbed_attention(*q.split([150, 6], 2), cache, metadata, 0.1),
+        pair.reference.absorbed_attention(*q.float().split([150, 6], 2), cache, metadata, 0.1),
     )
 
 
 @both_types
-@pytest.mark.parametrize(("form", "stored"), [("plain", torch.bfloat16), (OWN_FP8, FP8)], ids=str)
-@pytest.mark.parametrize("window", [4096, 100])
-def test_expanded_attention(dtype, form, stored, window):
+@first_by_default(("form", "stored"), [("plain", torch.bfloat16), (CARD_FP8, FP8)])
+@first_by_default("segment_keys", [100, 4096])
+def test_expanded_attention(dtype, form, stored, segment_keys):
     pair = Pair(dtype, form)
-    pair.ours.attention.window = window
+    pair.tested.attention.segment_keys = segment_keys
     cache, metadata = paged_contexts([(0, 1), (66, 33), (230, 7), (16, 140)], 37, 6, stored, DEVICE)
-    keys, values, q = pair.weights(2, 11, 37), pair.weights(2, 19, 37), pair.random(181, 2, 17)
+    key_up = pair.weights(2, 11, 37)
+    value_up = pair.weights(2, 19, 37)
+    q = pair.random(len(metadata.positions), 2, 17)
     pair.agree(
-        pair.ours.expanded_attention(q, keys[0], values[0], cache, metadata, 0.3),
-        pair.theirs.expanded_attention(q.float(), keys[1], values[1], cache, metadata, 0.3),
+        pair.tested.expanded_attention(q, key_up.tested, value_up.tested, cache, metadata, 0.3),
+        pair.reference.expanded_attention(
+            q.float(), key_up.reference, value_up.reference, cache, metadata, 0.3
+        ),
     )
 
 
-@pytest.mark.parametrize("inputs", [50, 256])
-@pytest.mark.parametrize(
-    "gate", [*GATES.values(), Gate(160, 6, 8, 3, 1, "softmax", False, 16.0)], ids=str
-)
-def test_route(gate, inputs):
+@first_by_default("inputs", [256, 50])
+@first_by_default("gate", [*GATES.values(), MANY_EXPERTS_GATE], ids=[*GATES, "many experts"])
+def test_route_agrees_and_sends_nan_to_experts_that_exist(gate, inputs):
     pair = Pair()
-    ours, theirs = pair.weights(1, gate.experts, inputs)
-    x, bias = pair.random(12, inputs), pair.random(gate.experts) * (gate.scoring != "softmax")
-    assert_close(pair.ours.route(x, ours, bias, gate), pair.theirs.route(x, theirs, bias, gate))
-    chosen, _ = pair.ours.route(x[:2] * torch.nan, ours, bias, gate)
+    weight = pair.weights(1, gate.experts, inputs)
+    x = pair.random(12, inputs)
+    bias = random_bias(gate).to(DEVICE)
+    assert_close(
+        pair.tested.route(x, weight.tested, bias, gate),
+        pair.reference.route(x, weight.reference, bias, gate),
+    )
+    chosen, _ = pair.tested.route(x[:2] * torch.nan, weight.tested, bias, gate)
     assert 0 <= chosen.min() <= chosen.max() < gate.experts
 
 
-@pytest.mark.parametrize(
+@first_by_default(
     ("dtype", "form"),
-    [(NARROW, "plain"), *((torch.float32, f) for f in ["plain", *FP8_FORMS])],
-    ids=str,
+    [(NARROW, "plain"), *((torch.float32, form) for form in ["plain", *FP8_FORMS])],
 )
-@pytest.mark.parametrize("tokens", [0, 1, 70])
+@first_by_default("tokens", [70, 0, 1])
 def test_experts_some_of_which_are_empty(dtype, form, tokens):
     pair = Pair(dtype, form)
-    gate_up, down = pair.weights(6, 23, 150, gated=True), pair.weights(6, 150, 23)
-    x, shares, out = (
-        pair.random(tokens, 150),
-        torch.rand(tokens, 2).to(DEVICE),
-        pair.random(tokens, 150),
+    if pair.uses_fp8_tensor_cores:
+        # A sum that differs can round a whole FP8 step apart before the second product.
+        pair.tolerance = 2e-2
+    gate_up = pair.weights(6, 23, 150, gated=True)
+    down = pair.weights(6, 150, 23)
+    x = pair.random(tokens, 150)
+    weights = torch.rand(tokens, 2).to(DEVICE)
+    actual = pair.random(tokens, 150)
+    expected = actual.float().clone()
+    experts_with_gaps = torch.tensor([0, 1, -1, 4], dtype=torch.int32)
+    chosen = experts_with_gaps[torch.rand(tokens, 4).topk(2).indices].to(DEVICE)
+    pair.tested.add_experts(actual, x, chosen, weights, gate_up.tested, down.tested)
+    pair.reference.add_experts(
+        expected, x.float(), chosen, weights, gate_up.reference, down.reference
     )
-    with_gaps = torch.tensor([0, 1, -1, 4], dtype=torch.int32)
-    chosen, expected = (
-        with_gaps[torch.rand(tokens, 4).topk(2).indices].to(DEVICE),
-        out.float().clone(),
-    )
-    pair.ours.add_experts(out, x, chosen, shares, gate_up[0], down[0])
-    pair.theirs.add_experts(expected, x.float(), chosen, shares, gate_up[1], down[1])
-    if pair.stored == FP8 and form and not IS_INTERPRETED:
-        pair.tolerance = 2e-2  # a sum that differs can round a step apart before the second product
-    pair.agree(out, expected)
+    pair.agree(actual, expected)
 
 
-def test_checksums():
-    pair, blocks = Pair(), torch.tensor([3, 0, 2], device=DEVICE)
+@pytest.mark.parametrize("first_word", [0, 2**31 + 5])
+def test_checksums(first_word):
+    pair = Pair()
+    blocks = torch.tensor([3, 0, 2], device=DEVICE)
     pool = torch.randint(256, (4, 40_008), dtype=torch.uint8).to(DEVICE)
-    for first in (0, 2**31 + 5):
-        assert torch.equal(*(k.checksums(pool, blocks, first) for k in (pair.ours, pair.theirs)))
+    assert torch.equal(
+        pair.tested.checksums(pool, blocks, first_word),
+        pair.reference.checksums(pool, blocks, first_word),
+    )
 
 
 def far_apart(tensor):
     """A copy whose last row is over 2^31 elements in. A host never touches the pages between."""
-    stride = 2**31 // (len(tensor) - 1) + 1024 & ~15
-    memory = tensor.new_empty(stride * (len(tensor) - 1) + tensor[0].numel())
+    gaps = len(tensor) - 1
+    stride = (2**31 // gaps + 1024) // 16 * 16
+    memory = tensor.new_empty(stride * gaps + tensor[0].numel())
     return memory.as_strided(tensor.shape, (stride, *tensor[0].contiguous().stride())).copy_(tensor)
 
 
 @cache_types
 def test_cache_offsets_past_32_bits(stored):
-    pair, slots = Pair(), torch.tensor([8, 9], device=DEVICE)
-    width = fp8_entry_bytes(32, 8) if stored == FP8 else 40
-    near = torch.zeros(3, 4, width, dtype=torch.uint8 if stored == FP8 else stored, device=DEVICE)
-    q, kv, cos_sin, norm = (
-        pair.random(*shape) for shape in [(2, 1, 40), (2, 40), (2, 4, 2), (32,)]
-    )
-    metadata, up = (
-        make_attention_metadata([Chunk([0, 0], 0, [2], None)], q.device),
-        pair.weights(1, 32, 32),
-    )
-    results = []
-    for backend, cache, weight in [(pair.ours, far_apart(near), up[0]), (pair.theirs, near, up[1])]:
-        backend.rope_and_cache(q.clone(), kv, norm, 1e-6, cos_sin, cache, slots)
+    pair = Pair()
+    if stored == FP8:
+        dense = torch.zeros(3, 4, fp8_entry_bytes(32, 8), dtype=torch.uint8, device=DEVICE)
+    else:
+        dense = torch.zeros(3, 4, 40, dtype=stored, device=DEVICE)
+    q = pair.random(2, 1, 40)
+    kv = pair.random(2, 40)
+    cos_sin = pair.random(2, 4, 2)
+    norm_weight = pair.random(32)
+    weight = pair.weights(1, 32, 32)
+    # The two tokens lie in the last block.
+    slots = torch.tensor([8, 9], device=DEVICE)
+    metadata = make_attention_metadata([Chunk([0, 0], 0, [2])], q.device)
+
+    def store_and_attend(backend, cache, up):
+        backend.rope_and_cache(q.clone(), kv, norm_weight, 1e-6, cos_sin, cache, slots)
         absorbed = backend.absorbed_attention(*q.split([32, 8], 2), cache, metadata, 0.2)
-        expanded = backend.expanded_attention(q, weight, weight, cache, metadata, 0.2)
-        results.append(torch.cat([absorbed, expanded]))
-    pair.agree(*results)
+        expanded = backend.expanded_attention(q, up, up, cache, metadata, 0.2)
+        return torch.cat([absorbed, expanded])
+
+    pair.agree(
+        store_and_attend(pair.tested, far_apart(dense), weight.tested),
+        store_and_attend(pair.reference, dense, weight.reference),
+    )
 
 
-def test_weight_row_and_pool_offsets_past_32_bits():
+def test_weight_and_row_offsets_past_32_bits():
     pair = Pair(NARROW)
-    (gate_up, plain_up), (down, plain_down) = pair.weights(3, 16, 32, True), pair.weights(3, 32, 16)
-    x, chosen = pair.random(3, 32), torch.tensor([[2], [0], [2]], dtype=torch.int32, device=DEVICE)
-    out, expected, shares = far_apart(x), x.float(), torch.ones(3, 1, device=DEVICE)
-    far_up, far_down = (replace(w, values=far_apart(w.values)) for w in (gate_up, down))
-    pair.ours.add_experts(out, far_apart(x), chosen, shares, far_up, far_down)
-    pair.theirs.add_experts(expected, x.float(), chosen, shares, plain_up, plain_down)
-    pair.agree(out, expected)
+    gate_up = pair.weights(3, 16, 32, gated=True)
+    down = pair.weights(3, 32, 16)
+    far_gate_up = replace(gate_up.tested, values=far_apart(gate_up.tested.values))
+    far_down = replace(down.tested, values=far_apart(down.tested.values))
+
+    x = pair.random(3, 32)
+    chosen = torch.tensor([[2], [0], [2]], dtype=torch.int32, device=DEVICE)
+    weights = torch.ones(3, 1, device=DEVICE)
+    actual = far_apart(x)
+    expected = x.float()
+    pair.tested.add_experts(actual, far_apart(x), chosen, weights, far_gate_up, far_down)
+    pair.reference.add_experts(
+        expected, x.float(), chosen, weights, gate_up.reference, down.reference
+    )
+    pair.agree(actual, expected)
+
     heads = pair.random(3, 3, 16)
     pair.agree(
-        pair.ours.linear_per_head(far_apart(heads), far_down),
-        pair.theirs.linear_per_head(heads.float(), plain_down),
+        pair.tested.linear_per_head(far_apart(heads), far_down),
+        pair.reference.linear_per_head(heads.float(), down.reference),
     )
-    norm = torch.ones(32, device=DEVICE)
-    pair.agree(pair.ours.rms_norm(out, norm, 1e-6), pair.theirs.rms_norm(expected, norm, 1e-6))
 
+    norm_weight = torch.ones(32, device=DEVICE)
+    pair.agree(
+        pair.tested.rms_norm(actual, norm_weight, 1e-6),
+        pair.reference.rms_norm(expected, norm_weight, 1e-6),
+    )
+
+
+def test_pool_offsets_past_32_bits():
+    pair = Pair(NARROW)
     pool = torch.empty(2**21 + 1, 4096, dtype=torch.uint8, device=DEVICE)
     pool[-1].random_(256)
     last = torch.tensor([2**21], device=DEVICE)
-    assert torch.equal(*(k.checksums(pool, last, 0) for k in (pair.ours, pair.theirs)))
+    assert torch.equal(
+        pair.tested.checksums(pool, last, 0), pair.reference.checksums(pool, last, 0)
+    )
 
 
 @both_types
 @pytest.mark.parametrize("name", CHECKS)
 def test_the_other_families_kernels(name, dtype):
-    pair = Pair(dtype)
-    run_check(name, pair.ours, pair.tolerance)
+    CHECKS[name](Pair(dtype))

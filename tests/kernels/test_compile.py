@@ -15,7 +15,7 @@ from splitserve.kernels.gpu.targets import TARGETS
 from tests.support.checkpoints import FP8_SETTINGS
 from tests.support.cluster import COMMAND, run, wait_for
 
-SHARED = {
+MLA_SIZES = {
     "kv_lora_rank": 512,
     "qk_nope_head_dim": 128,
     "qk_rope_head_dim": 64,
@@ -23,7 +23,7 @@ SHARED = {
     "max_position_embeddings": 163840,
 }
 CONFIGS = {
-    "r1": SHARED
+    "r1": MLA_SIZES
     | {
         "model_type": "deepseek_v3",
         "vocab_size": 129280,
@@ -41,7 +41,7 @@ CONFIGS = {
         "first_k_dense_replace": 3,
         "quantization_config": FP8_SETTINGS,
     },
-    "v2-lite": SHARED
+    "v2-lite": MLA_SIZES
     | {
         "model_type": "deepseek_v2",
         "vocab_size": 102400,
@@ -103,39 +103,48 @@ CONFIGS["v3.2"] = CONFIGS["r1"] | {
     "index_head_dim": 128,
     "index_topk": 2048,
 }
-FIVE = ["sm_80", "sm_89", "sm_90", "sm_100", "gfx942"]
+DISTINCT_TARGETS = ["sm_80", "sm_89", "sm_90", "sm_100", "gfx942"]
+
+
+def write_config(folder, model):
+    path = folder / f"{model}.json"
+    path.write_text(json.dumps(CONFIGS[model]))
+    return path
 
 
 def compile_for(folder, model, target, *flags):
-    (config := folder / f"{model}.json").write_text(json.dumps(CONFIGS[model]))
-    arguments = ["kernels", "compile", config, "--target", target, "--json", *flags]
-    done = subprocess.run(
-        [*COMMAND, *map(str, arguments), f"--kernel-cache={folder}/cache"], capture_output=True
-    )
+    """Compiles a model's variants, checks that each suits the target, and returns the reports."""
+    config = str(write_config(folder, model))
+    command = [*COMMAND, "kernels", "compile", config, "--target", target, "--json", *flags]
+    done = subprocess.run([*command, f"--kernel-cache={folder}/cache"], capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     kernels = json.loads(done.stdout)["kernels"]
     for kernel in kernels:
-        assert kernel["shared_bytes"] <= TARGETS[target].shared_bytes and kernel["registers"]
+        assert kernel["shared_bytes"] <= TARGETS[target].shared_bytes
+        assert kernel["registers"]
         assert Path(kernel["binary"]).read_bytes()[:4] == b"\x7fELF"
         if target == "sm_90":
+            # Hopper's warp-group instructions take tiles of 64 rows or more.
             is_large = any(f" {rows}x" in kernel["name"] for rows in (64, 128))
             assert ("wgmma" in Path(kernel["assembly"]).read_text()) == is_large, kernel
             assert not kernel["spill_bytes"], kernel
     return kernels
 
 
+@pytest.mark.full
 def test_r1_on_sm_90_fits_uses_wgmma_and_never_spills(tmp_path):
     kernels = compile_for(tmp_path, "r1", "sm_90", "--layout=dp=32")
     assert len({kernel["name"].split()[0] for kernel in kernels}) == 15
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("target", ["sm_80", "gfx942"])
-def test_fp8_compiles_for_cards_with_none_or_their_own(tmp_path, target):
+def test_fp8_compiles_for_cards_with_no_fp8_or_with_another_kind(tmp_path, target):
     assert len(compile_for(tmp_path, "r1", target, "--layout=dp=32", "--only=16x32x128")) >= 4
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", FIVE)
+@pytest.mark.parametrize("target", DISTINCT_TARGETS)
 def test_every_variant_of_r1_and_v2_lite(tmp_path, target):
     counts = [
         len(compile_for(tmp_path, model, target, f"--layout={layout}", f"--kv-cache-dtype={cache}"))
@@ -146,25 +155,33 @@ def test_every_variant_of_r1_and_v2_lite(tmp_path, target):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", FIVE)
+@pytest.mark.parametrize("target", DISTINCT_TARGETS)
 @pytest.mark.parametrize("model", ["v3.2", "v4-flash", "qwen-32b"])
 def test_every_variant_of_the_other_families(tmp_path, model, target):
     print(model, target, len(compile_for(tmp_path, model, target, "--layout=tp=2")))
 
 
-def test_an_unknown_target_is_refused_with_the_known_ones(checkpoints):
-    assert "sm_90, sm_100" in run("kernels", "compile", checkpoints["v2"], "--target=sm_75").stderr
+def test_an_unknown_target_is_refused_with_the_known_ones(tmp_path):
+    done = run("kernels", "compile", write_config(tmp_path, "v2-lite"), "--target=sm_75")
+    assert "sm_90, sm_100" in done.stderr
 
 
-# Each compile is noted in a file. One process stops after writing the first of an entry's files.
-RANK = """
+# This program gets four entries from a store, and notes each compile in a file. The victim stops
+# itself after writing the first of an entry's files.
+RANK_PROGRAM = """
 import os, pathlib, signal, sys, time
 from splitserve.kernels.gpu.store import KernelStore
 
-folder, role = pathlib.Path(sys.argv[1]), sys.argv[2]
+folder = pathlib.Path(sys.argv[1])
+role = sys.argv[2]
 if role == "victim":
     write = pathlib.Path.write_bytes
-    pathlib.Path.write_bytes = lambda *a: (write(*a), os.kill(os.getpid(), signal.SIGSTOP))
+
+    def write_and_stop(path, data):
+        write(path, data)
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    pathlib.Path.write_bytes = write_and_stop
 
 def compile(name):
     with open(folder / "compiles", "a") as notes:
@@ -180,48 +197,55 @@ for name in "abcd":
 """
 
 
-def test_s6_sixteen_ranks_one_killed_and_one_entry_cut_compile_each_kernel_once(tmp_path):
+def test_sixteen_ranks_compile_each_kernel_once_despite_a_kill_and_a_damaged_entry(tmp_path):
     def start(role):
-        return subprocess.Popen([sys.executable, "-c", RANK, tmp_path, role])
+        return subprocess.Popen([sys.executable, "-c", RANK_PROGRAM, tmp_path, role])
 
     store = KernelStore(tmp_path / "cache")
-    os.truncate(store.get("c", lambda: {"kernel.cubin": b"c" * 9999}) / "kernel.cubin", 100)
+    damaged = store.get("c", lambda: {"kernel.cubin": b"c" * 9999})
+    os.truncate(damaged / "kernel.cubin", 100)
     victim = start("victim")
     os.waitpid(victim.pid, os.WUNTRACED)
     ranks = [start("rank") for _ in range(15)]
     wait_for(lambda: len(list(tmp_path.glob("started-*"))) == 16)
     victim.send_signal(signal.SIGKILL)
-    assert [rank.wait(60) for rank in ranks] == [0] * 15 and victim.wait() == -signal.SIGKILL
+    assert [rank.wait(60) for rank in ranks] == [0] * 15
+    assert victim.wait() == -signal.SIGKILL
     compiles = (tmp_path / "compiles").read_text().splitlines()
     assert compiles == ["victim a", "rank a", "rank b", "rank c", "rank d"]
     assert not list(store.folder.glob("*.partial"))
 
 
-# Triton's driver is all that is replaced: it takes the binary, and notes what is launched.
-LOAD = """
+# This program loads and launches a real kernel. Only Triton's driver is replaced, by one that takes
+# the binary and prints what is launched.
+LOAD_PROGRAM = """
 import pathlib, sys, types, torch, triton
 from triton.backends.compiler import GPUTarget
-from splitserve.kernels.gpu.backend import TritonKernels
 from splitserve.kernels.gpu.compiler import Compiler
+from splitserve.kernels.gpu.kernels import TritonKernels
 from splitserve.kernels.gpu.launch import KernelLauncher
 from splitserve.kernels.gpu.store import KernelStore
 from splitserve.kernels.gpu.targets import TARGETS
 
 def launcher(source, metadata):
     def launch(x, y, z, stream, function, packed, meta, enter, leave, *arguments):
-        assert len(arguments) == len(source.signature) and function[:4] == b"\\x7fELF"
+        assert len(arguments) == len(source.signature)
+        assert function[:4] == b"\\x7fELF"
         print(x, y, z, metadata.name)
     return launch
 
 triton.runtime.driver.set_active(types.SimpleNamespace(
-    get_current_device=lambda: 0, get_current_stream=lambda device: 0, launcher_cls=launcher,
+    get_current_device=lambda: 0,
+    get_current_stream=lambda device: 0,
+    launcher_cls=launcher,
     get_current_target=lambda: GPUTarget("cuda", 90, 32),
     utils=types.SimpleNamespace(
         load_binary=lambda name, binary, shared, device: (1, binary, 0, 0, 1024),
         get_device_properties=lambda device: {"max_shared_mem": 227 << 10},
     ),
 ))
-store, target = KernelStore(pathlib.Path(sys.argv[1])), TARGETS["sm_90"]
+store = KernelStore(pathlib.Path(sys.argv[1]))
+target = TARGETS["sm_90"]
 launch = KernelLauncher(Compiler(target, store).load)
 kernels = TritonKernels(target, torch.bfloat16, torch.device("cpu"), launch)
 for rows in (1, 16, 33):
@@ -230,9 +254,11 @@ print(store.compiled)
 """
 
 
-def test_s6_a_real_kernel_loads_from_a_moved_cache_and_heals_when_cut(tmp_path):
+@pytest.mark.full
+def test_a_real_kernel_loads_from_a_moved_cache_and_is_compiled_again_if_damaged(tmp_path):
     def load(folder):
-        command = [sys.executable, "-c", LOAD, tmp_path / folder]
+        """Returns the number of kernels that had to be compiled."""
+        command = [sys.executable, "-c", LOAD_PROGRAM, tmp_path / folder]
         env = os.environ | {"TRITON_INTERPRET": "0"}
         *launches, compiled = subprocess.check_output(command, env=env, text=True).splitlines()
         assert launches == [f"{rows} 1 1 rms_norm" for rows in (1, 16, 33)]
@@ -245,13 +271,16 @@ def test_s6_a_real_kernel_loads_from_a_moved_cache_and_heals_when_cut(tmp_path):
     assert load("moved") == 1
 
 
+@pytest.mark.full
 def test_gpu_check_imports_nothing_that_a_bare_gpu_machine_lacks():
     lacking = ["pydantic", "xxhash", "psutil", "grpc", "google", "transformers", "hypothesis"]
     lacking += ["typer", "rich", "tokenizers", "fastapi", "huggingface_hub", "nixl_cu13"]
+    pytest_arguments = ["tests/gpu", "--confcutdir=tests/gpu", "-m", "", "-k", "tcp"]
+    # A module that is None in `sys.modules` cannot be imported.
     code = (
         f"import sys; sys.modules.update(dict.fromkeys({lacking}));"
         "import pytest, splitserve.bench.gpu;"
-        "sys.exit(pytest.main(['tests/gpu', '--confcutdir=tests/gpu', '-k', 'tcp']))"
+        f"sys.exit(pytest.main({pytest_arguments}))"
     )
     env = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], env=env, check=True)

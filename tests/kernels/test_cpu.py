@@ -9,17 +9,35 @@ from splitserve.executor.batches import make_attention_metadata
 from splitserve.kernels.cpu.kernels import CpuKernels
 from splitserve.kernels.cpu.library import usable_instruction_sets
 from splitserve.kernels.formats.fp8 import fp8_entry_bytes
-from splitserve.kernels.formats.fp8_matrix import FP8, Fp8Matrix, decode_entries
+from splitserve.kernels.formats.fp8_matrix import FP8, decode_entries
 from splitserve.kernels.reference.kernels import ReferenceKernels
-from tests.support.family_kernels import CHECKS, run_check
-from tests.support.kernels import GATES, paged_contexts, random_matrices
+from tests.support.family_kernels import CHECKS, Comparison
+from tests.support.kernels import (
+    GATES,
+    Weights,
+    every_fp8_number,
+    paged_contexts,
+    random_bias,
+    random_matrices,
+    unscaled,
+)
 
 reference = ReferenceKernels(torch.float32)
 both_types = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 all_types = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, FP8], ids=str)
+TOLERANCE = 2e-5
 
 
-@pytest.fixture(params=[(s, n) for s in usable_instruction_sets() for n in (1, 3)], ids=str)
+def builds():
+    """`make test` runs the fastest instruction set on three threads, and `test-full` the rest."""
+    instruction_sets = usable_instruction_sets()
+    for name in instruction_sets:
+        for threads in (1, 3):
+            is_default = name == instruction_sets[-1] and threads == 3
+            yield pytest.param((name, threads), marks=[] if is_default else [pytest.mark.full])
+
+
+@pytest.fixture(params=list(builds()), ids=str)
 def native(request):
     torch.manual_seed(0)
     instruction_set, threads = request.param
@@ -27,12 +45,14 @@ def native(request):
 
 
 def agree(actual, expected):
-    assert_close(actual, expected, atol=2e-5, rtol=2e-5)
+    assert_close(actual, expected, atol=TOLERANCE, rtol=TOLERANCE)
 
 
-def weights(native, groups, outputs, inputs, dtype=torch.bfloat16, gated=False):
-    matrices = random_matrices(groups, outputs * (1 + gated), inputs, dtype, 27 * gated, 50)
-    return [backend.pack(matrices, groups, gated) for backend in (native, reference)]
+def random_weight(native, groups, outputs, inputs, dtype=torch.bfloat16, gated=False):
+    # Gated FP8 matrices begin inside a block, and so does every group after the first.
+    first = 27 if gated else 0
+    matrices = random_matrices(groups, outputs, inputs, dtype, gated=gated, first=first, step=50)
+    return Weights(native.pack(matrices, groups, gated), reference.pack(matrices, groups, gated))
 
 
 def test_the_native_kernels_were_built():
@@ -43,14 +63,14 @@ def test_the_native_kernels_were_built():
 @pytest.mark.parametrize("gated", [False, True])
 def test_linear(native, dtype, gated):
     for outputs, inputs in [(1, 1), (7, 5), (64, 64), (97, 131), (200, 1500)]:
-        ours, theirs = weights(native, 1, outputs, inputs, dtype, gated)
+        weight = random_weight(native, 1, outputs, inputs, dtype, gated)
         for rows in [*range(14), 50, 131]:
             x = torch.randn(rows, inputs + 3)[:, 3:]
-            agree(native.linear(x, ours), reference.linear(x, theirs))
+            agree(native.linear(x, weight.tested), reference.linear(x, weight.reference))
 
 
 def test_a_rows_product_does_not_depend_on_its_batch(native):
-    weight, _ = weights(native, 1, 100, 300)
+    weight = random_weight(native, 1, 100, 300).tested
     x = torch.randn(70, 300)
     assert torch.equal(native.linear(x, weight)[41:42], native.linear(x[41:42], weight))
 
@@ -62,31 +82,35 @@ def test_activation_survives_extreme_inputs(native):
 
 
 def test_linear_per_head(native):
-    ours, theirs = weights(native, 5, 37, 21)
+    weight = random_weight(native, 5, 37, 21)
     x = torch.randn(9, 5, 30)[..., :21]
-    agree(native.linear_per_head(x, ours), reference.linear_per_head(x, theirs))
+    agree(native.linear_per_head(x, weight.tested), reference.linear_per_head(x, weight.reference))
 
 
 @pytest.mark.parametrize("adds", [False, True])
 def test_rms_norm(native, adds):
-    x, weight = torch.randn(70, 90)[:, :77], torch.rand(77)
-    addend, copy = torch.randn(70, 77) if adds else None, x.clone()
-    agree(native.rms_norm(x, weight, 1e-3, addend), reference.rms_norm(copy, weight, 1e-3, addend))
-    agree(x, copy)
+    x = torch.randn(70, 90)[:, :77]
+    weight = torch.rand(77)
+    addend = torch.randn(70, 77) if adds else None
+    reference_x = x.clone()
+    agree(
+        native.rms_norm(x, weight, 1e-3, addend),
+        reference.rms_norm(reference_x, weight, 1e-3, addend),
+    )
+    agree(x, reference_x)
 
 
 @both_types
 def test_rope_and_cache(native, dtype):
-    q, kv, norm, cos_sin = (
-        torch.randn(40, 3, 16),
-        torch.randn(40, 27),
-        torch.rand(21),
-        torch.rand(40, 3, 2),
-    )
+    q = torch.randn(40, 3, 16)
+    kv = torch.randn(40, 27)
+    norm = torch.rand(21)
+    cos_sin = torch.rand(40, 3, 2)
     slots = torch.randperm(64)[:40]
     results = []
     for backend in (native, reference):
-        rotated, cache = q.clone(), torch.zeros(8, 2, 8, 27, dtype=dtype)
+        rotated = q.clone()
+        cache = torch.zeros(8, 2, 8, 27, dtype=dtype)
         backend.rope_and_cache(rotated, kv, norm, 1e-6, cos_sin, cache[:, 1], slots)
         results.append((rotated, cache))
     assert_close(*results)
@@ -125,24 +149,28 @@ def test_grouped_attention_on_heads_of_several_slices(native, dtype, width):
 @all_types
 def test_expanded_attention(native, dtype):
     cache, metadata = paged_contexts([(0, 1), (0, 33), (500, 70), (16, 300)], 37, 6, dtype)
-    keys, values = weights(native, 3, 11, 37, dtype), weights(native, 3, 19, 37, dtype)
+    key_up = random_weight(native, 3, 11, 37, dtype)
+    value_up = random_weight(native, 3, 19, 37, dtype)
     q = torch.randn(len(metadata.positions), 3, 17)
     agree(
-        native.expanded_attention(q, keys[0], values[0], cache, metadata, 0.3),
-        reference.expanded_attention(q, keys[1], values[1], cache, metadata, 0.3),
+        native.expanded_attention(q, key_up.tested, value_up.tested, cache, metadata, 0.3),
+        reference.expanded_attention(q, key_up.reference, value_up.reference, cache, metadata, 0.3),
     )
 
 
 @pytest.mark.parametrize("gate", GATES.values(), ids=GATES)
 def test_route(native, gate):
-    ours, theirs = weights(native, 1, 20, 50)
-    x, bias = torch.randn(100, 50), torch.randn(20) * (gate.scoring != "softmax")
-    agree(native.route(x, ours, bias, gate), reference.route(x, theirs, bias, gate))
+    weight = random_weight(native, 1, 20, 50)
+    x = torch.randn(100, 50)
+    bias = random_bias(gate)
+    agree(
+        native.route(x, weight.tested, bias, gate), reference.route(x, weight.reference, bias, gate)
+    )
 
 
 @pytest.mark.parametrize("gate", GATES.values(), ids=GATES)
 def test_nan_is_routed_to_experts_that_exist(native, gate):
-    weight, _ = weights(native, 1, 20, 50)
+    weight = random_weight(native, 1, 20, 50).tested
     chosen, _ = native.route(torch.full((2, 50), torch.nan), weight, torch.zeros(20), gate)
     assert 0 <= chosen.min() <= chosen.max() < 20
 
@@ -150,45 +178,53 @@ def test_nan_is_routed_to_experts_that_exist(native, gate):
 @all_types
 @pytest.mark.parametrize("tokens", [1, 5, 300])
 def test_experts(native, dtype, tokens):
-    gate_up, down = weights(native, 6, 23, 50, dtype, gated=True), weights(native, 6, 50, 23, dtype)
-    x, shares, shared = torch.randn(tokens, 50), torch.rand(tokens, 2), torch.randn(tokens, 50)
-    with_gaps = torch.tensor([0, 1, -1, 4, 5], dtype=torch.int32)
-    chosen = with_gaps[torch.rand(tokens, 5).topk(2).indices]
-    ours, theirs = shared.clone(), shared.clone()
-    native.add_experts(ours, x, chosen, shares, gate_up[0], down[0])
-    reference.add_experts(theirs, x, chosen, shares, gate_up[1], down[1])
-    agree(ours, theirs)
+    gate_up = random_weight(native, 6, 23, 50, dtype, gated=True)
+    down = random_weight(native, 6, 50, 23, dtype)
+    x = torch.randn(tokens, 50)
+    weights = torch.rand(tokens, 2)
+    shared = torch.randn(tokens, 50)
+    experts_with_gaps = torch.tensor([0, 1, -1, 4, 5], dtype=torch.int32)
+    chosen = experts_with_gaps[torch.rand(tokens, 5).topk(2).indices]
+    actual = shared.clone()
+    expected = shared.clone()
+    native.add_experts(actual, x, chosen, weights, gate_up.tested, down.tested)
+    reference.add_experts(expected, x, chosen, weights, gate_up.reference, down.reference)
+    agree(actual, expected)
 
 
 def test_checksums_agree_and_notice_every_flipped_bit_and_a_swap(native):
     block = torch.randint(256, (168,), dtype=torch.uint8)
+    # Row 0 is the block itself, row 1 has two words swapped, and each other has one bit flipped.
     pool = block.repeat(168 * 8 + 2, 1)
     for bit in range(168 * 8):
-        pool[2 + bit, bit // 8] ^= 1 << bit % 8
+        pool[2 + bit, bit // 8] ^= 1 << (bit % 8)
     pool[1, :8] = block[:8].roll(4)
     blocks = torch.arange(len(pool))
     sums = native.checksums(pool, blocks, 0)
     assert torch.equal(sums, reference.checksums(pool, blocks, 0))
     assert sums[0] not in sums[1:]
     for backend in (native, reference):
-        head, tail = pool[:, :40].contiguous(), pool[:, 40:].contiguous()
+        head = pool[:, :40].contiguous()
+        tail = pool[:, 40:].contiguous()
         pieces = backend.checksums(head, blocks, 0) + backend.checksums(tail, blocks, 10)
         assert torch.equal(pieces, sums)
 
 
 def test_every_fp8_value_is_widened_exactly(native):
-    values = torch.arange(256, dtype=torch.uint8)[torch.arange(256) % 128 != 127].view(FP8)
-    matrix = Fp8Matrix.cut(values[:, None], torch.ones(2, 1), range(254), range(1))
-    assert torch.equal(native.linear(torch.ones(1, 1), native.pack([matrix]))[0], values.float())
+    values = every_fp8_number()
+    weight = native.pack([unscaled(values[:, None])])
+    assert torch.equal(native.linear(torch.ones(1, 1), weight)[0], values.float())
 
 
 def test_fp8_entries_round_as_torch_does(native):
-    latent, rope = 150, 6
+    latent = 150
+    rope = 6
     kv = torch.randn(64, latent + rope) * torch.logspace(-6, 0, latent + rope)
     results = []
     for backend in (native, reference):
         cache = torch.zeros(4, 16, fp8_entry_bytes(latent, rope), dtype=torch.uint8)
-        q, cos_sin = torch.ones(64, 1, rope), torch.ones(64, 3, 2)
+        q = torch.ones(64, 1, rope)
+        cos_sin = torch.ones(64, 3, 2)
         backend.rope_and_cache(q, kv, torch.ones(latent), 1e-6, cos_sin, cache, torch.arange(64))
         results.append(decode_entries(cache.flatten(0, 1), latent))
     assert_close(*results, rtol=1e-5, atol=0)
@@ -198,17 +234,26 @@ def test_fp8_entries_round_as_torch_does(native):
 
 def test_an_idle_replica_stores_no_rows_in_an_fp8_cache(native):
     cache = torch.zeros(1, 4, fp8_entry_bytes(64, 4), dtype=torch.uint8)
-    nothing = torch.zeros(0, 1, 8), torch.zeros(0, 68), torch.ones(64), 1e-6, torch.zeros(0, 2, 2)
     for backend in (native, reference):
-        backend.rope_and_cache(*nothing, cache, torch.zeros(0, dtype=torch.int64))
+        backend.rope_and_cache(
+            q=torch.zeros(0, 1, 8),
+            kv=torch.zeros(0, 68),
+            norm_weight=torch.ones(64),
+            eps=1e-6,
+            cos_sin=torch.zeros(0, 2, 2),
+            cache=cache,
+            slots=torch.zeros(0, dtype=torch.int64),
+        )
     assert not cache.any()
 
 
 def test_cache_offsets_past_32_bits(native):
     cache = torch.empty(2**31 + 1024, dtype=torch.bfloat16).as_strided((2, 4, 8), (2**31, 8, 1))
-    q, kv, cos_sin = torch.randn(1, 1, 8), torch.randn(1, 8), torch.rand(1, 1, 2)
+    q = torch.randn(1, 1, 8)
+    kv = torch.randn(1, 8)
+    cos_sin = torch.rand(1, 1, 2)
     native.rope_and_cache(q, kv, torch.ones(6), 1e-6, cos_sin, cache, torch.tensor([4]))
-    metadata = make_attention_metadata([Chunk([0], 0, [1], None)], reference.device)
+    metadata = make_attention_metadata([Chunk([0], 0, [1])], reference.device)
     only_value = native.absorbed_attention(
         q[..., :6].contiguous(), q[..., 6:], cache, metadata, 1.0
     )
@@ -217,4 +262,4 @@ def test_cache_offsets_past_32_bits(native):
 
 @pytest.mark.parametrize("name", CHECKS)
 def test_the_other_families_kernels(native, name):
-    run_check(name, native, 2e-5)
+    CHECKS[name](Comparison(native, TOLERANCE))

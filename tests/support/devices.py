@@ -21,6 +21,7 @@ from splitserve.kvcache.storage import KvCache
 from splitserve.layout import RankCoords
 from splitserve.models.build import whole_model
 
+BLOCK_SIZE = 16
 BLOCKS = 32
 CONTEXT = 512
 
@@ -32,15 +33,18 @@ def device_runner(checkpoint, kernels, engine_config):
     kernels.launch.add(list_variants(kernels.target, rehearsal))
     kernels.runtime.finish_loading()
     model = whole_model(config, kernels, CheckpointReader(checkpoint), CONTEXT)
-    spec = config.cache_spec(engine_config.cache_dtype(config.dtype), 16)
+    spec = config.cache_spec(engine_config.cache_dtype(config.dtype), BLOCK_SIZE)
+    # The rows that pad a graph use one spare block.
     cache = KvCache(spec, range(config.num_hidden_layers), BLOCKS + 1, kernels.runtime.allocate)
     cache.region.fill_(0xFF)
     sizes = TritonBackend(memory=0).graph_sizes(engine_config, ranks=1)
-    return ModelRunner(model, cache, DecodeGraphs(model, cache, sizes, CONTEXT) if sizes else None)
+    graphs = DecodeGraphs(model, cache, sizes, CONTEXT) if sizes else None
+    return ModelRunner(model, cache, graphs)
 
 
 @contextlib.contextmanager
 def no_waiting_for(device):
+    """Makes any call that waits for a GPU raise an error."""
     if device.type != "cuda":
         yield
         return
@@ -53,7 +57,7 @@ def no_waiting_for(device):
 
 def generate(runner, engine_config, prompts, lengths):
     """Each step is started before the last is collected, as in a worker."""
-    cache = CacheManager(16, BlockPool(BLOCKS))
+    cache = CacheManager(BLOCK_SIZE, BlockPool(BLOCKS))
     traits = ExecutorTraits(supports_overlap=True)
     scheduler = Scheduler(engine_config, cache, FirstComeFirstServed(), traits)
     sequences = []
@@ -63,7 +67,8 @@ def generate(runner, engine_config, prompts, lengths):
         scheduler.add(sequences[-1])
     in_flight = []
     while in_flight or not all(sequence.finish_reason for sequence in sequences):
-        if scheduler.can_schedule(len(in_flight)) and (step := scheduler.schedule()):
+        step = scheduler.schedule() if scheduler.can_schedule(len(in_flight)) else None
+        if step:
             with no_waiting_for(runner.device):
                 in_flight.append((step, runner.start(step.chunks)))
         else:

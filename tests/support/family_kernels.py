@@ -7,96 +7,135 @@ from splitserve.kernels.formats.fp4_matrix import Fp4Matrix
 from splitserve.kernels.formats.fp8_matrix import FP8
 from splitserve.kernels.interface import Compression
 from splitserve.kernels.reference.kernels import ReferenceKernels
-from tests.support.kernels import nan_cache, paged_contexts
+from tests.support.kernels import BLOCK_SIZE, Weights, nan_cache, paged_contexts
 
+# Each sequence has this many earlier tokens and queries.
 SPANS = [(0, 1), (150, 1), (2, 3), (50, 13)]
+QUERIES = sum(queries for _, queries in SPANS)
 
 
-def check_listed_attention(ours, theirs, random, agree):
+class Comparison:
+    """A backend under test, beside the reference in float32."""
+
+    def __init__(self, tested, tolerance, fp8_inputs=False):
+        self.tested = tested
+        self.device = tested.device
+        self.reference = ReferenceKernels(torch.float32, tested.device, fp8_inputs)
+        # The tolerance is a share of the largest expected value.
+        self.tolerance = tolerance
+
+    def random(self, *shape):
+        return torch.randn(shape).to(self.device, self.tested.activation_dtype)
+
+    def pack(self, matrices, **options):
+        return Weights(
+            self.tested.pack(matrices, len(matrices), **options),
+            self.reference.pack(matrices, len(matrices), **options),
+        )
+
+    def agree(self, actual, expected):
+        largest = float(expected.abs().max()) if expected.numel() else 0
+        assert_close(actual.float(), expected.float(), rtol=0, atol=self.tolerance * largest)
+
+
+def check_listed_attention(pair):
     for stored, latent, rope in [(torch.bfloat16, 40, 0), (torch.bfloat16, 37, 6), (FP8, 150, 6)]:
-        cache, metadata = paged_contexts([(299, 1)], latent, rope, stored, ours.device)
-        for counts in ([0, 1, 70], [200], [0]):
-            indices = torch.rand(len(counts), 300).argsort()[:, :200].to(ours.device)
-            listed = (
-                metadata.slots(indices, 1, 16),
-                torch.tensor(counts).to(ours.device, torch.int32),
+        cache, metadata = paged_contexts([(299, 1)], latent, rope, stored, pair.device)
+        for entry_counts in ([0, 1, 70], [200], [0]):
+            tokens = len(entry_counts)
+            indices = torch.rand(tokens, 300).argsort()[:, :200].to(pair.device)
+            slots = metadata.slots(indices, 1, BLOCK_SIZE)
+            counts = torch.tensor(entry_counts).to(pair.device, torch.int32)
+            q_latent = pair.random(tokens, 19, latent)
+            q_rope = pair.random(tokens, 19, rope)
+            out, lse = pair.tested.listed_attention(q_latent, q_rope, cache, slots, counts, 0.2)
+            expected_out, expected_lse = pair.reference.listed_attention(
+                q_latent.float(), q_rope.float(), cache, slots, counts, 0.2
             )
-            q = random(len(counts), 19, latent), random(len(counts), 19, rope)
-            out, log_mass = ours.listed_attention(*q, cache, *listed, 0.2)
-            expected = theirs.listed_attention(*(x.float() for x in q), cache, *listed, 0.2)
-            agree(out, expected[0])
-            agree(log_mass.exp(), expected[1].exp())
+            pair.agree(out, expected_out)
+            pair.agree(lse.exp(), expected_lse.exp())
 
 
-def check_grouped_attention(ours, theirs, random, agree):
-    cache, metadata = paged_contexts(SPANS, 3 * 2 * 14, 0, torch.bfloat16, ours.device)
-    for members in (1, 7, 35):
-        q, own = random(18, 2 * members + 1, 14)[:, 1:], cache.unflatten(2, (3, 28))[:, :, 1:]
-        agree(
-            ours.grouped_attention(q, own, metadata, 0.3),
-            theirs.grouped_attention(q.float(), own, metadata, 0.3),
+def check_grouped_attention(pair):
+    """The rank has the last two of the cache's three groups, and q is a slice too."""
+    width = 14
+    entries, metadata = paged_contexts(SPANS, 3 * 2 * width, 0, torch.bfloat16, pair.device)
+    cache = entries.unflatten(2, (3, 2 * width))[:, :, 1:]
+    for group_heads in (1, 7, 35):
+        q = pair.random(QUERIES, 2 * group_heads + 1, width)[:, 1:]
+        pair.agree(
+            pair.tested.grouped_attention(q, cache, metadata, 0.3),
+            pair.reference.grouped_attention(q.float(), cache, metadata, 0.3),
         )
 
 
-def check_select_entries(ours, theirs, random, agree):
-    cache, metadata = paged_contexts(SPANS, 22, 0, torch.bfloat16, ours.device)
-    q, weights = random(18, 36, 22), random(18, 36).float()
+def check_select_entries(pair):
+    top_k = 9
+    entries, metadata = paged_contexts(SPANS, 22, 0, torch.bfloat16, pair.device)
+    q = pair.random(QUERIES, 36, 22)
+    weights = pair.random(QUERIES, 36).float()
     for ratio in (1, 4):
-        results = (
-            backend.select_entries(
-                q, weights, cache[:, : 16 // ratio], metadata, 9, ratio, 16
-            ).tolist()
-            for backend in (ours, theirs)
-        )
-        for count, *rows in zip(
-            ((metadata.positions + 1) // ratio).tolist(), *results, strict=True
-        ):
-            assert sorted(rows[0][:count]) == sorted(rows[1][:count])
+        cache = entries[:, : BLOCK_SIZE // ratio]
+        arguments = (q, weights, cache, metadata, top_k, ratio, BLOCK_SIZE)
+        actual = pair.tested.select_entries(*arguments).tolist()
+        expected = pair.reference.select_entries(*arguments).tolist()
+        counts = ((metadata.positions + 1) // ratio).tolist()
+        for count, actual_row, expected_row in zip(counts, actual, expected, strict=True):
+            assert sorted(actual_row[:count]) == sorted(expected_row[:count])
 
 
-def check_compress(ours, theirs, random, agree):
+def check_compress(pair):
+    width = 22
     for ratio, spans in [(4, 2), (20, 1)]:
-        raw, metadata = paged_contexts(SPANS, 2 * spans * 22, 0, torch.bfloat16, ours.device)
-        earlier = metadata.positions[:, None] - torch.arange(24, device=ours.device)
-        recent, cos_sin = metadata.slots(earlier.clamp(min=0), 1, 16), random(18, 3, 2).float()
-        how = Compression(random(ratio, spans * 22).float(), random(22).float(), 1e-6)
-        slots = torch.randperm(20)[:18].to(ours.device, torch.int32)
-        caches = [nan_cache(5, 4, 22, 0, torch.float32, ours.device) for _ in range(2)]
-        for backend, cache in zip((ours, theirs), caches, strict=True):
-            backend.compress(how, raw, recent, metadata.positions, cos_sin, cache, slots)
-        assert caches[1].isfinite().any()
-        assert_close(*caches, equal_nan=True)
+        raw, metadata = paged_contexts(SPANS, 2 * spans * width, 0, torch.bfloat16, pair.device)
+        earlier = metadata.positions[:, None] - torch.arange(24, device=pair.device)
+        recent = metadata.slots(earlier.clamp(min=0), 1, BLOCK_SIZE)
+        cos_sin = pair.random(QUERIES, 3, 2).float()
+        bias = pair.random(ratio, spans * width).float()
+        compression = Compression(bias, norm_weight=pair.random(width).float(), eps=1e-6)
+        slots = torch.randperm(20)[:QUERIES].to(pair.device, torch.int32)
+        actual = nan_cache(5, 4, width, 0, torch.float32, pair.device)
+        expected = nan_cache(5, 4, width, 0, torch.float32, pair.device)
+        for backend, cache in [(pair.tested, actual), (pair.reference, expected)]:
+            backend.compress(compression, raw, recent, metadata.positions, cos_sin, cache, slots)
+        assert expected.isfinite().any()
+        assert_close(actual, expected, equal_nan=True)
 
 
-def check_sinkhorn(ours, theirs, random, agree):
-    squares = random(5, 3, 3).float().softmax(2)
-    ours.sinkhorn(actual := squares.clone(), 3, 1e-3)
-    theirs.sinkhorn(squares, 3, 1e-3)
-    assert_close(actual, squares)
+def check_sinkhorn(pair):
+    expected = pair.random(5, 3, 3).float().softmax(2)
+    actual = expected.clone()
+    pair.tested.sinkhorn(actual, 3, 1e-3)
+    pair.reference.sinkhorn(expected, 3, 1e-3)
+    assert_close(actual, expected)
 
 
-def check_fp4_experts_with_a_limit(ours, theirs, random, agree):
-    def packed(rows, inputs, gated):
+def check_fp4_experts_with_a_limit(pair):
+    def three_experts(rows, inputs):
         values = torch.randint(256, (3, rows, inputs // 2), dtype=torch.uint8)
-        scales = torch.randint(121, 125, (3, rows, inputs // 32), dtype=torch.uint8)
-        return [k.pack(map(Fp4Matrix, values, scales), 3, gated, 1.5) for k in (ours, theirs)]
+        exponents = torch.randint(121, 125, (3, rows, inputs // 32), dtype=torch.uint8)
+        return list(map(Fp4Matrix, values, exponents))
 
-    gate_up, down = packed(2 * 96, 160, True), packed(160, 96, False)
-    x, chosen = random(9, 160), torch.rand(9, 3).topk(2).indices.to(ours.device, torch.int32)
-    shares, out, expected = random(9, 2).float(), torch.zeros_like(x), torch.zeros_like(x).float()
-    ours.add_experts(out, x, chosen, shares, gate_up[0], down[0])
-    theirs.add_experts(expected, x.float(), chosen, shares, gate_up[1], down[1])
-    agree(out, expected)
+    gate_up = pair.pack(three_experts(2 * 96, 160), gated=True, limit=1.5)
+    down = pair.pack(three_experts(160, 96), limit=1.5)
+    x = pair.random(9, 160)
+    chosen = torch.rand(9, 3).topk(2).indices.to(pair.device, torch.int32)
+    weights = pair.random(9, 2).float()
+    actual = torch.zeros_like(x)
+    expected = torch.zeros_like(x).float()
+    pair.tested.add_experts(actual, x, chosen, weights, gate_up.tested, down.tested)
+    pair.reference.add_experts(
+        expected, x.float(), chosen, weights, gate_up.reference, down.reference
+    )
+    pair.agree(actual, expected)
 
 
-CHECKS = {name[6:]: check for name, check in list(globals().items()) if name.startswith("check_")}
-
-
-def run_check(name, ours, tolerance):
-    def agree(actual, expected):
-        assert_close(actual.float(), expected, rtol=0, atol=tolerance * float(expected.abs().max()))
-
-    def random(*shape):
-        return torch.randn(shape).to(ours.device, ours.activation_dtype)
-
-    CHECKS[name](ours, ReferenceKernels(torch.float32, ours.device), random, agree)
+# Each check takes a `Comparison`.
+CHECKS = {
+    "listed_attention": check_listed_attention,
+    "grouped_attention": check_grouped_attention,
+    "select_entries": check_select_entries,
+    "compress": check_compress,
+    "sinkhorn": check_sinkhorn,
+    "fp4_experts_with_a_limit": check_fp4_experts_with_a_limit,
+}
