@@ -1,11 +1,15 @@
+"""Shared fixtures. Only using one imports torch, so tests on the harness run without it."""
+
 import os
 
 import pytest
 from hypothesis import settings
 
-# Before Triton is imported. These tests keep to the CPU; `make gpu-check` skips this file.
+# Triton reads these when it is imported. They keep the tests on the CPU, and `make gpu-check`
+# skips this file.
 os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
-os.environ["OMP_NUM_THREADS"] = "1"  # two test processes share the cores
+# Two test processes share the cores.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -31,8 +35,12 @@ def fp8_checkpoints(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def cluster(checkpoints, tmp_path_factory):
-    """For every test that needs a cluster and leaves it as it was."""
-    flags = ["--dtype=float32", "--kv-cache-tokens=8192", "--max_model_len=2048"]
-    folder = tmp_path_factory.mktemp("shared")
-    with Cluster(folder, checkpoints["v3"], *flags, "--served-model-name=tiny") as running:
+    """A real cluster, shared by every test that leaves it as it was."""
+    flags = [
+        "--dtype=float32",
+        "--kv-cache-tokens=8192",
+        "--max_model_len=2048",
+        "--served-model-name=tiny",
+    ]
+    with Cluster(tmp_path_factory.mktemp("shared"), checkpoints["v3"], *flags) as running:
         yield running

@@ -6,121 +6,148 @@ import re
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
 from tests.support.checkpoints import TOLERANCE
-from tests.support.cluster import random_prompt, wait_for
+from tests.support.client import random_prompt, router_status, wait_for
 from tests.support.site import RedisServer, Site, frozen
+from tests.support.two_routers import both_have_all_workers, busiest_router
+
+pytestmark = pytest.mark.full
 
 CLIENTS = 8
 
 
 def make_requests(count, source):
-    stems = [random_prompt(source.randint(1, 200), f"stem {i}") for i in range(12)]
+    prefixes = [random_prompt(source.randint(1, 200), f"stem {index}") for index in range(12)]
     return [
-        (
-            source.choice(stems) + random_prompt(source.randint(1, 120), i),
-            {"max_tokens": source.randint(1, 60), "temperature": source.choice([0, 1]), "seed": i},
-        )
-        for i in range(count)
+        {
+            "prompt": source.choice(prefixes) + random_prompt(source.randint(1, 120), index),
+            "max_tokens": source.randint(1, 60),
+            "temperature": source.choice([0, 1]),
+            "seed": index,
+        }
+        for index in range(count)
     ]
 
 
 class Chaos:
-    """One fault at a time, so that a spare always exists."""
+    """Causes one fault at a time, so that a spare always exists."""
 
     def __init__(self, site, redis, source):
-        self.site, self.redis, self.source = site, redis, source
-        roles = ["prefill", "prefill", "decode", "decode"]
-        self.workers = list(zip(roles, site.add_workers(*roles), strict=True))
-        self.faults = [
-            lambda: self.kill("decode"),
-            lambda: self.kill("prefill"),
-            self.kill_router,
-            lambda: self.freeze("decode"),
-            lambda: self.freeze("prefill"),
-            self.stop_redis,
-            self.empty_redis,
+        self._site = site
+        self._redis = redis
+        self._source = source
+        workers = site.add_workers("prefill", "prefill", "decode", "decode")
+        self._workers = {"prefill": workers[:2], "decode": workers[2:]}
+
+    def shuffled_faults(self):
+        faults = [
+            partial(self._kill_worker, "decode"),
+            partial(self._kill_worker, "prefill"),
+            self._kill_router,
+            partial(self._freeze_worker, "decode"),
+            partial(self._freeze_worker, "prefill"),
+            self._stop_redis,
+            self._empty_redis,
         ]
+        return self._source.sample(faults, len(faults))
 
-    def pick(self, role):
-        return self.source.choice([i for i, (r, _) in enumerate(self.workers) if r == role])
+    def _kill_worker(self, role):
+        workers = self._workers[role]
+        index = self._source.randrange(len(workers))
+        workers[index].kill()
+        (workers[index],) = self._site.add_workers(role)
 
-    def kill(self, role):
-        index = self.pick(role)
-        self.workers[index][1].process.kill()
-        self.workers[index] = role, self.site.add_workers(role)[0]
+    def _freeze_worker(self, role):
+        # The shorter freeze is within every time limit, and the longer is past them.
+        with frozen(self._source.choice(self._workers[role]).process):
+            time.sleep(self._source.choice([1, 6]))
 
-    def freeze(self, role):
-        with frozen(self.workers[self.pick(role)][1].process):
-            time.sleep(self.source.choice([1, 6]))
-
-    def kill_router(self):
-        index = max((0, 1), key=lambda i: self.site.status_of(i)["requests"]["running"])
-        self.site.routers[index].process.kill()
+    def _kill_router(self):
+        router = busiest_router(self._site)
+        router.kill()
         time.sleep(1)
-        self.site.routers[index] = self.site.router(index)
+        index = self._site.routers.index(router)
+        self._site.routers[index] = self._site.start_router(index)
 
-    def stop_redis(self):
-        self.redis.close()
+    def _stop_redis(self):
+        self._redis.close()
         time.sleep(1)
-        self.redis.start()
+        self._redis.start()
 
-    def empty_redis(self):
-        self.redis.client.flushall()
+    def _empty_redis(self):
+        self._redis.client.flushall()
         time.sleep(0.5)
 
-    def is_whole(self):
-        statuses = [self.site.status_of(index) for index in (0, 1)]
-        return all([w["state"] for w in s["workers"]] == ["ready"] * 4 for s in statuses)
+
+def stream_under_faults(site, requests, faults, source):
+    """Sends an equal share of the requests just before each fault."""
+    streams = []
+    with site.slow_steps(), ThreadPoolExecutor(CLIENTS) as clients:
+        for turn, fault in enumerate(faults, 1):
+            share = requests[len(streams) : turn * len(requests) // len(faults)]
+            streams += [clients.submit(site.stream, **request) for request in share]
+            time.sleep(source.uniform(0.1, 0.5))
+            fault()
+            wait_for(lambda: both_have_all_workers(site))
+    return [stream.result() for stream in streams]
+
+
+def check_counts_and_logs(site, replies, killed_routers):
+    site.wait_until_clean()
+    for address in site.router_addresses:
+        counts = router_status(address)["requests"]
+        assert counts.pop("received") == sum(counts.values())
+        assert counts["running"] == 0
+    assert "Traceback" not in site.output
+    finished = Counter(re.findall(r"request=(\S+) outcome=finished", site.output))
+    assert set(finished.values()) == {1}
+    # A router can be killed between a request's last reply and its line in the log.
+    assert len({reply["id"] for reply in replies} - set(finished)) <= killed_routers
+
+
+def undisturbed_replies(folder, model, requests):
+    with Site(folder, model) as site, ThreadPoolExecutor(CLIENTS) as clients:
+        site.add_workers("decode")
+        return list(clients.map(lambda request: site.complete(**request), requests))
 
 
 @pytest.mark.parametrize(
     ("count", "rounds"), [(140, 1), pytest.param(1000, 4, marks=pytest.mark.slow)]
 )
 def test_no_request_is_lost_or_changed(checkpoints, tmp_path, count, rounds):
-    source, model = random.Random(count), checkpoints["v3"]
+    source = random.Random(count)
+    model = checkpoints["v3"]
     requests = make_requests(count, source)
     with (
         contextlib.closing(RedisServer()) as redis,
-        Site(tmp_path, model, 2, ["--redis", redis.url]) as site,
-        ThreadPoolExecutor(CLIENTS) as clients,
+        Site(tmp_path, model, routers=2, router_flags=["--redis", redis.url]) as site,
     ):
-        chaos, streams = Chaos(site, redis, source), []
-        faults = [fault for _ in range(rounds) for fault in source.sample(chaos.faults, 7)]
-        with site.fault("slow-steps"):
-            for turn, fault in enumerate(faults):
-                share = requests[turn * count // len(faults) : (turn + 1) * count // len(faults)]
-                streams += [
-                    clients.submit(site.stream, prompt, **fields) for prompt, fields in share
-                ]
-                time.sleep(source.uniform(0.1, 0.5))
-                fault()
-                wait_for(chaos.is_whole)
-        replies = [stream.result() for stream in streams]
+        chaos = Chaos(site, redis, source)
+        faults = [fault for _ in range(rounds) for fault in chaos.shuffled_faults()]
+        replies = stream_under_faults(site, requests, faults, source)
+        check_counts_and_logs(site, replies, killed_routers=rounds)
+    # Each request got an answer of its own, and not one that was meant for another.
+    assert len({reply["id"] for reply in replies}) == count
 
-        site.wait_until_clean()
-        for index in (0, 1):
-            counts = site.status_of(index)["requests"]
-            assert counts.pop("received") == sum(counts.values()) and counts["running"] == 0
-        logs = "".join(service.output for service in site.all_services)
-        finished = Counter(re.findall(r"request=(\S+) outcome=finished", logs))
-        assert set(finished.values()) == {1} and "Traceback" not in logs
-        # A router can be killed between a request's last reply and its line in the log.
-        assert len({reply["id"] for reply in replies} - set(finished)) <= rounds
-
-    with Site(tmp_path / "alone", model) as alone, ThreadPoolExecutor(CLIENTS) as clients:
-        alone.add_workers("decode")
-        expected = list(clients.map(lambda r: alone.complete(r[0], **r[1]), requests))
-    ties = 0
-    for (prompt, fields), reply, undisturbed in zip(requests, replies, expected, strict=True):
-        # Among 600,000 choices of experts, a few are ties.
-        assert any(site.logprob_error(prompt, reply, nudge) <= TOLERANCE for nudge in range(12))
-        assert reply["usage"]["completion_tokens"] == fields["max_tokens"]
-        (ours,), (theirs,) = reply["choices"], undisturbed["choices"]
-        ties += ours["token_ids"] != theirs["token_ids"]
-        assert ours["token_ids"] != theirs["token_ids"] or ours["text"] == theirs["text"]
-    moved = sum(reply["splitserve"]["failovers"] > 0 for reply in replies)
-    print(f"{len(replies)} matched; {moved} were moved; {ties} differ by a near tie")
-    assert len(replies) == count and moved > 0 and ties <= count // 100
+    expected = undisturbed_replies(tmp_path / "undisturbed", model, requests)
+    near_ties = 0
+    for request, reply, undisturbed in zip(requests, replies, expected, strict=True):
+        # Among 600,000 choices of experts a few are ties, which some nudge breaks the same way.
+        errors = (site.logprob_error(request["prompt"], reply, nudge=n) for n in range(12))
+        assert any(error <= TOLERANCE for error in errors)
+        assert reply["usage"]["prompt_tokens"] == len(request["prompt"])
+        assert reply["usage"]["completion_tokens"] == request["max_tokens"]
+        (choice,) = reply["choices"]
+        (undisturbed_choice,) = undisturbed["choices"]
+        if choice["token_ids"] == undisturbed_choice["token_ids"]:
+            assert choice["text"] == undisturbed_choice["text"]
+        else:
+            near_ties += 1
+    moved = [reply for reply in replies if reply["splitserve"]["failovers"]]
+    print(f"{len(replies)} matched; {len(moved)} were moved; {near_ties} differ by a near tie")
+    assert moved
+    assert near_ties <= count // 100

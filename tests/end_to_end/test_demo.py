@@ -12,7 +12,10 @@ from transformers import AutoTokenizer
 from splitserve.checkpoint import demo, hub, llama_as_mla
 from splitserve.errors import UserError
 from tests.support.checkpoints import TOLERANCE, reference_logprobs, reference_model
-from tests.support.cluster import Cluster, random_prompt
+from tests.support.client import random_prompt
+from tests.support.cluster import Cluster
+
+pytestmark = pytest.mark.full
 
 QUESTIONS = ["What is the capital of France?", "Write a Python function that reverses a string."]
 
@@ -28,7 +31,8 @@ def source():
 @pytest.fixture(scope="module")
 def cache(source, tmp_path_factory):
     """A cache folder in which the first rewrite was interrupted just before its end."""
-    folder, rewrite = tmp_path_factory.mktemp("cache"), llama_as_mla.rewrite
+    folder = tmp_path_factory.mktemp("cache")
+    rewrite = llama_as_mla.rewrite
 
     def interrupted(*arguments):
         rewrite(*arguments)
@@ -43,7 +47,8 @@ def cache(source, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def served(cache, tmp_path_factory):
-    folder, env = tmp_path_factory.mktemp("demo"), {"XDG_CACHE_HOME": str(cache)}
+    folder = tmp_path_factory.mktemp("demo")
+    env = {"XDG_CACHE_HOME": str(cache)}
     with Cluster(folder, None, "--dtype=float32", env=env, faults=False) as cluster:
         yield cluster
 

@@ -3,7 +3,10 @@
 import pytest
 
 from tests.support.checkpoints import make_checkpoint
-from tests.support.cluster import Cluster, in_parallel, random_prompt
+from tests.support.client import in_parallel, random_prompt, transferred_tokens
+from tests.support.cluster import Cluster
+
+pytestmark = pytest.mark.full
 
 FLAGS = [
     "--kernels=triton",
@@ -19,12 +22,12 @@ FLAGS = [
     ("prefill", "decode"),
     [("tp=1", "dp=2,tp=2"), pytest.param("tp=2", "pp=2", marks=pytest.mark.slow)],
 )
-def test_s7_streams_match_and_no_rank_compiles_after_ready(tmp_path, prefill, decode):
+def test_answers_match_and_no_rank_compiles_after_ready(tmp_path, prefill, decode):
     model = make_checkpoint(tmp_path / "model", num_hidden_layers=2)
     with Cluster(tmp_path, model, *FLAGS, f"--prefill={prefill}", f"--decode={decode}") as cluster:
         prompts = [random_prompt(length, decode) for length in (1, 3, 7, 15, 19)]
         replies = in_parallel(lambda prompt: cluster.matches(prompt, max_tokens=4), prompts)
-        assert replies[-1]["splitserve"]["transferred_tokens"] == 18
+        assert transferred_tokens(replies[-1]) == 18
         cluster.wait_until_clean()
         for worker in cluster.status()["workers"]:
             assert worker["kernels"] == "triton interpreted"

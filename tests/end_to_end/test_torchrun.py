@@ -10,14 +10,24 @@ import sys
 import psutil
 import pytest
 
-from tests.support.checkpoints import TOLERANCE
-from tests.support.cluster import COMMAND, Client, Service, random_prompt
+from tests.support.client import random_prompt
+from tests.support.cluster import COMMAND, RealModelClient, Service
+
+pytestmark = pytest.mark.full
 
 ADDRESSES = ["10.213.0.1", "10.213.0.2"]
+ROUTER_FLAG = f"--router={ADDRESSES[0]}:50051"
+WORKER_FLAGS = [
+    ROUTER_FLAG,
+    "--host=0.0.0.0",
+    "--dtype=float32",
+    "--kv-cache-tokens=2048",
+    "--threads=1",
+]
 
 
-def ip(*arguments):
-    subprocess.run(["ip", *arguments], check=True, capture_output=True)
+def ip(arguments):
+    subprocess.run(["ip", *arguments.split()], check=True, capture_output=True)
 
 
 @pytest.fixture
@@ -27,95 +37,56 @@ def hosts():
     with contextlib.ExitStack() as stack:
         try:
             for name in names:
-                ip("netns", "add", name)
-                stack.callback(ip, "netns", "delete", name)
-            ip(
-                "-n",
-                names[0],
-                "link",
-                "add",
-                "wire",
-                "type",
-                "veth",
-                "peer",
-                "wire",
-                "netns",
-                names[1],
-            )
+                ip(f"netns add {name}")
+                stack.callback(ip, f"netns delete {name}")
+            ip(f"-n {names[0]} link add wire type veth peer wire netns {names[1]}")
         except (OSError, subprocess.CalledProcessError) as error:
             pytest.skip(f"needs root and iproute2 to make network namespaces: {error}")
         for name, address in zip(names, ADDRESSES, strict=True):
-            ip("-n", name, "address", "add", f"{address}/24", "dev", "wire")
-            ip("-n", name, "link", "set", "wire", "up")
-            ip("-n", name, "link", "set", "lo", "up")
+            ip(f"-n {name} address add {address}/24 dev wire")
+            ip(f"-n {name} link set wire up")
+            ip(f"-n {name} link set lo up")
         yield [["ip", "netns", "exec", name] for name in names]
 
 
+def torchrun(node):
+    rendezvous = f"--nnodes=2 --node-rank={node} --master-addr={ADDRESSES[0]} --master-port=29500"
+    return [sys.executable, "-m", "torch.distributed.run", *rendezvous.split(), "-m", "splitserve"]
+
+
+def complete_on(host, prompt):
+    """The gateway can be reached only from inside its namespace, so curl asks it."""
+    body = {"prompt": prompt, "max_tokens": 6, "logprobs": 1, "return_token_ids": True, "seed": 0}
+    curl = ["curl", "-sS", "--noproxy", "*", "127.0.0.1:8000/v1/completions"]
+    return json.loads(subprocess.check_output([*host, *curl, "-d", json.dumps(body)], timeout=60))
+
+
 def test_a_worker_spans_two_hosts_under_torchrun(hosts, checkpoints, tmp_path):
-    model, router = checkpoints["v3"], f"--router={ADDRESSES[0]}:50051"
-    flags = [
-        model,
-        router,
-        "--host=0.0.0.0",
-        "--dtype=float32",
-        "--kv-cache-tokens=2048",
-        "--threads=1",
-    ]
+    model = checkpoints["v3"]
     with contextlib.ExitStack() as stack:
 
-        def start(host, *arguments, command=COMMAND):
-            # Without shared memory, as between real hosts.
-            service = Service(
-                tmp_path, *arguments, command=hosts[host] + command, env={"UCX_TLS": "tcp"}
-            )
+        def start(node, *arguments, command=COMMAND):
+            # UCX may not use shared memory, which real hosts would not have between them.
+            env = {"UCX_TLS": "tcp"}
+            service = Service(tmp_path, *arguments, command=hosts[node] + command, env=env)
             return stack.enter_context(service)
 
-        def torchrun(node):
-            placing = (
-                f"--nnodes=2 --node-rank={node} --master-addr={ADDRESSES[0]} --master-port=29500"
-            )
-            return [
-                sys.executable,
-                "-m",
-                "torch.distributed.run",
-                *placing.split(),
-                "-m",
-                "splitserve",
-            ]
-
-        services = [
-            start(0, "router", "--host=0.0.0.0"),
-            start(0, "gateway", router),
-            start(1, "prefill", *flags, f"--advertise-host={ADDRESSES[1]}"),
-            *(start(n, "decode", *flags, "--layout=tp=2", command=torchrun(n)) for n in range(2)),
-        ]
-        assert all(service.address for service in services)
+        router = start(0, "router", "--host=0.0.0.0")
+        gateway = start(0, "gateway", ROUTER_FLAG)
+        prefill = start(1, "prefill", model, *WORKER_FLAGS, f"--advertise-host={ADDRESSES[1]}")
+        decode_arguments = ["decode", model, *WORKER_FLAGS, "--layout=tp=2"]
+        near_decode = start(0, *decode_arguments, command=torchrun(0))
+        far_decode = start(1, *decode_arguments, command=torchrun(1))
+        for service in (router, gateway, prefill, near_decode, far_decode):
+            service.expect("Ready at")
 
         prompt = random_prompt(150, "two hosts")
-        body = {
-            "prompt": prompt,
-            "max_tokens": 6,
-            "logprobs": 1,
-            "return_token_ids": True,
-            "seed": 0,
-        }
-        curl = [
-            "curl",
-            "-sS",
-            "--noproxy",
-            "*",
-            "127.0.0.1:8000/v1/completions",
-            "-d",
-            json.dumps(body),
-        ]
-        reply = json.loads(subprocess.check_output(hosts[0] + curl, timeout=60))
-        assert (reply["splitserve"]["transferred_tokens"], reply["splitserve"]["transport"]) == (
-            149,
-            "ucx/tcp",
-        )
-        assert Client("", model).logprob_error(prompt, reply) <= TOLERANCE
+        reply = complete_on(hosts[0], prompt)
+        assert reply["splitserve"]["transferred_tokens"] == 149
+        assert reply["splitserve"]["transport"] == "ucx/tcp"
+        RealModelClient("", model).check_logprobs(prompt, reply)
 
-        (far_rank,) = psutil.Process(services[-1].process.pid).children()
+        (far_rank,) = psutil.Process(far_decode.process.pid).children()
         far_rank.kill()
-        assert services[-2].process.wait(10) != 0
-        assert re.search(rf"rank 1 \(pid {far_rank.pid} on .*\) died", services[-2].output)
+        assert near_decode.process.wait(10) != 0
+        assert re.search(rf"rank 1 \(pid {far_rank.pid} on .*\) died", near_decode.output)

@@ -1,4 +1,4 @@
-"""A cluster put together from single services, any of which a test may kill, freeze or restart."""
+"""A real cluster whose services are started one by one, so that a test can kill or freeze any."""
 
 import contextlib
 import shutil
@@ -7,17 +7,15 @@ import socket
 import subprocess
 from pathlib import Path
 
-import grpc
 import pytest
 import redis
 
-from splitserve.rpc.messages import to_json
-from splitserve.v1.router_pb2 import StatusRequest
-from splitserve.v1.router_pb2_grpc import RouterStub
-from tests.support.cluster import Client, Faults, Service, wait_for
+from tests.support.client import wait_for
+from tests.support.cluster import Faults, RealModelClient, Service
 
 TRACE = Path(__file__).parents[3] / "shared/data/traces/conversation_trace.jsonl"
-WORKER_FLAGS = [
+
+_WORKER_FLAGS = [
     "--dtype=float32",
     "--kv-cache-tokens=4096",
     "--threads=1",
@@ -40,6 +38,8 @@ def frozen(process):
 
 
 class RedisServer:
+    """A Redis of the test's own. After `close`, `start` brings it back empty at the same port."""
+
     def __init__(self):
         if not shutil.which("redis-server"):
             pytest.skip("needs redis-server")
@@ -49,62 +49,79 @@ class RedisServer:
         self.start()
 
     def start(self):
-        def listens():
-            with socket.socket() as probe:
-                return probe.connect_ex(("127.0.0.1", self.port)) == 0
-
         flags = ["--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
         self.process = subprocess.Popen(["redis-server", *flags], stdout=subprocess.DEVNULL)
-        wait_for(listens)
+        wait_for(self._is_listening)
 
     def close(self):
         self.process.kill()
         self.process.wait()
 
+    def _is_listening(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
-class Site(contextlib.ExitStack, Client, Faults):
+
+class WorkerProcess(Service):
+    @property
+    def id(self):
+        return self.expect(r"Ready at \S+ \((\S+):")[1]
+
+
+class Site(contextlib.ExitStack, RealModelClient, Faults):
+    """Starts with routers and a gateway. Leaving the `with` block stops every service."""
+
     def __init__(self, folder, model, routers=1, router_flags=(), worker_flags=()):
         contextlib.ExitStack.__init__(self)
         Faults.__init__(self, folder)
-        self.folder, self.model, self.all_services = folder, model, []
-        self.router_flags, self.worker_flags = router_flags, worker_flags
-        self.addresses = [f"127.0.0.1:{free_port()}" for _ in range(routers)]
-        self.routers = [self.router(index) for index in range(routers)]
-        self.gateway = self.start("gateway", "--port=0", "--router", ",".join(self.addresses))
-        Client.__init__(self, self.gateway.address, model)
+        self._folder = folder
+        self._router_flags = router_flags
+        self._worker_flags = worker_flags
+        self._services = []
+        self.router_addresses = [f"127.0.0.1:{free_port()}" for _ in range(routers)]
+        self.routers = [self.start_router(index) for index in range(routers)]
+        self.gateway = self._start(
+            Service, "gateway", "--port=0", "--router", ",".join(self.router_addresses)
+        )
+        RealModelClient.__init__(self, self.gateway.address, model)
 
-    def start(self, *arguments, env=None):
-        service = Service(self.folder, *arguments, env=self.fault_env | (env or {}))
-        self.all_services.append(self.enter_context(service))
-        return service
+    @property
+    def output(self):
+        """What all the services have written, including those that have ended."""
+        return "".join(service.output for service in self._services)
 
-    def router(self, index):
-        port = self.addresses[index].rpartition(":")[2]
-        router = self.start("router", f"--grpc-port={port}", *self.router_flags)
-        assert router.address
+    def start_router(self, index):
+        port = self.router_addresses[index].rpartition(":")[2]
+        router = self._start(Service, "router", f"--grpc-port={port}", *self._router_flags)
+        router.expect("Ready at")
         return router
 
-    def worker(self, role, *flags, model=None, routers=None, env=None):
-        joins = ",".join(routers or self.addresses)
-        flags = [*WORKER_FLAGS, *self.worker_flags, *flags]
-        return self.start(role, model or self.model, "--router", joins, *flags, env=env)
+    def start_worker(self, role, *flags, model=None, routers=None, env=None):
+        """Starts a worker and does not wait for it. By default it joins every router."""
+        arguments = [role, model or self.model]
+        arguments += ["--router", ",".join(routers or self.router_addresses)]
+        arguments += [*_WORKER_FLAGS, *self._worker_flags, *flags]
+        return self._start(WorkerProcess, *arguments, env=env)
 
     def add_workers(self, *roles, **options):
-        workers = [self.worker(role, **options) for role in roles]
+        """Starts a worker for each role, and waits until all are ready."""
+        workers = [self.start_worker(role, **options) for role in roles]
         for worker in workers:
-            worker.id = worker.expect(r"Ready at \S+ \((\S+):")[1]
-            wait_for(lambda id=worker.id: self.state(id) == "ready")
+            self.wait_until_ready(worker)
         return workers
 
-    def state(self, worker_id):
-        return next(
-            (w["state"] for w in self.status().get("workers", []) if w["id"] == worker_id), None
-        )
+    def wait_until_ready(self, worker):
+        worker_id = worker.id
+        wait_for(lambda: self.state(worker_id) == "ready")
 
-    def status_of(self, router):
-        with grpc.insecure_channel(self.addresses[router]) as channel:
-            return to_json(RouterStub(channel).Status(StatusRequest(), timeout=10))
+    @contextlib.contextmanager
+    def hung(self, service):
+        """Blocks a service's event loop. gRPC's own threads still answer pings."""
+        with self.fault("hang-main-thread"):
+            service.process.send_signal(signal.SIGUSR1)
+            yield
 
-    def busy_decode(self, workers):
-        busy = wait_for(lambda: [w["id"] for w in self.workers("decode") if w["booked_requests"]])
-        return next(worker for worker in workers if worker.id == busy[0])
+    def _start(self, kind, *arguments, env=None):
+        service = kind(self._folder, *arguments, env=self.fault_env | (env or {}))
+        self._services.append(self.enter_context(service))
+        return service

@@ -1,21 +1,39 @@
-"""Python runs this at start-up in test clusters, so the product needs no hooks for faults.
+"""Python runs this at start-up in the tests' real clusters, so the product needs no fault hooks.
 
-Every cache starts full of NaN. Other faults are on while a file of their name is in $TEST_FAULTS.
+Every cache starts full of NaN. Each other fault is on while a file of its name is in $TEST_FAULTS.
+A patch replaces a name where the product looks it up at each call, so import order is no concern.
 """
 
 import contextlib
 import os
+import signal
 import socket
 import sys
 import threading
 import time
 from pathlib import Path
 
-POISON = 1  # no random prompt has this token
+SECONDS_PER_SLOW_LAYER = 0.002
+# A scripted token gets this much added to its logit, which outweighs any other.
+SCRIPT_BONUS = 1000
 
 
-def is_on(fault):
-    return (Path(os.environ["TEST_FAULTS"]) / fault).exists()
+def fault_file(name):
+    return Path(os.environ["TEST_FAULTS"]) / name
+
+
+def is_on(name):
+    return fault_file(name).exists()
+
+
+def wait_while_on(name):
+    while is_on(name):
+        time.sleep(0.02)
+
+
+def hang_when_signalled():
+    """Python runs signal handlers on the main thread, which is also the event loop's."""
+    signal.signal(signal.SIGUSR1, lambda *_: wait_while_on("hang-main-thread"))
 
 
 def fill_caches_with_nan():
@@ -23,11 +41,11 @@ def fill_caches_with_nan():
 
     create = KvCache.__init__
 
-    def create_poisoned(self, *arguments):
-        create(self, *arguments)
+    def create_and_fill(self, *arguments, **keywords):
+        create(self, *arguments, **keywords)
         self.region.fill_(0xFF)
 
-    KvCache.__init__ = create_poisoned
+    KvCache.__init__ = create_and_fill
 
 
 def corrupt_announced_blocks():
@@ -37,7 +55,7 @@ def corrupt_announced_blocks():
 
     checksums = ModelRunner.checksums
 
-    def corrupting(self, group, blocks):
+    def checksums_with_faults(self, group, blocks):
         block = self.cache.pools[group][blocks[0]]
         if is_on("corrupt-before-checksum"):
             block.view(torch.float32).neg_()
@@ -46,24 +64,21 @@ def corrupt_announced_blocks():
             block[2] ^= 1
         return sums
 
-    ModelRunner.checksums = corrupting
+    ModelRunner.checksums = checksums_with_faults
 
 
-def disturb_steps():
+def delay_steps():
     from splitserve.executor.runner import ModelRunner
 
     start = ModelRunner.start
 
-    def disturbed(self, chunks, *arguments):
-        while is_on(f"hang-rank-{os.environ.get('RANK', 0)}"):
-            time.sleep(0.05)
+    def start_late(self, *arguments, **keywords):
+        wait_while_on(f"hang-rank-{os.environ.get('RANK', 0)}")
         if is_on("slow-steps"):
-            time.sleep(0.002 * len(self.model.layers))
-        if is_on("poison") and any(POISON in chunk.tokens for chunk in chunks):
-            os._exit(1)
-        return start(self, chunks, *arguments)
+            time.sleep(SECONDS_PER_SLOW_LAYER * len(self.model.layers))
+        return start(self, *arguments, **keywords)
 
-    ModelRunner.start = disturbed
+    ModelRunner.start = start_late
 
 
 def follow_scripts():
@@ -72,76 +87,73 @@ def follow_scripts():
 
     sample = host_sampler.sample
 
-    def scripted(logits, draw):
-        script = Path(os.environ["TEST_FAULTS"]) / f"script-{draw.params.seed}"
-        if script.exists():
+    def sample_scripted(logits, request):
+        script = fault_file(f"script-{request.params.seed}")
+        tokens = script.read_text().split() if script.exists() else []
+        index = request.position - request.prompt_length
+        if index < len(tokens):
             logits = logits.copy()
-            made = draw.position - draw.prompt_length
-            logits[[int(token) for token in script.read_text().split()][made : made + 1]] += 1000
-        return sample(logits, draw)
+            logits[int(tokens[index])] += SCRIPT_BONUS
+        return sample(logits, request)
 
-    host_sampler.sample = scripted
-
-
-def hang_event_loops():
-    from splitserve.rpc import server as rpc
-
-    send = rpc.send
-
-    async def hanging(*arguments):
-        while is_on(f"hang-loop-{os.getpid()}"):
-            time.sleep(0.05)
-        await send(*arguments)
-
-    rpc.send = hanging
+    host_sampler.sample = sample_scripted
 
 
-def relay_the_socket_transport():
+class UnixSocket(socket.socket):
+    """Stands in for a TCP socket, whose options do not apply to it."""
+
+    def setsockopt(self, *_):
+        pass
+
+
+def forward(source, target, disturb=None):
+    with contextlib.suppress(OSError):
+        while data := bytearray(source.recv(1 << 16)):
+            if disturb:
+                disturb(data)
+            target.sendall(data)
+        target.shutdown(socket.SHUT_WR)
+
+
+def hold_or_flip(data):
+    if is_on("hold-bytes"):
+        fault_file("bytes-are-held").touch()
+        wait_while_on("hold-bytes")
+        fault_file("bytes-are-held").unlink(missing_ok=True)
+    if is_on("flip-a-byte"):
+        data[len(data) // 2] ^= 0x40
+
+
+def relay_the_tcp_transport():
     """Readers reach the pool through a relay, which can hold its bytes or flip one."""
     from splitserve.kvtransfer.tcp import TcpTransport
 
     serve = TcpTransport._serve
 
-    def forward(source, target, is_data):
-        with contextlib.suppress(OSError):
-            while data := bytearray(source.recv(1 << 16)):
-                while is_data and is_on("hold-bytes"):
-                    (Path(os.environ["TEST_FAULTS"]) / "holding").touch()
-                    time.sleep(0.01)
-                if is_data and is_on("flip-a-byte"):
-                    data[len(data) // 2] ^= 0x40
-                target.sendall(data)
-            target.shutdown(socket.SHUT_WR)
+    def serve_through_relay(self, reader):
+        relay_end, server_end = socket.socketpair()
+        connection = UnixSocket(fileno=server_end.detach())
+        threading.Thread(target=serve, args=[self, connection], daemon=True).start()
+        threading.Thread(target=forward, args=[reader, relay_end], daemon=True).start()
+        forward(relay_end, reader, hold_or_flip)
 
-    def relayed(self, reader):
-        near, far = socket.socketpair()
-        threading.Thread(target=serve, args=[self, Unix(far.detach())], daemon=True).start()
-        threading.Thread(target=forward, args=[reader, near, False], daemon=True).start()
-        forward(near, reader, True)
-
-    class Unix(socket.socket):
-        def __init__(self, descriptor):
-            super().__init__(fileno=descriptor)
-
-        def setsockopt(self, *_):
-            pass  # TCP's options do not apply
-
-    TcpTransport._serve = relayed
+    TcpTransport._serve = serve_through_relay
 
 
-if {"router", "decode"} & set(sys.orig_argv):
-    hang_event_loops()
-supervises_ranks = "RANK" not in os.environ and any(
-    word.startswith("--layout=") and word != "--layout=tp=1" for word in sys.orig_argv
-)
-if (
-    not supervises_ranks
-    and {"prefill", "decode"} & set(sys.orig_argv)
-    and "up" not in sys.orig_argv
-):
+def is_a_rank():
+    """Only a process that loads the model is patched, as the patches import torch."""
+    words = sys.orig_argv
+    is_worker = ("prefill" in words or "decode" in words) and "up" not in words
+    has_ranks = any(word.startswith("--layout=") and word != "--layout=tp=1" for word in words)
+    only_supervises = has_ranks and "RANK" not in os.environ
+    return is_worker and not only_supervises
+
+
+hang_when_signalled()
+if is_a_rank():
     fill_caches_with_nan()
-    disturb_steps()
+    delay_steps()
     follow_scripts()
     if "prefill" in sys.orig_argv:
         corrupt_announced_blocks()
-        relay_the_socket_transport()
+        relay_the_tcp_transport()

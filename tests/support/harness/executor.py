@@ -1,0 +1,122 @@
+"""Runs the made-up model for one worker, and moves cache blocks between workers."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+import numpy as np
+import xxhash
+
+from splitserve.engine.executor import ExecutorTraits
+from splitserve.kvcache.blocks import blocks_for
+from splitserve.kvcache.spec import FULL
+from splitserve.kvtransfer.endpoint import ReadResult, Source
+from splitserve.kvtransfer.transport import Peer, TransferError
+from tests.support.harness import model
+
+TRANSPORT = "memory"
+
+
+class CrashError(Exception):
+    """The executor met the token that is set to crash it."""
+
+
+@dataclass
+class SharedState:
+    """What all the executors of one cluster share. A test may change it at any time."""
+
+    # Each step takes at least this long.
+    step_seconds: float = 0
+    # A worker that computes this token crashes.
+    crash_token: int | None = None
+    # The tokens that the model says, by the request's seed.
+    scripts: dict[int, list[int]] = field(default_factory=dict)
+    # The cache memory of each living worker, by its id.
+    pools: dict[str, np.ndarray] = field(default_factory=dict)
+
+
+class MadeUpExecutor:
+    """A `WorkerExecutor` with one rank and one cache group."""
+
+    traits = ExecutorTraits(supports_overlap=True)
+    is_awaited = False
+    late_compiles = 0
+
+    def __init__(self, worker_id, block_count, block_size, shared):
+        self.sources = [Source(Peer(worker_id, b""), layers=range(1), offsets={FULL: 0})]
+        self.pool = np.zeros((block_count, block_size), np.uint64)
+        self.steps_may_run = asyncio.Event()
+        self.steps_may_run.set()
+        self.reads_may_land = asyncio.Event()
+        self.reads_may_land.set()
+        self.reads_in_flight = 0
+        self.corrupts_reads = False
+        self._block_size = block_size
+        self._shared = shared
+        # The lock is fair, so overlapped steps run in the order in which they were started.
+        self._device = asyncio.Lock()
+        self._latest_samples = []
+
+    def when_awaited(self, callback):
+        """No other replica ever waits for this one."""
+
+    async def expert_counts(self):
+        return {}
+
+    async def start(self, chunks):
+        return asyncio.create_task(self._step(chunks))
+
+    async def checksums(self, group, blocks):
+        return [xxhash.xxh32_intdigest(self.pool[block]) for block in blocks]
+
+    async def read(self, group, sources, theirs, ours):
+        """A read that was held copies what the lender's blocks contain when it is released."""
+        self.reads_in_flight += 1
+        await self.reads_may_land.wait()
+        self.reads_in_flight -= 1
+        their_pool = self._shared.pools.get(sources[0].peer.name)
+        if their_pool is None:
+            raise TransferError("the lender is gone")
+        self.pool[ours] = their_pool[theirs]
+        if self.corrupts_reads:
+            self.pool[ours[0], 0] ^= np.uint64(1)
+        checksums = await self.checksums(group, ours)
+        return ReadResult([checksums], TRANSPORT, nbytes=self.pool[ours].nbytes)
+
+    async def _step(self, chunks):
+        async with self._device:
+            await asyncio.sleep(self._shared.step_seconds)
+            await self.steps_may_run.wait()
+            samples = [sample for chunk in chunks for sample in self._compute(chunk)]
+            self._latest_samples = samples
+            return samples
+
+    def _compute(self, chunk):
+        tokens = chunk.tokens
+        if chunk.pending_sample is not None:
+            pending = self._latest_samples[chunk.pending_sample]
+            # After a failed sample the placeholder stays, and the scheduler drops the result.
+            if pending:
+                tokens = [pending.id]
+        if self._shared.crash_token in tokens:
+            raise CrashError
+        entries = self._append_entries(chunk, tokens)
+
+        requests_by_end = list(enumerate(chunk.inner_samples, chunk.start + 1))
+        if chunk.sample:
+            requests_by_end.append((chunk.end, chunk.sample))
+        samples = []
+        for end, request in requests_by_end:
+            script = self._shared.scripts.get(request.params.seed, ())
+            samples.append(model.sample(model.logprobs_after(entries[:end]), request, script))
+        return samples
+
+    def _append_entries(self, chunk, tokens):
+        """Writes a chunk's entries to its blocks, and returns all of its sequence's entries."""
+        blocks = chunk.blocks[: blocks_for(chunk.end, self._block_size)]
+        by_block = self.pool[blocks]
+        entries = by_block.reshape(-1)
+        previous_entry = int(entries[chunk.start - 1]) if chunk.start else 0
+        entries[chunk.start : chunk.end] = model.entries_after(previous_entry, tokens)
+        first_written = chunk.start // self._block_size
+        self.pool[blocks[first_written:]] = by_block[first_written:]
+        return entries

@@ -1,0 +1,99 @@
+"""The one event loop on which all in-process services run, on a background thread.
+
+grpc.aio works best with a single loop in a process. To let a test still treat a service as a
+process, the loop knows which service each task belongs to, and can suspend or end them together.
+"""
+
+import asyncio
+import contextvars
+import functools
+import threading
+import weakref
+
+_CALL_SECONDS = 60
+
+# A task inherits this from the one that made it, and so does work that it hands to a thread.
+CURRENT_PROCESS = contextvars.ContextVar("process", default=None)
+
+
+class Process:
+    """Stands for a service's operating-system process: all the tasks that descend from `main`."""
+
+    def __init__(self, name, log, main):
+        self.name = name
+        # Its log lines are appended to this list.
+        self.log = log
+        self.is_killed = False
+        self.tasks = weakref.WeakSet()
+        # While it is suspended, these are the callbacks that would have run. Otherwise it is None.
+        self.postponed = None
+        context = contextvars.Context()
+        context.run(CURRENT_PROCESS.set, self)
+        self.main = asyncio.create_task(main, context=context)
+
+    def suspend(self):
+        if self.postponed is None:
+            self.postponed = []
+
+    def resume(self):
+        postponed = self.postponed or []
+        self.postponed = None
+        for schedule in postponed:
+            schedule()
+
+    async def kill(self):
+        self.is_killed = True
+        self.resume()
+        # The main task goes first, because it needs the others to close its servers.
+        await _cancel([self.main])
+        await _cancel(list(self.tasks))
+
+
+class ServiceLoop(asyncio.SelectorEventLoop):
+    def run(self, coroutine):
+        """Runs a coroutine for another thread, and returns its result."""
+        return asyncio.run_coroutine_threadsafe(coroutine, self).result(_CALL_SECONDS)
+
+    def call(self, function, *arguments):
+        """Calls a function on the loop for another thread, and returns its result."""
+
+        async def call_on_loop():
+            return function(*arguments)
+
+        return self.run(call_on_loop())
+
+    def create_task(self, coroutine, *, context=None, **options):
+        task = super().create_task(coroutine, context=context, **options)
+        process = CURRENT_PROCESS.get() if context is None else context.get(CURRENT_PROCESS)
+        if process:
+            process.tasks.add(task)
+        return task
+
+    def call_soon(self, callback, *arguments, context=None):
+        """Every step of a task is scheduled here, along with the task's context."""
+        process = None if context is None else context.get(CURRENT_PROCESS)
+        if process is None or process.postponed is None:
+            return super().call_soon(callback, *arguments, context=context)
+        schedule = functools.partial(self.call_soon, callback, *arguments, context=context)
+        process.postponed.append(schedule)
+        return asyncio.Handle(callback, arguments, self, context)
+
+    def default_exception_handler(self, context):
+        # When a test runs a grpc.aio client on a loop of its own, both loops wake for each of
+        # gRPC's events. The slower one finds nothing to read, which does no harm.
+        if "PollerCompletionQueue" not in context["message"]:
+            super().default_exception_handler(context)
+
+
+@functools.cache
+def service_loop():
+    """Starts the loop at first use. It runs until the test process ends."""
+    loop = ServiceLoop()
+    threading.Thread(target=loop.run_forever, name="services", daemon=True).start()
+    return loop
+
+
+async def _cancel(tasks):
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
