@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP API, translated to and from the router's gRPC API."""
+"""The HTTP API. Each dialect, such as OpenAI's, is translated to and from the router's gRPC API."""

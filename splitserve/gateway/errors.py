@@ -1,9 +1,12 @@
-"""Errors in the form that OpenAI's clients read."""
+"""The errors of HTTP requests. Each dialect puts them into a body of its own form."""
 
+from collections.abc import Callable
 from typing import Any
 
 import grpc
 from fastapi.responses import JSONResponse
+
+Json = dict[str, Any]
 
 _HTTP_STATUS = {
     grpc.StatusCode.INVALID_ARGUMENT: 400,
@@ -13,30 +16,30 @@ _HTTP_STATUS = {
     grpc.StatusCode.CANCELLED: 503,
     grpc.StatusCode.DEADLINE_EXCEEDED: 504,
 }
+_CODE_OF_STATUS = {404: "not_found", 429: "rate_limit_exceeded"}
 
 
 class ApiError(Exception):
+    """`param` names the request's field that is at fault, and `code` is for programs to read."""
+
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(message)
         self.status = status
-        kind = "invalid_request_error" if status < 500 else "server_error"
         # A message may quote a request's unpaired surrogate, which no encoder would take.
-        message = message.encode(errors="backslashreplace").decode()
-        self.body: dict[str, Any] = {
-            "error": {"message": message, "type": kind, "param": param, "code": code}
-        }
+        self.message = message.encode(errors="backslashreplace").decode()
+        self.param = param
+        self.code = code
 
     @classmethod
     def from_rpc(cls, error: grpc.aio.AioRpcError) -> "ApiError":
-        if error.code() == grpc.StatusCode.UNAUTHENTICATED:  # not the client's fault
+        # The router refuses the gateway's key and not the client's, so this is no 401.
+        if error.code() == grpc.StatusCode.UNAUTHENTICATED:
             return cls(502, "The router refused the gateway: give both the same --secret.")
         status = _HTTP_STATUS.get(error.code(), 500)
-        code = {404: "not_found", 429: "rate_limit_exceeded"}.get(status)
-        return cls(status, error.details() or error.code().name, code=code)
+        return cls(status, error.details() or error.code().name, code=_CODE_OF_STATUS.get(status))
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(
-            self.body, self.status, {"Retry-After": "1"} if self.status == 429 else None
-        )
+    def response(self, make_body: Callable[["ApiError"], Json]) -> JSONResponse:
+        headers = {"Retry-After": "1"} if self.status == 429 else None
+        return JSONResponse(make_body(self), self.status, headers)

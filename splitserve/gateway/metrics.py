@@ -8,26 +8,29 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
 
-class _Joined(Collector):
+class _JoinedMetrics(Collector):
     def __init__(self, texts: list[str]) -> None:
         self._texts = texts
 
     def collect(self) -> Iterable[Metric]:
         families: dict[str, Metric] = {}
-        seen = set()
+        seen_series = set()
         for text in self._texts:
             for family in text_string_to_metric_families(text):
-                samples, family.samples = family.samples, []
+                samples = family.samples
+                family.samples = []
                 joined = families.setdefault(family.name, family)
                 for sample in samples:
-                    if (key := (sample.name, *sample.labels.items())) not in seen:
-                        seen.add(key)
+                    series = (sample.name, *sample.labels.items())
+                    if series not in seen_series:
+                        seen_series.add(series)
                         joined.samples.append(sample)
         routers = GaugeMetricFamily("splitserve_routers", "Those that answered.", len(self._texts))
         return [routers, *families.values()]
 
 
 def join_metrics(texts: list[str]) -> bytes:
+    """Takes and returns Prometheus's text format."""
     registry = CollectorRegistry()
-    registry.register(_Joined(texts))
+    registry.register(_JoinedMetrics(texts))
     return generate_latest(registry)

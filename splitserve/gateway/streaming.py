@@ -1,24 +1,20 @@
-"""The response to a generation request. It watches for the client leaving at every stage."""
+"""The response to a generation request in any dialect, whole or as server-sent events."""
 
 import asyncio
-import json
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator
 from contextlib import aclosing
-from typing import Any
+from typing import Protocol
 from urllib.parse import quote
 
 from fastapi.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from splitserve.gateway.errors import ApiError
-from splitserve.gateway.openai.prompts import generate_all
-from splitserve.gateway.openai.replies import Writer
-from splitserve.gateway.openai.requests import GenerationBody
+from splitserve.gateway.errors import ApiError, Json
+from splitserve.gateway.prompts import generate_all
 from splitserve.gateway.upstream import Routers
 from splitserve.rpc.idle_timeout import idle_timeout
-from splitserve.v1.router_pb2 import GenerateReply
+from splitserve.v1.router_pb2 import GenerateReply, GenerateRequest
 
-_as_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -26,59 +22,92 @@ _STREAM_HEADERS = [
 ]
 
 
+class ReplyWriter(Protocol):
+    """Writes the router's replies to one request in a dialect's format."""
+
+    # The client gets this id, and the logs have it too.
+    id: str
+
+    def whole(self, replies: list[GenerateReply]) -> Json:
+        """The body of a response that is not streamed."""
+
+    def error_body(self, error: ApiError) -> Json:
+        """The body of a response that failed before anything was sent."""
+
+    def events(self, reply: GenerateReply) -> bytes:
+        """The part of a stream that carries one reply."""
+
+    def error_event(self, error: ApiError) -> bytes:
+        """The part of a stream that says why it stops short."""
+
+    def stream_end(self) -> bytes:
+        """The last bytes of every stream, whether it failed or not."""
+
+
 class GenerationResponse(Response):
-    def __init__(self, routers: Routers, body: GenerationBody, writer: Writer) -> None:
+    """Runs one request for each prompt. It cancels them if the client leaves, at any stage."""
+
+    def __init__(
+        self,
+        routers: Routers,
+        requests: list[GenerateRequest],
+        writer: ReplyWriter,
+        is_streamed: bool,
+    ) -> None:
         super().__init__()
         self._routers = routers
-        self._requests = body.to_grpc()
-        for number, request in enumerate(self._requests):
-            request.request_id = writer.id + (f"-{number}" if len(self._requests) > 1 else "")
-        self._id_header = b"x-request-id", quote(writer.id).encode()
-        self._streamed = body.stream
+        self._requests = requests
         self._writer = writer
+        self._is_streamed = is_streamed
+        self._id_header = (b"x-request-id", quote(writer.id).encode())
+        for prompt_index, request in enumerate(requests):
+            request.request_id = f"{writer.id}-{prompt_index}" if len(requests) > 1 else writer.id
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answering = asyncio.create_task(self._answer(scope, receive, send))
-        leaving = asyncio.ensure_future(receive())  # the body is read, so only a disconnect is left
+        # The body has been read, so the only message that can still come is a disconnect.
+        disconnect = asyncio.ensure_future(receive())
         try:
-            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([answering, disconnect], return_when=asyncio.FIRST_COMPLETED)
             if answering.done():
                 answering.result()
         finally:
             answering.cancel()
-            leaving.cancel()
+            disconnect.cancel()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             async with aclosing(generate_all(self._routers, self._requests)) as replies:
-                if self._streamed:
+                if self._is_streamed:
                     # Headers wait for the first reply, so that a refusal gets its own status.
                     await self._stream(await anext(replies), replies, send)
                     return
                 response = JSONResponse(self._writer.whole([reply async for reply in replies]))
         except ApiError as error:
-            response = error.response()
+            response = error.response(self._writer.error_body)
         except TimeoutError:
-            return  # the server closes a response that was left unfinished
+            # The client has stopped reading. The server closes a response that is left unfinished.
+            return
         response.raw_headers.append(self._id_header)
         await response(scope, receive, send)
 
     async def _stream(
         self, first: GenerateReply, rest: AsyncIterator[GenerateReply], send: Send
     ) -> None:
-        async def write(events: Iterable[Any]) -> None:
-            data = "".join([f"data: {_as_json(event)}\n\n" for event in events])
-            unread.renew()
-            await send({"type": "http.response.body", "body": data.encode(), "more_body": True})
-            unread.pause()
-
         headers = [*_STREAM_HEADERS, self._id_header]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         async with idle_timeout(self._routers.timeouts.unread_stream) as unread:
-            await write(self._writer.chunks(first))
+
+            async def write(data: bytes) -> None:
+                # Only the wait for the client counts, and not the wait for the next token.
+                unread.renew()
+                await send({"type": "http.response.body", "body": data, "more_body": True})
+                unread.pause()
+
+            await write(self._writer.events(first))
             try:
                 async for reply in rest:
-                    await write(self._writer.chunks(reply))
+                    await write(self._writer.events(reply))
             except ApiError as error:
-                await write([error.body])
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+                await write(self._writer.error_event(error))
+        await send({"type": "http.response.body", "body": self._writer.stream_end()})

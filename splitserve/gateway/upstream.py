@@ -1,5 +1,8 @@
-"""The gateway's connections to its routers. It keeps each open stream's token ids, and nothing
-else, so that it can resume the stream through another router."""
+"""The gateway's connections to its routers.
+
+The gateway keeps to one router until that fails, and then goes on to the next. Of each open stream
+it keeps the token ids and nothing else, which is enough to resume it through another router.
+"""
 
 import asyncio
 import logging
@@ -14,7 +17,7 @@ from google.protobuf.message import Message
 
 from splitserve.config import Security, Timeouts
 from splitserve.gateway.errors import ApiError
-from splitserve.rpc.calls import RETRIES_KEY, VERDICT_KEY, OpenCalls
+from splitserve.rpc.calls import RETRIES_KEY, VERDICT_FINAL, VERDICT_KEY, OpenCalls
 from splitserve.rpc.channels import is_serving, open_channel
 from splitserve.rpc.lifecycle import cancel_and_wait
 from splitserve.rpc.multiplex import MultiplexCaller, MultiplexedCall
@@ -24,61 +27,94 @@ from splitserve.v1.router_pb2_grpc import RouterStub
 
 log = logging.getLogger(__name__)
 
-MOST_RESUMES = 5
+# A request may itself be what kills its routers, so it is resumed only this many times.
+MAX_RESUMES = 5
 
-_LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+_ROUTER_LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+_WILL_RETRY = ((RETRIES_KEY, "1"),)
 
 
 class _Router:
     def __init__(self, address: str, security: Security, timeouts: Timeouts) -> None:
-        self.channel, self.metadata = open_channel(address, security, timeouts), security.metadata
-        self.stub = RouterStub(self.channel)
         self.calls = OpenCalls()
         self._timeouts = timeouts
-        self._caller = MultiplexCaller(
-            self.channel, (*self.metadata, (RETRIES_KEY, "1")), GenerateReply
-        )
-        self._watching: asyncio.Task[None] | None = None
+        self._metadata = security.metadata
+        self._channel = open_channel(address, security, timeouts)
+        self._stub = RouterStub(self._channel)
+        # The stream repeats the calls' metadata, for routers that read only the stream's.
+        stream_metadata = (*self._metadata, *_WILL_RETRY)
+        self._caller = MultiplexCaller(self._channel, stream_metadata, GenerateReply)
+        self._probing: asyncio.Task[None] | None = None
 
-    async def ask(self, method: str, request: Message, seconds: float) -> Any:
-        return await getattr(self.stub, method)(request, timeout=seconds, metadata=self.metadata)
+    async def is_serving(self) -> bool | None:
+        """The result is None if the router does not answer."""
+        return await is_serving(self._channel, self._timeouts.probe)
+
+    async def ask(self, method: str, request: Message, timeout: float) -> Any:
+        return await getattr(self._stub, method)(request, timeout=timeout, metadata=self._metadata)
 
     def generate(self, request: GenerateRequest) -> MultiplexedCall[GenerateReply]:
-        if self._watching is None or self._watching.done():
-            self._watching = asyncio.create_task(self._watch())
-        return self._caller.call(request, metadata=[(RETRIES_KEY, "1")])
-
-    async def _watch(self) -> None:
-        while self.calls:
-            await asyncio.sleep(self._timeouts.probe_interval)
-            self.calls.note_probe(await is_serving(self.channel, self._timeouts.probe) is not None)
+        if self._probing is None or self._probing.done():
+            self._probing = asyncio.create_task(self._probe_while_in_use())
+        return self._caller.call(request, metadata=_WILL_RETRY)
 
     async def close(self) -> None:
-        if self._watching:
-            await cancel_and_wait([self._watching])
+        if self._probing:
+            await cancel_and_wait([self._probing])
         await self._caller.close()
-        await self.channel.close(None)
+        await self._channel.close(None)
+
+    async def _probe_while_in_use(self) -> None:
+        while self.calls:
+            await asyncio.sleep(self._timeouts.probe_interval)
+            self.calls.note_probe(was_answered=await self.is_serving() is not None)
+
+
+class _RouterSearch:
+    """One request's search for a router that will serve it.
+
+    Every router is tried once. Further rounds follow only if the search has a deadline, and until
+    that passes.
+    """
+
+    def __init__(self, routers: Sequence[_Router], timeouts: Timeouts) -> None:
+        # This is the gateway's own list, whose order changes as routers fail.
+        self._routers = routers
+        self._timeouts = timeouts
+        self._untried = list(routers)
+        self._deadline: float | None = None
+
+    @property
+    def is_exhausted(self) -> bool:
+        has_time = self._deadline is not None and time.monotonic() < self._deadline
+        return not self._untried and not has_time
+
+    def wait_for_restart(self, lost_at: float) -> None:
+        """Allows time for a router that was lost then to come back, unless a deadline is set."""
+        if self._deadline is None:
+            self._deadline = lost_at + self._timeouts.spare_router
+
+    async def next_router(self) -> _Router:
+        if not self._untried:
+            await asyncio.sleep(self._timeouts.router_retry_interval)
+            self._untried = list(self._routers)
+        return self._untried.pop(0)
 
 
 class Routers:
-    """Keeps to one router until that fails, then goes on to the next."""
-
     def __init__(self, addresses: Sequence[str], security: Security, timeouts: Timeouts) -> None:
-        self._routers = [_Router(address, security, timeouts) for address in addresses]
-        self._outage_began: float | None = -math.inf  # none was ever reached
         self.timeouts = timeouts
-
-    async def close(self) -> None:
-        for router in list(self._routers):
-            await router.close()
+        # The router to try first is at the front.
+        self._routers = [_Router(address, security, timeouts) for address in addresses]
+        # This is when a router was first lost with none answering since, or None outside an outage.
+        # New requests wait only early in an outage, and not at all until a router has been reached.
+        self._outage_began: float | None = -math.inf
 
     async def any_serving(self) -> bool:
-        checks = [
-            asyncio.create_task(is_serving(router.channel, self.timeouts.probe))
-            for router in self._routers
-        ]
+        checks = [asyncio.create_task(router.is_serving()) for router in self._routers]
         try:
-            for check in asyncio.as_completed(checks):  # a frozen router must not delay the answer
+            # Answers are taken as they come, so that a frozen router does not delay the result.
+            for check in asyncio.as_completed(checks):
                 if await check:
                     self._outage_began = None
                     return True
@@ -88,75 +124,93 @@ class Routers:
                 task.cancel()
 
     async def ask(self, method: str, request: Message) -> Any:
-        refusal = None  # says more than the loss of another router
+        """Calls a unary method of the Router service on each router, until one succeeds."""
+        refusals = []
+        losses = []
         for router in list(self._routers):
             try:
                 return await router.ask(method, request, self.timeouts.router_call)
             except grpc.aio.AioRpcError as error:
-                failure = ApiError.from_rpc(error)
-                if error.code() in (*_LOST, grpc.StatusCode.DEADLINE_EXCEEDED):
+                if error.code() in (*_ROUTER_LOST, grpc.StatusCode.DEADLINE_EXCEEDED):
                     self._demote(router)
+                    losses.append(ApiError.from_rpc(error))
                 else:
-                    refusal = refusal or failure
-        raise refusal or failure
+                    refusals.append(ApiError.from_rpc(error))
+        # One router's refusal says more than the loss of another.
+        raise refusals[0] if refusals else losses[-1]
 
-    async def ask_all(self, method: str, request: Message) -> list[Any]:
-        """The replies of those that answer soon."""
-        asking = (
-            router.ask(method, request, self.timeouts.router_metrics) for router in self._routers
-        )
-        replies = await asyncio.gather(*asking, return_exceptions=True)
+    async def ask_all(self, method: str, request: Message, timeout: float) -> list[Any]:
+        """Returns the replies of the routers that answer in time."""
+        calls = [router.ask(method, request, timeout) for router in self._routers]
+        replies = await asyncio.gather(*calls, return_exceptions=True)
         return [reply for reply in replies if not isinstance(reply, BaseException)]
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateReply]:
         """Ends after the reply that has the usage, or raises ApiError."""
-        if not request.HasField("seed"):  # chosen here, so that every router uses the same
+        # The seed is chosen here, so that every router that serves the request uses the same.
+        if not request.HasField("seed"):
             request.seed = secrets.randbits(63)
-        sent, untried, deadline = Resume(), list(self._routers), None
+        progress = Resume()
+        search = _RouterSearch(self._routers, self.timeouts)
         while True:
-            router = untried.pop(0)
-            call, is_fruitful = router.generate(request), False
+            router = await search.next_router()
+            call = router.generate(request)
+            has_replied = False
             try:
                 with router.calls.holding(call):
                     async for reply in call:
-                        is_fruitful, self._outage_began = True, None
-                        _note(sent, reply)
+                        has_replied = True
+                        self._outage_began = None
+                        _record(reply, progress)
                         yield reply
                         if reply.HasField("usage"):
                             return
                 raise ApiError(503, "The router ended the answer early.")
             except grpc.aio.AioRpcError as error:
-                verdict, failure = (
-                    error.trailing_metadata().get(VERDICT_KEY),
-                    ApiError.from_rpc(error),
-                )
-                if verdict == "final" or error.code() not in _LOST:
+                failure = ApiError.from_rpc(error)
+                if not _may_go_elsewhere(error):
                     raise failure from None
-            self._demote(router)
-            now = time.monotonic()
-            if verdict is None and self._outage_began is None:
-                self._outage_began = now
-            if is_fruitful:
-                sent.failovers += 1
-                request.resume.CopyFrom(sent)
-                untried, deadline = list(self._routers), now + self.timeouts.spare_router
-            elif deadline is None and self._outage_began is not None:
-                deadline = self._outage_began + self.timeouts.spare_router
-            if sent.failovers > MOST_RESUMES or not (untried or now < (deadline or 0)):
+                self._note_failure(router, error)
+
+            if has_replied:
+                # The stream was cut, so it resumes from its tokens, with a search of its own.
+                progress.failovers += 1
+                request.resume.CopyFrom(progress)
+                search = _RouterSearch(self._routers, self.timeouts)
+                search.wait_for_restart(lost_at=time.monotonic())
+            elif self._outage_began is not None:
+                search.wait_for_restart(lost_at=self._outage_began)
+            if progress.failovers > MAX_RESUMES or search.is_exhausted:
                 log_request(log, request.request_id, outcome="failed", code="UNAVAILABLE")
                 raise failure
-            if not untried:
-                await asyncio.sleep(self.timeouts.router_retry_interval)
-                untried = list(self._routers)
+
+    async def close(self) -> None:
+        for router in list(self._routers):
+            await router.close()
+
+    def _note_failure(self, router: _Router, error: grpc.aio.AioRpcError) -> None:
+        self._demote(router)
+        # A router that gave a verdict is alive, and only turned the request away.
+        if _verdict(error) is None and self._outage_began is None:
+            self._outage_began = time.monotonic()
 
     def _demote(self, router: _Router) -> None:
         self._routers.remove(router)
         self._routers.append(router)
 
 
-def _note(sent: Resume, reply: GenerateReply) -> None:
+def _verdict(error: grpc.aio.AioRpcError) -> str | bytes | None:
+    return error.trailing_metadata().get(VERDICT_KEY)
+
+
+def _may_go_elsewhere(error: grpc.aio.AioRpcError) -> bool:
+    return error.code() in _ROUTER_LOST and _verdict(error) != VERDICT_FINAL
+
+
+def _record(reply: GenerateReply, progress: Resume) -> None:
+    # Only a call's first reply names the model, and has the cached tokens.
     if reply.model:
-        sent.cached_tokens = reply.cached_tokens
-    answer = sent.answers[reply.index]
+        progress.cached_tokens = reply.cached_tokens
+    answer = progress.answers[reply.index]
     answer.token_ids.extend(reply.token_ids)
     answer.is_finished = bool(reply.finish_reason)

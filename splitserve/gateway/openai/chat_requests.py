@@ -6,7 +6,7 @@ import pydantic
 from pydantic import AliasChoices, Field
 
 from splitserve.gateway.errors import ApiError
-from splitserve.gateway.openai.requests import Body, GenerationBody, Int32, to_text
+from splitserve.gateway.openai.requests import Body, GenerationBody, Int32, to_json_text
 from splitserve.v1.router_pb2 import ChatMessage, GenerateRequest
 
 
@@ -32,7 +32,8 @@ class Message(Body):
     tool_calls: list[ToolCall] = []
     tool_call_id: str = ""
     reasoning_content: str = ""
-    prefix: bool = False  # DeepSeek's way to ask that it be continued
+    # This is how DeepSeek's API asks for the last message to be continued.
+    prefix: bool = False
 
     @pydantic.field_validator("content", mode="wrap")
     @classmethod
@@ -51,18 +52,22 @@ class Message(Body):
         return self
 
     def to_grpc(self) -> ChatMessage:
-        content = self.content
+        if isinstance(self.content, str):
+            content = self.content
+        else:
+            content = "\n".join(part.text for part in self.content)
         message = ChatMessage(
             role=self.role,
-            content=content if isinstance(content, str) else "\n".join(p.text for p in content),
+            content=content,
             name=self.name,
             tool_call_id=self.tool_call_id,
             reasoning=self.reasoning_content,
         )
         for call in self.tool_calls:
-            given = call.function.arguments
-            text = given if isinstance(given, str) else to_text(given)
-            message.tool_calls.add(id=call.id, name=call.function.name, arguments=text)
+            arguments = call.function.arguments
+            if not isinstance(arguments, str):
+                arguments = to_json_text(arguments)
+            message.tool_calls.add(id=call.id, name=call.function.name, arguments=arguments)
         return message
 
 
@@ -86,22 +91,25 @@ class Conversation(Body):
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
 
-    def add_to(self, request: GenerateRequest) -> GenerateRequest:
+    def _add_conversation(self, request: GenerateRequest) -> None:
         request.messages.extend(message.to_grpc() for message in self.messages)
-        for tool in (tool.function for tool in self.tools):
-            schema = to_text(tool.parameters)
-            request.tools.add(name=tool.name, description=tool.description, parameters_json=schema)
+        for tool in self.tools:
+            request.tools.add(
+                name=tool.function.name,
+                description=tool.function.description,
+                parameters_json=to_json_text(tool.function.parameters),
+            )
         if isinstance(self.tool_choice, Tool):
-            request.tool_choice, request.required_tool = "required", self.tool_choice.function.name
+            request.tool_choice = "required"
+            request.required_tool = self.tool_choice.function.name
         else:
             request.tool_choice = self.tool_choice
         effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
-        request.chat_template_kwargs_json = to_text(effort | self.chat_template_kwargs)
+        request.chat_template_kwargs_json = to_json_text(effort | self.chat_template_kwargs)
         is_prefix = bool(self.messages) and self.messages[-1].prefix
         request.continue_final_message = self.continue_final_message or is_prefix
         if self.add_generation_prompt is not None:
             request.add_generation_prompt = self.add_generation_prompt
-        return request
 
 
 class ChatBody(GenerationBody, Conversation):
@@ -119,7 +127,8 @@ class ChatBody(GenerationBody, Conversation):
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
         if self.echo:
             raise ApiError(400, "echo is not supported in chats, only in completions.", "echo")
-        request = self.add_to(super().to_grpc()[0])
+        request = self._shared_settings()
+        self._add_conversation(request)
         request.single_tool_call = not self.parallel_tool_calls
         if self.thinking_token_budget is not None:
             request.thinking_token_budget = self.thinking_token_budget
@@ -134,8 +143,8 @@ class TokenizeBody(Conversation):
     add_special_tokens: bool | None = None
 
     def to_grpc(self) -> GenerateRequest:
-        return self.add_to(
-            GenerateRequest(
-                model=self.model, prompt=self.prompt, add_special_tokens=self.add_special_tokens
-            )
+        request = GenerateRequest(
+            model=self.model, prompt=self.prompt, add_special_tokens=self.add_special_tokens
         )
+        self._add_conversation(request)
+        return request

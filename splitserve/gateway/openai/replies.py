@@ -5,8 +5,10 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
+from splitserve.gateway.errors import ApiError, Json
+from splitserve.gateway.openai.errors import error_body
+from splitserve.gateway.openai.events import DONE_EVENT, encode_events
 from splitserve.gateway.openai.requests import GenerationBody
 from splitserve.rpc.messages import join_answers, join_replies, to_json
 from splitserve.v1.common_pb2 import (
@@ -16,30 +18,50 @@ from splitserve.v1.common_pb2 import (
 )
 from splitserve.v1.router_pb2 import GenerateReply, Logprob, ToolCall
 
-Json = dict[str, Any]
-
 _FINISH_REASONS = {
     FINISH_REASON_STOP: "stop",
     FINISH_REASON_LENGTH: "length",
     FINISH_REASON_TOOL_CALLS: "tool_calls",
 }
-_LEAST_LOGPROB = -9999.0  # JSON has no infinity
+# JSON has no infinity, so lower logprobs are raised to this.
+_MIN_LOGPROB = -9999.0
+_MAX_ID_CHARACTERS = 128
 
 
 class Writer(ABC):
-    """One for each request."""
+    """The ReplyWriter of one request. Subclasses fill in the choices."""
 
     id_prefix: str
     whole_object: str
     chunk_object: str
 
     def __init__(self, body: GenerationBody) -> None:
-        self.id = f"{self.id_prefix}-{body.request_id[:128] or secrets.token_hex(12)}"
+        request_id = body.request_id[:_MAX_ID_CHARACTERS] or secrets.token_hex(12)
+        self.id = f"{self.id_prefix}-{request_id}"
         self._body = body
         self._created = int(time.time())
         self._model = ""
 
-    def chunks(self, reply: GenerateReply) -> Iterator[Json]:
+    def whole(self, replies: list[GenerateReply]) -> Json:
+        self._model = replies[0].model
+        choices = [self._choice(answer, streamed=False) for answer in join_answers(replies)]
+        ending = {"usage": _usage(replies[-1]), "splitserve": to_json(replies[-1].trace)}
+        return self._envelope(self.whole_object, choices) | ending
+
+    def error_body(self, error: ApiError) -> Json:
+        return error_body(error)
+
+    def events(self, reply: GenerateReply) -> bytes:
+        return encode_events(self._chunks(reply))
+
+    def error_event(self, error: ApiError) -> bytes:
+        return encode_events([error_body(error)])
+
+    def stream_end(self) -> bytes:
+        return DONE_EVENT
+
+    def _chunks(self, reply: GenerateReply) -> Iterator[Json]:
+        """The stream's last chunk has the trace. With `include_usage`, it is an extra one."""
         self._model = self._model or reply.model
         chunk = self._envelope(self.chunk_object, [self._choice(reply, streamed=True)])
         if reply.HasField("usage"):
@@ -48,12 +70,6 @@ class Writer(ABC):
                 chunk = self._envelope(self.chunk_object, []) | {"usage": _usage(reply)}
             chunk["splitserve"] = to_json(reply.trace)
         yield chunk
-
-    def whole(self, replies: list[GenerateReply]) -> Json:
-        self._model = replies[0].model
-        choices = [self._choice(answer, streamed=False) for answer in join_answers(replies)]
-        ending = {"usage": _usage(replies[-1]), "splitserve": to_json(replies[-1].trace)}
-        return self._envelope(self.whole_object, choices) | ending
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         return {
@@ -83,18 +99,23 @@ class Writer(ABC):
 
 
 class ChatWriter(Writer):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
     def __init__(self, body: GenerationBody) -> None:
         super().__init__(body)
-        self._begun: set[int] = set()
+        self._begun_answers: set[int] = set()
 
     def _content(self, reply: GenerateReply, streamed: bool) -> Json:
-        role = {} if reply.index in self._begun else {"role": "assistant"}
-        self._begun.add(reply.index)
+        message: Json = {}
+        if reply.index not in self._begun_answers:
+            self._begun_answers.add(reply.index)
+            message["role"] = "assistant"
+        message["content"] = reply.text
         # Clients tell a turn that only reasoned or called tools by its null content.
-        is_other = reply.reasoning or reply.tool_calls
-        message: Json = role | {"content": reply.text or (None if is_other else "")}
+        if not reply.text and (reply.reasoning or reply.tool_calls):
+            message["content"] = None
         if reply.reasoning:
             message["reasoning_content"] = reply.reasoning
         if reply.tool_calls:
@@ -103,7 +124,11 @@ class ChatWriter(Writer):
 
     def _logprobs(self, reply: GenerateReply) -> Json:
         def describe(entry: Logprob) -> Json:
-            return {"token": _spelling(entry), "logprob": _value(entry), "bytes": list(entry.token)}
+            return {
+                "token": _token_text(entry),
+                "logprob": _finite_logprob(entry),
+                "bytes": list(entry.token),
+            }
 
         content = [
             describe(token.chosen) | {"top_logprobs": [describe(entry) for entry in token.top]}
@@ -113,23 +138,29 @@ class ChatWriter(Writer):
 
 
 class CompletionWriter(Writer):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
 
     def __init__(self, body: GenerationBody) -> None:
         super().__init__(body)
-        self._characters: Counter[int] = Counter()
+        # For each answer, this is where its next token starts in the text, in characters.
+        self._text_offsets: Counter[int] = Counter()
 
     def _choice(self, reply: GenerateReply, streamed: bool) -> Json:
         if not reply.HasField("echo"):
             return super()._choice(reply, streamed)
         echo = GenerateReply(index=reply.index, text=reply.echo.text, logprobs=reply.echo.logprobs)
-        if echo.logprobs and not echo.text.encode().startswith(
-            bos := echo.logprobs[0].chosen.token
-        ):
-            self._characters[reply.index] -= _characters(bos)  # the tokenizer added it
+        if echo.logprobs:
+            first_token = echo.logprobs[0].chosen.token
+            # A token that the tokenizer added, such as BOS, takes no room in the text.
+            if not echo.text.encode().startswith(first_token):
+                self._text_offsets[reply.index] -= _count_characters(first_token)
         choice = super()._choice(join_replies([echo, reply]), streamed)
-        if logprobs := choice["logprobs"]:  # nothing predicts the first token
-            logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
+        if choice["logprobs"]:
+            # Nothing predicts the prompt's first token.
+            choice["logprobs"]["token_logprobs"][0] = None
+            choice["logprobs"]["top_logprobs"][0] = None
         if self._body.return_token_ids:
             choice["prompt_token_ids"] = list(reply.echo.token_ids)
         return choice
@@ -140,40 +171,44 @@ class CompletionWriter(Writer):
     def _logprobs(self, reply: GenerateReply) -> Json:
         offsets = []
         for token in reply.logprobs:
-            offsets.append(max(0, self._characters[reply.index]))
-            self._characters[reply.index] += _characters(token.chosen.token)
+            offsets.append(max(0, self._text_offsets[reply.index]))
+            self._text_offsets[reply.index] += _count_characters(token.chosen.token)
         return {
-            "tokens": [_spelling(token.chosen) for token in reply.logprobs],
-            "token_logprobs": [_value(token.chosen) for token in reply.logprobs],
+            "tokens": [_token_text(token.chosen) for token in reply.logprobs],
+            "token_logprobs": [_finite_logprob(token.chosen) for token in reply.logprobs],
             "top_logprobs": [
-                {_spelling(entry): _value(entry) for entry in [*token.top, token.chosen]}
+                {_token_text(entry): _finite_logprob(entry) for entry in [*token.top, token.chosen]}
                 for token in reply.logprobs
             ],
             "text_offset": offsets,
         }
 
 
-def _characters(token: bytes) -> int:
-    return sum(byte & 0xC0 != 0x80 for byte in token)  # all but continuation bytes start one
+def _count_characters(token: bytes) -> int:
+    """Counts the characters that start in a token, which is every UTF-8 byte but 10xxxxxx."""
+    return sum(1 for byte in token if byte >> 6 != 0b10)
 
 
 def _tool_call(call: ToolCall, streamed: bool) -> Json:
     entry: Json = {"index": call.index} if streamed else {}
+    # Only the first piece of a call has its id and name.
     if not call.id:
         return entry | {"function": {"arguments": call.arguments}}
     function = {"name": call.name, "arguments": call.arguments}
     return entry | {"id": call.id, "type": "function", "function": function}
 
 
-def _spelling(entry: Logprob) -> str:
+def _token_text(entry: Logprob) -> str:
     try:
-        return entry.token.decode() or f"token_id:{entry.token_id}"  # vocabularies are padded
-    except UnicodeDecodeError:  # part of a character; escaping keeps such tokens distinct
+        # Vocabularies are padded, so some ids have no bytes.
+        return entry.token.decode() or f"token_id:{entry.token_id}"
+    except UnicodeDecodeError:
+        # The token is part of a character. Escaping its bytes keeps such tokens distinct.
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in entry.token)
 
 
-def _value(entry: Logprob) -> float:
-    return max(entry.logprob, _LEAST_LOGPROB)
+def _finite_logprob(entry: Logprob) -> float:
+    return max(entry.logprob, _MIN_LOGPROB)
 
 
 def _usage(reply: GenerateReply) -> Json:

@@ -1,23 +1,26 @@
-"""The request bodies. Types are checked here; the router checks ranges, for gRPC clients too."""
+"""The request bodies. Types are checked here; the router checks ranges, for gRPC clients too.
 
-import codecs
+The OpenAPI document publishes the name, docstring and fields of every body that a route takes.
+"""
+
 import json
-from typing import Annotated, Any, Literal, Self
+from abc import abstractmethod
+from typing import Annotated, Any, Literal
 
 import pydantic
 from pydantic import Field, StrictInt, StrictStr
 
-from splitserve.errors import describe_invalid
+from splitserve.gateway.bodies import MAX_BODY_BYTES
 from splitserve.gateway.errors import ApiError
 from splitserve.v1.router_pb2 import GenerateRequest
 
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 TokenId = Annotated[StrictInt, Field(ge=0, lt=2**31)]
 
-MAX_BODY_BYTES = 32 << 20
 MAX_PROMPTS = 512
 
-# Features that would change the answer, with the values that ask for nothing.
+# These features would change the answer, so they are refused and not ignored. Each is listed with
+# the values that ask for nothing, which are accepted.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "functions": ([],),
     "function_call": ("none",),
@@ -50,7 +53,7 @@ class Body(pydantic.BaseModel):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, fields: Any) -> Any:
+    def _drop_nulls_and_refuse_unsupported(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
         fields = {name: value for name, value in fields.items() if value is not None}
@@ -58,15 +61,6 @@ class Body(pydantic.BaseModel):
             if fields[name] not in _UNSUPPORTED[name]:
                 raise ValueError(f"{name} is not supported")
         return fields
-
-    @classmethod
-    def parse(cls, body: bytes) -> Self:
-        try:
-            return cls.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
-        except pydantic.ValidationError as error:
-            problems = error.errors()
-            param = str(problems[0]["loc"][0]) if problems[0]["loc"] else None
-            raise ApiError(400, f"{describe_invalid(problems)}.", param) from None
 
 
 class StreamOptions(Body):
@@ -82,14 +76,17 @@ class ResponseFormat(Body):
     json_schema: JsonSchema | None = None
 
     def as_schema(self) -> str:
-        if self.type != "json_schema":
-            return '{"type": "object"}' if self.type == "json_object" else ""
+        """The JSON Schema that the answer must fit, or "" if it is free."""
+        if self.type == "text":
+            return ""
+        if self.type == "json_object":
+            return '{"type": "object"}'
         if self.json_schema is None:
             raise ApiError(400, "response_format lacks its json_schema.", "response_format")
-        return to_text(self.json_schema.value)
+        return to_json_text(self.json_schema.value)
 
 
-def to_text(value: dict[str, Any]) -> str:
+def to_json_text(value: dict[str, Any]) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
@@ -125,49 +122,66 @@ class GenerationBody(Body):
 
     @pydantic.field_validator("stop", mode="before")
     @classmethod
-    def _one_or_many(cls, stop: Any) -> Any:
-        return ([stop] if stop else []) if isinstance(stop, str) else stop
+    def _stop_as_list(cls, stop: Any) -> Any:
+        if not isinstance(stop, str):
+            return stop
+        return [stop] if stop else []
 
+    @abstractmethod
     def to_grpc(self) -> list[GenerateRequest]:
-        """One request for each prompt."""
-        shared = GenerationBody.model_fields.keys() & GenerateRequest.DESCRIPTOR.fields_by_name
-        request = GenerateRequest(**{name: getattr(self, name) for name in shared})
+        """Makes one request for each prompt."""
+
+    def _shared_settings(self) -> GenerateRequest:
+        """Makes a request that has everything in this class, and no prompt."""
+        names = GenerationBody.model_fields.keys() & GenerateRequest.DESCRIPTOR.fields_by_name
+        request = GenerateRequest(**{name: getattr(self, name) for name in names})
         if self.max_completion_tokens is not None:
             request.max_tokens = self.max_completion_tokens
         request.json_schema = self.response_format.as_schema() if self.response_format else ""
-        return [request]
+        return request
 
 
 class CompletionBody(GenerationBody):
     prompt: StrictStr | list[TokenId] | list[StrictStr] | list[list[TokenId]]
-    max_tokens: Int32 | None = 16  # as in OpenAI's API
+    # This is the default of OpenAI's API.
+    max_tokens: Int32 | None = 16
     logprobs: Int32 | None = None
     echo: bool = False
 
     @pydantic.field_validator("prompt", mode="wrap")
     @classmethod
-    def _explained(cls, prompt: Any, check: pydantic.ValidatorFunctionWrapHandler) -> Any:
+    def _explain_prompt_forms(
+        cls, prompt: Any, check: pydantic.ValidatorFunctionWrapHandler
+    ) -> Any:
         try:
             return check(prompt)
         except pydantic.ValidationError:
             raise ValueError("should be a string, token ids, or a list of either") from None
 
     def to_grpc(self) -> list[GenerateRequest]:
-        given: Any = self.prompt
-        is_list = isinstance(given, list) and given and not isinstance(given[0], int)
-        prompts, (shared,) = given if is_list else [given], super().to_grpc()
+        prompts = self._prompts()
+        settings = self._shared_settings()
         if len(prompts) > 1 and len(prompts) * (self.n or 1) > MAX_PROMPTS:
             raise ApiError(400, f"The prompts times n must be at most {MAX_PROMPTS}.", "prompt")
-        if len(prompts) * shared.ByteSize() > MAX_BODY_BYTES:
+        if len(prompts) * settings.ByteSize() > MAX_BODY_BYTES:
             raise ApiError(400, "The settings are too large to repeat for each prompt.", "prompt")
         requests = []
         for prompt in prompts:
             if prompt == []:
                 raise ApiError(400, "The prompt is empty.", "prompt")
-            own = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
-            requests.append(GenerateRequest(**own, logprobs=self.logprobs, echo=self.echo))
-            requests[-1].MergeFrom(shared)
+            request = GenerateRequest(logprobs=self.logprobs, echo=self.echo)
+            if isinstance(prompt, str):
+                request.prompt = prompt
+            else:
+                request.prompt_token_ids.extend(prompt)
+            request.MergeFrom(settings)
+            requests.append(request)
         return requests
+
+    def _prompts(self) -> list[str | list[int]]:
+        given: Any = self.prompt
+        is_one_prompt = isinstance(given, str) or not given or isinstance(given[0], int)
+        return [given] if is_one_prompt else list(given)
 
 
 class DetokenizeBody(Body):

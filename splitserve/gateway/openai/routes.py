@@ -1,0 +1,87 @@
+"""OpenAI's routes, and the two tokenizer routes that vLLM adds to them.
+
+FastAPI publishes a route's name and docstring in the OpenAPI document.
+"""
+
+import time
+from collections.abc import Mapping
+
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse, Response
+
+from splitserve.gateway.bodies import parse_body, takes_body
+from splitserve.gateway.dialect import Dialect
+from splitserve.gateway.openai.chat_requests import ChatBody, TokenizeBody
+from splitserve.gateway.openai.errors import error_body
+from splitserve.gateway.openai.replies import ChatWriter, CompletionWriter, Writer
+from splitserve.gateway.openai.requests import CompletionBody, DetokenizeBody, GenerationBody
+from splitserve.gateway.streaming import GenerationResponse
+from splitserve.gateway.upstream import Routers
+from splitserve.v1.router_pb2 import DetokenizeRequest, StatusRequest
+
+_CHAT_PATH = "/v1/chat/completions"
+_COMPLETIONS_PATH = "/v1/completions"
+_MODELS_PATH = "/v1/models"
+_TOKENIZE_PATH = "/tokenize"
+_DETOKENIZE_PATH = "/detokenize"
+
+
+def _add_routes(app: FastAPI, routers: Routers) -> None:
+    started_at = int(time.time())
+
+    async def generate(
+        request: Request, body_type: type[GenerationBody], writer_type: type[Writer]
+    ) -> Response:
+        body = await parse_body(request, body_type)
+        body.request_id = body.request_id or request.headers.get("x-request-id", "")
+        return GenerationResponse(routers, body.to_grpc(), writer_type(body), body.stream)
+
+    @app.post(_CHAT_PATH, openapi_extra=takes_body(ChatBody))
+    async def chat(request: Request) -> Response:
+        return await generate(request, ChatBody, ChatWriter)
+
+    @app.post(_COMPLETIONS_PATH, openapi_extra=takes_body(CompletionBody))
+    async def complete(request: Request) -> Response:
+        return await generate(request, CompletionBody, CompletionWriter)
+
+    @app.post(_TOKENIZE_PATH, openapi_extra=takes_body(TokenizeBody))
+    async def tokenize(request: Request) -> Response:
+        body = await parse_body(request, TokenizeBody)
+        reply = await routers.ask("Tokenize", body.to_grpc())
+        tokens = list(reply.token_ids)
+        return JSONResponse(
+            {"tokens": tokens, "count": len(tokens), "max_model_len": reply.max_model_len}
+        )
+
+    @app.post(_DETOKENIZE_PATH, openapi_extra=takes_body(DetokenizeBody))
+    async def detokenize(request: Request) -> Response:
+        body = await parse_body(request, DetokenizeBody)
+        router_request = DetokenizeRequest(token_ids=body.tokens, model=body.model)
+        reply = await routers.ask("Detokenize", router_request)
+        return JSONResponse({"prompt": reply.text})
+
+    @app.get(_MODELS_PATH)
+    async def models() -> Response:
+        model = (await routers.ask("Status", StatusRequest())).model
+        entry = {
+            "id": model.name,
+            "object": "model",
+            "created": started_at,
+            "owned_by": "splitserve",
+            "max_model_len": model.max_model_len,
+        }
+        return JSONResponse({"object": "list", "data": [entry] if model.name else []})
+
+
+def _read_authorization(headers: Mapping[bytes, bytes]) -> bytes | None:
+    return headers.get(b"authorization")
+
+
+OPENAI = Dialect(
+    add_routes=_add_routes,
+    path_prefixes=(_CHAT_PATH, _COMPLETIONS_PATH, _MODELS_PATH, _TOKENIZE_PATH, _DETOKENIZE_PATH),
+    generation_paths=(_CHAT_PATH, _COMPLETIONS_PATH),
+    bodies=(ChatBody, CompletionBody, TokenizeBody, DetokenizeBody),
+    read_authorization=_read_authorization,
+    error_body=error_body,
+)

@@ -1,0 +1,68 @@
+"""Runs a request's prompts side by side, as if their answers were those of one prompt."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from splitserve.gateway.upstream import Routers
+from splitserve.v1.router_pb2 import Echo, GenerateReply, GenerateRequest, Usage
+
+_ReplyQueue = asyncio.Queue[GenerateReply | Exception]
+
+
+def generate_all(
+    routers: Routers, requests: list[GenerateRequest]
+) -> AsyncGenerator[GenerateReply]:
+    """Only the very last reply has a usage, which is the sum. The first failure ends them all."""
+    if len(requests) == 1 and not requests[0].echo:
+        return routers.generate(requests[0])
+    return _merge(routers, requests)
+
+
+async def _merge(
+    routers: Routers, requests: list[GenerateRequest]
+) -> AsyncGenerator[GenerateReply]:
+    queue: _ReplyQueue = asyncio.Queue(maxsize=1)
+    tasks = [
+        asyncio.create_task(_generate_into(queue, routers, request, prompt_index))
+        for prompt_index, request in enumerate(requests)
+    ]
+    total = Usage()
+    unfinished = len(requests)
+    try:
+        while unfinished:
+            reply = await queue.get()
+            if isinstance(reply, Exception):
+                raise reply
+            if reply.HasField("usage"):
+                for field, count in reply.usage.ListFields():
+                    setattr(total, field.name, getattr(total, field.name) + count)
+                unfinished -= 1
+                reply.ClearField("usage")
+            if not unfinished:
+                reply.usage.CopyFrom(total)
+            yield reply
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def _generate_into(
+    queue: _ReplyQueue, routers: Routers, request: GenerateRequest, prompt_index: int
+) -> None:
+    first_answer_index = prompt_index * (request.n or 1)
+    echo = Echo()
+    begun_answers = set()
+    try:
+        async with aclosing(routers.generate(request)) as replies:
+            async for reply in replies:
+                # The router sends the echo once, but each answer starts with it.
+                if reply.HasField("echo"):
+                    echo.CopyFrom(reply.echo)
+                elif request.echo and reply.index not in begun_answers:
+                    reply.echo.CopyFrom(echo)
+                begun_answers.add(reply.index)
+                reply.index += first_answer_index
+                await queue.put(reply)
+    except Exception as error:
+        await queue.put(error)
