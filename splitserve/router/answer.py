@@ -12,9 +12,10 @@ from splitserve.v1.common_pb2 import (
     FINISH_REASON_LENGTH,
     FINISH_REASON_STOP,
     FINISH_REASON_TOOL_CALLS,
+    FinishReason,
 )
 from splitserve.v1.decode_pb2 import DecodeReply, Scores
-from splitserve.v1.router_pb2 import Echo, GenerateReply, Logprob, TokenLogprobs
+from splitserve.v1.router_pb2 import Echo, GenerateReply, Logprob, Resume, TokenLogprobs
 
 
 class Answer:
@@ -29,45 +30,40 @@ class Answer:
         )
         self._parser = AnswerParser(job.thinking, job.tools)
         self._stops = StopStrings(job.stops)
-        self._calls = 0
-        self._is_in_the_gap = job.thinking == "open"  # between the reasoning and the answer
+        self._tool_calls = 0
+        # Whitespace between the reasoning and the text must not count as a stop string.
+        self._awaits_text_after_reasoning = job.thinking == "open"
+        # This is true only of an answer that had finished before its request was resumed.
         self.is_finished = False
-        if earlier := job.resume.answers.get(index):
-            # The same tokens leave the same text held back, so the caller sees no gap or repeat.
-            self.is_finished = earlier.is_finished
-            replayed = self.take(DecodeReply(tokens=earlier.token_ids))
-            if replayed.finish_reason and not earlier.is_finished:
-                raise InvalidRequestError("A resumed answer already contains a stop string.")
+        earlier = job.resume.answers.get(index)
+        if earlier is not None:
+            self._replay(earlier)
 
-    def take(self, news: DecodeReply) -> GenerateReply:
-        """Tokens after the one that completes a stop string are dropped."""
+    def take(self, decoded: DecodeReply) -> GenerateReply:
+        """Makes the reply to decode's next tokens. Those after a stop string are dropped."""
         reply = GenerateReply(index=self.index)
         if self._job.wants_no_tokens:
             reply.finish_reason = FINISH_REASON_LENGTH
             return reply
-        for i, token in enumerate(news.tokens):
+        last_position = len(decoded.tokens) - 1
+        for position, token in enumerate(decoded.tokens):
             self.tokens.append(token)
             reply.token_ids.append(token)
-            if news.scores:
-                reply.logprobs.append(self._logprobs(token, news.scores[i]))
-            is_final = i == len(news.tokens) - 1 and news.finish_reason
-            if not (is_final and news.finish_reason == FINISH_REASON_STOP):
-                was_reasoning = self._parser.part is Part.REASONING
-                self._add(reply, self._parser.push(self._detokenizer.push(token)))
-                self.reasoning_tokens += was_reasoning and self._parser.part is Part.REASONING
-            if is_final:
-                self._add(
-                    reply, [*self._parser.push(self._detokenizer.rest()), *self._parser.rest()]
-                )
-                reply.finish_reason = reply.finish_reason or news.finish_reason
+            if decoded.scores:
+                reply.logprobs.append(self._logprobs(token, decoded.scores[position]))
+            if position == last_position and decoded.finish_reason:
+                self._add_last_token(reply, token, decoded.finish_reason)
+            else:
+                self._add_token(reply, token)
             if reply.finish_reason:
                 reply.text += self._stops.rest()
                 break
-        if self._calls and reply.finish_reason == FINISH_REASON_STOP:
+        if self._tool_calls and reply.finish_reason == FINISH_REASON_STOP:
             reply.finish_reason = FINISH_REASON_TOOL_CALLS
         return reply
 
     def echo(self, scores: Iterable[Scores]) -> Echo:
+        """Describes the prompt. `scores` has one entry for each of its tokens but the first."""
         job = self._job
         text = job.prompt_text or self._tokenizer.decode(job.prompt, skip_special_tokens=False)
         echo = Echo(text=text, token_ids=job.prompt)
@@ -76,36 +72,66 @@ class Answer:
             echo.logprobs.extend(map(self._logprobs, job.prompt[1:], scores))
         return echo
 
-    def _add(self, reply: GenerateReply, pieces: Iterable[Piece]) -> None:
+    def _replay(self, earlier: Resume.Answer) -> None:
+        """The same tokens leave the same text held back, so the caller sees no gap or repeat."""
+        self.is_finished = earlier.is_finished
+        replayed = self.take(DecodeReply(tokens=earlier.token_ids))
+        if replayed.finish_reason and not earlier.is_finished:
+            raise InvalidRequestError("A resumed answer already contains a stop string.")
+
+    def _add_token(self, reply: GenerateReply, token: int) -> None:
+        was_reasoning = self._parser.part is Part.REASONING
+        self._add_pieces(reply, self._parser.push(self._detokenizer.push(token)))
+        if was_reasoning and self._parser.part is Part.REASONING:
+            self.reasoning_tokens += 1
+
+    def _add_last_token(
+        self, reply: GenerateReply, token: int, reason: "FinishReason.ValueType"
+    ) -> None:
+        # A stop token is no part of the text.
+        if reason != FINISH_REASON_STOP:
+            self._add_token(reply, token)
+        held_back = [*self._parser.push(self._detokenizer.rest()), *self._parser.rest()]
+        self._add_pieces(reply, held_back)
+        reply.finish_reason = reply.finish_reason or reason
+
+    def _add_pieces(self, reply: GenerateReply, pieces: Iterable[Piece]) -> None:
         for part, text in pieces:
             if reply.finish_reason:
                 return
             if part is Part.REASONING:
                 reply.reasoning += text
-                self._is_in_the_gap = True
+                self._awaits_text_after_reasoning = True
             elif part is Part.TEXT:
-                if self._is_in_the_gap:  # whose blank lines must not count as a stop string
-                    blank, text = text.removesuffix(text.lstrip()), text.lstrip()
-                    reply.text += blank
-                    self._is_in_the_gap = not text
-                reply.text += self._stops.push(
-                    text, len(self.tokens) > self._job.sampling.min_tokens
-                )
-                if self._stops.matched is not None:
-                    reply.finish_reason = FINISH_REASON_STOP
+                self._add_text(reply, text)
             elif part is Part.NAME:
-                reply.text += self._stops.rest()
-                self._stops = StopStrings(self._job.stops)
-                reply.tool_calls.add(
-                    index=self._calls, id=f"call_{secrets.token_hex(12)}", name=text
-                )
-                self._calls += 1
+                self._begin_tool_call(reply, name=text)
             elif part is Part.ARGUMENTS:
+                # The call may have begun in an earlier reply.
                 if not reply.tool_calls:
-                    reply.tool_calls.add(index=self._calls - 1)
+                    reply.tool_calls.add(index=self._tool_calls - 1)
                 reply.tool_calls[-1].arguments += text
             elif self._job.single_tool_call:
+                # The only other piece is the end of a tool call.
                 reply.finish_reason = FINISH_REASON_STOP
+
+    def _add_text(self, reply: GenerateReply, text: str) -> None:
+        if self._awaits_text_after_reasoning:
+            stripped = text.lstrip()
+            reply.text += text.removesuffix(stripped)
+            text = stripped
+            self._awaits_text_after_reasoning = not text
+        may_stop = len(self.tokens) > self._job.sampling.min_tokens
+        reply.text += self._stops.push(text, may_stop)
+        if self._stops.matched is not None:
+            reply.finish_reason = FINISH_REASON_STOP
+
+    def _begin_tool_call(self, reply: GenerateReply, name: str) -> None:
+        # A stop string cannot span a tool call, so the text that was held back is let go.
+        reply.text += self._stops.rest()
+        self._stops = StopStrings(self._job.stops)
+        reply.tool_calls.add(index=self._tool_calls, id=f"call_{secrets.token_hex(12)}", name=name)
+        self._tool_calls += 1
 
     def _logprobs(self, token: int, scores: Scores) -> TokenLogprobs:
         top = map(self._logprob, scores.top_tokens, scores.top_logprobs)

@@ -12,64 +12,87 @@ from splitserve.text.history import Message
 from splitserve.text.parser import THINK_END, Thinking
 from splitserve.text.tokenizer import Tokenizer
 from splitserve.text.tools import Tool, ToolFormat
+from splitserve.v1 import router_pb2
 from splitserve.v1.router_pb2 import ChatMessage, GenerateRequest
 
 _TOOL_NAME = re.compile(r"[\w.:-]{1,128}")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_CHOICES = ("", "auto", "none", "required")
+_TOOL_CHOICES = ("", "auto", "none", "required")
 
 
-class Toolbox(NamedTuple):
-    form: ToolFormat | None
+class RequestTools(NamedTuple):
+    # This is how the model writes a call. It is None if no tool is offered.
+    call_format: ToolFormat | None
     offered: list[Tool]
-    required: list[Tool]  # the answer must call one of these, if there are any
+    # The answer must call one of these, if there are any.
+    required: list[Tool]
 
 
 def parse_object(text: str, field: str) -> dict[str, Any]:
+    """Parses a JSON object of bounded size and depth. An empty text is an empty object."""
     check_range(f"The size of {field} in bytes", len(text.encode()), 0, MAX_SCHEMA_BYTES)
     try:
         value = json.loads(text or "{}")
-        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # refuses lone surrogates
+        # Encoding the value again refuses lone surrogates and NaN.
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except ValueError:
         value = None
     except RecursionError:
         raise InvalidRequestError(f"{field} is nested over {MAX_JSON_DEPTH} deep.") from None
     if not isinstance(value, dict):
         raise InvalidRequestError(f"{field} must be a JSON object.")
-    level: list[Any] = [value]
-    for _ in range(MAX_JSON_DEPTH):
-        inner = (item.values() if isinstance(item, dict) else item for item in level)
-        level = [item for items in inner for item in items if isinstance(item, dict | list)]
-    if level:
+    if _is_too_deep(value):
         raise InvalidRequestError(f"{field} is nested over {MAX_JSON_DEPTH} deep.")
     return value
 
 
-def read_tools(request: GenerateRequest, chat: ChatFormat) -> Toolbox:
-    if request.tool_choice not in _CHOICES:
+def _is_too_deep(value: dict[str, Any]) -> bool:
+    containers: list[Any] = [value]
+    for _ in range(MAX_JSON_DEPTH):
+        children: list[Any] = []
+        for container in containers:
+            children.extend(container.values() if isinstance(container, dict) else container)
+        containers = [child for child in children if isinstance(child, dict | list)]
+        if not containers:
+            return False
+    return True
+
+
+def read_tools(request: GenerateRequest, chat: ChatFormat) -> RequestTools:
+    if request.tool_choice not in _TOOL_CHOICES:
         raise InvalidRequestError("tool_choice must be auto, none or required.")
     check_range("The number of tools", len(request.tools), 0, MAX_TOOLS)
     size = sum(tool.ByteSize() for tool in request.tools)
     check_range("The size of the tools in bytes", size, 0, MAX_SCHEMA_BYTES)
-    tools = []
-    for given in request.tools if request.tool_choice != "none" else ():
-        if not _TOOL_NAME.fullmatch(given.name):
-            raise InvalidRequestError("A name in tools must be 1 to 128 letters, digits or _.:-")
-        parameters = parse_object(given.parameters_json, f"the parameters of {given.name}")
-        tools.append(Tool(given.name, given.description, parameters))
-    if tools and not (request.messages and chat.tools):
+    offered = [] if request.tool_choice == "none" else [_tool(tool) for tool in request.tools]
+    if offered and not (request.messages and chat.tools):
         raise InvalidRequestError(
             "tools need messages, and a chat template that writes calls in a form that splitserve "
             "knows: DeepSeek's, from V3 to V4, or Kimi-K2's. Send none, or start the server with "
             "--chat-template."
         )
-    named = request.required_tool
-    required = [tool for tool in tools if named in ("", tool.name)]
-    if not (named or request.tool_choice == "required"):
-        required = []
-    elif not required:
-        raise InvalidRequestError(f"tool_choice asks for {named[:128] or 'a tool'}, not in tools.")
-    return Toolbox(chat.tools if tools else None, tools, required)
+    call_format = chat.tools if offered else None
+    return RequestTools(call_format, offered, _required_tools(request, offered))
+
+
+def _tool(given: router_pb2.Tool) -> Tool:
+    if not _TOOL_NAME.fullmatch(given.name):
+        raise InvalidRequestError("A name in tools must be 1 to 128 letters, digits or _.:-")
+    parameters = parse_object(given.parameters_json, f"the parameters of {given.name}")
+    return Tool(given.name, given.description, parameters)
+
+
+def _required_tools(request: GenerateRequest, offered: list[Tool]) -> list[Tool]:
+    name = request.required_tool
+    if name:
+        required = [tool for tool in offered if tool.name == name]
+    elif request.tool_choice == "required":
+        required = offered
+    else:
+        return []
+    if not required:
+        raise InvalidRequestError(f"tool_choice asks for {name[:128] or 'a tool'}, not in tools.")
+    return required
 
 
 def render(request: GenerateRequest, chat: ChatFormat, tools: list[Tool]) -> Prompt:
@@ -81,29 +104,42 @@ def render(request: GenerateRequest, chat: ChatFormat, tools: list[Tool]) -> Pro
 
 
 def grammar_of(
-    request: GenerateRequest, tokenizer: Tokenizer, tools: Toolbox, thinking: Thinking
+    request: GenerateRequest, tokenizer: Tokenizer, tools: RequestTools, thinking: Thinking
 ) -> str:
-    """Empty if the answer is free. With a schema, a model that has tools may call them instead."""
+    """The grammar of structured output, or "" if the answer is free.
+
+    With a schema, a model that has tools may call them instead.
+    """
     grammar = Grammar(tokenizer)
     if request.json_schema and not tools.required:
         grammar.add_json(parse_object(request.json_schema, "response_format"), "response_format")
-    if tools.form and (tools.required or request.json_schema):
-        just_one = request.single_tool_call or bool(request.required_tool)
-        grammar.add_calls(tools.form, tools.required or tools.offered, just_one)
+    if tools.call_format and (tools.required or request.json_schema):
+        is_single_call = request.single_tool_call or bool(request.required_tool)
+        grammar.add_calls(tools.call_format, tools.required or tools.offered, is_single_call)
     source = grammar.source(follows_reasoning=thinking != "closed")
-    is_continued = request.continue_final_message and request.messages and thinking != "open"
-    if source and is_continued and request.messages[-1].content.rpartition(THINK_END)[2].strip():
+    if source and _continues_begun_answer(request, thinking):
         raise InvalidRequestError(
             "A schema or a required tool cannot apply to a continued answer that has begun."
         )
     return source
 
 
+def _continues_begun_answer(request: GenerateRequest, thinking: Thinking) -> bool:
+    if not (request.continue_final_message and request.messages) or thinking == "open":
+        return False
+    _, _, after_reasoning = request.messages[-1].content.rpartition(THINK_END)
+    return bool(after_reasoning.strip())
+
+
 def _message(given: ChatMessage) -> Message:
     """Templates test whether a key is there, so empty ones are left out."""
     calls = [
-        {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
-        for c in given.tool_calls
+        {
+            "id": call.id,
+            "type": "function",
+            "function": {"name": call.name, "arguments": call.arguments},
+        }
+        for call in given.tool_calls
     ]
     optional = {
         "name": given.name,
@@ -114,4 +150,5 @@ def _message(given: ChatMessage) -> Message:
     if given.role not in _ROLES:
         raise InvalidRequestError(f"A message's role must be one of {', '.join(_ROLES)}.")
     role = "system" if given.role == "developer" else given.role
-    return {"role": role, "content": given.content} | {k: v for k, v in optional.items() if v}
+    present = {key: value for key, value in optional.items() if value}
+    return {"role": role, "content": given.content} | present

@@ -9,47 +9,45 @@ from prometheus_client.registry import Collector
 from splitserve.v1.common_pb2 import BlockCounts, Trace, WorkerCounters
 from splitserve.v1.router_pb2 import StatusReply, Usage
 
-_SECONDS = [step * 10**power / 1000 for power in range(6) for step in (1, 2, 5)]
+# The buckets go 1, 2, 5, 10 and so on, from 1 ms to 500 s.
+_BUCKET_SECONDS = [step * 10**power / 1000 for power in range(6) for step in (1, 2, 5)]
 _OUTCOMES = ("finished", "rejected", "cancelled", "failed")
 _STAGES = ("queue", "prefill", "transfer", "decode")
-_TOKENS = {
-    "prompt_tokens": "Tokens of prompts.",
-    "cached_tokens": "Prompt tokens that no worker computed for their request.",
-    "generation_tokens": "Tokens of answers.",
-    "failovers": "Moves of an answer to another decode worker or router.",
-}
+_BLOCK_STATES = sorted(set(BlockCounts.DESCRIPTOR.fields_by_name) - {"total"})
 
 
 class Metrics(Collector):
-    def __init__(self, router: str, describe: Callable[[], StatusReply]) -> None:
-        self._router, self._describe = router, describe
-        self._registry = registry = CollectorRegistry()
+    """Each router has a registry of its own. What its status has is read from that on demand."""
 
-        def histogram(name: str, text: str, *labels: str) -> Histogram:
-            full = f"splitserve_{name}_seconds"
-            return Histogram(full, text, ["router", *labels], registry=registry, buckets=_SECONDS)
+    def __init__(self, router_name: str, read_status: Callable[[], StatusReply]) -> None:
+        self._router_name = router_name
+        self._read_status = read_status
+        self._registry = CollectorRegistry()
 
-        self.first_token = histogram("time_to_first_token", "From a request's arrival.").labels(
-            router
+        self.time_to_first_token = self._latency("time_to_first_token", "From a request's arrival.")
+        self.inter_token_latency = self._latency(
+            "inter_token_latency", "Between an answer's tokens."
         )
-        self.token_gap = histogram("inter_token_latency", "Between an answer's tokens.").labels(
-            router
+        self._request_latency = self._latency("e2e_request_latency", "Of finished requests.")
+        stages = self._histogram("stage", "Where finished requests spent their time.", "stage")
+        self._stages = {stage: stages.labels(router_name, stage) for stage in _STAGES}
+
+        self._prompt_tokens = self._counter("prompt_tokens", "Tokens of prompts.")
+        self._cached_tokens = self._counter(
+            "cached_tokens", "Prompt tokens that no worker computed for their request."
         )
-        self._latency = histogram("e2e_request_latency", "Of finished requests.").labels(router)
-        stages = histogram("stage", "Where finished requests spent their time.", "stage")
-        self._stages = {stage: stages.labels(router, stage) for stage in _STAGES}
-        self.prompt_tokens, self.cached_tokens, self.generated, self._failovers = (
-            Counter(f"splitserve_{name}", text, ["router"], registry=registry).labels(router)
-            for name, text in _TOKENS.items()
+        self.generation_tokens = self._counter("generation_tokens", "Tokens of answers.")
+        self._failovers = self._counter(
+            "failovers", "Moves of an answer to another decode worker or router."
         )
-        registry.register(self)
+        self._registry.register(self)
 
     def count_prompt(self, usage: Usage) -> None:
-        self.prompt_tokens.inc(usage.prompt_tokens)
-        self.cached_tokens.inc(usage.cached_tokens)
+        self._prompt_tokens.inc(usage.prompt_tokens)
+        self._cached_tokens.inc(usage.cached_tokens)
 
     def count_finished(self, trace: Trace, seconds: float) -> None:
-        self._latency.observe(seconds)
+        self._request_latency.observe(seconds)
         self._failovers.inc(trace.failovers)
         for stage, histogram in self._stages.items():
             if stage != "transfer" or trace.transferred_tokens:
@@ -59,25 +57,44 @@ class Metrics(Collector):
         return generate_latest(self._registry).decode()
 
     def collect(self) -> Iterator[Metric]:
-        status = self._describe()
+        status = self._read_status()
         outcomes = CounterMetricFamily(
             "splitserve_requests", "Requests that have ended.", labels=["router", "outcome"]
         )
         for outcome in _OUTCOMES:
-            outcomes.add_metric([self._router, outcome], getattr(status.requests, outcome))
+            outcomes.add_metric([self._router_name, outcome], getattr(status.requests, outcome))
         yield outcomes
-        for name, text, count in [
-            ("running", "Requests in progress.", status.requests.running),
-            ("queued", "Those of them with no token yet.", status.queued_requests),
-        ]:
-            gauge = GaugeMetricFamily(f"splitserve_requests_{name}", text, labels=["router"])
-            gauge.add_metric([self._router], count)
-            yield gauge
-        yield from _of_workers(status)
+        yield self._gauge("requests_running", "Requests in progress.", status.requests.running)
+        yield self._gauge(
+            "requests_queued", "Those of them with no token yet.", status.queued_requests
+        )
+        yield from _worker_metrics(status)
+
+    def _histogram(self, name: str, help_text: str, *labels: str) -> Histogram:
+        return Histogram(
+            f"splitserve_{name}_seconds",
+            help_text,
+            ["router", *labels],
+            registry=self._registry,
+            buckets=_BUCKET_SECONDS,
+        )
+
+    def _latency(self, name: str, help_text: str) -> Histogram:
+        return self._histogram(name, help_text).labels(self._router_name)
+
+    def _counter(self, name: str, help_text: str) -> Counter:
+        counter = Counter(f"splitserve_{name}", help_text, ["router"], registry=self._registry)
+        return counter.labels(self._router_name)
+
+    def _gauge(self, name: str, help_text: str, value: int) -> Metric:
+        gauge = GaugeMetricFamily(f"splitserve_{name}", help_text, labels=["router"])
+        gauge.add_metric([self._router_name], value)
+        return gauge
 
 
-def _of_workers(status: StatusReply) -> Iterator[Metric]:
-    prefix, labels = "splitserve_worker_", ["worker", "role"]
+def _worker_metrics(status: StatusReply) -> list[Metric]:
+    prefix = "splitserve_worker_"
+    labels = ["worker", "role"]
     ready = GaugeMetricFamily(f"{prefix}ready", "1 if it takes requests.", labels=labels)
     sequences = GaugeMetricFamily(f"{prefix}sequences", "By state.", labels=[*labels, "state"])
     blocks = GaugeMetricFamily(f"{prefix}kv_blocks", "By state.", labels=[*labels, "state"])
@@ -86,12 +103,12 @@ def _of_workers(status: StatusReply) -> Iterator[Metric]:
         for name in WorkerCounters.DESCRIPTOR.fields_by_name
     }
     for worker in status.workers:
-        own = [worker.id, worker.role]
-        ready.add_metric(own, worker.state == "ready")
+        label_values = [worker.id, worker.role]
+        ready.add_metric(label_values, 1 if worker.state == "ready" else 0)
         for state in ("running", "waiting"):
-            sequences.add_metric([*own, state], getattr(worker, state))
-        for state in sorted(set(BlockCounts.DESCRIPTOR.fields_by_name) - {"total"}):
-            blocks.add_metric([*own, state], getattr(worker.kv_blocks, state))
+            sequences.add_metric([*label_values, state], getattr(worker, state))
+        for state in _BLOCK_STATES:
+            blocks.add_metric([*label_values, state], getattr(worker.kv_blocks, state))
         for name, counter in counters.items():
-            counter.add_metric(own, getattr(worker.counters, name))
-    yield from (ready, sequences, blocks, *counters.values())
+            counter.add_metric(label_values, getattr(worker.counters, name))
+    return [ready, sequences, blocks, *counters.values()]

@@ -7,13 +7,19 @@ from typing import Self
 
 from splitserve.config import RoutingPolicyName
 from splitserve.router import policy
-from splitserve.router.policy import Candidate, Costs
-from splitserve.router.store import Booking, Member, Store
+from splitserve.router.policy import Candidate
+from splitserve.router.store import Booking, Member, Store, count_down
 from splitserve.v1.registry_pb2 import ROLE_DECODE, ROLE_PREFILL
+
+_ONE_REQUEST = Booking(requests=1)
+_REMEMBERED_BRANCH_POINTS = 4096
 
 
 class Placement:
-    """Its bookings last until the `with` block ends."""
+    """The replicas of one answer. Its load is booked on them for the length of a `with` block.
+
+    The prompt's blocks are booked too, which sends a burst with one new prefix to one worker.
+    """
 
     def __init__(
         self,
@@ -23,94 +29,110 @@ class Placement:
         hashes: Sequence[bytes] = (),
         uncached_tokens: int = 0,
     ) -> None:
-        self.decode, self.prefill = decode, prefill
+        self.decode = decode
+        self.prefill = prefill
         self._store = store
-        # Booking the blocks too sends a burst with one new prefix to one worker.
-        queued = Booking(queued_tokens=uncached_tokens)
-        self._for_prompt = [(prefill, queued, hashes) if prefill else (decode, queued, ())]
-        self._for_answer = decode, Booking(requests=1), hashes
+        self._hashes = hashes
+        self._prompt_member = prefill or decode
+        self._prompt_booking = Booking(queued_tokens=uncached_tokens)
+        # On decode, the blocks are booked with the answer and not with the prompt.
+        self._prompt_hashes = hashes if prefill else ()
+        self._is_prompt_booked = False
 
     def __enter__(self) -> Self:
-        for booking in (*self._for_prompt, self._for_answer):
-            self._store.book(*booking)
+        self._store.book(self._prompt_member, self._prompt_booking, self._prompt_hashes)
+        self._is_prompt_booked = True
+        self._store.book(self.decode, _ONE_REQUEST, self._hashes)
         return self
 
     def __exit__(self, *_: object) -> None:
         self.prompt_done()
-        self._store.unbook(*self._for_answer)
+        self._store.unbook(self.decode, _ONE_REQUEST, self._hashes)
 
     def prompt_done(self) -> None:
-        if self._for_prompt:
-            self._store.unbook(*self._for_prompt.pop())
+        """Gives back the prompt's share of the load, once the prompt has been computed."""
+        if self._is_prompt_booked:
+            self._is_prompt_booked = False
+            self._store.unbook(self._prompt_member, self._prompt_booking, self._prompt_hashes)
 
 
 class Placer:
     def __init__(self, store: Store, policy_name: RoutingPolicyName) -> None:
         self.store = store
-        self._policy = policy_name
+        self._policy_name = policy_name
         self._turns = count()
-        self._forks = _Forks()
+        self._branch_points = _BranchPoints()
 
     def place(
         self, hashes: Sequence[bytes], length: int, room: int, avoid: Collection[Member] = ()
     ) -> Placement | None:
-        """For `length` known tokens and `room` more. None if no decode worker can take them."""
+        """Places `length` known tokens and `room` more, or returns None if no decode worker can."""
         turn = next(self._turns)
 
-        def best(role: int, tokens: int, costs: Costs) -> tuple[Member | None, int]:
-            able = [
-                member
-                for member in self.store.members.values()
-                if member.info.role == role and member.info.max_model_len >= tokens
-                if member.is_ready and member not in avoid
-            ]
-            if not able:
-                return None, 0
-            candidates = [self._candidate(member, hashes, length) for member in able]
-            winner = policy.choose(self._policy, candidates, costs, turn)
-            return able[winner], candidates[winner].uncached_tokens
+        def choose(members: list[Member], costs_of: policy.CostFunction) -> tuple[Member, int]:
+            candidates = [self._candidate(member, hashes, length) for member in members]
+            winner = policy.choose(self._policy_name, candidates, costs_of, turn)
+            return members[winner], candidates[winner].uncached_tokens
 
-        prefill, to_prefill = best(ROLE_PREFILL, length - 1, policy.prefill_costs)
-        costs = policy.decode_costs if prefill else policy.lone_decode_costs
-        decode, to_fetch = best(ROLE_DECODE, length + room, costs)
-        if decode is None:
+        decode_members = self._eligible(ROLE_DECODE, length + room, avoid)
+        if not decode_members:
             return None
-        if cached := (prefill or decode).cached_blocks(hashes):
-            self._forks.note(hashes[cached - 1])
-        return Placement(self.store, decode, prefill, hashes, to_prefill if prefill else to_fetch)
+        # Prefill is not given the prompt's last token, which decode runs itself.
+        prefill_members = self._eligible(ROLE_PREFILL, length - 1, avoid)
+        if prefill_members:
+            prefill, uncached_tokens = choose(prefill_members, policy.prefill_costs)
+            decode, _ = choose(decode_members, policy.decode_costs)
+        else:
+            prefill = None
+            decode, uncached_tokens = choose(decode_members, policy.lone_decode_costs)
+        cached_blocks = (prefill or decode).cached_blocks(hashes)
+        if cached_blocks:
+            self._branch_points.note(hashes[cached_blocks - 1])
+        return Placement(self.store, decode, prefill, hashes, uncached_tokens)
+
+    def _eligible(self, role: int, tokens: int, avoid: Collection[Member]) -> list[Member]:
+        return [
+            member
+            for member in self.store.members.values()
+            if member.info.role == role
+            and member.info.max_model_len >= tokens
+            and member.is_ready
+            and member not in avoid
+        ]
 
     def _candidate(self, member: Member, hashes: Sequence[bytes], length: int) -> Candidate:
-        blocks, size, booked = member.load.kv_blocks, member.info.block_size, member.booked
+        cached_blocks = member.cached_blocks(hashes)
         sharers = 0
-        if cached := member.cached_blocks(hashes):
-            last = hashes[cached - 1]
-            sharers = max(member.expected_blocks.get(last, 0), self._forks.counts.get(last, 0))
+        if cached_blocks:
+            last_hash = hashes[cached_blocks - 1]
+            in_progress = member.expected_hashes.get(last_hash, 0)
+            sharers = max(in_progress, self._branch_points.counts.get(last_hash, 0))
+        block_size = member.info.block_size
+        blocks = member.load.kv_blocks
+        booked = member.booked
         return Candidate(
-            length,
-            length - cached * size,
-            booked.queued_tokens,
-            booked.requests,
-            sharers,
-            (blocks.free + blocks.cached) * size,
+            prompt_tokens=length,
+            uncached_tokens=length - cached_blocks * block_size,
+            queued_tokens=booked.queued_tokens,
+            requests=booked.requests,
+            sharers=sharers,
+            free_tokens=(blocks.free + blocks.cached) * block_size,
         )
 
 
-class _Forks:
-    """The blocks after which recent prompts left the cache.
+class _BranchPoints:
+    """Counts recent prompts by the last block that they found in a cache.
 
-    A conversation leaves at a new block each turn, and a system prompt at the same one each time.
+    A conversation branches off at a new block each turn, and a system prompt at the same one each
+    time, so a high count marks a prefix that many requests share.
     """
-
-    REMEMBERED = 4096
 
     def __init__(self) -> None:
         self.counts: Counter[bytes] = Counter()
-        self._order: deque[bytes] = deque()
+        self._recent: deque[bytes] = deque()
 
-    def note(self, block: bytes) -> None:
-        self.counts[block] += 1
-        self._order.append(block)
-        if len(self._order) > self.REMEMBERED:
-            oldest = self._order.popleft()
-            if others := self.counts.pop(oldest) - 1:
-                self.counts[oldest] = others
+    def note(self, block_hash: bytes) -> None:
+        self.counts[block_hash] += 1
+        self._recent.append(block_hash)
+        if len(self._recent) > _REMEMBERED_BRANCH_POINTS:
+            count_down(self.counts, [self._recent.popleft()])

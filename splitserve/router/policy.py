@@ -1,4 +1,4 @@
-"""Chooses among workers. Pure functions of what the router knows."""
+"""The routing policies, which choose among workers. They are pure functions of what is known."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -6,58 +6,71 @@ from typing import NamedTuple
 from splitserve.config import RoutingPolicyName
 
 # A miss costs more than its own time: it also fills a second cache with the same prefix, which
-# evicts what later requests need. Those that share the prefix divide that cost among them.
-LONE_MISS_WEIGHT = 32
-# On decode a miss costs only a transfer, so a whole prompt is worth no more than a few streams.
-STREAMS_PER_MISSED_PROMPT = 4
-# A stream slows its neighbours about as much as computing this many prompt tokens delays one.
-TOKENS_PER_STREAM = 256
-# Waiting for blocks to come free is worse than joining any likely number of streams.
-STREAMS_PER_FULL_CACHE = 64
+# evicts what later requests need. The requests that share the prefix divide that cost among them.
+UNSHARED_MISS_WEIGHT = 32
+# On decode a miss costs only a transfer, so a whole prompt is worth no more than a few sequences.
+SEQUENCES_PER_MISSED_PROMPT = 4
+# A decoding sequence slows its neighbours about as much as this many prompt tokens delay one.
+TOKENS_PER_SEQUENCE = 256
+# Waiting for blocks to come free is worse than joining any likely number of sequences.
+SEQUENCES_PER_FULL_CACHE = 64
 
 
 class Candidate(NamedTuple):
+    """One replica, as it would be for one request."""
+
     prompt_tokens: int
     uncached_tokens: int
+    # These two are the load that routers have booked on the replica.
     queued_tokens: int
     requests: int
-    sharers: int  # requests, recent or in progress, that use just this cached prefix
-    free_tokens: int  # room in the cache, counting blocks that can be evicted
+    # This counts the requests, recent or in progress, that use exactly this cached prefix.
+    sharers: int
+    # This is the room in the replica's cache, counting blocks that can be evicted.
+    free_tokens: int
 
 
-Costs = Callable[[Sequence[Candidate]], list[float]]
+CostFunction = Callable[[Sequence[Candidate]], list[float]]
 
 
 def prefill_costs(candidates: Sequence[Candidate]) -> list[float]:
-    """In tokens. A conversation stays with its cache, and a popular prefix spreads out."""
-    _, sharers = min((c.uncached_tokens, c.sharers) for c in candidates)
-    weight = max(1, LONE_MISS_WEIGHT / (1 + sharers))
-    return [weight * c.uncached_tokens + c.queued_tokens for c in candidates]
-
-
-def decode_costs(candidates: Sequence[Candidate]) -> list[float]:
-    """In streams."""
+    """Costs in tokens. A conversation stays with its cache, and a popular prefix spreads out."""
+    best_cached = min(
+        candidates, key=lambda candidate: (candidate.uncached_tokens, candidate.sharers)
+    )
+    miss_weight = max(1, UNSHARED_MISS_WEIGHT / (1 + best_cached.sharers))
     return [
-        c.requests
-        + STREAMS_PER_MISSED_PROMPT * c.uncached_tokens / c.prompt_tokens
-        + STREAMS_PER_FULL_CACHE * (c.free_tokens < c.uncached_tokens)
-        for c in candidates
+        miss_weight * candidate.uncached_tokens + candidate.queued_tokens
+        for candidate in candidates
     ]
 
 
+def decode_costs(candidates: Sequence[Candidate]) -> list[float]:
+    """Costs in decoding sequences."""
+    return [_decode_cost(candidate) for candidate in candidates]
+
+
+def _decode_cost(candidate: Candidate) -> float:
+    miss_cost = SEQUENCES_PER_MISSED_PROMPT * candidate.uncached_tokens / candidate.prompt_tokens
+    cost = candidate.requests + miss_cost
+    if candidate.free_tokens < candidate.uncached_tokens:
+        cost += SEQUENCES_PER_FULL_CACHE
+    return cost
+
+
 def lone_decode_costs(candidates: Sequence[Candidate]) -> list[float]:
-    """For when there is no prefill worker, and decode does both jobs."""
+    """Costs in tokens, for when there is no prefill worker and decode does both jobs."""
     both = zip(prefill_costs(candidates), decode_costs(candidates), strict=True)
-    return [tokens + TOKENS_PER_STREAM * streams for tokens, streams in both]
+    return [tokens + TOKENS_PER_SEQUENCE * sequences for tokens, sequences in both]
 
 
 def choose(
-    policy: RoutingPolicyName, candidates: Sequence[Candidate], costs: Costs, turn: int
+    policy: RoutingPolicyName, candidates: Sequence[Candidate], costs_of: CostFunction, turn: int
 ) -> int:
-    """The index of the winner. Equals take turns, so that new prefixes spread out."""
+    """Returns the index of the winner. Equals take turns, so that new prefixes spread out."""
     if policy == "round-robin":
         return turn % len(candidates)
-    values = costs(candidates)
-    least = min(values)
-    cheapest = [index for index, value in enumerate(values) if value == least]
+    costs = costs_of(candidates)
+    lowest = min(costs)
+    cheapest = [index for index, cost in enumerate(costs) if cost == lowest]
     return cheapest[turn % len(cheapest)]

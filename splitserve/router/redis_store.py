@@ -1,15 +1,16 @@
 """Shares a router's memory with other routers through Redis, in the background.
 
-Under the prefix `splitserve:v1:NAMESPACE:`, and all with an expiry:
+These keys are under the prefix `splitserve:v1:NAMESPACE:`, and all have an expiry:
 
   members, routers   sets of the names below
-  member:NAME        a replica's description, the router that publishes it, and its index's epoch
+  member:NAME        a replica's description, its owner, and its index's epoch
   index:NAME         a list of block reports: a snapshot, then changes numbered by their place
   router:NAME        the load that one router has booked on each replica
   hits               prompt and hit tokens
 
-Whatever is missing or out of step is written or read again from a snapshot, so Redis can be
-stopped or emptied at any moment.
+A replica's owner is the one router that publishes it. Each sync first writes what this router owns
+and has booked, and then reads the rest. Whatever is missing or out of step is written or read
+again from a snapshot, so Redis can be stopped or emptied at any moment.
 """
 
 import asyncio
@@ -20,7 +21,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 import redis.asyncio as redis
 from google.protobuf.message import DecodeError
@@ -28,6 +29,7 @@ from redis.exceptions import RedisError
 
 from splitserve.config import Timeouts
 from splitserve.errors import UserError
+from splitserve.router.redis_batch import Batch, Result
 from splitserve.router.store import Booking, Member, MemoryStore, ReplicaId
 from splitserve.v1.registry_pb2 import JoinRequest, ReplicaInfo, ReplicaLoad
 
@@ -35,12 +37,18 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
-_HITS_MS = 30 * 24 * 3600 * 1000
-_LEAST_COMPACTED_BYTES = 1 << 16
+# An owner renews a member's keys this many times within their expiry.
+_RENEWALS_PER_EXPIRY = 4
+# A failed sync is followed by a pause of this many intervals.
+_INTERVALS_AFTER_FAILURE = 5
+_HITS_EXPIRY_MS = 30 * 24 * 3600 * 1000
+# An index is replaced by a snapshot when its changes outweigh both its last snapshot and this.
+_MIN_CHANGE_BYTES = 1 << 16
 
-# Appends a report if this router still owns the member and the list is as long as it believes.
-# Position 0 starts a new epoch with a snapshot.
-_PUBLISH = """
+# This script appends a report if this router still owns the member and the list is as long as the
+# router believes. Position 0 starts a new epoch with a snapshot. The script returns the list's new
+# length, or 0 if it refused.
+_PUBLISH_SCRIPT = """
 local member, index, members = KEYS[1], KEYS[2], KEYS[3]
 local name, router, epoch, position, info, report, lease = unpack(ARGV)
 local owner = redis.call('HGET', member, 'owner')
@@ -60,14 +68,32 @@ return redis.call('LLEN', index)
 
 
 @dataclass
-class _Log:
+class _IndexCursor:
     """How far this router has written, or read, one member's index."""
 
     epoch: bytes = b""
-    position: int = 0  # 0 calls for a snapshot
+    # This counts the reports so far. At 0, the next must be a snapshot.
+    position: int = 0
+    # The fields below are only for writing. This says of each changed hash whether it is stored.
     unsent: dict[bytes, bool] = field(default_factory=dict)
-    bytes_left: int = 0  # until the changes outweigh a new snapshot
+    bytes_until_snapshot: int = 0
     renewed_at: float = 0
+
+
+class _MemberRecord(NamedTuple):
+    """The fields of `member:NAME`. All are None if it has expired."""
+
+    owner: bytes
+    epoch: bytes
+    # This is fetched only for a replica that this router does not know yet.
+    info: bytes = b""
+
+
+class _Directory(NamedTuple):
+    """The names in `members` and `routers`. The keys that they stand for may have expired."""
+
+    members: list[str]
+    routers: list[str]
 
 
 def _name(replica: ReplicaId) -> str:
@@ -77,53 +103,66 @@ def _name(replica: ReplicaId) -> str:
 class RedisStore(MemoryStore):
     def __init__(self, url: str, namespace: str, timeouts: Timeouts) -> None:
         super().__init__()
-        self._timeouts = timeouts
-        self._expiry_ms = round(1000 * timeouts.redis_expiry)
+        # Each sync calls this for every replica that is in Redis and is not a member here.
         self.on_remote_member: Callable[[ReplicaInfo], None] = lambda info: None
         try:
             self._redis = redis.Redis.from_url(url)
         except ValueError as error:
             raise UserError(f"--redis is not a URL such as redis://host:6379: {error}") from None
+        self._timeouts = timeouts
+        self._expiry_ms = round(1000 * timeouts.redis_expiry)
         self._prefix = f"splitserve:v{FORMAT_VERSION}:{namespace}:"
-        self._id = secrets.token_hex(8)
-        self._logs: dict[Member, _Log] = {}
-        self._owners: dict[str, bytes] = {}  # as last read
+        self._router_id = secrets.token_hex(8)
+        self._cursors: dict[Member, _IndexCursor] = {}
+        # This has the owner of each member's name, as last read.
+        self._owners: dict[str, bytes] = {}
+        # This router owned these names, and has yet to delete their keys.
         self._departed: set[str] = set()
-        self._unsent_hits = [0, 0]
+        self._unsent_prompt_tokens = 0
+        self._unsent_hit_tokens = 0
 
     def join(self, member: Member) -> None:
-        if old := self.members.get(member.id):
-            del self._logs[old]
+        replaced = self.members.get(member.id)
+        if replaced:
+            del self._cursors[replaced]
         super().join(member)
-        self._logs[member] = _Log()
+        self._cursors[member] = _IndexCursor()
 
     def leave(self, member: Member) -> None:
         super().leave(member)
-        if self._logs.pop(member, None) and self._owners.get(_name(member.id)) == self._id.encode():
-            self._departed.add(_name(member.id))
+        was_member = self._cursors.pop(member, None) is not None
+        name = _name(member.id)
+        if was_member and self._owners.get(name) == self._router_id.encode():
+            self._departed.add(name)
 
     def report(
         self, member: Member, load: ReplicaLoad, stored: Iterable[bytes], evicted: Iterable[bytes]
     ) -> None:
-        stored, evicted = list(stored), list(evicted)
+        stored = list(stored)
+        evicted = list(evicted)
         super().report(member, load, stored, evicted)
-        if (log := self._logs.get(member)) and log.position:
-            log.unsent |= dict.fromkeys(stored, True) | dict.fromkeys(evicted, False)
+        cursor = self._cursors.get(member)
+        if cursor and cursor.position:
+            cursor.unsent.update(dict.fromkeys(stored, True))
+            cursor.unsent.update(dict.fromkeys(evicted, False))
 
     def count_hits(self, prompt_tokens: int, hit_tokens: int) -> None:
         super().count_hits(prompt_tokens, hit_tokens)
-        self._unsent_hits[0] += prompt_tokens
-        self._unsent_hits[1] += hit_tokens
+        self._unsent_prompt_tokens += prompt_tokens
+        self._unsent_hit_tokens += hit_tokens
 
     def is_vouched_for(self, member: Member) -> bool:
         return member.is_direct or _name(member.id) in self._owners
 
     async def run(self) -> None:
+        """Syncs until it is cancelled, whatever happens to Redis."""
+        interval = self._timeouts.redis_sync_interval
         was_reachable = True
         while True:
             try:
                 async with asyncio.timeout(self._timeouts.redis_sync):
-                    if not was_reachable:  # before making snapshots that nobody would get
+                    # A ping comes first, so as not to make snapshots that nobody would get.
+                    if not was_reachable:
                         await self._redis.ping()
                     await self.sync()
             except (RedisError, OSError, ValueError, TypeError, DecodeError) as error:
@@ -131,120 +170,176 @@ class RedisStore(MemoryStore):
                     reason = str(error) or "it is too slow"
                     log.warning("Redis is not usable (%s). Routing goes on from memory.", reason)
                 was_reachable = False
-                self._forget_the_shared_state()
-                await asyncio.sleep(5 * self._timeouts.redis_sync_interval)
+                self._forget_shared_state()
+                await asyncio.sleep(_INTERVALS_AFTER_FAILURE * interval)
             else:
                 if not was_reachable:
                     log.info("Redis is usable again.")
                 was_reachable = True
-                await asyncio.sleep(self._timeouts.redis_sync_interval)
+                await asyncio.sleep(interval)
 
     async def sync(self) -> None:
-        await self._read(*await self._write())
+        directory = await self._write()
+        await self._read(directory)
 
     async def close(self) -> None:
         with contextlib.suppress(RedisError, OSError):
             await self._redis.aclose()
 
-    def _forget_the_shared_state(self) -> None:
-        for member in self._logs:
+    def _key(self, *parts: str) -> str:
+        return self._prefix + ":".join(parts)
+
+    def _forget_shared_state(self) -> None:
+        for member in self._cursors:
             member.booked_elsewhere = Booking()
-            if member.is_direct:  # a report may have been lost, and none should pile up
-                self._logs[member] = _Log()
-
-    async def _write(self) -> tuple[list[str], list[str]]:
-        """Returns the names of all members and routers."""
-        key = self._prefix
-        batch: Any = self._redis.pipeline(transaction=False)  # typed as if it could not chain
-        published = [
-            log for member, log in self._logs.items() if self._queue_report(batch, member, log)
-        ]
-        departed, self._departed = self._departed, set()
-        for name in departed:
-            batch.delete(f"{key}member:{name}", f"{key}index:{name}")
-        booked = {_name(m.id): m.booked_here for m in self.members.values() if any(m.booked_here)}
-        batch.set(f"{key}router:{self._id}", json.dumps(booked), px=self._expiry_ms)
-        batch.sadd(f"{key}routers", self._id).pexpire(f"{key}routers", self._expiry_ms)
-        sent = list(self._unsent_hits)
-        batch.hincrby(f"{key}hits", "prompt_tokens", sent[0])
-        batch.hincrby(f"{key}hits", "hit_tokens", sent[1]).pexpire(f"{key}hits", _HITS_MS)
-        batch.smembers(f"{key}members").smembers(f"{key}routers")
-        *results, prompt_tokens, hit_tokens, _, members, routers = await batch.execute()
-
-        for log, length in zip(published, results, strict=False):
-            log.position = length
-        self._unsent_hits = [now - then for now, then in zip(self._unsent_hits, sent, strict=True)]
-        self.prompt_tokens = prompt_tokens + self._unsent_hits[0]
-        self.hit_tokens = hit_tokens + self._unsent_hits[1]
-        return [name.decode() for name in members], [name.decode() for name in routers]
-
-    def _queue_report(self, batch: Any, member: Member, log: _Log) -> bool:
-        name, now = _name(member.id), time.monotonic()
-        if not member.is_direct or self._owners.get(name) not in (None, self._id.encode()):
+            # A report may have been lost, and changes should not pile up during an outage.
             if member.is_direct:
-                log.position, log.unsent = 0, {}
-            return False
-        if (
-            log.position
-            and not log.unsent
-            and now - log.renewed_at < self._timeouts.redis_expiry / 4
-        ):
-            return False
-        position, info = log.position if log.bytes_left > 0 else 0, b""
-        if position:
-            report = JoinRequest(
-                stored=[block for block, is_stored in log.unsent.items() if is_stored],
-                evicted=[block for block, is_stored in log.unsent.items() if not is_stored],
-            ).SerializeToString()
-            log.bytes_left -= len(report)
-        else:
-            report = JoinRequest(stored=member.blocks).SerializeToString()
-            log.epoch, info = secrets.token_hex(8).encode(), member.info.SerializeToString()
-            log.bytes_left = max(len(report), _LEAST_COMPACTED_BYTES)
-        # From here on, changes are kept for the next report.
-        log.position, log.unsent, log.renewed_at = position or 1, {}, now
-        keys = [f"{self._prefix}{kind}" for kind in (f"member:{name}", f"index:{name}", "members")]
-        batch.eval(
-            _PUBLISH, 3, *keys, name, self._id, log.epoch, position, info, report, self._expiry_ms
+                self._cursors[member] = _IndexCursor()
+
+    async def _write(self) -> _Directory:
+        batch = Batch(self._redis, is_transaction=False)
+        index_lengths = self._publish_members(batch)
+        self._delete_departed(batch)
+        self._publish_bookings(batch)
+        sent_prompt_tokens = self._unsent_prompt_tokens
+        sent_hit_tokens = self._unsent_hit_tokens
+        hits_key = self._key("hits")
+        prompt_tokens = batch.add("HINCRBY", hits_key, "prompt_tokens", sent_prompt_tokens)
+        hit_tokens = batch.add("HINCRBY", hits_key, "hit_tokens", sent_hit_tokens)
+        batch.add("PEXPIRE", hits_key, _HITS_EXPIRY_MS)
+        member_names = batch.add("SMEMBERS", self._key("members"))
+        router_names = batch.add("SMEMBERS", self._key("routers"))
+        await batch.execute()
+
+        for cursor, length in index_lengths:
+            cursor.position = length.value
+        # More hits may have been counted while the batch was under way.
+        self._unsent_prompt_tokens -= sent_prompt_tokens
+        self._unsent_hit_tokens -= sent_hit_tokens
+        self.prompt_tokens = prompt_tokens.value + self._unsent_prompt_tokens
+        self.hit_tokens = hit_tokens.value + self._unsent_hit_tokens
+        return _Directory(
+            members=[name.decode() for name in member_names.value],
+            routers=[name.decode() for name in router_names.value],
         )
-        return True
 
-    async def _read(self, names: list[str], routers: list[str]) -> None:
-        key, batch = self._prefix, self._redis.pipeline(transaction=True)
+    def _publish_members(self, batch: Batch) -> list[tuple[_IndexCursor, Result]]:
+        """Returns the cursor of each index that is written to, with that index's new length."""
+        index_lengths = []
+        renewal_interval = self._timeouts.redis_expiry / _RENEWALS_PER_EXPIRY
+        for member, cursor in self._cursors.items():
+            if not member.is_direct:
+                continue
+            owner = self._owners.get(_name(member.id))
+            if owner not in (None, self._router_id.encode()):
+                # If this router ever takes the member over, it starts with a snapshot.
+                cursor.position = 0
+                cursor.unsent = {}
+                continue
+            is_renewal_due = time.monotonic() - cursor.renewed_at >= renewal_interval
+            if not cursor.position or cursor.unsent or is_renewal_due:
+                index_lengths.append((cursor, self._publish_report(batch, member, cursor)))
+        return index_lengths
+
+    def _publish_report(self, batch: Batch, member: Member, cursor: _IndexCursor) -> Result:
+        if cursor.position and cursor.bytes_until_snapshot > 0:
+            position = cursor.position
+            info = b""
+            report = _serialize_changes(cursor.unsent)
+            cursor.bytes_until_snapshot -= len(report)
+        else:
+            position = 0
+            info = member.info.SerializeToString()
+            report = JoinRequest(stored=member.cached_hashes).SerializeToString()
+            cursor.epoch = secrets.token_hex(8).encode()
+            cursor.bytes_until_snapshot = max(len(report), _MIN_CHANGE_BYTES)
+            # From here on, changes are kept for the next report.
+            cursor.position = 1
+        cursor.unsent = {}
+        cursor.renewed_at = time.monotonic()
+        name = _name(member.id)
+        keys = [self._key("member", name), self._key("index", name), self._key("members")]
+        arguments = (name, self._router_id, cursor.epoch, position, info, report, self._expiry_ms)
+        return batch.add("EVAL", _PUBLISH_SCRIPT, len(keys), *keys, *arguments)
+
+    def _delete_departed(self, batch: Batch) -> None:
+        for name in self._departed:
+            batch.add("DEL", self._key("member", name), self._key("index", name))
+        self._departed.clear()
+
+    def _publish_bookings(self, batch: Batch) -> None:
+        bookings = {
+            _name(member.id): member.booked_here
+            for member in self.members.values()
+            if member.booked_here != Booking()
+        }
+        router_key = self._key("router", self._router_id)
+        batch.add("SET", router_key, json.dumps(bookings), "PX", self._expiry_ms)
+        batch.add("SADD", self._key("routers"), self._router_id)
+        batch.add("PEXPIRE", self._key("routers"), self._expiry_ms)
+
+    async def _read(self, directory: _Directory) -> None:
         known = {_name(member.id): member for member in self.members.values()}
-        followed = {n: known[n] for n in names if n in known and not known[n].is_direct}
-        for name in names:
-            batch.hmget(f"{key}member:{name}", ["owner", "epoch", *["info"] * (name not in known)])
-        for name, member in followed.items():
-            batch.lrange(f"{key}index:{name}", self._logs[member].position, -1)
-        for router in routers:
-            batch.get(f"{key}router:{router}")
-        results = iter(await batch.execute())
+        # In a transaction, an epoch and the reports that are read with it belong together.
+        batch = Batch(self._redis, is_transaction=True)
+        member_fields = {}
+        new_reports = {}
+        for name in directory.members:
+            fields = ["owner", "epoch"] if name in known else ["owner", "epoch", "info"]
+            member_fields[name] = batch.add("HMGET", self._key("member", name), *fields)
+            if name in known and not known[name].is_direct:
+                position = self._cursors[known[name]].position
+                new_reports[name] = batch.add("LRANGE", self._key("index", name), position, -1)
+        booking_texts = {
+            router: batch.add("GET", self._key("router", router)) for router in directory.routers
+        }
+        await batch.execute()
 
-        records = {name: record for name in names if (record := next(results))[0]}
-        self._owners = {name: record[0] for name, record in records.items()}
-        for name, member in followed.items():
-            reports = next(results)
-            if name in records and member in self._logs:
-                self._follow(member, records[name][1], reports)
-        bookings = {router: json.loads(data) for router in routers if (data := next(results))}
-        others = [booked for router, booked in bookings.items() if router != self._id]
-        for name, member in known.items():
-            rows = [booked[name] for booked in others if name in booked]
-            member.booked_elsewhere = Booking(*map(sum, zip(*rows, strict=True)))
+        listed = {name: _MemberRecord(*fields.value) for name, fields in member_fields.items()}
+        records = {name: record for name, record in listed.items() if record.owner}
+        self._owners = {name: record.owner for name, record in records.items()}
+        for name, reports in new_reports.items():
+            # The member may have left while the batch was under way.
+            if name in records and known[name] in self._cursors:
+                self._follow_index(known[name], records[name].epoch, reports.value)
+        bookings = {
+            router: json.loads(text.value) for router, text in booking_texts.items() if text.value
+        }
+        self._note_bookings_elsewhere(known, bookings)
         for name in records.keys() - known.keys():
-            self.on_remote_member(ReplicaInfo.FromString(records[name][2]))
-        for kind, listed, alive in [("members", names, records), ("routers", routers, bookings)]:
-            if expired := set(listed) - alive.keys():
-                await self._redis.srem(f"{key}{kind}", *expired)
+            self.on_remote_member(ReplicaInfo.FromString(records[name].info))
+        await self._unlist("members", set(directory.members) - records.keys())
+        await self._unlist("routers", set(directory.routers) - bookings.keys())
 
-    def _follow(self, member: Member, epoch: bytes, reports: Sequence[bytes]) -> None:
-        log = self._logs[member]
-        if log.position and epoch != log.epoch:
-            log.position = 0  # the old blocks serve until the next round brings the snapshot
+    def _follow_index(self, member: Member, epoch: bytes, reports: Sequence[bytes]) -> None:
+        cursor = self._cursors[member]
+        if cursor.position and epoch != cursor.epoch:
+            # The old hashes serve until the next sync brings the new epoch's snapshot.
+            cursor.position = 0
             return
-        if not log.position:
-            member.blocks.clear()
+        if not cursor.position:
+            member.cached_hashes.clear()
         for report in map(JoinRequest.FromString, reports):
             super().report(member, member.load, report.stored, report.evicted)
-        log.epoch, log.position = epoch, log.position + len(reports)
+        cursor.epoch = epoch
+        cursor.position += len(reports)
+
+    def _note_bookings_elsewhere(
+        self, members: dict[str, Member], bookings_by_router: dict[str, dict[str, list[int]]]
+    ) -> None:
+        for name, member in members.items():
+            total = Booking()
+            for router, bookings in bookings_by_router.items():
+                if router != self._router_id and name in bookings:
+                    total = total.plus(Booking(*bookings[name]))
+            member.booked_elsewhere = total
+
+    async def _unlist(self, set_name: str, expired_names: set[str]) -> None:
+        if expired_names:
+            await self._redis.srem(self._key(set_name), *expired_names)
+
+
+def _serialize_changes(changes: dict[bytes, bool]) -> bytes:
+    stored = [block_hash for block_hash, is_stored in changes.items() if is_stored]
+    evicted = [block_hash for block_hash, is_stored in changes.items() if not is_stored]
+    return JoinRequest(stored=stored, evicted=evicted).SerializeToString()

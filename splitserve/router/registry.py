@@ -1,4 +1,8 @@
-"""The Registry service: takes workers' reports."""
+"""The Registry service, which takes workers' reports.
+
+A replica opens one Join call, and is a member for as long as that lasts. Its first report describes
+it and lists its cached blocks, and each later one has its load and what has changed in its cache.
+"""
 
 import logging
 from collections.abc import AsyncIterator
@@ -27,10 +31,12 @@ class Registry(RegistryServicer):
         context: grpc.aio.ServicerContext[JoinRequest, JoinReply],
     ) -> None:
         first = await anext(request_iterator, JoinRequest())
-        member = Member(deepcopy(first.info), deepcopy(first.load), blocks=set(first.stored))
+        # The first report has a tokenizer and a snapshot. Its small parts are copied, so that the
+        # rest can be freed.
+        member = Member(deepcopy(first.info), deepcopy(first.load), cached_hashes=set(first.stored))
         try:
             await self._membership.admit(member, first.text)
-            del first  # with its tokenizer and its snapshot
+            del first
             await send(context, JoinReply())
             async for report in request_iterator:
                 self._store.report(member, report.load, report.stored, report.evicted)

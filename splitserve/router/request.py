@@ -7,9 +7,9 @@ from typing import Any
 
 from splitserve.errors import InvalidRequestError
 from splitserve.kvcache.blocks import BlockHashes
-from splitserve.router.chat import Toolbox, grammar_of, read_tools, render
+from splitserve.router.chat import RequestTools, grammar_of, read_tools, render
 from splitserve.rpc.validation import MAX_LOGPROBS, check_range, check_sampling, check_token_ids
-from splitserve.text.chat import ChatFormat, Prompt
+from splitserve.text.chat import ChatFormat
 from splitserve.text.parser import Thinking
 from splitserve.text.tokenizer import Tokenizer
 from splitserve.text.tools import Tool, ToolFormat
@@ -23,36 +23,47 @@ MAX_STOP_LENGTH = 1024
 
 @dataclass(frozen=True)
 class Model:
+    """What a router knows of the served model. It learns all this from a worker."""
+
     name: str
     tokenizer: Tokenizer
     chat: ChatFormat
     vocab_size: int
     block_size: int
+    # These are the sampling defaults of the model's generation_config.json.
     defaults: Mapping[str, float]
     hash_lookahead: int = 0
 
 
 @dataclass(frozen=True)
 class Job:
+    """A request that has been checked and tokenized, with every default filled in."""
+
     id: str
     model: Model
     prompt: list[int]
-    hashes: list[bytes]  # of the blocks that a cache could supply
+    # These are the hashes of the prompt's blocks that a cache could supply.
+    hashes: list[bytes]
     cache_salt: str
     answers: int
     sampling: Sampling
-    least_room: int  # below sampling.max_tokens if the caller left the length to the server
+    # A worker must have room for this many more tokens. It is below `sampling.max_tokens` if the
+    # caller left the length to the server.
+    min_room: int
     stops: list[str]
     skip_special_tokens: bool
     resume: Resume
     thinking: Thinking
     tools: ToolFormat | None
     single_tool_call: bool
-    markers: frozenset[int]  # the tokens that the parser looks for
+    # The parser looks for these tokens, so they are decoded even if they are special.
+    markers: frozenset[int]
     guidance: Guidance | None
     echoes: bool
-    prompt_text: str  # if that is how it came
-    wants_no_tokens: bool  # only the echo
+    # This is empty unless the prompt came as text.
+    prompt_text: str
+    # A request with `max_tokens` of 0 wants only the echo.
+    wants_no_tokens: bool
 
     @property
     def is_resumed(self) -> bool:
@@ -60,7 +71,7 @@ class Job:
 
 
 def prepare(request: GenerateRequest, model: Model, max_model_len: int) -> Job:
-    answers = _given(request, "n", 1)
+    answers = _field_or(request, "n", 1)
     check_range("n", answers, 1, MAX_ANSWERS)
     check_range("The number of stop strings", len(request.stop), 0, MAX_STOPS)
     for stop in request.stop:
@@ -73,37 +84,41 @@ def prepare(request: GenerateRequest, model: Model, max_model_len: int) -> Job:
     guidance = _guidance(request, model, tools, thinking)
     markers = map(model.tokenizer.id_of, model.chat.markers if request.messages else ())
     _check_resume(request.resume, answers, max_tokens, model)
-    hashes = BlockHashes(model.block_size, request.cache_salt, model.hash_lookahead)
+    has_grammar = bool(guidance and guidance.grammar)
     return Job(
         id=request.request_id,
         model=model,
         prompt=prompt,
-        hashes=hashes.of(prompt)[: (len(prompt) - 1) // model.block_size],
+        hashes=_cacheable_hashes(prompt, request.cache_salt, model),
         cache_salt=request.cache_salt,
         answers=answers,
-        sampling=_sampling(
-            request, model, max_tokens, must_end=bool(guidance and guidance.grammar)
-        ),
-        least_room=max(1, _given(request, "max_tokens", request.min_tokens)),
+        sampling=_sampling(request, model, max_tokens, has_grammar),
+        min_room=max(1, _field_or(request, "max_tokens", request.min_tokens)),
         stops=list(request.stop),
-        skip_special_tokens=_given(request, "skip_special_tokens", True),
+        skip_special_tokens=_field_or(request, "skip_special_tokens", True),
         resume=request.resume,
         thinking=thinking,
-        tools=tools.form,
+        tools=tools.call_format,
         single_tool_call=request.single_tool_call,
         markers=frozenset(token for token in markers if token is not None),
         guidance=guidance,
         echoes=request.echo and not request.resume.answers,
         prompt_text=request.prompt,
-        wants_no_tokens=_given(request, "max_tokens", 1) == 0,
+        wants_no_tokens=_field_or(request, "max_tokens", 1) == 0,
     )
 
 
+def _cacheable_hashes(prompt: list[int], cache_salt: str, model: Model) -> list[bytes]:
+    """The last token is always computed, so no cache can supply its block."""
+    hashes = BlockHashes(model.block_size, cache_salt, model.hash_lookahead).of(prompt)
+    return hashes[: (len(prompt) - 1) // model.block_size]
+
+
 def _guidance(
-    request: GenerateRequest, model: Model, tools: Toolbox, thinking: Thinking
+    request: GenerateRequest, model: Model, tools: RequestTools, thinking: Thinking
 ) -> Guidance | None:
     check_range("thinking_token_budget", request.thinking_token_budget, 0, 2**31)
-    budget = None if thinking == "closed" else _given(request, "thinking_token_budget", None)
+    budget = None if thinking == "closed" else _field_or(request, "thinking_token_budget", None)
     grammar = grammar_of(request, model.tokenizer, tools, thinking)
     if grammar and request.min_tokens:
         raise InvalidRequestError("min_tokens cannot be combined with a schema or a required tool.")
@@ -115,30 +130,36 @@ def _guidance(
 def _check_resume(resume: Resume, answers: int, max_tokens: int, model: Model) -> None:
     for index, answer in resume.answers.items():
         check_range("An index in resume", index, 0, answers - 1)
-        most = max_tokens - (not answer.is_finished)
+        # An answer that goes on needs room for at least one more token.
+        most = max_tokens if answer.is_finished else max_tokens - 1
         check_range("The number of a resumed answer's tokens", len(answer.token_ids), 0, most)
         check_token_ids(answer.token_ids, model.vocab_size, "resume")
-    if sum(answer.is_finished for answer in resume.answers.values()) == answers:
+    finished = [answer for answer in resume.answers.values() if answer.is_finished]
+    if len(finished) == answers:
         raise InvalidRequestError("Every answer in resume is finished already.")
 
 
-def _given(request: GenerateRequest, field: Any, default: Any) -> Any:
+def _field_or(request: GenerateRequest, field: Any, default: Any) -> Any:
     return getattr(request, field) if request.HasField(field) else default
 
 
 def make_prompt(
     request: GenerateRequest, model: Model, tools: list[Tool], max_model_len: int
 ) -> tuple[list[int], Thinking]:
-    if request.HasField("prompt") + bool(request.messages) + bool(request.prompt_token_ids) != 1:
+    forms = [request.HasField("prompt"), bool(request.messages), bool(request.prompt_token_ids)]
+    if forms.count(True) != 1:
         raise InvalidRequestError("Give exactly one of prompt, messages and prompt_token_ids.")
-    text, thinking = (
-        render(request, model.chat, tools) if request.messages else Prompt(request.prompt, "closed")
-    )
-    if len(text) > max_model_len * model.tokenizer.longest_token:  # too long to try
+    if request.messages:
+        text, thinking = render(request, model.chat, tools)
+    else:
+        text = request.prompt
+        thinking = "closed"
+    # A text that could not fit even if every token were the longest is not worth tokenizing.
+    if len(text) > max_model_len * model.tokenizer.longest_token:
         raise _too_long(max_model_len, f"the prompt has {len(text)} characters")
     # A template writes its own special tokens.
-    adds = _given(request, "add_special_tokens", not request.messages)
-    tokens = list(request.prompt_token_ids) or model.tokenizer.encode(text, adds)
+    adds_special_tokens = _field_or(request, "add_special_tokens", not request.messages)
+    tokens = list(request.prompt_token_ids) or model.tokenizer.encode(text, adds_special_tokens)
     check_token_ids(tokens, model.vocab_size, "the prompt")
     return tokens, thinking
 
@@ -147,8 +168,8 @@ def _max_tokens(request: GenerateRequest, model: Model, length: int, max_model_l
     room = max_model_len - length
     if room < 1:
         raise _too_long(max_model_len, f"the prompt alone has {length}")
-    usual = max(request.min_tokens, int(model.defaults.get("max_tokens", room)))
-    wanted: int = _given(request, "max_tokens", min(room, usual))
+    default = max(request.min_tokens, int(model.defaults.get("max_tokens", room)))
+    wanted: int = _field_or(request, "max_tokens", min(room, default))
     if wanted > room:
         raise _too_long(max_model_len, f"the prompt has {length} and max_tokens is {wanted}")
     check_range("max_tokens", wanted, 0 if request.echo else 1, room)
@@ -163,29 +184,33 @@ def _too_long(max_model_len: int, finding: str) -> InvalidRequestError:
     )
 
 
-def _sampling(request: GenerateRequest, model: Model, max_tokens: int, must_end: bool) -> Sampling:
-    def usual(field: str, default: float) -> Any:
-        return _given(request, field, model.defaults.get(field, default))
+def _sampling(
+    request: GenerateRequest, model: Model, max_tokens: int, has_grammar: bool
+) -> Sampling:
+    def field_or_model_default(field: str, default: float) -> Any:
+        return _field_or(request, field, model.defaults.get(field, default))
 
     check_range("min_tokens", request.min_tokens, 0, max_tokens)
     check_range("top_k", request.top_k, -1, 2**31)
     check_range("logprobs", request.logprobs, 0, MAX_LOGPROBS)
-    ends = must_end or not request.ignore_eos  # after a grammar, nothing else is allowed
-    eos = [token for token in model.tokenizer.eos_tokens if token < model.vocab_size and ends]
+    eos_tokens = []
+    # Nothing else is allowed after a grammar's end, so the answer must then be able to stop.
+    if has_grammar or not request.ignore_eos:
+        eos_tokens = [token for token in model.tokenizer.eos_tokens if token < model.vocab_size]
     sampling = Sampling(
         max_tokens=max_tokens,
         min_tokens=request.min_tokens,
-        stop_tokens=[*request.stop_token_ids, *eos],
-        seed=_given(request, "seed", secrets.randbits(64)) % 2**64,
-        temperature=usual("temperature", 1.0),
-        top_k=max(0, int(usual("top_k", 0))),
-        top_p=usual("top_p", 1.0),
-        min_p=usual("min_p", 0.0),
+        stop_tokens=[*request.stop_token_ids, *eos_tokens],
+        seed=_field_or(request, "seed", secrets.randbits(64)) % 2**64,
+        temperature=field_or_model_default("temperature", 1.0),
+        top_k=max(0, int(field_or_model_default("top_k", 0))),
+        top_p=field_or_model_default("top_p", 1.0),
+        min_p=field_or_model_default("min_p", 0.0),
         presence_penalty=request.presence_penalty,
         frequency_penalty=request.frequency_penalty,
-        repetition_penalty=usual("repetition_penalty", 1.0),
+        repetition_penalty=field_or_model_default("repetition_penalty", 1.0),
         logit_bias=request.logit_bias,
-        logprobs=_given(request, "logprobs", None),
+        logprobs=_field_or(request, "logprobs", None),
     )
     check_sampling(sampling, model.vocab_size)
     return sampling

@@ -25,7 +25,14 @@ from splitserve.router.metrics import Metrics
 from splitserve.router.placement import Placer
 from splitserve.router.request import Job, Model, make_prompt, prepare
 from splitserve.router.status import describe_workers, sum_expert_load
-from splitserve.rpc.calls import RETRIES_KEY, VERDICT_KEY, CallError, TurnedAwayError
+from splitserve.rpc.calls import (
+    RETRIES_KEY,
+    VERDICT_ELSEWHERE,
+    VERDICT_FINAL,
+    VERDICT_KEY,
+    CallError,
+    TurnedAwayError,
+)
 from splitserve.rpc.channels import ChannelPool
 from splitserve.rpc.idle_timeout import idle_timeout
 from splitserve.rpc.messages import to_json
@@ -40,19 +47,28 @@ from splitserve.v1.worker_pb2_grpc import WorkerStub
 
 log = logging.getLogger(__name__)
 
-_PREPARE_INLINE_BYTES = 2048  # below this, a thread costs more than the tokenizing
-_MOST_TOKENIZED = 1 << 20  # clients count tokens to learn that a prompt is too long
-_Code = grpc.StatusCode
-_REJECTIONS = (_Code.INVALID_ARGUMENT, _Code.NOT_FOUND, _Code.RESOURCE_EXHAUSTED)
+# Below this size, a thread costs more than the tokenizing.
+_PREPARE_INLINE_BYTES = 2048
+# Tokenize goes far beyond the context, because clients use it to learn that a prompt is too long.
+_MAX_TOKENIZED = 1 << 20
+_MAX_REQUEST_ID_CHARACTERS = 200
+# A status message travels in trailing metadata, whose size is limited.
+_MAX_ERROR_CHARACTERS = 1000
+_DRAIN_CALL_SECONDS = 5
+_REJECTIONS = (
+    grpc.StatusCode.INVALID_ARGUMENT,
+    grpc.StatusCode.NOT_FOUND,
+    grpc.StatusCode.RESOURCE_EXHAUSTED,
+)
 
 Context = grpc.aio.ServicerContext[Any, Any]
 Reply = TypeVar("Reply")
 
 
 @dataclass(eq=False)
-class _Call:
+class _OpenRequest:
     request: GenerateRequest
-    began: float
+    arrived_at: float
     generation: Generation | None = None
 
 
@@ -65,36 +81,40 @@ class RouterService(RouterServicer):
         config: RouterConfig,
         name: str,
     ) -> None:
+        # The keys are the fields of RequestCounts.
         self.counts: Counter[str] = Counter()
         self._membership = membership
         self._placer = placer
         self._store = placer.store
         self._channels = channels
-        self._limits = config.routing
+        self._routing = config.routing
         self._timeouts = config.timeouts
-        self._queued: set[_Call] = set()  # those that have no token yet
+        # These requests have no token yet.
+        self._queued: set[_OpenRequest] = set()
         self._metrics = Metrics(name, self._status)
 
     async def Generate(self, request: GenerateRequest, context: Context) -> None:  # type: ignore[override]
-        request.request_id = request.request_id[:200] or secrets.token_hex(8)
-        call, failure = _Call(request, time.monotonic()), None
+        request.request_id = request.request_id[:_MAX_REQUEST_ID_CHARACTERS] or secrets.token_hex(8)
+        open_request = _OpenRequest(request, arrived_at=time.monotonic())
+        failure = None
         self.counts.update(["received", "running"])
         try:
-            await self._generate(call, context)
+            await self._generate(open_request, context)
         except CallerGoneError:
             pass
         except Exception as error:
-            failure = self._explain(error)
+            failure = self._as_call_error(error)
         finally:
-            self._queued.discard(call)
-            is_turned_away = isinstance(failure, TurnedAwayError)
-            if is_turned_away and RETRIES_KEY in dict(context.invocation_metadata() or ()):
-                self.counts.subtract(["received", "running"])  # its outcome comes elsewhere
+            self._queued.discard(open_request)
+            if isinstance(failure, TurnedAwayError) and _caller_retries(context):
+                # The request gets its outcome from another router, or from the caller.
+                self.counts.subtract(["received", "running"])
             else:
-                self._account(call, failure, time.monotonic() - call.began)
+                self._record_outcome(open_request, failure)
         if failure:
-            verdict = VERDICT_KEY, "elsewhere" if is_turned_away else "final"
-            await context.abort(failure.code, str(failure)[:1000], (verdict,))
+            verdict = VERDICT_ELSEWHERE if isinstance(failure, TurnedAwayError) else VERDICT_FINAL
+            message = str(failure)[:_MAX_ERROR_CHARACTERS]
+            await context.abort(failure.code, message, ((VERDICT_KEY, verdict),))
 
     async def Status(self, request: StatusRequest, context: Context) -> StatusReply:
         return self._status()
@@ -107,17 +127,17 @@ class RouterService(RouterServicer):
     async def Tokenize(
         self, request: GenerateRequest, context: Context
     ) -> router_pb2.TokenizeReply:
-        def tokenize(model: Model, limit: int) -> router_pb2.TokenizeReply:
+        def tokenize(model: Model, max_model_len: int) -> router_pb2.TokenizeReply:
             tools = read_tools(request, model.chat).offered
-            tokens, _ = make_prompt(request, model, tools, _MOST_TOKENIZED)
-            return router_pb2.TokenizeReply(token_ids=tokens, max_model_len=limit)
+            tokens, _ = make_prompt(request, model, tools, _MAX_TOKENIZED)
+            return router_pb2.TokenizeReply(token_ids=tokens, max_model_len=max_model_len)
 
         return await self._with_model(request.model, tokenize, context)
 
     async def Detokenize(
         self, request: router_pb2.DetokenizeRequest, context: Context
     ) -> router_pb2.DetokenizeReply:
-        def detokenize(model: Model, limit: int) -> router_pb2.DetokenizeReply:
+        def detokenize(model: Model, max_model_len: int) -> router_pb2.DetokenizeReply:
             check_token_ids(request.token_ids, model.vocab_size, "tokens")
             text = model.tokenizer.decode(list(request.token_ids), skip_special_tokens=False)
             return router_pb2.DetokenizeReply(text=text)
@@ -127,14 +147,17 @@ class RouterService(RouterServicer):
     async def _with_model(
         self, name: str, work: Callable[[Model, int], Reply], context: Context
     ) -> Reply:
+        """Runs `work` on a thread, with the model of that name and its longest sequence."""
         try:
-            return await asyncio.to_thread(work, *self._model(name))
+            model = self._model(name)
+            return await asyncio.to_thread(work, model, self._membership.max_model_len)
         except Exception as error:
-            failure = self._explain(error)
-        await context.abort(failure.code, str(failure)[:1000])
+            failure = self._as_call_error(error)
+        await context.abort(failure.code, str(failure)[:_MAX_ERROR_CHARACTERS])
 
     def _status(self) -> StatusReply:
-        store, model = self._store, self._membership.model
+        store = self._store
+        model = self._membership.model
         reply = StatusReply(
             workers=describe_workers(store.members.values()),
             queued_requests=len(self._queued),
@@ -144,7 +167,8 @@ class RouterService(RouterServicer):
             ),
         )
         if model:
-            reply.model.name, reply.model.max_model_len = model.name, self._membership.max_model_len
+            reply.model.name = model.name
+            reply.model.max_model_len = self._membership.max_model_len
         return reply
 
     async def ExpertLoad(
@@ -154,7 +178,9 @@ class RouterService(RouterServicer):
             healthy = [member for member in self._store.members.values() if member.is_healthy]
             return await sum_expert_load(healthy, self._channels)
         except grpc.aio.AioRpcError as error:
-            await context.abort(_Code.UNAVAILABLE, f"A worker gave no counts: {error.details()}")
+            await context.abort(
+                grpc.StatusCode.UNAVAILABLE, f"A worker gave no counts: {error.details()}"
+            )
 
     async def Drain(
         self, request: router_pb2.DrainRequest, context: Context
@@ -164,90 +190,107 @@ class RouterService(RouterServicer):
         if not replicas:
             known = ", ".join(sorted({member.id.worker for member in members})) or "none"
             message = f"There is no worker {request.worker_id[:100]!r}. The workers are: {known}."
-            await context.abort(_Code.NOT_FOUND, message[:2000])
+            await context.abort(grpc.StatusCode.NOT_FOUND, message[:2000])
         try:
             with self._channels.use(replicas[0].info.address) as channel:
                 await WorkerStub(channel).Drain(
-                    DrainWorkerRequest(), timeout=5, metadata=self._channels.metadata
+                    DrainWorkerRequest(),
+                    timeout=_DRAIN_CALL_SECONDS,
+                    metadata=self._channels.metadata,
                 )
         except grpc.aio.AioRpcError as error:
-            await context.abort(_Code.UNAVAILABLE, f"The worker does not answer: {error.details()}")
+            await context.abort(
+                grpc.StatusCode.UNAVAILABLE, f"The worker does not answer: {error.details()}"
+            )
         for member in replicas:
             member.load.draining = True
         return router_pb2.DrainReply()
 
-    async def _generate(self, call: _Call, context: Context) -> None:
-        limits = self._limits
-        if self._membership.is_leaving:
-            raise TurnedAwayError("This router is shutting down.")
-        if len(self._queued) >= limits.max_queued_requests and not call.request.HasField("resume"):
-            raise CallError(
-                _Code.RESOURCE_EXHAUSTED,
-                f"{len(self._queued)} requests are waiting, which is --max-queued-requests. "
-                "Try again shortly.",
-            )
-        self._queued.add(call)
+    async def _generate(self, open_request: _OpenRequest, context: Context) -> None:
+        is_new = not open_request.request.HasField("resume")
+        self._check_admission(is_new)
+        self._queued.add(open_request)
         # One deadline covers a worker that makes no token and a client that takes none.
-        async with idle_timeout(limits.stall_timeout) as stall:
+        async with idle_timeout(self._routing.stall_timeout) as stall:
 
             async def pass_on(reply: GenerateReply) -> None:
-                if call in self._queued and not call.request.HasField("resume"):
-                    self._metrics.first_token.observe(time.monotonic() - call.began)
-                self._queued.discard(call)
+                if open_request in self._queued:
+                    self._queued.remove(open_request)
+                    if is_new:
+                        waited = time.monotonic() - open_request.arrived_at
+                        self._metrics.time_to_first_token.observe(waited)
                 stall.renew()
                 await send(context, reply)
 
-            job = await self._prepare(call.request)
-            begin = partial(
+            job = await self._prepare(open_request.request)
+            make_generation = partial(
                 Generation,
                 job,
-                self._placer,
-                self._channels,
-                self._metrics,
-                pass_on,
-                self._timeouts,
+                placer=self._placer,
+                channels=self._channels,
+                metrics=self._metrics,
+                timeouts=self._timeouts,
+                send=pass_on,
             )
-            # Resuming turns all the earlier tokens into text again.
-            call.generation = await asyncio.to_thread(begin) if job.is_resumed else begin()
-            await call.generation.run()
+            if job.is_resumed:
+                # Resuming turns all the earlier tokens into text again, which takes a thread.
+                open_request.generation = await asyncio.to_thread(make_generation)
+            else:
+                open_request.generation = make_generation()
+            await open_request.generation.run()
 
-    def _model(self, name: str) -> tuple[Model, int]:
-        model, limit = self._membership.model, self._membership.max_model_len
-        if not (model and limit):
+    def _check_admission(self, is_new: bool) -> None:
+        if self._membership.is_leaving:
+            raise TurnedAwayError("This router is shutting down.")
+        if is_new and len(self._queued) >= self._routing.max_queued_requests:
+            raise CallError(
+                grpc.StatusCode.RESOURCE_EXHAUSTED,
+                f"{len(self._queued)} requests are waiting, which is --max-queued-requests. "
+                "Try again shortly.",
+            )
+
+    def _model(self, name: str) -> Model:
+        """The served model, if a request that asks for this name can be served now."""
+        model = self._membership.model
+        if not (model and self._membership.max_model_len):
             raise TurnedAwayError("No decode worker is ready.")
         if name not in ("", model.name):
             message = f"The model {name[:200]!r} is not served here; {model.name!r} is."
-            raise CallError(_Code.NOT_FOUND, message)
-        return model, limit
+            raise CallError(grpc.StatusCode.NOT_FOUND, message)
+        return model
 
     async def _prepare(self, request: GenerateRequest) -> Job:
-        model, limit = self._model(request.model)
-        if request.ByteSize() < _PREPARE_INLINE_BYTES and not (
-            request.json_schema or request.tools
-        ):
-            return prepare(request, model, limit)
-        return await asyncio.to_thread(prepare, request, model, limit)
+        model = self._model(request.model)
+        max_model_len = self._membership.max_model_len
+        may_need_grammar = request.json_schema or request.tools
+        if request.ByteSize() < _PREPARE_INLINE_BYTES and not may_need_grammar:
+            return prepare(request, model, max_model_len)
+        return await asyncio.to_thread(prepare, request, model, max_model_len)
 
-    def _explain(self, error: Exception) -> CallError:
+    def _as_call_error(self, error: Exception) -> CallError:
         match error:
             case CallError():
                 return error
             case InvalidRequestError():
-                return CallError(_Code.INVALID_ARGUMENT, str(error))
+                return CallError(grpc.StatusCode.INVALID_ARGUMENT, str(error))
             case TimeoutError():
-                waited = f"{self._limits.stall_timeout:g} s (--stall-timeout)"
-                return CallError(_Code.DEADLINE_EXCEEDED, f"No token passed for {waited}.")
+                waited = f"{self._routing.stall_timeout:g} s (--stall-timeout)"
+                return CallError(
+                    grpc.StatusCode.DEADLINE_EXCEEDED, f"No token passed for {waited}."
+                )
         log.error("A request failed unexpectedly.", exc_info=error)
-        return CallError(_Code.INTERNAL, "The router failed; its log has the cause.")
+        return CallError(grpc.StatusCode.INTERNAL, "The router failed; its log has the cause.")
 
-    def _account(self, call: _Call, failure: CallError | None, seconds: float) -> None:
-        """The line has no text of the request's, and no message that might quote some."""
-        generation = call.generation
+    def _record_outcome(self, open_request: _OpenRequest, failure: CallError | None) -> None:
+        """The log line has no text of the request's, and no message that might quote some."""
+        generation = open_request.generation
+        seconds = time.monotonic() - open_request.arrived_at
         facts: dict[str, object] = {"seconds": round(seconds, 3)}
         if failure:
             outcome = "rejected" if failure.code in _REJECTIONS else "failed"
             facts["code"] = failure.code.name
-        else:  # a caller may hang up on the last reply
+        else:
+            # A caller that hangs up on the last reply has not cancelled anything.
             outcome = "finished" if generation and generation.is_complete else "cancelled"
         if generation:
             facts |= to_json(generation.usage) | {
@@ -259,4 +302,8 @@ class RouterService(RouterServicer):
         self.counts[outcome] += 1
         if generation and outcome == "finished":
             self._metrics.count_finished(generation.trace, seconds)
-        log_request(log, call.request.request_id, outcome=outcome, **facts)
+        log_request(log, open_request.request.request_id, outcome=outcome, **facts)
+
+
+def _caller_retries(context: Context) -> bool:
+    return RETRIES_KEY in dict(context.invocation_metadata() or ())

@@ -14,16 +14,20 @@ from splitserve.v1.router_pb2 import ExpertLoadReply, WorkerStatus
 from splitserve.v1.worker_pb2 import CountExpertsRequest
 from splitserve.v1.worker_pb2_grpc import WorkerStub
 
+_COUNT_EXPERTS_SECONDS = 10
+
 
 def describe_workers(members: Iterable[Member]) -> list[WorkerStatus]:
     """A worker's figures are the sums of its replicas'. Prefill workers come first."""
     ordered = sorted(members, key=lambda member: (member.info.role, member.id))
-    return [_describe(list(replicas)) for _, replicas in groupby(ordered, lambda m: m.id.worker)]
+    by_worker = groupby(ordered, key=lambda member: member.id.worker)
+    return [_describe(list(replicas)) for _, replicas in by_worker]
 
 
 def _describe(replicas: list[Member]) -> WorkerStatus:
     info = replicas[0].info
-    ranks = sorted((rank for m in replicas for rank in m.info.ranks), key=lambda rank: rank.rank)
+    ranks = [rank for member in replicas for rank in member.info.ranks]
+    ranks.sort(key=lambda rank: rank.rank)
     worker = WorkerStatus(
         id=info.worker_id,
         role="prefill" if info.role == ROLE_PREFILL else "decode",
@@ -32,6 +36,7 @@ def _describe(replicas: list[Member]) -> WorkerStatus:
         kernels=info.kernels,
         ranks=ranks,
         pids=[rank.pid for rank in ranks],
+        # A replica's name for the transport grows after a hand-off, as from "ucx" to "ucx/cma".
         transport=max((member.load.transport for member in replicas), key=len),
     )
     for member in replicas:
@@ -39,8 +44,8 @@ def _describe(replicas: list[Member]) -> WorkerStatus:
         worker.waiting += member.load.waiting
         worker.booked_requests += member.booked.requests
         worker.booked_tokens += member.booked.queued_tokens
-        _add(worker.kv_blocks, member.load.kv_blocks)
-        _add(worker.counters, member.load.counters)
+        _add_fields(worker.kv_blocks, member.load.kv_blocks)
+        _add_fields(worker.counters, member.load.counters)
     return worker
 
 
@@ -56,18 +61,18 @@ async def sum_expert_load(members: list[Member], channels: ChannelPool) -> Exper
     async def ask(member: Member) -> ExpertCounts:
         with channels.use(member.info.address) as channel:
             return await WorkerStub(channel).CountExperts(
-                CountExpertsRequest(), timeout=10, metadata=channels.metadata
+                CountExpertsRequest(), timeout=_COUNT_EXPERTS_SECONDS, metadata=channels.metadata
             )
 
     reply = ExpertLoadReply()
     for member, counts in zip(members, await asyncio.gather(*map(ask, members)), strict=True):
         total = reply.prefill if member.info.role == ROLE_PREFILL else reply.decode
         for index, layer in counts.layers.items():
-            so_far = total.layers[index].tokens
-            so_far[:] = [a + b for a, b in zip_longest(so_far, layer.tokens, fillvalue=0)]
+            sums = total.layers[index].tokens
+            sums[:] = [sum(pair) for pair in zip_longest(sums, layer.tokens, fillvalue=0)]
     return reply
 
 
-def _add(total: Message, part: Message) -> None:
+def _add_fields(total: Message, part: Message) -> None:
     for name in part.DESCRIPTOR.fields_by_name:
         setattr(total, name, getattr(total, name) + getattr(part, name))

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -16,25 +16,34 @@ class ReplicaId(NamedTuple):
 
 
 class Booking(NamedTuple):
-    """Load that is counted at dispatch, since reports come too late for a burst."""
+    """Load that is counted at dispatch, since workers' reports come too late for a burst."""
 
     requests: int = 0
     queued_tokens: int = 0
 
-    def plus(self, other: "Booking", times: int = 1) -> "Booking":
-        return Booking(self[0] + times * other[0], self[1] + times * other[1])
+    def plus(self, other: "Booking") -> "Booking":
+        return Booking(self.requests + other.requests, self.queued_tokens + other.queued_tokens)
+
+    def minus(self, other: "Booking") -> "Booking":
+        return Booking(self.requests - other.requests, self.queued_tokens - other.queued_tokens)
 
 
 @dataclass(eq=False)
 class Member:
+    """A router's view of one replica of a worker."""
+
     info: ReplicaInfo
-    load: ReplicaLoad  # as last reported
-    is_direct: bool = True  # it reports to this router, and is not only known through another
+    # This is the load as the replica last reported it.
+    load: ReplicaLoad
+    # A direct member reports to this router. A remote one is known only through another router.
+    is_direct: bool = True
     is_healthy: bool = True
     booked_here: Booking = field(default_factory=Booking)
     booked_elsewhere: Booking = field(default_factory=Booking)
-    blocks: set[bytes] = field(default_factory=set)
-    expected_blocks: Counter[bytes] = field(default_factory=Counter)  # of requests in progress
+    # The prefix index has the hashes of the blocks that the replica has reported as cached.
+    cached_hashes: set[bytes] = field(default_factory=set)
+    # Requests in progress will bring these blocks. Each hash counts its requests.
+    expected_hashes: Counter[bytes] = field(default_factory=Counter)
 
     def __post_init__(self) -> None:
         self.id = ReplicaId(self.info.worker_id, self.info.replica)
@@ -49,13 +58,26 @@ class Member:
         return self.booked_here.plus(self.booked_elsewhere)
 
     def cached_blocks(self, hashes: Sequence[bytes]) -> int:
-        """How many leading blocks of a prompt it has. It bisects, as caches evict tails first."""
-        backward, found = hashes[::-1], 0
-        for names in (self.blocks, self.expected_blocks):
-            if hashes and hashes[0] in names:
-                absent = bisect_left(backward, True, key=names.__contains__)
-                found = max(found, len(hashes) - absent)
-        return found
+        """Counts the leading blocks of a prompt that the replica has, or is about to have."""
+        cached = _prefix_length(hashes, self.cached_hashes)
+        expected = _prefix_length(hashes, self.expected_hashes)
+        return max(cached, expected)
+
+
+def _prefix_length(hashes: Sequence[bytes], held: Container[bytes]) -> int:
+    """A cache evicts a prompt's tail first, so bisection finds the last block that it holds."""
+    if not hashes or hashes[0] not in held:
+        return 0
+    missing_at_end = bisect_left(hashes[::-1], True, key=held.__contains__)
+    return len(hashes) - missing_at_end
+
+
+def count_down(counts: Counter[bytes], hashes: Iterable[bytes]) -> None:
+    """Lowers each count by one. A hash is removed at zero, so it is no longer `in` the counts."""
+    for block_hash in hashes:
+        remaining = counts.pop(block_hash) - 1
+        if remaining:
+            counts[block_hash] = remaining
 
 
 class Store(Protocol):
@@ -68,7 +90,7 @@ class Store(Protocol):
     def members(self) -> Mapping[ReplicaId, Member]: ...
 
     def join(self, member: Member) -> None:
-        """Replaces a member of the same id."""
+        """Adds a member, in place of any with the same id."""
 
     def leave(self, member: Member) -> None: ...
 
@@ -76,17 +98,19 @@ class Store(Protocol):
         self, member: Member, load: ReplicaLoad, stored: Iterable[bytes], evicted: Iterable[bytes]
     ) -> None: ...
 
-    def book(self, member: Member, booking: Booking, blocks: Sequence[bytes] = ()) -> None: ...
+    def book(self, member: Member, booking: Booking, hashes: Sequence[bytes] = ()) -> None: ...
 
-    def unbook(self, member: Member, booking: Booking, blocks: Sequence[bytes] = ()) -> None: ...
+    def unbook(self, member: Member, booking: Booking, hashes: Sequence[bytes] = ()) -> None: ...
 
     def count_hits(self, prompt_tokens: int, hit_tokens: int) -> None: ...
 
     def is_vouched_for(self, member: Member) -> bool:
-        """Some router still has it as a direct member."""
+        """Whether some router still has it as a direct member."""
 
 
 class MemoryStore:
+    """The store of a router that shares nothing."""
+
     def __init__(self) -> None:
         self.members: dict[ReplicaId, Member] = {}
         self.prompt_tokens = 0
@@ -96,26 +120,24 @@ class MemoryStore:
         self.members[member.id] = member
 
     def leave(self, member: Member) -> None:
-        if self.members.get(member.id) is member:  # it may have rejoined before its old call ended
+        # The replica may have joined again, as a new member, before its old call ended.
+        if self.members.get(member.id) is member:
             del self.members[member.id]
 
     def report(
         self, member: Member, load: ReplicaLoad, stored: Iterable[bytes], evicted: Iterable[bytes]
     ) -> None:
         member.load = load
-        member.blocks.update(stored)
-        member.blocks.difference_update(evicted)
+        member.cached_hashes.update(stored)
+        member.cached_hashes.difference_update(evicted)
 
-    def book(self, member: Member, booking: Booking, blocks: Sequence[bytes] = ()) -> None:
+    def book(self, member: Member, booking: Booking, hashes: Sequence[bytes] = ()) -> None:
         member.booked_here = member.booked_here.plus(booking)
-        member.expected_blocks.update(blocks)
+        member.expected_hashes.update(hashes)
 
-    def unbook(self, member: Member, booking: Booking, blocks: Sequence[bytes] = ()) -> None:
-        member.booked_here = member.booked_here.plus(booking, -1)
-        expected = member.expected_blocks
-        for name in blocks:
-            if others := expected.pop(name) - 1:
-                expected[name] = others
+    def unbook(self, member: Member, booking: Booking, hashes: Sequence[bytes] = ()) -> None:
+        member.booked_here = member.booked_here.minus(booking)
+        count_down(member.expected_hashes, hashes)
 
     def count_hits(self, prompt_tokens: int, hit_tokens: int) -> None:
         self.prompt_tokens += prompt_tokens

@@ -13,7 +13,7 @@ from splitserve.v1.registry_pb2 import ReplicaInfo, ReplicaLoad
 from tests.support.site import RedisServer
 
 LOAD = ReplicaLoad()
-BLOCKS = [bytes([i]) * 16 for i in range(10)]
+HASHES = [bytes([number]) * 16 for number in range(10)]
 
 
 @pytest.fixture
@@ -27,27 +27,32 @@ class Routers:
 
     def __init__(self, runner, url=None, their_namespace="test"):
         self.runner = runner
-        self.ours = self.theirs = MemoryStore()
-        self.shared = []
+        self.redis_stores = []
         if url:
-            self.shared = [
-                RedisStore(url, "test", Timeouts()),
-                RedisStore(url, their_namespace, Timeouts()),
-            ]
-            self.ours, self.theirs = self.shared
-            self.theirs.on_remote_member = lambda info: self.theirs.join(Member(info, LOAD, False))
+            self.ours = RedisStore(url, "test", Timeouts())
+            self.theirs = RedisStore(url, their_namespace, Timeouts())
+            self.theirs.on_remote_member = self._admit_remote
+            self.redis_stores = [self.ours, self.theirs]
+        else:
+            self.ours = MemoryStore()
+            self.theirs = self.ours
 
-    def join(self, name="w", store=None):
-        (store or self.ours).join(member := Member(ReplicaInfo(worker_id=name), LOAD))
+    def _admit_remote(self, info):
+        self.theirs.join(Member(info, LOAD, is_direct=False))
+
+    def join(self, store=None):
+        member = Member(ReplicaInfo(worker_id="w"), LOAD)
+        (store or self.ours).join(member)
         return member
 
     def sync(self, rounds=3):
-        for store in self.shared * rounds:
+        for store in self.redis_stores * rounds:
             self.runner.run(store.sync())
 
-    def seen(self, name="w"):
+    def seen(self):
+        """The worker as the other router sees it, once the two have synced."""
         self.sync()
-        return self.theirs.members[name, 0]
+        return self.theirs.members["w", 0]
 
 
 @pytest.fixture
@@ -64,21 +69,21 @@ def routers(request, runner):
 
 def test_stored_and_evicted_blocks_decide_the_prefix(routers):
     member = routers.join()
-    routers.ours.report(member, LOAD, BLOCKS[:6], [])
-    assert routers.seen().cached_blocks(BLOCKS) == 6
-    routers.ours.report(member, LOAD, [], BLOCKS[4:6])
-    assert routers.seen().cached_blocks(BLOCKS) == 4
-    assert routers.seen().cached_blocks(BLOCKS[::-1]) == 0
+    routers.ours.report(member, LOAD, HASHES[:6], [])
+    assert routers.seen().cached_blocks(HASHES) == 6
+    routers.ours.report(member, LOAD, [], HASHES[4:6])
+    assert routers.seen().cached_blocks(HASHES) == 4
+    assert routers.seen().cached_blocks(HASHES[::-1]) == 0
 
 
-def test_r1_a_worker_that_rejoins_is_not_credited_or_removed_by_its_old_call(routers):
+def test_a_worker_that_rejoins_is_not_credited_or_removed_by_its_old_call(routers):
     old = routers.join()
-    routers.ours.report(old, LOAD, BLOCKS, [])
-    assert routers.seen().blocks
+    routers.ours.report(old, LOAD, HASHES, [])
+    assert routers.seen().cached_hashes
     routers.join()
-    routers.ours.report(old, LOAD, BLOCKS, [])
+    routers.ours.report(old, LOAD, HASHES, [])
     routers.ours.leave(old)
-    assert not routers.seen().blocks
+    assert not routers.seen().cached_hashes
 
 
 def test_a_worker_that_leaves_is_vouched_for_no_more(routers):
@@ -92,52 +97,58 @@ def test_a_worker_that_leaves_is_vouched_for_no_more(routers):
 def test_bookings_add_up_and_come_back(routers):
     member = routers.join()
     for store, booked in [(routers.ours, member), (routers.theirs, routers.seen())]:
-        store.book(booked, Booking(1, 100), BLOCKS)
+        store.book(booked, Booking(1, 100), HASHES)
     assert routers.seen().booked == member.booked == (2, 200)
-    assert member.cached_blocks(BLOCKS) == 10
+    assert member.cached_blocks(HASHES) == 10
     for store, booked in [(routers.ours, member), (routers.theirs, routers.seen())]:
-        store.unbook(booked, Booking(1, 100), BLOCKS)
+        store.unbook(booked, Booking(1, 100), HASHES)
     assert routers.seen().booked == member.booked == (0, 0)
-    assert member.cached_blocks(BLOCKS) == 0
+    assert member.cached_blocks(HASHES) == 0
 
 
 def test_hits_add_up(routers):
     routers.ours.count_hits(100, 30)
     routers.theirs.count_hits(10, 1)
     routers.sync()
-    assert [(s.prompt_tokens, s.hit_tokens) for s in (routers.ours, routers.theirs)] == [
-        (110, 31)
-    ] * 2
+    for store in (routers.ours, routers.theirs):
+        assert store.prompt_tokens == 110
+        assert store.hit_tokens == 31
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, 1, pytest.param(2, marks=pytest.mark.full)])
 def test_the_copy_converges_and_stays_bounded_whatever_is_lost(runner, server, seed):
-    routers, source = Routers(runner, server.url), random.Random(seed)
+    """With seed 0 nothing is lost. With the others, keys are deleted at random."""
+    routers = Routers(runner, server.url)
+    rng = random.Random(seed)
     member = routers.join()
     for turn in range(150):
-        evicted = source.sample(sorted(member.blocks), max(0, len(member.blocks) - 200))
-        routers.ours.report(member, LOAD, [source.randbytes(16) for _ in range(100)], evicted)
-        runner.run(source.choice(routers.shared).sync())
-        if seed and source.random() < 0.1 and (keys := sorted(server.client.keys())):
-            server.client.delete(*source.sample(keys, source.randint(1, len(keys))))
+        evicted = rng.sample(sorted(member.cached_hashes), max(0, len(member.cached_hashes) - 200))
+        routers.ours.report(member, LOAD, [rng.randbytes(16) for _ in range(100)], evicted)
+        runner.run(rng.choice(routers.redis_stores).sync())
+        if seed != 0 and rng.random() < 0.1:
+            keys = sorted(server.client.keys())
+            server.client.delete(*rng.sample(keys, rng.randint(1, len(keys))))
         if turn % 25 == 24:
-            assert routers.seen().blocks == member.blocks
+            assert routers.seen().cached_hashes == member.cached_hashes
     keys = server.client.keys()
-    assert all(
-        key.startswith(b"splitserve:v1:test:") and server.client.pttl(key) > 0 for key in keys
-    )
-    assert sum(map(server.client.memory_usage, keys)) < 120_000  # 540,000 bytes were reported
+    for key in keys:
+        assert key.startswith(b"splitserve:v1:test:")
+        assert server.client.pttl(key) > 0
+    # The reports added up to 540,000 bytes.
+    assert sum(map(server.client.memory_usage, keys)) < 120_000
 
 
 def test_a_worker_joined_to_both_routers_is_published_by_one_and_then_the_other(runner, server):
     routers = Routers(runner, server.url)
-    member, _ = routers.join(), routers.join(store=routers.theirs)
+    member = routers.join()
+    routers.join(store=routers.theirs)
     owners = []
     for _ in range(2):
         routers.sync()
         owners.append(server.client.hget("splitserve:v1:test:member:w/0", "owner"))
         routers.ours.leave(member)
-    assert None not in owners and owners[0] != owners[1]
+    assert None not in owners
+    assert owners[0] != owners[1]
 
 
 def test_namespaces_keep_clusters_apart(runner, server):

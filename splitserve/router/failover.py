@@ -1,0 +1,94 @@
+"""Chooses the decode workers of one request, at first and each time that one is lost."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+
+import grpc
+
+from splitserve.config import Timeouts
+from splitserve.router.placement import Placement, Placer
+from splitserve.router.request import Job
+from splitserve.router.store import Member
+from splitserve.rpc.calls import CallError, TurnedAwayError
+from splitserve.v1.registry_pb2 import ROLE_DECODE
+
+# A request may itself be what kills its workers, so it is not offered to them all.
+MAX_LOSSES_WITHOUT_A_TOKEN = 3
+MAX_LOSSES = 10
+
+_SPARE_WORKER_POLL_SECONDS = 0.05
+
+
+class Failover:
+    def __init__(self, job: Job, placer: Placer, timeouts: Timeouts) -> None:
+        self.lost_workers: set[str] = set()
+        self._job = job
+        self._placer = placer
+        self._timeouts = timeouts
+        self._lost_since_last_token: set[str] = set()
+        # A request's answers stay together on this replica, where the prompt is cached.
+        self._current: Member | None = None
+
+    @property
+    def should_give_up(self) -> bool:
+        return (
+            len(self._lost_since_last_token) >= MAX_LOSSES_WITHOUT_A_TOKEN
+            or len(self.lost_workers) >= MAX_LOSSES
+        )
+
+    def note_token(self) -> None:
+        self._lost_since_last_token.clear()
+
+    def note_loss(self, worker_id: str) -> None:
+        # A worker's replicas fail together. Each is unhealthy until it next answers a probe.
+        for member in self._placer.store.members.values():
+            if member.id.worker == worker_id:
+                member.is_healthy = False
+        self.lost_workers.add(worker_id)
+        self._lost_since_last_token.add(worker_id)
+
+    def place_beside_the_others(self) -> Placement:
+        """Places a further answer where the request already runs, with no need of prefill."""
+        assert self._current
+        return Placement(self._placer.store, self._current)
+
+    async def place(self, answer_length: int, refusers: list[Member], is_retry: bool) -> Placement:
+        """Places an answer that has this many tokens. One that was cut waits for a spare worker."""
+        deadline = time.monotonic()
+        if is_retry or self._job.is_resumed:
+            deadline += self._timeouts.spare_worker
+        while True:
+            placement = self._try_to_place(answer_length, refusers)
+            if placement:
+                self._current = placement.decode
+                return placement
+            if time.monotonic() >= deadline:
+                break
+            await asyncio.sleep(_SPARE_WORKER_POLL_SECONDS)
+        if is_retry:
+            message = "The decode worker was lost, and no other that fits this request is ready."
+            raise CallError(grpc.StatusCode.UNAVAILABLE, message)
+        raise TurnedAwayError("No decode worker that fits this request is ready.")
+
+    def _try_to_place(self, answer_length: int, refusers: list[Member]) -> Placement | None:
+        length = len(self._job.prompt) + answer_length
+        room = max(1, self._job.min_room - answer_length)
+        for avoided in self._members_to_avoid():
+            placement = self._placer.place(self._job.hashes, length, room, {*avoided, *refusers})
+            if placement:
+                return placement
+        return None
+
+    def _members_to_avoid(self) -> Iterator[list[Member]]:
+        """Yields ever laxer choices: all but the current replica, the lost workers, and none."""
+        members = self._placer.store.members.values()
+        if self._current and self._current.id.worker not in self.lost_workers:
+            yield [
+                member
+                for member in members
+                if member.info.role == ROLE_DECODE and member is not self._current
+            ]
+        if self.lost_workers:
+            yield [member for member in members if member.id.worker in self.lost_workers]
+        yield []
