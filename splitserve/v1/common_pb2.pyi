@@ -28,22 +28,22 @@ class _FinishReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FinishRe
     FINISH_REASON_UNSPECIFIED: _FinishReason.ValueType  # 0
     """The answer goes on."""
     FINISH_REASON_STOP: _FinishReason.ValueType  # 1
-    """An end-of-sequence token, a stop token or a stop string."""
+    """The answer reached an end-of-sequence token, a stop token or a stop string."""
     FINISH_REASON_LENGTH: _FinishReason.ValueType  # 2
-    """`max_tokens`, or the end of the context."""
+    """The answer reached `max_tokens`, or the end of the context."""
     FINISH_REASON_TOOL_CALLS: _FinishReason.ValueType  # 3
-    """It stopped after calling tools."""
+    """The answer stopped after calling tools."""
 
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper): ...
 
 FINISH_REASON_UNSPECIFIED: FinishReason.ValueType  # 0
 """The answer goes on."""
 FINISH_REASON_STOP: FinishReason.ValueType  # 1
-"""An end-of-sequence token, a stop token or a stop string."""
+"""The answer reached an end-of-sequence token, a stop token or a stop string."""
 FINISH_REASON_LENGTH: FinishReason.ValueType  # 2
-"""`max_tokens`, or the end of the context."""
+"""The answer reached `max_tokens`, or the end of the context."""
 FINISH_REASON_TOOL_CALLS: FinishReason.ValueType  # 3
-"""It stopped after calling tools."""
+"""The answer stopped after calling tools."""
 Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
 
 @_typing.final
@@ -59,14 +59,16 @@ class Trace(_message.Message):
     TIMINGS_MS_FIELD_NUMBER: _builtins.int
     FAILOVERS_FIELD_NUMBER: _builtins.int
     prefill_worker: _builtins.str
-    """Unset if decode computed the prompt itself."""
+    """This is unset if decode computed the prompt itself."""
     decode_worker: _builtins.str
     transferred_tokens: _builtins.int
-    """Prompt tokens whose cache entries crossed from prefill to decode."""
+    """This counts the prompt tokens whose cache entries crossed from prefill to decode."""
     transport: _builtins.str
-    """What carried them, such as "ucx/cma" or "tcp". Unset if nothing crossed."""
+    """This names what carried them, such as "ucx/cma" or "tcp". It is unset if nothing crossed."""
     failovers: _builtins.int
-    """Times that an answer moved to another decode worker or router. `decode_worker` is the last."""
+    """This counts the moves of an answer to another decode worker or router. `decode_worker` is the
+    last worker that it moved to.
+    """
     @_builtins.property
     def timings_ms(self) -> Global___Timings: ...
     def __init__(
@@ -103,13 +105,13 @@ class Timings(_message.Message):
     TRANSFER_FIELD_NUMBER: _builtins.int
     DECODE_FIELD_NUMBER: _builtins.int
     queue: _builtins.float
-    """Waiting for cache blocks, on both clusters."""
+    """This is the time spent waiting for cache blocks, on both workers."""
     prefill: _builtins.float
-    """Computing the prompt."""
+    """This is the time spent computing the prompt."""
     transfer: _builtins.float
-    """From the end of prefill until decode had every block."""
+    """The transfer runs from the end of prefill until decode has every block."""
     decode: _builtins.float
-    """From then until the last token."""
+    """Decoding runs from then until the last token."""
     def __init__(
         self,
         *,
@@ -128,7 +130,7 @@ Global___Timings: _TypeAlias = Timings  # noqa: Y015
 
 @_typing.final
 class BlockCounts(_message.Message):
-    """The last four add up to `total`."""
+    """A cache's blocks by state. The last four fields add up to `total`."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -140,7 +142,7 @@ class BlockCounts(_message.Message):
     total: _builtins.int
     free: _builtins.int
     cached: _builtins.int
-    """Held by no request, and kept for a later one with the same prefix."""
+    """No request holds these, and they are kept for a later one with the same prefix."""
     in_use: _builtins.int
     quarantined: _builtins.int
     """An abandoned transfer may still write to these, so they wait until it has stopped."""
@@ -179,22 +181,22 @@ class WorkerCounters(_message.Message):
     DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
     ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
     computed_tokens: _builtins.int
-    """Tokens that went through the model."""
+    """These tokens went through the model."""
     preemptions: _builtins.int
-    """Times that a sequence gave up its blocks, to be recomputed."""
+    """In a preemption, a sequence gives up its blocks and is recomputed later."""
     handoffs: _builtins.int
     failed_handoffs: _builtins.int
     """Decode computed these prompts itself instead."""
     checksum_failures: _builtins.int
     prompt_tokens: _builtins.int
-    """Tokens of the prompts that it took, and those of them that its own prefix cache had."""
+    """These two count the tokens of the worker's prompts, and those that its own prefix cache had."""
     hit_tokens: _builtins.int
     late_compiles: _builtins.int
-    """GPU kernels that were compiled after it was ready. Any is a bug."""
+    """This counts the GPU kernels that were compiled after the worker was ready. Any is a bug."""
     transferred_bytes: _builtins.int
-    """Decode only: the bytes that its ranks read in hand-offs."""
+    """A decode worker's ranks read this many bytes in hand-offs."""
     drafted_tokens: _builtins.int
-    """Guesses that a step checked, and those of them that were right."""
+    """These two count the draft tokens of speculative decoding, and those that were accepted."""
     accepted_tokens: _builtins.int
     def __init__(
         self,
@@ -238,7 +240,7 @@ class RankStatus(_message.Message):
     kv_bytes: _builtins.int
     @_builtins.property
     def layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The first and the last."""
+        """These are the rank's first layer and its last."""
 
     def __init__(
         self,
@@ -269,7 +271,7 @@ class ExpertCounts(_message.Message):
         TOKENS_FIELD_NUMBER: _builtins.int
         @_builtins.property
         def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-            """By expert."""
+            """Entry i counts the tokens that were routed to expert i."""
 
         def __init__(
             self,

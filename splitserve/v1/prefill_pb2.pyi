@@ -55,17 +55,17 @@ class HandoffRequest(_message.Message):
         NEXT_TOKEN_FIELD_NUMBER: _builtins.int
         request_id: _builtins.str
         worker_id: _builtins.str
-        """The prefill worker that the caller means to reach, in case its address has a new owner."""
+        """This names the worker that the caller means to reach, in case its address has a new owner."""
         cache_salt: _builtins.str
         first_token: _builtins.int
         """The caller has the tokens before this one, which starts a block."""
         next_token: _builtins.int
-        """The prompt's last token, which an MTP layer needs."""
+        """This is the prompt's last token, which an MTP layer needs."""
         @_builtins.property
         def signature(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
         @_builtins.property
         def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-            """The prompt without its last token, which decode runs itself."""
+            """This is the prompt without its last token, which decode runs itself."""
 
         def __init__(
             self,
@@ -90,7 +90,7 @@ class HandoffRequest(_message.Message):
 
         TRANSPORT_FIELD_NUMBER: _builtins.int
         transport: _builtins.str
-        """What carried the blocks, which only the reader can see."""
+        """This names what carried the blocks, which only the reader can see."""
         def __init__(
             self,
             *,
@@ -136,13 +136,13 @@ class Source(_message.Message):
     LAYER_COUNT_FIELD_NUMBER: _builtins.int
     WINDOW_OFFSET_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """Names the rank for as long as it lives."""
+    """The rank has this name for as long as it lives."""
     endpoint: _builtins.bytes
-    """How the transport reaches its pool."""
+    """The transport reaches the rank's pool by this."""
     first_layer: _builtins.int
     layer_count: _builtins.int
     window_offset: _builtins.int
-    """Where the window's blocks begin in its memory."""
+    """The sliding window's blocks begin at this offset in the rank's memory."""
     def __init__(
         self,
         *,
@@ -171,7 +171,7 @@ class HandoffReply(_message.Message):
         CACHED_TOKENS_FIELD_NUMBER: _builtins.int
         SOURCES_FIELD_NUMBER: _builtins.int
         cached_tokens: _builtins.int
-        """Tokens that prefill found in its own prefix cache."""
+        """Prefill found this many tokens in its own prefix cache."""
         @_builtins.property
         def sources(self) -> _containers.RepeatedCompositeFieldContainer[Global___Source]: ...
         def __init__(
@@ -200,7 +200,7 @@ class HandoffReply(_message.Message):
         def block_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
         @_builtins.property
         def checksums(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-            """Of whole blocks, whatever the layout."""
+            """Each checksum covers a whole block, whatever the layout."""
 
         def __init__(
             self,

@@ -48,7 +48,7 @@ class JoinRequest(_message.Message):
     EVICTED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def info(self) -> Global___ReplicaInfo:
-        """In the first report only."""
+        """These two are set in the first report only."""
 
     @_builtins.property
     def text(self) -> Global___ModelText: ...
@@ -56,7 +56,9 @@ class JoinRequest(_message.Message):
     def load(self) -> Global___ReplicaLoad: ...
     @_builtins.property
     def stored(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """Hashes of blocks that entered and left the prefix cache. The first report lists all it holds."""
+        """These are the hashes of the blocks that entered and left the prefix cache. The first report
+        lists all that the cache holds.
+        """
 
     @_builtins.property
     def evicted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
@@ -142,18 +144,20 @@ class ReplicaInfo(_message.Message):
     vocab_size: _builtins.int
     block_size: _builtins.int
     max_model_len: _builtins.int
-    """The smaller of --max-model-len and what the cache holds."""
+    """This is the smaller of --max-model-len and what the cache holds."""
     replicas: _builtins.int
-    """How many the worker has."""
+    """The worker has this many replicas."""
     hash_lookahead: _builtins.int
-    """Tokens after a block that its hash covers: 1 with an MTP layer, whose entries depend on them."""
+    """A block's hash also covers this many tokens after the block. It is 1 with an MTP layer, whose
+    entries depend on the next token.
+    """
     @_builtins.property
     def ranks(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.RankStatus]:
-        """This replica's."""
+        """These are the ranks of this replica only."""
 
     @_builtins.property
     def signature(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """Everything that must be equal on both sides of a hand-off, by name."""
+        """The signature has everything that must be equal on both sides of a hand-off, by name."""
 
     def __init__(
         self,
@@ -240,7 +244,7 @@ class ModelText(_message.Message):
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def sampling_defaults(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
-        """From generation_config.json, by the names of the request's fields."""
+        """These come from generation_config.json, and are named as the request's fields are."""
 
     def __init__(
         self,
@@ -273,7 +277,7 @@ class ReplicaLoad(_message.Message):
     waiting: _builtins.int
     transport: _builtins.str
     draining: _builtins.bool
-    """It is leaving, and should get no new requests."""
+    """A draining replica is leaving, and should get no new requests."""
     @_builtins.property
     def kv_blocks(self) -> _common_pb2.BlockCounts: ...
     @_builtins.property

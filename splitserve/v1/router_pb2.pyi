@@ -34,7 +34,7 @@ class ChatMessage(_message.Message):
     name: _builtins.str
     reasoning: _builtins.str
     tool_call_id: _builtins.str
-    """For the role "tool": the call that this is the result of."""
+    """A message with the role "tool" is the result of this call."""
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
         """These two are for an assistant's earlier turns."""
@@ -69,7 +69,7 @@ class Tool(_message.Message):
     name: _builtins.str
     description: _builtins.str
     parameters_json: _builtins.str
-    """A JSON Schema."""
+    """The parameters are described by a JSON Schema."""
     def __init__(
         self,
         *,
@@ -98,7 +98,7 @@ class ToolCall(_message.Message):
     id: _builtins.str
     name: _builtins.str
     arguments: _builtins.str
-    """JSON text."""
+    """The arguments are JSON text."""
     index: _builtins.int
     def __init__(
         self,
@@ -182,32 +182,32 @@ class GenerateRequest(_message.Message):
     model: _builtins.str
     """If set, it must be the served model's name."""
     request_id: _builtins.str
-    """Appears in logs. It need not be unique."""
+    """The id appears in logs. It need not be unique."""
     chat_template_kwargs_json: _builtins.str
-    """A JSON object of further variables for the chat template."""
+    """This JSON object has further variables for the chat template."""
     cache_salt: _builtins.str
     """Requests share cached blocks only if their salts are equal."""
     n: _builtins.int
-    """Answers to this one prompt, 1 by default."""
+    """The prompt gets this many answers, 1 by default."""
     max_tokens: _builtins.int
-    """By default, all the room that the prompt leaves in the context."""
+    """By default, an answer may take all the room that the prompt leaves in the context."""
     min_tokens: _builtins.int
     """Nothing stops the answer before this many tokens."""
     ignore_eos: _builtins.bool
     temperature: _builtins.float
     """The model's generation_config.json may change the defaults of these, and of `max_tokens`.
-    1 by default; 0 is greedy.
+    The temperature is 1 by default, and 0 is greedy.
     """
     top_k: _builtins.int
     """0 or -1 keeps all tokens."""
     top_p: _builtins.float
-    """1 by default."""
+    """This is 1 by default."""
     min_p: _builtins.float
     presence_penalty: _builtins.float
     """These two count generated tokens only."""
     frequency_penalty: _builtins.float
     repetition_penalty: _builtins.float
-    """Counts the prompt too. 1 by default."""
+    """This penalty counts the prompt too. It is 1 by default."""
     seed: _builtins.int
     """With a seed, an answer does not depend on the other requests in its batch."""
     logprobs: _builtins.int
@@ -215,11 +215,11 @@ class GenerateRequest(_message.Message):
     They are the model's own, before temperature, bias and penalties.
     """
     skip_special_tokens: _builtins.bool
-    """True by default."""
+    """This is true by default."""
     json_schema: _builtins.str
     """The answer, after any reasoning, is JSON that fits this schema."""
     tool_choice: _builtins.str
-    """"auto", which is the default, "none" or "required"."""
+    """The choice is "auto", which is the default, "none" or "required"."""
     required_tool: _builtins.str
     """The answer is one call of the tool with this name."""
     single_tool_call: _builtins.bool
@@ -229,9 +229,11 @@ class GenerateRequest(_message.Message):
     continue_final_message: _builtins.bool
     """The answer goes on from the end of the last message."""
     add_generation_prompt: _builtins.bool
-    """True by default."""
+    """This is true by default."""
     add_special_tokens: _builtins.bool
-    """Whether the tokenizer adds tokens such as BOS. By default, only to `prompt`."""
+    """This says whether the tokenizer adds tokens such as BOS. By default it does so only to
+    `prompt`.
+    """
     echo: _builtins.bool
     """The first reply has the prompt, with logprobs if they are asked for. `max_tokens` may be 0."""
     @_builtins.property
@@ -369,7 +371,7 @@ class Resume(_message.Message):
         is_finished: _builtins.bool
         @_builtins.property
         def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-            """Those of all its replies so far."""
+            """These are the tokens of all the answer's replies so far."""
 
         def __init__(
             self,
@@ -408,12 +410,12 @@ class Resume(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     FAILOVERS_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
-    """From the first reply, for the final usage."""
+    """This is copied from the first reply, for the final usage."""
     failovers: _builtins.int
-    """Times that the caller has resumed it, this one included."""
+    """The caller has resumed the request this many times, this one included."""
     @_builtins.property
     def answers(self) -> _containers.MessageMap[_builtins.int, Global___Resume.Answer]:
-        """By index."""
+        """The keys are the answers' indexes."""
 
     def __init__(
         self,
@@ -439,7 +441,7 @@ class Logprob(_message.Message):
     LOGPROB_FIELD_NUMBER: _builtins.int
     token_id: _builtins.int
     token: _builtins.bytes
-    """The token's bytes, which may be part of a UTF-8 character."""
+    """These are the token's bytes, which may be part of a UTF-8 character."""
     logprob: _builtins.float
     def __init__(
         self,
@@ -466,7 +468,7 @@ class TokenLogprobs(_message.Message):
     def chosen(self) -> Global___Logprob: ...
     @_builtins.property
     def top(self) -> _containers.RepeatedCompositeFieldContainer[Global___Logprob]:
-        """Likeliest first."""
+        """The likeliest token comes first."""
 
     def __init__(
         self,
@@ -492,11 +494,11 @@ class Usage(_message.Message):
     REASONING_TOKENS_FIELD_NUMBER: _builtins.int
     prompt_tokens: _builtins.int
     completion_tokens: _builtins.int
-    """Of all answers together."""
+    """This counts the tokens of all answers together."""
     cached_tokens: _builtins.int
-    """Prompt tokens that no cluster computed for this request. Transferred tokens are not hits."""
+    """No worker computed these prompt tokens for this request. Transferred tokens are not hits."""
     reasoning_tokens: _builtins.int
-    """Those of `completion_tokens` between the reasoning's tags."""
+    """This counts those of `completion_tokens` that lie between the reasoning's tags."""
     def __init__(
         self,
         *,
@@ -544,7 +546,7 @@ Global___Echo: _TypeAlias = Echo  # noqa: Y015
 
 @_typing.final
 class GenerateReply(_message.Message):
-    """The news for one answer. Replies for different answers interleave."""
+    """The next part of one answer. Replies for different answers interleave."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -561,15 +563,15 @@ class GenerateReply(_message.Message):
     USAGE_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
     index: _builtins.int
-    """Which of the `n` answers this is for."""
+    """The reply is for this one of the `n` answers."""
     text: _builtins.str
-    """May lag the tokens, while a character or a possible stop string is unfinished."""
+    """The text may lag the tokens, while a character or a possible stop string is unfinished."""
     reasoning: _builtins.str
     """These two are split from the text of an answer to messages."""
     finish_reason: _common_pb2.FinishReason.ValueType
-    """Set on each answer's last reply."""
+    """This is set on each answer's last reply."""
     model: _builtins.str
-    """Set on the call's first reply."""
+    """These three are set on the call's first reply."""
     cached_tokens: _builtins.int
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]: ...
@@ -577,13 +579,13 @@ class GenerateReply(_message.Message):
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenLogprobs]:
-        """One for each of `token_ids`, if asked for."""
+        """Each of `token_ids` has one entry, if logprobs were asked for."""
 
     @_builtins.property
     def echo(self) -> Global___Echo: ...
     @_builtins.property
     def usage(self) -> Global___Usage:
-        """Set on the call's last reply."""
+        """These two are set on the call's last reply."""
 
     @_builtins.property
     def trace(self) -> _common_pb2.Trace: ...
@@ -735,10 +737,10 @@ class StatusReply(_message.Message):
     PREFIX_CACHE_FIELD_NUMBER: _builtins.int
     QUEUED_REQUESTS_FIELD_NUMBER: _builtins.int
     queued_requests: _builtins.int
-    """Running requests that have no token yet."""
+    """This counts the running requests that have no token yet."""
     @_builtins.property
     def model(self) -> Global___ServedModel:
-        """Unset until a worker has joined."""
+        """This is unset until a worker has joined."""
 
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerStatus]: ...
@@ -771,7 +773,7 @@ class ServedModel(_message.Message):
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     max_model_len: _builtins.int
-    """The most tokens in a prompt and its answer together."""
+    """A prompt and its answer together may have at most this many tokens."""
     def __init__(
         self,
         *,
@@ -805,20 +807,22 @@ class WorkerStatus(_message.Message):
     BOOKED_REQUESTS_FIELD_NUMBER: _builtins.int
     BOOKED_TOKENS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """New at each start."""
+    """A worker has a new id each time that it starts."""
     role: _builtins.str
-    """"prefill" or "decode"."""
+    """The role is "prefill" or "decode"."""
     state: _builtins.str
-    """"joining" until all its replicas have, then "ready", "unready" or "draining"."""
+    """The state is "joining" until all replicas have joined, then "ready", "unready" or "draining"."""
     layout: _builtins.str
     transport: _builtins.str
-    """What carried the latest hand-off, such as "ucx/cma"; before the first, "ucx" or "tcp"."""
+    """This names what carried the latest hand-off, such as "ucx/cma". Before the first hand-off it is
+    "ucx" or "tcp".
+    """
     running: _builtins.int
-    """Sequences that hold cache blocks, and those that wait for some."""
+    """These two count the sequences that hold cache blocks, and those that wait for some."""
     waiting: _builtins.int
     kernels: _builtins.str
     booked_requests: _builtins.int
-    """What all routers have sent it and not yet seen end."""
+    """These two count what all routers have sent the worker and have not yet seen end."""
     booked_tokens: _builtins.int
     @_builtins.property
     def pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
@@ -856,7 +860,7 @@ Global___WorkerStatus: _TypeAlias = WorkerStatus  # noqa: Y015
 
 @_typing.final
 class RequestCounts(_message.Message):
-    """The last five add up to `received`."""
+    """A router's requests by outcome. The last five fields add up to `received`."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

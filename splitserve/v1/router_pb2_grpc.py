@@ -90,7 +90,7 @@ class RouterServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Tokenize(self, request, context):
-        """The prompt that Generate would make of a request.
+        """Returns the prompt that Generate would make of a request.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -103,21 +103,21 @@ class RouterServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Metrics(self, request, context):
-        """This router's metrics, in Prometheus's text format.
+        """Returns this router's metrics, in Prometheus's text format.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Status(self, request, context):
-        """The served model, the workers and the counters.
+        """Describes the served model, the workers and the counters.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ExpertLoad(self, request, context):
-        """The tokens routed to each expert, summed over the workers of each role.
+        """Counts the tokens routed to each expert, summed over the workers of each role.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

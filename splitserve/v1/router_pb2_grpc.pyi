@@ -43,14 +43,14 @@ class RouterStub:
     ABORTED: worker after worker died while serving it; do not try again.
     """
     Tokenize: _grpc.UnaryUnaryMultiCallable[_router_pb2.GenerateRequest, _router_pb2.TokenizeReply]
-    """The prompt that Generate would make of a request."""
+    """Returns the prompt that Generate would make of a request."""
     Detokenize: _grpc.UnaryUnaryMultiCallable[_router_pb2.DetokenizeRequest, _router_pb2.DetokenizeReply]
     Metrics: _grpc.UnaryUnaryMultiCallable[_router_pb2.MetricsRequest, _router_pb2.MetricsReply]
-    """This router's metrics, in Prometheus's text format."""
+    """Returns this router's metrics, in Prometheus's text format."""
     Status: _grpc.UnaryUnaryMultiCallable[_router_pb2.StatusRequest, _router_pb2.StatusReply]
-    """The served model, the workers and the counters."""
+    """Describes the served model, the workers and the counters."""
     ExpertLoad: _grpc.UnaryUnaryMultiCallable[_router_pb2.ExpertLoadRequest, _router_pb2.ExpertLoadReply]
-    """The tokens routed to each expert, summed over the workers of each role."""
+    """Counts the tokens routed to each expert, summed over the workers of each role."""
     Drain: _grpc.UnaryUnaryMultiCallable[_router_pb2.DrainRequest, _router_pb2.DrainReply]
     """Tells a worker to finish or move its requests and leave. Returns at once."""
 
@@ -69,14 +69,14 @@ class RouterAsyncStub(RouterStub):
     ABORTED: worker after worker died while serving it; do not try again.
     """
     Tokenize: _aio.UnaryUnaryMultiCallable[_router_pb2.GenerateRequest, _router_pb2.TokenizeReply]  # type: ignore[assignment]
-    """The prompt that Generate would make of a request."""
+    """Returns the prompt that Generate would make of a request."""
     Detokenize: _aio.UnaryUnaryMultiCallable[_router_pb2.DetokenizeRequest, _router_pb2.DetokenizeReply]  # type: ignore[assignment]
     Metrics: _aio.UnaryUnaryMultiCallable[_router_pb2.MetricsRequest, _router_pb2.MetricsReply]  # type: ignore[assignment]
-    """This router's metrics, in Prometheus's text format."""
+    """Returns this router's metrics, in Prometheus's text format."""
     Status: _aio.UnaryUnaryMultiCallable[_router_pb2.StatusRequest, _router_pb2.StatusReply]  # type: ignore[assignment]
-    """The served model, the workers and the counters."""
+    """Describes the served model, the workers and the counters."""
     ExpertLoad: _aio.UnaryUnaryMultiCallable[_router_pb2.ExpertLoadRequest, _router_pb2.ExpertLoadReply]  # type: ignore[assignment]
-    """The tokens routed to each expert, summed over the workers of each role."""
+    """Counts the tokens routed to each expert, summed over the workers of each role."""
     Drain: _aio.UnaryUnaryMultiCallable[_router_pb2.DrainRequest, _router_pb2.DrainReply]  # type: ignore[assignment]
     """Tells a worker to finish or move its requests and leave. Returns at once."""
 
@@ -104,7 +104,7 @@ class RouterServicer(metaclass=_abc_1.ABCMeta):
         request: _router_pb2.GenerateRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_router_pb2.TokenizeReply, _abc.Awaitable[_router_pb2.TokenizeReply]]:
-        """The prompt that Generate would make of a request."""
+        """Returns the prompt that Generate would make of a request."""
 
     @_abc_1.abstractmethod
     def Detokenize(
@@ -119,7 +119,7 @@ class RouterServicer(metaclass=_abc_1.ABCMeta):
         request: _router_pb2.MetricsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_router_pb2.MetricsReply, _abc.Awaitable[_router_pb2.MetricsReply]]:
-        """This router's metrics, in Prometheus's text format."""
+        """Returns this router's metrics, in Prometheus's text format."""
 
     @_abc_1.abstractmethod
     def Status(
@@ -127,7 +127,7 @@ class RouterServicer(metaclass=_abc_1.ABCMeta):
         request: _router_pb2.StatusRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_router_pb2.StatusReply, _abc.Awaitable[_router_pb2.StatusReply]]:
-        """The served model, the workers and the counters."""
+        """Describes the served model, the workers and the counters."""
 
     @_abc_1.abstractmethod
     def ExpertLoad(
@@ -135,7 +135,7 @@ class RouterServicer(metaclass=_abc_1.ABCMeta):
         request: _router_pb2.ExpertLoadRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_router_pb2.ExpertLoadReply, _abc.Awaitable[_router_pb2.ExpertLoadReply]]:
-        """The tokens routed to each expert, summed over the workers of each role."""
+        """Counts the tokens routed to each expert, summed over the workers of each role."""
 
     @_abc_1.abstractmethod
     def Drain(

@@ -25,7 +25,7 @@ class ProbeRequest(_message.Message):
     WANTS_TEXT_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     wants_text: _builtins.bool
-    """For a router that learnt of this worker from Redis and does not know the model yet."""
+    """A router sets this if it learnt of the worker from Redis and may not know the model yet."""
     def __init__(
         self,
         *,

@@ -73,7 +73,7 @@ class WorkerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def CountExperts(self, request, context):
-        """The tokens that this replica has routed to each expert since it started.
+        """Counts the tokens that this replica has routed to each expert since it started.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -41,7 +41,7 @@ class WorkerStub:
     Drain: _grpc.UnaryUnaryMultiCallable[_worker_pb2.DrainWorkerRequest, _worker_pb2.DrainWorkerReply]
     """The whole worker takes no new requests, finishes those that it has, and exits."""
     CountExperts: _grpc.UnaryUnaryMultiCallable[_worker_pb2.CountExpertsRequest, _common_pb2.ExpertCounts]
-    """The tokens that this replica has routed to each expert since it started."""
+    """Counts the tokens that this replica has routed to each expert since it started."""
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
@@ -55,7 +55,7 @@ class WorkerAsyncStub(WorkerStub):
     Drain: _aio.UnaryUnaryMultiCallable[_worker_pb2.DrainWorkerRequest, _worker_pb2.DrainWorkerReply]  # type: ignore[assignment]
     """The whole worker takes no new requests, finishes those that it has, and exits."""
     CountExperts: _aio.UnaryUnaryMultiCallable[_worker_pb2.CountExpertsRequest, _common_pb2.ExpertCounts]  # type: ignore[assignment]
-    """The tokens that this replica has routed to each expert since it started."""
+    """Counts the tokens that this replica has routed to each expert since it started."""
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -84,6 +84,6 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.CountExpertsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_common_pb2.ExpertCounts, _abc.Awaitable[_common_pb2.ExpertCounts]]:
-        """The tokens that this replica has routed to each expert since it started."""
+        """Counts the tokens that this replica has routed to each expert since it started."""
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,12 +1,19 @@
+// The status page polls /status and /metrics each second, and can send one chat request.
 // Everything from the server is set as text, never as HTML.
 const $ = (id) => document.getElementById(id);
 const count = (number) => Math.round(number).toLocaleString("en");
 const percent = (part, whole) => `${Math.round((100 * part) / (whole || 1))}%`;
 const duration = (ms) => (ms < 1000 ? `${+ms.toPrecision(3)} ms` : `${+(ms / 1000).toPrecision(3)} s`);
 
-let key = "";
-let asking = null;
-let before = null;
+const PLOT_HEIGHT_PX = 78;
+const MIN_HISTOGRAM_COLUMNS = 6;
+
+let apiKey = "";
+// This is the AbortController of the chat request in progress, if there is one.
+let openRequest = null;
+// This is the last reading of the token counter, with its time.
+let lastReading = null;
+// These are the tokens a second at each of the last 60 readings.
 const rates = Array(60).fill(0);
 
 function make(tag, className, content = [], style = {}) {
@@ -17,7 +24,7 @@ function make(tag, className, content = [], style = {}) {
 }
 
 async function call(path, options = {}) {
-  const response = await fetch(path, { ...options, headers: key ? { Authorization: `Bearer ${key}` } : {} });
+  const response = await fetch(path, { ...options, headers: apiKey ? { Authorization: `Bearer ${apiKey}` } : {} });
   $("login").hidden = response.status !== 401;
   if (!response.ok) throw new Error((await response.json()).error.message);
   return response;
@@ -52,20 +59,21 @@ function showStatus({ model, workers, requests, queued_requests, prefix_cache })
 function plot(id, values, labels = []) {
   const most = Math.max(...values, 1);
   $(id).replaceChildren(...values.map((value, i) => {
-    const column = make("div", "column", [], { height: `${(78 * value) / most}px` });
+    const column = make("div", "column", [], { height: `${(PLOT_HEIGHT_PX * value) / most}px` });
     return make("div", "slot", labels[i] ? [value ? count(value) : "", column, labels[i]] : column);
   }));
 }
 
 function showHistogram(id, metrics, name) {
-  const totals = new Map(); // cumulative, and summed over the routers
+  // Prometheus's buckets are cumulative. Here they are summed over the routers.
+  const totals = new Map();
   for (const [, bound, value] of metrics.matchAll(new RegExp(`^${name}_bucket.*le="(.+?)".* (\\S+)$`, "gm"))) {
     totals.set(bound, (totals.get(bound) ?? 0) + Number(value));
   }
   const counts = [...totals.values()].map((total, i, all) => total - (all[i - 1] ?? 0));
   const labels = [...totals.keys()].map((bound) => (bound === "+Inf" ? "more" : duration(bound * 1000).replace(/ (ms)?/, "")));
   const first = Math.max(0, counts.findIndex(Boolean) - 1);
-  const end = Math.max(first + 6, counts.findLastIndex(Boolean) + 1);
+  const end = Math.max(first + MIN_HISTOGRAM_COLUMNS, counts.findLastIndex(Boolean) + 1);
   plot(id, counts.slice(first, end), labels.slice(first, end));
 }
 
@@ -74,11 +82,11 @@ function showMetrics(metrics) {
   showHistogram("token-gap", metrics, "splitserve_inter_token_latency_seconds");
   const samples = [...metrics.matchAll(/^splitserve_generation_tokens_total\S* (\S+)$/gm)];
   const now = { tokens: samples.reduce((sum, [, value]) => sum + Number(value), 0), at: performance.now() };
-  if (before) {
+  if (lastReading) {
     rates.shift();
-    rates.push(Math.max(0, (1000 * (now.tokens - before.tokens)) / (now.at - before.at)));
+    rates.push(Math.max(0, (1000 * (now.tokens - lastReading.tokens)) / (now.at - lastReading.at)));
   }
-  before = now;
+  lastReading = now;
   $("rate").textContent = count(rates.at(-1));
   plot("rates", rates);
 }
@@ -108,7 +116,9 @@ function showTrace({ timings_ms, prefill_worker, decode_worker, transferred_toke
 async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
-  for (let piece; !(piece = await reader.read()).done; ) {
+  while (true) {
+    const piece = await reader.read();
+    if (piece.done) return;
     const lines = (rest + piece.value).split("\n\n");
     rest = lines.pop();
     for (const line of lines) if (line !== "data: [DONE]") yield JSON.parse(line.slice("data: ".length));
@@ -128,22 +138,23 @@ async function ask(signal) {
 
 $("ask").addEventListener("submit", async (event) => {
   event.preventDefault();
-  if (asking) return asking.abort();
+  if (openRequest) return openRequest.abort();
   for (const id of ["reasoning", "answer", "timeline", "stages", "route"]) $(id).replaceChildren();
   $("answer").className = "";
   $("send").textContent = "Stop";
+  openRequest = new AbortController();
   try {
-    await ask((asking = new AbortController()).signal);
+    await ask(openRequest.signal);
   } catch (error) {
     if (error.name !== "AbortError") Object.assign($("answer"), { className: "failed", textContent: error.message });
   }
-  asking = null;
+  openRequest = null;
   $("send").textContent = "Send";
 });
 
 $("login").addEventListener("submit", (event) => {
   event.preventDefault();
-  key = $("key").value.trim();
+  apiKey = $("key").value.trim();
 });
 
 refresh();
