@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from splitserve.errors import UserError
 from splitserve.text.jsonfile import read_text
 
+# Each hash in a Mooncake trace stands for this many tokens.
 TRACE_BLOCK_TOKENS = 512
 
 _BETWEEN_RECORDS = re.compile(r"[\s,]*")
@@ -21,58 +22,72 @@ Record = TypeVar("Record")
 
 @dataclass(frozen=True)
 class Arrival:
+    """One request of a trace."""
+
     seconds: float
-    blocks: list[bytes]  # equal names stand for equal prefixes
+    # These are the hashes of the prompt's blocks. Equal hashes stand for equal prefixes.
+    blocks: list[bytes]
     prompt_tokens: int = 1
     output_tokens: int = 1
 
 
 def read_trace(path: Path) -> list[Arrival]:
-    def parse(record: Any) -> Arrival:
-        blocks = [str(int(block)).encode() for block in record["hash_ids"]]
-        arrival = Arrival(
-            float(record["timestamp"]) / 1000,
-            blocks,
-            int(record.get("input_length", len(blocks) * TRACE_BLOCK_TOKENS)),
-            int(record.get("output_length", 1)),
-        )
-        if not math.isfinite(arrival.seconds) or not isinstance(record["hash_ids"], list):
-            raise ValueError
-        return arrival
-
-    trace = [a for a in _read(path, parse, "a timestamp in ms and a list of hash_ids") if a.blocks]
+    arrivals = _read_records(path, _parse_arrival, "a timestamp in ms and a list of hash_ids")
+    trace = [arrival for arrival in arrivals if arrival.blocks]
     if not trace:
         raise UserError(f"{path} has no requests.")
     return sorted(trace, key=lambda arrival: arrival.seconds)
 
 
+def _parse_arrival(record: Any) -> Arrival:
+    seconds = float(record["timestamp"]) / 1000
+    if not math.isfinite(seconds) or not isinstance(record["hash_ids"], list):
+        raise ValueError
+    hashes = [str(int(hash_id)).encode() for hash_id in record["hash_ids"]]
+    return Arrival(
+        seconds=seconds,
+        blocks=hashes,
+        prompt_tokens=int(record.get("input_length", len(hashes) * TRACE_BLOCK_TOKENS)),
+        output_tokens=int(record.get("output_length", 1)),
+    )
+
+
 def read_sharegpt(path: Path) -> list[tuple[str, str]]:
-    """The first question of each conversation that has one, with its answer."""
-
-    def parse(record: Any) -> tuple[str, str] | None:
-        turns = [(turn["from"], turn["value"].strip()) for turn in record["conversations"]]
-        for (speaker, question), (_, answer) in pairwise(turns):
-            if speaker in ("human", "user") and question and answer:
-                return question, answer
-        return None
-
-    pairs = list(filter(None, _read(path, parse, "conversations, each turn with from and value")))
-    if not pairs:
+    """Returns the first question of each conversation that has one, with its answer."""
+    expected = "conversations, each turn with from and value"
+    exchanges = [pair for pair in _read_records(path, _parse_first_exchange, expected) if pair]
+    if not exchanges:
         raise UserError(f"{path} has no question with an answer.")
-    return pairs
+    return exchanges
 
 
-def _read(path: Path, parse: Callable[[Any], Record], expected: str) -> Iterator[Record]:
-    """Takes one JSON array or a record a line, and knows each record's line in both."""
-    text, decoder = read_text(path).rstrip(), json.JSONDecoder()
-    at, end = 0, len(text)
+def _parse_first_exchange(record: Any) -> tuple[str, str] | None:
+    turns = [(turn["from"], turn["value"].strip()) for turn in record["conversations"]]
+    for (speaker, question), (_, answer) in pairwise(turns):
+        if speaker in ("human", "user") and question and answer:
+            return question, answer
+    return None
+
+
+def _read_records(path: Path, parse: Callable[[Any], Record], expected: str) -> Iterator[Record]:
+    """Reads one JSON array, or a record on each line. In both, an error names the record's line."""
+    text = read_text(path).rstrip()
+    position = 0
+    end = len(text)
     if text.lstrip().startswith("["):
         if not text.endswith("]"):
             raise UserError(f"{path} is cut short: its array does not end.")
-        at, end = text.index("[") + 1, end - 1
-    while (gap := _BETWEEN_RECORDS.match(text, at)) and (start := gap.end()) < end:
+        position = text.index("[") + 1
+        end -= 1
+
+    decoder = json.JSONDecoder()
+    while True:
+        separator = _BETWEEN_RECORDS.match(text, position)
+        start = separator.end() if separator else position
+        if start >= end:
+            return
         try:
-            record, at = decoder.raw_decode(text, start)
+            record, position = decoder.raw_decode(text, start)
             yield parse(record)
         except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
             line = text.count("\n", 0, start) + 1

@@ -25,7 +25,7 @@ _NO_CACHE = "a worker with no model has no cache entries"
 
 
 class NoModel:
-    """The executor. Its `load_replica` is what `run_worker` takes."""
+    """An executor without a model. Pass its `load_replica` to `run_worker`."""
 
     traits = ExecutorTraits()
     is_awaited = False

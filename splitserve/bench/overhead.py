@@ -1,41 +1,191 @@
-"""What a gateway and a router cost: real ones on one core, before a worker with no model."""
+"""Measures what a gateway and a router cost, in front of a worker that has no model.
+
+The gateway and the router are real processes that share one core. The worker and the clients run
+in this process, on the other cores. Three things are measured in turn: the latency that the two
+services add, the throughput that they can pass, and their memory after waves of streams.
+"""
 
 import asyncio
+import logging
 import math
 import os
 import random
 import statistics
+import subprocess
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import psutil
+import uvloop
 
-from splitserve.bench.load import Outcome, Server, run_load
+from splitserve.bench.load import RequestResult, TargetServer, run_load
 from splitserve.bench.no_model import WORKER_ID, NoModel
 from splitserve.bench.workloads import FIRST_TOKEN, Workload
+from splitserve.checkpoint.find import find_model
 from splitserve.config import EngineConfig, Security, Timeouts, WorkerConfig
 from splitserve.engine.policy import FirstComeFirstServed
 from splitserve.errors import UserError
+from splitserve.launch.command_line import CommandLine
+from splitserve.launch.launcher import Launcher
 from splitserve.rpc.channels import ChannelPool
 from splitserve.rpc.lifecycle import InProcessSupervisor
+from splitserve.rpc.network import allow_many_connections
 from splitserve.text.files import TextFiles
 from splitserve.v1.decode_pb2 import DecodeReply, DecodeRequest, Sampling
 from splitserve.worker.run import run_worker
 
-_BLOCK_SIZE, _CONTEXT, _PROMPT, _WAVES = 16, 512, 32, 5
-_OFFERED = 12_000  # tokens a second; faster than they are read, several come in one event
+_BLOCK_SIZE = 16
+_CONTEXT_LENGTH = 512
+_PROMPT_TOKENS = 32
+
+_LATENCY_ROUNDS = 10
+_LATENCY_REQUESTS = 30
+
+THROUGHPUT_STREAMS = 128
+_THROUGHPUT_ANSWER_TOKENS = 400
+# The first throughput run is held to this rate. The second is not, and tokens that come faster
+# than they are read then arrive several to an event.
+_OFFERED_TOKENS_PER_S = 12_000
+
+_WAVES = 5
+_WAVE_ANSWER_TOKENS = 64
+
+
+def measure(model: str | None, streams: int) -> dict[str, Any]:
+    """Only the model's tokenizer is used. This process stays pinned to its cores afterwards."""
+    service_cores, client_cores = _split_cores()
+    _, checkpoint = find_model(model, lambda config: None)
+    allow_many_connections()
+    logging.disable(logging.INFO)
+
+    # The children inherit the cores that this process has when it starts them.
+    os.sched_setaffinity(0, service_cores)
+    with Launcher() as launcher:
+        router = launcher.start(CommandLine("router", ["--grpc-port=0"]), stderr=subprocess.DEVNULL)
+        launcher.wait_until_ready()
+        gateway = launcher.start(CommandLine("gateway", ["--port=0", f"--router={router.address}"]))
+        launcher.wait_until_ready()
+        os.sched_setaffinity(0, client_cores)
+
+        vocab_size = checkpoint.config.vocab_size
+        benchmark = _Benchmark(
+            gateway_url=gateway.address,
+            router_address=router.address,
+            services=[psutil.Process(child.process.pid) for child in launcher.children],
+            model=NoModel(TextFiles.read(checkpoint.folder), vocab_size),
+            vocab_size=vocab_size,
+        )
+        return uvloop.run(benchmark.run(streams))
+
+
+def _split_cores() -> tuple[set[int], set[int]]:
+    """Gives one core to the gateway and the router, and the rest to the worker and the clients."""
+    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+    if len(cores) < 2:
+        raise UserError("This benchmark needs Linux and two cores.")
+    service_cores = {min(cores)}
+    return service_cores, cores - service_cores
+
+
+@dataclass(frozen=True)
+class _Benchmark:
+    gateway_url: str
+    router_address: str
+    services: list[psutil.Process]
+    model: NoModel
+    vocab_size: int
+
+    async def run(self, streams: int) -> dict[str, Any]:
+        channels = ChannelPool(Security(), Timeouts())
+        async with _running_worker(self.router_address, self.model, streams) as worker_address:
+            http_seconds, direct_seconds = await self._latencies(channels, worker_address)
+            paced = await self._throughput(_OFFERED_TOKENS_PER_S)
+            unpaced = await self._throughput(None)
+            resident_mib = [await self._resident_mib_after_wave(streams) for _ in range(_WAVES)]
+        return {
+            "request_ms": 1000 * statistics.median(http_seconds),
+            "direct_ms": 1000 * statistics.median(direct_seconds),
+            "loads": [paced, unpaced],
+            "streams": streams,
+            "resident_mib": resident_mib,
+        }
+
+    async def _latencies(
+        self, channels: ChannelPool, worker_address: str
+    ) -> tuple[list[float], list[float]]:
+        """Times one-token requests over HTTP, and straight to the worker."""
+        http_seconds = []
+        direct_seconds = []
+        # The two kinds take turns, because a machine's speed drifts.
+        for _ in range(_LATENCY_ROUNDS):
+            results, _ = await self._send(_LATENCY_REQUESTS, concurrency=1, answer_tokens=1)
+            http_seconds += [result.event_times[0] - result.sent_at for result in results]
+            for _ in range(_LATENCY_REQUESTS):
+                direct_seconds.append(await self._time_direct_call(channels, worker_address))
+        return http_seconds, direct_seconds
+
+    async def _time_direct_call(self, channels: ChannelPool, worker_address: str) -> float:
+        """Returns the seconds to one token for a client that calls the worker as a router does."""
+        request = DecodeRequest(
+            prompt=random.choices(range(FIRST_TOKEN, self.vocab_size), k=_PROMPT_TOKENS),
+            sampling=Sampling(max_tokens=1, top_p=1, repetition_penalty=1),
+            worker_id=WORKER_ID,
+        )
+        began = time.perf_counter()
+        with channels.call(worker_address, request, DecodeReply) as call:
+            (seconds,) = [time.perf_counter() - began async for _ in call]
+        return seconds
+
+    async def _throughput(self, offered_tokens_per_s: int | None) -> dict[str, float | None]:
+        self.model.tokens_per_s = offered_tokens_per_s or math.inf
+        cpu_seconds_before = self._cpu_seconds()
+        results, seconds = await self._send(
+            THROUGHPUT_STREAMS, THROUGHPUT_STREAMS, _THROUGHPUT_ANSWER_TOKENS
+        )
+        return {
+            "offered": offered_tokens_per_s,
+            "tokens_per_s": sum(result.output_tokens for result in results) / seconds,
+            "events_per_s": sum(len(result.event_times) for result in results) / seconds,
+            "core_share": (self._cpu_seconds() - cpu_seconds_before) / seconds,
+        }
+
+    async def _resident_mib_after_wave(self, streams: int) -> float:
+        await self._send(streams, concurrency=streams, answer_tokens=_WAVE_ANSWER_TOKENS)
+        return sum(service.memory_info().rss for service in self.services) / 2**20
+
+    async def _send(
+        self, requests: int, concurrency: int, answer_tokens: int
+    ) -> tuple[list[RequestResult], float]:
+        workload = Workload(
+            requests=requests,
+            concurrency=concurrency,
+            input_len=_PROMPT_TOKENS,
+            output_len=answer_tokens,
+            vocab_size=self.vocab_size,
+            seed=random.getrandbits(32),
+        )
+        results, seconds = await run_load(TargetServer(self.gateway_url), workload.lanes(), None)
+        for result in results:
+            if result.failure:
+                raise UserError(f"A request failed: {result.failure}")
+        return results, seconds
+
+    def _cpu_seconds(self) -> float:
+        cpu_times = [service.cpu_times() for service in self.services]
+        return sum(times.user + times.system for times in cpu_times)
 
 
 @asynccontextmanager
-async def _worker(router: str, model: NoModel, streams: int) -> AsyncIterator[str]:
+async def _running_worker(router: str, model: NoModel, streams: int) -> AsyncIterator[str]:
     """Runs a decode worker in this process, and gives its address."""
     # No limit of the scheduler may be what is measured.
-    step_tokens = streams * _CONTEXT
+    step_tokens = streams * _CONTEXT_LENGTH
     engine = EngineConfig(
         block_size=_BLOCK_SIZE,
-        max_model_len=_CONTEXT,
+        max_model_len=_CONTEXT_LENGTH,
         max_num_seqs=streams,
         max_num_batched_tokens=step_tokens,
     )
@@ -44,83 +194,12 @@ async def _worker(router: str, model: NoModel, streams: int) -> AsyncIterator[st
     policy = FirstComeFirstServed(prompt_tokens_beside_decodes=step_tokens)
     worker = asyncio.create_task(run_worker(config, supervisor, model.load_replica, policy))
     try:
-        started: list[asyncio.Future[Any]] = [worker, supervisor.address]
-        await asyncio.wait(started, return_when=asyncio.FIRST_COMPLETED)
+        failed_or_ready: list[asyncio.Future[Any]] = [worker, supervisor.address]
+        await asyncio.wait(failed_or_ready, return_when=asyncio.FIRST_COMPLETED)
         if worker.done():
+            # This raises the error that kept the worker from starting.
             worker.result()
         yield supervisor.address.result()
     finally:
         worker.cancel()
         await asyncio.wait([worker])
-
-
-async def _ask_directly(channels: ChannelPool, address: str, vocab_size: int) -> float:
-    """The seconds to one token for a client that calls the worker as a router does."""
-    request = DecodeRequest(
-        prompt=random.choices(range(FIRST_TOKEN, vocab_size), k=_PROMPT),
-        sampling=Sampling(max_tokens=1, top_p=1, repetition_penalty=1),
-        worker_id=WORKER_ID,
-    )
-    began = time.perf_counter()
-    with channels.call(address, request, DecodeReply) as call:
-        (seconds,) = [time.perf_counter() - began async for _ in call]
-    return seconds
-
-
-async def measure(
-    url: str, router: str, pids: list[int], text: TextFiles, vocab_size: int, streams: int
-) -> dict[str, Any]:
-    services = list(map(psutil.Process, pids))
-
-    async def run(requests: int, concurrency: int, tokens: int) -> tuple[list[Outcome], float]:
-        workload = Workload(
-            requests=requests,
-            concurrency=concurrency,
-            input_len=_PROMPT,
-            output_len=tokens,
-            vocab_size=vocab_size,
-            seed=random.getrandbits(32),
-        )
-        outcomes, seconds = await run_load(Server(url), workload.lanes(), None)
-        if failure := next((outcome.failure for outcome in outcomes if outcome.failure), None):
-            raise UserError(f"A request failed: {failure}")
-        return outcomes, seconds
-
-    def busy_seconds() -> float:
-        return sum(sum(service.cpu_times()[:2]) for service in services)
-
-    through, direct, loads, resident = [], [], [], []
-    channels = ChannelPool(Security(), Timeouts())
-    model = NoModel(text, vocab_size)
-    async with _worker(router, model, streams) as address:
-        for _ in range(10):  # in turns, as a machine's speed drifts
-            through += [one.event_times[0] - one.sent_at for one in (await run(30, 1, 1))[0]]
-            direct += [await _ask_directly(channels, address, vocab_size) for _ in range(30)]
-        for offered in (_OFFERED, None):
-            model.tokens_per_s, before = offered or math.inf, busy_seconds()
-            outcomes, seconds = await run(128, 128, 400)
-            loads.append(
-                {
-                    "offered": offered,
-                    "tokens_per_s": sum(outcome.output_tokens for outcome in outcomes) / seconds,
-                    "events_per_s": sum(len(outcome.event_times) for outcome in outcomes) / seconds,
-                    "core_share": (busy_seconds() - before) / seconds,
-                }
-            )
-        for _ in range(_WAVES):
-            await run(streams, streams, 64)
-            resident.append(sum(service.memory_info().rss for service in services) / 2**20)
-    return {
-        "request_ms": 1000 * statistics.median(through),
-        "direct_ms": 1000 * statistics.median(direct),
-        "loads": loads,
-        "streams": streams,
-        "resident_mib": resident,
-    }
-
-
-def split_cores() -> tuple[set[int], set[int]]:
-    """One for the gateway and the router, and the others for the worker and the clients."""
-    if not hasattr(os, "sched_getaffinity") or len(cores := os.sched_getaffinity(0)) < 2:
-        raise UserError("This benchmark needs Linux and two cores.")
-    return {min(cores)}, cores - {min(cores)}

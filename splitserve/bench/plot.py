@@ -4,15 +4,29 @@ import math
 import statistics
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from splitserve.bench.report import Run
 from splitserve.errors import UserError
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# The runs that share a label, by their rate. A run without a rate is under 0.
+RunsByRate = dict[float, list[Run]]
+
+
+class _Panel(NamedTuple):
+    title: str
+    key: str
+    percentile: str | None = None
+
+
 _PANELS = [
-    ("Output tokens a second", "output_tokens_per_s", ""),
-    ("Time to first token, p99 (ms)", "first_token_ms", "p99"),
-    ("Time per token, median (ms)", "per_token_ms", "median"),
-    ("Token gap, p99 (ms)", "token_gap_ms", "p99"),
+    _Panel("Output tokens a second", "output_tokens_per_s"),
+    _Panel("Time to first token, p99 (ms)", "first_token_ms", "p99"),
+    _Panel("Time per token, median (ms)", "per_token_ms", "median"),
+    _Panel("Token gap, p99 (ms)", "token_gap_ms", "p99"),
 ]
 
 
@@ -28,24 +42,17 @@ def draw(runs: list[Run], path: Path) -> None:
     check_drawable(path)
     from matplotlib.figure import Figure
 
-    series: dict[str, dict[float, list[Run]]] = {}
+    series: dict[str, RunsByRate] = {}
     for run in runs:
-        rates = series.setdefault(label(run, runs), {})
-        rates.setdefault(run["workload"]["rate"] or 0, []).append(run)
-    is_sweep = any(len(rates) > 1 for rates in series.values())
-    figure = Figure((10, 6 if is_sweep else 2 + len(series) * 0.7), layout="constrained")
-    panels = figure.subplots(2, 2, sharey=not is_sweep, squeeze=False).flat
-    for axes, (title, field, part) in zip(panels, _PANELS, strict=True):
-        axes.set_title(title, fontsize=11)
-        axes.spines[["top", "right"]].set_visible(False)
-        for name, rates in series.items():
-            values = [_median(rates[rate], field, part) for rate in sorted(rates)]
-            if is_sweep:
-                axes.plot(sorted(rates), values, marker="o", label=name)
-                axes.set_xlabel("Requests a second")
-            else:
-                axes.bar_label(axes.barh([name], values), fmt="{:,.0f}", padding=3)
-        axes.margins(x=0.05 if is_sweep else 0.15)
+        runs_by_rate = series.setdefault(label(run, runs), {})
+        runs_by_rate.setdefault(run["workload"]["rate"] or 0, []).append(run)
+    is_sweep = any(len(runs_by_rate) > 1 for runs_by_rate in series.values())
+
+    height_inches = 6 if is_sweep else 2 + len(series) * 0.7
+    figure = Figure((10, height_inches), layout="constrained")
+    grid = figure.subplots(2, 2, sharey=not is_sweep, squeeze=False)
+    for axes, panel in zip(grid.flat, _PANELS, strict=True):
+        _draw_panel(axes, panel, series, is_sweep)
     if is_sweep:
         figure.axes[0].legend(frameon=False)
     else:
@@ -56,17 +63,33 @@ def draw(runs: list[Run], path: Path) -> None:
         raise UserError(f"{path} cannot be written: {error}") from None
 
 
+def _draw_panel(axes: "Axes", panel: _Panel, series: dict[str, RunsByRate], is_sweep: bool) -> None:
+    axes.set_title(panel.title, fontsize=11)
+    axes.spines[["top", "right"]].set_visible(False)
+    for name, runs_by_rate in series.items():
+        rates = sorted(runs_by_rate)
+        values = [_median(runs_by_rate[rate], panel) for rate in rates]
+        if is_sweep:
+            axes.plot(rates, values, marker="o", label=name)
+            axes.set_xlabel("Requests a second")
+        else:
+            axes.bar_label(axes.barh([name], values), fmt="{:,.0f}", padding=3)
+    axes.margins(x=0.05 if is_sweep else 0.15)
+
+
 def label(run: Run, runs: list[Run]) -> str:
-    """Its name, and whatever else tells it from the runs that share that."""
-    namesakes = [other["workload"] for other in runs if other["name"] == run["name"]]
-    own = (
-        f"{name} {value}"
-        for name, value in run["workload"].items()
-        if name not in ("seed", "rate") and any(other.get(name) != value for other in namesakes)
-    )
-    return ", ".join([run["name"], *own])
+    """Returns a run's name, with the settings in which it differs from others of that name."""
+    same_name = [other["workload"] for other in runs if other["name"] == run["name"]]
+    parts = [run["name"]]
+    for setting, value in run["workload"].items():
+        differs = any(workload.get(setting) != value for workload in same_name)
+        if differs and setting not in ("seed", "rate"):
+            parts.append(f"{setting} {value}")
+    return ", ".join(parts)
 
 
-def _median(runs: list[Run], field: str, part: str) -> float:
-    values = [run[field][part] if part else run[field] for run in runs if run[field]]
+def _median(repeats: list[Run], panel: _Panel) -> float:
+    values = [run[panel.key] for run in repeats if run[panel.key]]
+    if panel.percentile:
+        values = [percentiles[panel.percentile] for percentiles in values]
     return statistics.median(values) if values else math.nan

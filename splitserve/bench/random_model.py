@@ -38,13 +38,18 @@ BENCH_CONFIG = DeepseekV3Config(
 
 class RandomWeights(WeightReader):
     def __init__(self, config: ModelConfig) -> None:
-        random = torch.Generator().manual_seed(0)
+        generator = torch.Generator().manual_seed(0)
         self._tensors = {
-            name: torch.empty(shape).uniform_(-0.035, 0.035, generator=random).bfloat16()
-            if len(shape) == 2
-            else torch.full(shape, 1.0 if name.endswith("norm.weight") else 0.0)
+            name: _make_tensor(name, shape, generator)
             for name, shape in expected_tensors(config).items()
         }
 
     def _tensor(self, name: str) -> Tensor:
         return self._tensors[name]
+
+
+def _make_tensor(name: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    """Matrices are random, the weights of norms are ones, and the other vectors are zeros."""
+    if len(shape) == 2:
+        return torch.empty(shape).uniform_(-0.035, 0.035, generator=generator).bfloat16()
+    return torch.ones(shape) if name.endswith("norm.weight") else torch.zeros(shape)

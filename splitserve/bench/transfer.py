@@ -20,76 +20,119 @@ from splitserve.kvtransfer.choose import choose_transport
 from splitserve.kvtransfer.transport import Peer, Spans, Transport
 from splitserve.kvtransfer.ucx import nixl_package
 
+# No transport can be faster than this copy of the same blocks.
 CEILING = "scattered memcpy"
 
 _LOOPBACK = "127.0.0.1"
-_POOL_FACTOR = 8  # each round takes other blocks, so that they come from memory and no cache
+_READ_TIMEOUT_SECONDS = 60
+# A pool has this many times the blocks of one read. Each round takes other blocks, so that they
+# come from memory and not from the CPU's caches.
+_POOL_FACTOR = 8
+
+Move = Callable[[Spans], None]
 
 
-def _filled(blocks: int, block_bytes: int) -> Tensor:
-    pool = np.random.default_rng(0).integers(1 << 62, size=(blocks, block_bytes // 8))
-    return torch.from_numpy(pool).view(torch.uint8)
+def measure(blocks: int, block_bytes: int, rounds: int) -> dict[str, float]:
+    """Returns GB/s by name. The ways of moving take turns, and each figure is the median round."""
+    kinds = ["ucx", "tcp"] if nixl_package() else ["tcp"]
+    reader = _Reader(blocks, block_bytes)
+    with _lender_process(kinds, blocks * _POOL_FACTOR, block_bytes) as peers:
+        transports = [_open_transport(kind, reader.pool) for kind in kinds]
+        moves: list[Move] = [reader.copy_locally]
+        for transport, peer in zip(transports, peers, strict=True):
+            moves.append(partial(_read, transport, peer))
+
+        # The first round only makes the connections, and is not counted.
+        for move in moves:
+            reader.time_move(move)
+        move_seconds: list[list[float]] = [[] for _ in moves]
+        checksum_seconds = []
+        for _ in range(rounds):
+            for move, samples in zip(moves, move_seconds, strict=True):
+                moving, checksumming = reader.time_move(move)
+                samples.append(moving)
+                checksum_seconds.append(checksumming)
+
+    # A transport's name includes its lane, which is known only after a read.
+    names = [CEILING, *(transport.name for transport in transports)]
+    seconds_by_name = dict(zip(names, move_seconds, strict=True))
+    seconds_by_name["checksums"] = checksum_seconds
+    return {
+        name: blocks * block_bytes / statistics.median(seconds) / 1e9
+        for name, seconds in seconds_by_name.items()
+    }
 
 
-def _open(kind: str, pool: Tensor) -> Transport:
+class _Reader:
+    """The receiving side. It has its own copy of the lender's pool, to check reads against."""
+
+    def __init__(self, blocks: int, block_bytes: int) -> None:
+        self._blocks = blocks
+        self._block_bytes = block_bytes
+        self._source = _random_pool(blocks * _POOL_FACTOR, block_bytes)
+        self.pool = torch.ones_like(self._source)
+        self._rng = np.random.default_rng(1)
+        self._kernels = select_kernels("auto", "float32", 1)
+
+    def copy_locally(self, spans: Spans) -> None:
+        for source_offset, target_offset, size in spans.tolist():
+            ctypes.memmove(
+                self.pool.data_ptr() + target_offset, self._source.data_ptr() + source_offset, size
+            )
+
+    def time_move(self, move: Move) -> tuple[float, float]:
+        """Returns the seconds that it takes to move random blocks, and then to checksum them."""
+        source_blocks = self._rng.choice(len(self.pool), self._blocks, replace=False)
+        target_blocks = self._rng.choice(len(self.pool), self._blocks, replace=False)
+        lengths = np.ones_like(target_blocks)
+        spans = np.stack([source_blocks, target_blocks, lengths], axis=1) * self._block_bytes
+
+        began = time.perf_counter()
+        move(spans)
+        moved = time.perf_counter()
+        checksums = self._kernels.checksums(self.pool, torch.from_numpy(target_blocks), 0)
+        checksummed = time.perf_counter()
+
+        expected = self._kernels.checksums(self._source, torch.from_numpy(source_blocks), 0)
+        if not torch.equal(checksums, expected):
+            raise UserError("A transport delivered other bytes. Run `splitserve doctor`.")
+        return moved - began, checksummed - moved
+
+
+def _read(transport: Transport, peer: Peer, spans: Spans) -> None:
+    transport.read(peer, spans).result(_READ_TIMEOUT_SECONDS)
+
+
+def _random_pool(blocks: int, block_bytes: int) -> Tensor:
+    """The seed is fixed, so both processes make the same bytes."""
+    words = np.random.default_rng(0).integers(1 << 62, size=(blocks, block_bytes // 8))
+    return torch.from_numpy(words).view(torch.uint8)
+
+
+def _open_transport(kind: str, pool: Tensor) -> Transport:
     name = f"{kind}-{os.getpid()}"
     return choose_transport(kind, _LOOPBACK, None).open(name, pool, _LOOPBACK, _LOOPBACK)
 
 
-def _own(kinds: list[str], blocks: int, block_bytes: int, pipe: Connection) -> None:
-    pool = _filled(blocks, block_bytes)
-    transports = [_open(kind, pool) for kind in kinds]
-    pipe.send([transport.peer for transport in transports])
-    with contextlib.suppress(EOFError, KeyboardInterrupt):
-        pipe.recv()
-
-
 @contextlib.contextmanager
-def _owner(kinds: list[str], blocks: int, block_bytes: int) -> Iterator[list[Peer]]:
+def _lender_process(kinds: list[str], blocks: int, block_bytes: int) -> Iterator[list[Peer]]:
+    """Runs a process that exposes a pool, and gives a peer for each kind of transport."""
     context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_own, args=[kinds, blocks, block_bytes, theirs], daemon=True)
+    pipe, child_pipe = context.Pipe()
+    arguments = [kinds, blocks, block_bytes, child_pipe]
+    process = context.Process(target=_lend, args=arguments, daemon=True)
     process.start()
-    theirs.close()
+    child_pipe.close()
     try:
-        yield ours.recv()
+        yield pipe.recv()
     finally:
         process.kill()
 
 
-def measure(blocks: int, block_bytes: int, rounds: int) -> dict[str, float]:
-    """GB/s by name. They take turns, and each figure is the median round."""
-    total, kinds = blocks * _POOL_FACTOR, ["ucx"] * bool(nixl_package()) + ["tcp"]
-    source = _filled(total, block_bytes)
-    pool, random = torch.ones_like(source), np.random.default_rng(1)
-    kernels = select_kernels("auto", "float32", 1)
-
-    def copy(spans: Spans) -> None:
-        for theirs, ours, size in spans.tolist():
-            ctypes.memmove(pool.data_ptr() + ours, source.data_ptr() + theirs, size)
-
-    def read(transport: Transport, peer: Peer, spans: Spans) -> None:
-        transport.read(peer, spans).result(60)
-
-    def seconds(move: Callable[[Spans], None]) -> tuple[float, float]:
-        """To move fresh blocks, and then to checksum them."""
-        theirs, ours = (random.choice(total, blocks, replace=False) for _ in range(2))
-        spans = np.stack([theirs, ours, np.ones_like(ours)], axis=1) * block_bytes
-        began = time.perf_counter()
-        move(spans)
-        moved = time.perf_counter()
-        sums = kernels.checksums(pool, torch.from_numpy(ours), 0)
-        summed = time.perf_counter()
-        if not torch.equal(sums, kernels.checksums(source, torch.from_numpy(theirs), 0)):
-            raise UserError("A transport delivered other bytes. Run `splitserve doctor`.")
-        return moved - began, summed - moved
-
-    with _owner(kinds, total, block_bytes) as peers:
-        transports = [_open(kind, pool) for kind in kinds]
-        moves: list[Callable[[Spans], None]] = [copy]
-        moves += [partial(read, *pair) for pair in zip(transports, peers, strict=True)]
-        times = [list(map(seconds, moves)) for _ in range(rounds + 1)][1:]  # the first connects
-    names = [CEILING, *(transport.name for transport in transports)]
-    columns = {name: [row[i][0] for row in times] for i, name in enumerate(names)}
-    columns["checksums"] = [summing for row in times for _, summing in row]
-    return {name: blocks * block_bytes / statistics.median(c) / 1e9 for name, c in columns.items()}
+def _lend(kinds: list[str], blocks: int, block_bytes: int, pipe: Connection) -> None:
+    pool = _random_pool(blocks, block_bytes)
+    transports = [_open_transport(kind, pool) for kind in kinds]
+    pipe.send([transport.peer for transport in transports])
+    # The parent never writes, so this waits until the parent ends.
+    with contextlib.suppress(EOFError, KeyboardInterrupt):
+        pipe.recv()

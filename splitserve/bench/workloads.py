@@ -1,4 +1,4 @@
-"""What `bench serve` sends, and when. Made-up prompts are token ids, so lengths are exact."""
+"""What `bench serve` sends, and when. Made-up prompts are token ids, so their lengths are exact."""
 
 import itertools
 import math
@@ -8,28 +8,47 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from splitserve.bench.datasets import TRACE_BLOCK_TOKENS, read_sharegpt, read_trace
+from splitserve.bench.datasets import TRACE_BLOCK_TOKENS, Arrival, read_sharegpt, read_trace
 from splitserve.errors import UserError
 
 WorkloadName = Literal["random", "shared-prefix", "mixed", "sharegpt", "mooncake"]
 
-FIRST_TOKEN = 20  # special tokens often come before it
+# Made-up prompts use no id below this one, because special tokens often come first.
+FIRST_TOKEN = 20
 
+_DEFAULT_REQUESTS = 64
+_DEFAULT_CONCURRENCY = 16
+_DEFAULT_PROMPT_TOKENS = 128
+_DEFAULT_ANSWER_TOKENS = 128
+# The length of a ShareGPT answer is estimated from its text.
 _CHARACTERS_PER_TOKEN = 4
-_MIXED_SECONDS, _LONG_PROMPT_EVERY = 80, 20
+
+# The mixed workload is a steady load of short chats, with a long prompt every so often.
+_MIXED_SECONDS = 80
+_MIXED_CONCURRENCY = 12
+_MIXED_CHAT_PROMPT_TOKENS = 32
+_LONG_PROMPT_INTERVAL_SECONDS = 20
+_LONG_PROMPT_TOKENS = 2048
+_LONG_PROMPT_ANSWER_TOKENS = 16
 
 
 @dataclass(frozen=True)
 class Request:
-    prompt: list[int] | str  # text is sent as a chat
+    # Token ids are sent as a completion, and text as a chat.
+    prompt: list[int] | str
     output_tokens: int
-    at: float | None = None  # seconds into the run, if it arrives at a set time
+    # A request that arrives at a set time is due this many seconds into the run.
+    at: float | None = None
+    # The report gives the latencies of each kind of request apart.
     kind: str = ""
 
 
 @dataclass(frozen=True)
 class Lane:
-    """Requests that are sent in order, each at its time or once a place is free."""
+    """Requests that are sent in order, each at its time and within the limit on concurrency.
+
+    The lanes of a workload run side by side, and do not wait for each other.
+    """
 
     requests: Iterable[Request]
     concurrency: int | None = None
@@ -37,6 +56,8 @@ class Lane:
 
 @dataclass(frozen=True)
 class Workload:
+    """Each field but the name is a flag of `bench serve`, and all are stored in its reports."""
+
     name: WorkloadName = "random"
     file: Path | None = None
     requests: int | None = None
@@ -55,78 +76,105 @@ class Workload:
 
     @property
     def seconds(self) -> float | None:
-        """When to stop sending."""
-        return self.duration or (_MIXED_SECONDS if self.name == "mixed" else None)
+        """The time after which no request is sent."""
+        if self.duration:
+            return self.duration
+        return _MIXED_SECONDS if self.name == "mixed" else None
 
     @property
     def count(self) -> int | None:
-        return self.requests or (None if self.seconds or self.name == "mooncake" else 64)
+        """The number of requests, unless the duration or the trace decides it."""
+        if self.requests:
+            return self.requests
+        return None if self.seconds or self.name == "mooncake" else _DEFAULT_REQUESTS
 
     def lanes(self) -> list[Lane]:
-        if (self.file is None) == (self.name in ("sharegpt", "mooncake")):
+        needs_file = self.name in ("sharegpt", "mooncake")
+        has_file = self.file is not None
+        if has_file != needs_file:
             raise UserError("--file goes with --workload sharegpt and mooncake, and they need it.")
-        source = random.Random(self.seed)
-        requests: Iterable[Request] = itertools.islice(self._requests(source), self.count)
+
+        rng = random.Random(self.seed)
+        requests: Iterable[Request] = itertools.islice(self._requests(rng), self.count)
         if self.rate:
-            requests = _poisson(requests, self.rate, source)
-        is_timed = self.rate or self.name == "mooncake"
-        usual = 12 if self.name == "mixed" else 16
-        lanes = [Lane(requests, self.concurrency or (None if is_timed else usual))]
+            requests = _with_poisson_arrivals(requests, self.rate, rng)
+        lanes = [Lane(requests, self.concurrency or self._default_concurrency())]
         if self.name == "mixed":
-            times = range(_LONG_PROMPT_EVERY // 2, math.ceil(self.seconds or 0), _LONG_PROMPT_EVERY)
-            long = [Request(self._tokens(2048, source), 16, at, "long prompt") for at in times]
-            lanes.append(Lane(long))
+            lanes.append(Lane(self._long_prompts(rng)))
         return lanes
 
-    def _requests(self, source: random.Random) -> Iterator[Request]:
-        if self.file and self.name == "mooncake":
-            return self._replay(self.file)
-        if self.file:
-            pairs = read_sharegpt(self.file)
-            source.shuffle(pairs)
-            return (
-                Request(question, self.output_len or 1 + len(answer) // _CHARACTERS_PER_TOKEN)
-                for question, answer in itertools.cycle(pairs)
-            )
-        return self._made_up(source)
+    def _default_concurrency(self) -> int | None:
+        """Requests that arrive at set times have no limit, which makes the load open-loop."""
+        if self.rate or self.name == "mooncake":
+            return None
+        return _MIXED_CONCURRENCY if self.name == "mixed" else _DEFAULT_CONCURRENCY
 
-    def _made_up(self, source: random.Random) -> Iterator[Request]:
-        def vary(length: int) -> int:
-            return max(1, round(length * (1 + source.uniform(-1, 1) * self.length_spread)))
-
-        prefix_len = self.prefix_len * (self.name == "shared-prefix")
-        prefixes = [self._tokens(prefix_len, source) for _ in range(self.prefixes)]
-        input_len = self.input_len or (32 if self.name == "mixed" else 128)
-        while True:
-            prompt = source.choice(prefixes) + self._tokens(vary(input_len), source)
-            yield Request(
-                prompt, vary(self.output_len or 128), kind="chat" * (self.name == "mixed")
-            )
-
-    def _replay(self, file: Path) -> Iterator[Request]:
-        trace, scale = read_trace(file), self.length_scale
-        size = max(1, round(TRACE_BLOCK_TOKENS * scale))
-
-        def prompt(blocks: list[bytes], length: int) -> list[int]:
-            sources = (random.Random(b"%d %s" % (self.seed, name)) for name in blocks)
-            tokens = [token for source in sources for token in self._tokens(size, source)]
-            return tokens[: max(1, length * size // TRACE_BLOCK_TOKENS)]
-
+    def _requests(self, rng: random.Random) -> Iterator[Request]:
+        # A file is read at once, so that a bad one is reported before anything is sent.
+        if self.file is None:
+            return self._made_up_requests(rng)
+        if self.name == "mooncake":
+            return self._trace_requests(read_trace(self.file))
+        conversations = read_sharegpt(self.file)
+        rng.shuffle(conversations)
         return (
-            Request(
-                prompt(arrival.blocks, arrival.prompt_tokens),
-                self.output_len or max(1, round(arrival.output_tokens * scale)),
-                (arrival.seconds - trace[0].seconds) * self.time_scale,
-            )
-            for arrival in trace
+            Request(question, self.output_len or 1 + len(answer) // _CHARACTERS_PER_TOKEN)
+            for question, answer in itertools.cycle(conversations)
         )
 
-    def _tokens(self, count: int, source: random.Random) -> list[int]:
-        return source.choices(range(FIRST_TOKEN, self.vocab_size), k=count)
+    def _made_up_requests(self, rng: random.Random) -> Iterator[Request]:
+        def vary(length: int) -> int:
+            return max(1, round(length * (1 + rng.uniform(-1, 1) * self.length_spread)))
+
+        is_mixed = self.name == "mixed"
+        default_prompt_tokens = _MIXED_CHAT_PROMPT_TOKENS if is_mixed else _DEFAULT_PROMPT_TOKENS
+        prefix_len = self.prefix_len if self.name == "shared-prefix" else 0
+        prefixes = [self._random_tokens(prefix_len, rng) for _ in range(self.prefixes)]
+        while True:
+            prefix = rng.choice(prefixes)
+            suffix = self._random_tokens(vary(self.input_len or default_prompt_tokens), rng)
+            answer_tokens = vary(self.output_len or _DEFAULT_ANSWER_TOKENS)
+            yield Request(prefix + suffix, answer_tokens, kind="chat" if is_mixed else "")
+
+    def _long_prompts(self, rng: random.Random) -> list[Request]:
+        interval = _LONG_PROMPT_INTERVAL_SECONDS
+        return [
+            Request(
+                prompt=self._random_tokens(_LONG_PROMPT_TOKENS, rng),
+                output_tokens=_LONG_PROMPT_ANSWER_TOKENS,
+                at=at,
+                kind="long prompt",
+            )
+            for at in range(interval // 2, math.ceil(self.seconds or 0), interval)
+        ]
+
+    def _trace_requests(self, trace: list[Arrival]) -> Iterator[Request]:
+        for arrival in trace:
+            scaled_answer_tokens = max(1, round(arrival.output_tokens * self.length_scale))
+            yield Request(
+                prompt=self._trace_prompt(arrival),
+                output_tokens=self.output_len or scaled_answer_tokens,
+                at=(arrival.seconds - trace[0].seconds) * self.time_scale,
+            )
+
+    def _trace_prompt(self, arrival: Arrival) -> list[int]:
+        """Each block's hash seeds its tokens, so prompts share the prefixes that the trace says."""
+        block_tokens = max(1, round(TRACE_BLOCK_TOKENS * self.length_scale))
+        tokens = []
+        for block_hash in arrival.blocks:
+            rng = random.Random(b"%d %s" % (self.seed, block_hash))
+            tokens += self._random_tokens(block_tokens, rng)
+        length = max(1, arrival.prompt_tokens * block_tokens // TRACE_BLOCK_TOKENS)
+        return tokens[:length]
+
+    def _random_tokens(self, count: int, rng: random.Random) -> list[int]:
+        return rng.choices(range(FIRST_TOKEN, self.vocab_size), k=count)
 
 
-def _poisson(requests: Iterable[Request], rate: float, source: random.Random) -> Iterator[Request]:
+def _with_poisson_arrivals(
+    requests: Iterable[Request], rate: float, rng: random.Random
+) -> Iterator[Request]:
     at = 0.0
     for request in requests:
         yield replace(request, at=at)
-        at += source.expovariate(rate)
+        at += rng.expovariate(rate)

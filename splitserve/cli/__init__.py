@@ -1,1 +1,4 @@
-"""The `splitserve` command. Heavy imports wait until a command runs, so bad flags fail at once."""
+"""The `splitserve` command: flags and printing only.
+
+Slow imports wait until a command runs, so that a bad flag fails at once.
+"""

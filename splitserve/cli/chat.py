@@ -3,14 +3,17 @@
 import contextlib
 import io
 import sys
-from collections.abc import Iterator
-from typing import Annotated, Any
+from collections.abc import Generator, Iterator
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from splitserve.cli import flags
 from splitserve.config import DEFAULT_ROUTER, ApiKey, CaCerts, Security
 from splitserve.errors import UserError
+
+if TYPE_CHECKING:
+    from splitserve.v1.router_pb2 import GenerateReply
 
 
 @flags.with_flag_groups
@@ -29,12 +32,15 @@ def chat(
     from splitserve.client import Client, Error, Message
 
     address = flags.router_addresses([router])[0]
-    messages: list[Message] = [{"role": "system", "content": _encodable(system)}] if system else []
+    messages: list[Message] = []
+    if system:
+        messages.append({"role": "system", "content": _check_utf8(system)})
     is_conversation = prompt is None and sys.stdin.isatty()
-    Security(api_key, ssl_ca_certs=ssl_ca_certs)  # checks them
+    # Making this refuses a key or a certificate file that cannot work.
+    Security(api_key, ssl_ca_certs=ssl_ca_certs)
     with Client(address, api_key, tls=ssl_ca_certs or False) as client:
-        for question in _questions() if prompt is None else [prompt]:
-            messages.append({"role": "user", "content": _encodable(question)})
+        for question in _read_questions() if prompt is None else [prompt]:
+            messages.append({"role": "user", "content": _check_utf8(question)})
             try:
                 replies = client.stream(messages, temperature=temperature, max_tokens=max_tokens)
                 answer = _print_answer(replies, is_conversation)
@@ -52,7 +58,7 @@ def chat(
                 messages.append({"role": "assistant", "content": answer})
 
 
-def _encodable(text: str) -> str:
+def _check_utf8(text: str) -> str:
     try:
         text.encode()
     except UnicodeError:
@@ -60,29 +66,33 @@ def _encodable(text: str) -> str:
     return text
 
 
-def _questions() -> Iterator[str]:
+def _read_questions() -> Iterator[str]:
     is_terminal = sys.stdin.isatty()
     if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="surrogateescape")  # _encodable gives the message
+        # Bad bytes are let through here, because `_check_utf8` has a clearer message for them.
+        sys.stdin.reconfigure(errors="surrogateescape")
     if is_terminal:
+        # Importing readline gives input() line editing.
         with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  (gives input() line editing)
+            import readline  # noqa: F401
         print("Type a message. Ctrl-C stops an answer, and Ctrl-D leaves.")
     with contextlib.suppress(EOFError):
         while True:
-            if question := input("> " if is_terminal else "").strip():
+            question = input("> " if is_terminal else "").strip()
+            if question:
                 yield question
 
 
-def _print_answer(call: Any, is_conversation: bool) -> str:
+def _print_answer(replies: Generator["GenerateReply", None, None], is_conversation: bool) -> str:
+    """Prints an answer as it comes, and returns it. In a conversation, Ctrl-C stops only this."""
     answer = ""
     try:
-        for reply in call:
+        for reply in replies:
             answer += reply.text
             print(reply.reasoning, end="", file=sys.stderr, flush=True)
             print(reply.text, end="", flush=True)
     except KeyboardInterrupt:
-        call.close()
+        replies.close()
         print()
         if not is_conversation:
             raise
@@ -93,10 +103,11 @@ def _print_answer(call: Any, is_conversation: bool) -> str:
     return answer
 
 
-def _print_summary(reply: Any) -> None:
+def _print_summary(reply: "GenerateReply") -> None:
     from rich.console import Console
 
-    usage, trace = reply.usage, reply.trace
+    usage = reply.usage
+    trace = reply.trace
     parts = [f"{usage.prompt_tokens} prompt tokens", f"{usage.cached_tokens} cached"]
     if trace.transferred_tokens:
         parts.append(f"{trace.transferred_tokens} handed off over {trace.transport}")

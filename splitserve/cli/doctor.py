@@ -24,8 +24,17 @@ def doctor(
     """Check devices, UCX, collectives, the kernel cache and Redis. Fails if any has a fault."""
     from splitserve.launch.doctor import Checks
 
-    console, faults = Console(soft_wrap=True), 0
-    for name, level, finding in Checks(devices, transport, ucx_devices, kernel_cache, redis).run():
-        console.print(Text.assemble((f"{level:6}", _STYLES[level]), f"{name:13}", finding))
-        faults += level == "fault"
-    raise typer.Exit(1 if faults else 0)
+    checks = Checks(
+        devices=devices,
+        transport=transport,
+        ucx_devices=ucx_devices,
+        kernel_cache=kernel_cache,
+        redis_url=redis,
+    )
+    console = Console(soft_wrap=True)
+    has_fault = False
+    for name, (level, text) in checks.run():
+        console.print(Text.assemble((f"{level:6}", _STYLES[level]), f"{name:13}", text))
+        if level == "fault":
+            has_fault = True
+    raise typer.Exit(1 if has_fault else 0)

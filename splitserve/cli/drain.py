@@ -9,6 +9,8 @@ from typer import Argument, Option
 from splitserve.cli import flags
 from splitserve.cli.gateway_client import ask_gateway
 
+_POLL_SECONDS = 0.2
+
 
 @flags.with_flag_groups
 def drain(
@@ -20,6 +22,11 @@ def drain(
     ask_gateway(gateway, f"/workers/{quote(worker, safe='')}/drain", "state", method="POST")
     print(f"{worker} takes no new requests.", flush=True)
     if wait:
-        while any(w["id"] == worker for w in ask_gateway(gateway, "/status", "workers")["workers"]):
-            time.sleep(0.2)
+        while worker in _worker_ids(gateway):
+            time.sleep(_POLL_SECONDS)
         print(f"{worker} has left.")
+
+
+def _worker_ids(gateway: flags.GatewayFlags) -> list[str]:
+    status = ask_gateway(gateway, "/status", "workers")
+    return [worker["id"] for worker in status["workers"]]

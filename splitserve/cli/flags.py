@@ -4,7 +4,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, is_dataclass
 from decimal import Decimal
 from typing import Annotated, Any, get_args, get_origin
 
@@ -12,6 +12,8 @@ from typer import Argument, BadParameter, Option
 
 from splitserve.config import DEFAULT_ROUTER, DEFAULT_URL, ApiKey, CaCerts, Flag
 from splitserve.errors import UserError
+from splitserve.launch.command_line import flag_name
+from splitserve.layout import Layout
 from splitserve.telemetry.logs import LogFormat
 
 Command = Callable[..., None]
@@ -24,26 +26,32 @@ Routers = Annotated[
     Option(help="A router's HOST:PORT. Repeat it, or use commas.", show_default=DEFAULT_ROUTER),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print JSON instead of tables.")]
-LauncherFd = Annotated[int | None, Option(hidden=True)]
 LogFormatFlag = Annotated[LogFormat, Option(help="json is one object a line.")]
+# The launcher passes a child the socket to report on.
+LauncherFd = Annotated[int | None, Option(hidden=True)]
+
+_COUNT_UNITS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20, "g": 10**9, "G": 2**30}
+# A count may have a fraction only if it has a unit.
+_COUNT = re.compile(r"(?P<number>\d{1,15}(?:\.\d+(?=[kKmMgG]))?)(?P<unit>[kKmMgG]?)")
+_MAX_PORT = 65535
 
 
 def parse_count(text: str | int) -> int:
-    """As in vLLM, 32k is 32,000 and 32K is 32,768."""
-    units = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20, "g": 10**9, "G": 2**30}
-    count = re.fullmatch(r"(\d{1,15}(?:\.\d+(?=[kKmMgG]))?)([kKmMgG]?)", str(text).strip())
-    if not count or (value := int(Decimal(count[1]) * units[count[2]])) < 1:
+    """Reads a count as vLLM does, so 32k is 32,000 and 32K is 32,768."""
+    match = _COUNT.fullmatch(str(text).strip())
+    count = int(Decimal(match["number"]) * _COUNT_UNITS[match["unit"]]) if match else 0
+    if count < 1:
         raise BadParameter(f"{text!r} is not a positive count, such as 4096, 32k or 32K.")
-    return value
+    return count
 
 
-def _vllm(text: str, *names: str, **settings: Any) -> Any:
-    return Option(*names, help=text, rich_help_panel="As in vLLM", **settings)
+def _vllm_option(help_text: str, *names: str, **settings: Any) -> Any:
+    return Option(*names, help=help_text, rich_help_panel="As in vLLM", **settings)
 
 
 @dataclass(frozen=True)
 class GatewayFlags:
-    """For commands that ask a running cluster."""
+    """How a command reaches the gateway of a running cluster."""
 
     url: Annotated[str, Option(help="The gateway's address.")] = DEFAULT_URL
     api_key: ApiKey = None
@@ -52,23 +60,26 @@ class GatewayFlags:
 
 @dataclass(frozen=True)
 class VllmFlags:
+    """vLLM's way to give a layout, which lets its command lines be reused."""
+
     tensor_parallel_size: Annotated[
-        int | None, _vllm("tp", "--tensor-parallel-size", "-tp", min=1)
+        int | None, _vllm_option("tp", "--tensor-parallel-size", "-tp", min=1)
     ] = None
     pipeline_parallel_size: Annotated[
-        int | None, _vllm("pp", "--pipeline-parallel-size", "-pp", min=1)
+        int | None, _vllm_option("pp", "--pipeline-parallel-size", "-pp", min=1)
     ] = None
-    data_parallel_size: Annotated[int | None, _vllm("dp", "--data-parallel-size", "-dp", min=1)] = (
-        None
-    )
+    data_parallel_size: Annotated[
+        int | None, _vllm_option("dp", "--data-parallel-size", "-dp", min=1)
+    ] = None
     enable_expert_parallel: Annotated[
-        bool, _vllm("With those sizes, ep is dp x tp, not 1.", "--enable-expert-parallel")
+        bool, _vllm_option("With those sizes, ep is dp x tp, not 1.", "--enable-expert-parallel")
     ] = False
     trust_remote_code: Annotated[
-        bool, _vllm("Ignored: no code in a checkpoint is run.", "--trust-remote-code")
+        bool, _vllm_option("Ignored: no code in a checkpoint is run.", "--trust-remote-code")
     ] = False
 
-    def layout(self, given: str | None, flag: str) -> str:
+    def layout(self, given: str | None, flag: str) -> Layout:
+        """Makes a layout from these sizes, or else from the text that was given with `flag`."""
         sizes = {
             "tp": self.tensor_parallel_size,
             "pp": self.pipeline_parallel_size,
@@ -76,10 +87,12 @@ class VllmFlags:
         }
         terms = [f"{name}={size}" for name, size in sizes.items() if size]
         if not terms:
-            return given or "tp=1"
+            return Layout.parse(given or "tp=1")
         if given:
             raise UserError(f"Give a layout with {flag} or with vLLM's parallel sizes, not both.")
-        return ",".join(terms if self.enable_expert_parallel else [*terms, "ep=1"])
+        if not self.enable_expert_parallel:
+            terms.append("ep=1")
+        return Layout.parse(",".join(terms))
 
 
 def with_flag_groups(command: Command, without: Collection[str] = ()) -> Command:
@@ -126,6 +139,7 @@ def _regroup(parameters: list[inspect.Parameter], values: dict[str, Any]) -> dic
 
 
 def _for_typer(parameter: inspect.Parameter) -> inspect.Parameter:
+    """Replaces a `Flag` annotation with the `Option` that Typer understands."""
     kind, flag = get_args(parameter.annotation)
     if not isinstance(flag, Flag):
         return parameter
@@ -145,26 +159,13 @@ def _for_typer(parameter: inspect.Parameter) -> inspect.Parameter:
     return parameter.replace(annotation=Annotated[kind, option])
 
 
-def flag_name(field: str) -> str:
-    return "--" + field.replace("_", "-")
-
-
-def as_arguments(settings: Any) -> list[str]:
-    """The flags that give a child process the same group of settings."""
-    arguments = []
-    for field in fields(settings):
-        value = getattr(settings, field.name)
-        if value is True:
-            arguments.append(flag_name(field.name))
-        elif value is not None and value is not False:
-            arguments.append(f"{flag_name(field.name)}={value}")
-    return arguments
-
-
 def router_addresses(given: list[str] | None) -> tuple[str, ...]:
+    """Reads --router, which may be repeated and may hold commas. Duplicates are dropped."""
     addresses = [part.strip() for text in given or [DEFAULT_ROUTER] for part in text.split(",")]
     for address in addresses:
         host, _, port = address.rpartition(":")
-        if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
+        has_host = host and "/" not in host
+        has_port = port.isdecimal() and 0 < int(port) <= _MAX_PORT
+        if not (has_host and has_port):
             raise UserError(f"--router {address!r} should be HOST:PORT, such as {DEFAULT_ROUTER}.")
     return tuple(dict.fromkeys(addresses))

@@ -20,14 +20,18 @@ def health(
 ) -> None:
     """Exit with 0 if a service is ready. For containers' health checks."""
     if "://" in address:
-        ask_gateway(flags.GatewayFlags(address, None, ssl_ca_certs), "/health", "status")
-    elif not (answer := asyncio.run(_ask(address, Security(ssl_ca_certs=ssl_ca_certs)))):
-        raise UserError(f"{address} {'does not answer' if answer is None else 'is not ready'}.")
+        ask_gateway(flags.GatewayFlags(address, ssl_ca_certs=ssl_ca_certs), "/health", "status")
+    else:
+        asyncio.run(_check_grpc_health(address, Security(ssl_ca_certs=ssl_ca_certs)))
     print("ready")
 
 
-async def _ask(address: str, security: Security) -> bool | None:
+async def _check_grpc_health(address: str, security: Security) -> None:
     from splitserve.rpc.channels import is_serving, open_channel
 
     async with open_channel(address, security, Timeouts()) as channel:
-        return await is_serving(channel)
+        is_ready = await is_serving(channel)
+    if is_ready is None:
+        raise UserError(f"{address} does not answer.")
+    if not is_ready:
+        raise UserError(f"{address} is not ready.")

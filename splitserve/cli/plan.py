@@ -2,7 +2,7 @@
 
 import json
 from itertools import groupby
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from rich.console import Console
 from rich.table import Table
@@ -12,15 +12,17 @@ from typer import Argument, Option
 from splitserve.cli.flags import with_flag_groups
 from splitserve.config import EngineConfig, Role
 from splitserve.errors import UserError
-from splitserve.kernels.sizes import readable
-from splitserve.kvcache.spec import FULL
-from splitserve.layout import Layout, RankCoords
+from splitserve.kernels.sizes import GIB, readable
+from splitserve.layout import Layout
 from splitserve.planner.device_memory import parse_memory
 
 if TYPE_CHECKING:
-    from splitserve.planner.plan import Plan
+    from splitserve.launch.plan_report import RankReport, WorkerReport
+
+_MIB = 1 << 20
 
 _BAR_WIDTH = 20
+# Each part of the bar has a character and a colour.
 _BAR_PARTS = {"weights": ("█", "blue"), "buffers": ("▒", "yellow"), "cache": ("░", "green")}
 
 
@@ -28,115 +30,89 @@ _BAR_PARTS = {"weights": ("█", "blue"), "buffers": ("▒", "yellow"), "cache":
 def plan(
     model: Annotated[str, Argument(help="A Hugging Face name, a folder or a config file.")],
     device_memory: Annotated[str, Option(help="For each rank: a size such as 141GiB, or H200.")],
-    memory: EngineConfig,
-    prefill: Annotated[list[str] | None, Option(help="A prefill cluster's layout.")] = None,
-    decode: Annotated[list[str] | None, Option(help="A decode cluster's layout.")] = None,
+    engine_config: EngineConfig,
+    prefill: Annotated[list[str] | None, Option(help="A prefill worker's layout.")] = None,
+    decode: Annotated[list[str] | None, Option(help="A decode worker's layout.")] = None,
     devices: Annotated[Literal["gpu", "cpu"], Option(help="What the ranks compute on.")] = "gpu",
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of tables.")] = False,
 ) -> None:
     """Show each rank's memory under a layout, from the config alone. Fails if it does not fit."""
-    from splitserve.checkpoint.hub import find_config
     from splitserve.kernels.select import backend_to_plan_for
-    from splitserve.models.registry import read_config
-    from splitserve.models.tensors import count_parameters
-    from splitserve.planner.advice import refusal
-    from splitserve.planner.plan import make_plan, why_illegal
+    from splitserve.launch.plan_report import plan_workers
 
-    if not (prefill or decode):
-        prefill = decode = ["tp=1"]
-    if prefill == ["none"]:
-        decode = decode or ["tp=1"]
-    clusters: list[tuple[Role, Layout]] = [
-        ("prefill", Layout.parse(text)) for text in prefill or [] if text != "none"
-    ]
-    clusters += [("decode", Layout.parse(text)) for text in decode or []]
+    workers = _workers(prefill or [], decode or [])
     backend = backend_to_plan_for(devices, parse_memory(device_memory))
-    config = read_config(find_config(model))
-    plans, problems = [], []
-    for role, layout in clusters:
-        engine_config = backend.with_defaults(memory.for_role(role))
-        if not (problem := why_illegal(config, layout)):
-            plans.append((role, make_plan(config, layout, engine_config, backend)))
-            problem = plans[-1][1].problem
-        if problem:
-            problems.append(refusal(config, layout, engine_config, lambda _: backend, problem))
-    problems = list(dict.fromkeys(problems))
-    spec = config.with_speculation(engine_config).cache_spec(
-        engine_config.cache_dtype(config.dtype), engine_config.block_size
-    )
-    report = {
-        "parameters": count_parameters(config),
-        "kv_bytes_per_token": spec.token_bytes,
-        "fits": not problems,
-        "problems": problems,
-        "clusters": [_describe(role, plan) for role, plan in plans],
-    }
+    report = plan_workers(model, workers, engine_config, backend)
     if as_json:
-        print(json.dumps(report, indent=2))
+        print(json.dumps(report.as_json(), indent=2))
     else:
-        print("{parameters:,} parameters, {kv_bytes_per_token:,} KV bytes a token".format(**report))
-        for role, plan in plans:
-            _print_table(_describe(role, plan), plan.usable_bytes)
-    if problems:
-        raise UserError("\n".join(problems))
+        print(f"{report.parameters:,} parameters, {report.kv_bytes_per_token:,} KV bytes a token")
+        for worker in report.workers:
+            _print_heading(worker)
+            _print_table(worker)
+    if report.problems:
+        raise UserError("\n".join(report.problems))
 
 
-def _describe(role: str, plan: "Plan") -> dict[str, Any]:
-    return {
-        "role": role,
-        "layout": str(plan.layout),
-        "kv_tokens": plan.blocks[FULL] * plan.cache.block_size * plan.layout.dp,
-        "redundant_experts": plan.footprint.redundant_experts,
-        "ranks": [
-            {
-                "layers": [rank.layers[0], rank.layers[-1]],
-                "weight_bytes": rank.weight_bytes,
-                "workspace_bytes": rank.workspace_bytes,
-                "graph_bytes": plan.footprint.graphs(
-                    RankCoords(plan.layout, index)
-                ),  # of the workspace
-                "communication_bytes": rank.communication_bytes,
-                "kv_bytes": rank.block_bytes * plan.blocks[FULL] + rank.window_bytes,
-            }
-            for index, rank in enumerate(plan.ranks)
-        ],
-    }
+def _workers(prefill: list[str], decode: list[str]) -> list[tuple[Role, Layout]]:
+    """Reads --prefill and --decode. If they name no worker, these are the ones that `up` starts."""
+    if not prefill and not decode:
+        return [("prefill", Layout()), ("decode", Layout())]
+    if prefill == ["none"] and not decode:
+        return [("decode", Layout())]
+    workers: list[tuple[Role, Layout]] = []
+    workers += [("prefill", Layout.parse(text)) for text in prefill if text != "none"]
+    workers += [("decode", Layout.parse(text)) for text in decode]
+    return workers
 
 
-def _print_table(cluster: dict[str, Any], usable: int) -> None:
-    facts = [
-        f"cache of {cluster['kv_tokens']:,} tokens" if cluster["kv_tokens"] else "does not fit"
-    ]
-    if cluster["redundant_experts"]:
-        facts.append(f"{cluster['redundant_experts']} redundant experts a layer")
-    print(f"\n{cluster['role']} {cluster['layout']}: {', '.join(facts)}")
-    unit, name = (2**30, "GiB") if usable >= 2**32 else (2**20, "MiB")
+def _print_heading(worker: "WorkerReport") -> None:
+    facts = [f"cache of {worker.kv_tokens:,} tokens" if worker.kv_tokens else "does not fit"]
+    if worker.redundant_experts:
+        facts.append(f"{worker.redundant_experts} redundant experts a layer")
+    print(f"\n{worker.role} {worker.layout}: {', '.join(facts)}")
+
+
+def _print_table(worker: "WorkerReport") -> None:
+    is_large = worker.usable_bytes >= 4 * GIB
+    unit = GIB if is_large else _MIB
+    unit_name = "GiB" if is_large else "MiB"
     table = Table("ranks", "layers", box=None, pad_edge=False)
-    for heading in ("weights", "work", "comm", f"KV {name}"):
+    for heading in ("weights", "work", "comm", f"KV {unit_name}"):
         table.add_column(heading, justify="right")
-    table.add_column(f"of {readable(usable)}", no_wrap=True)
-    for rank, alike in groupby(enumerate(cluster["ranks"]), key=lambda item: item[1]):
-        indices = [index for index, _ in alike]
-        weights, work, comm, kv = (
-            rank[f"{part}_bytes"] for part in ("weight", "workspace", "communication", "kv")
+    table.add_column(f"of {readable(worker.usable_bytes)}", no_wrap=True)
+
+    # Neighbouring ranks that have the same figures share a row.
+    for rank, group in groupby(range(len(worker.ranks)), key=lambda index: worker.ranks[index]):
+        indices = list(group)
+        sizes = [rank.weight_bytes, rank.workspace_bytes, rank.communication_bytes, rank.kv_bytes]
+        table.add_row(
+            _span(indices[0], indices[-1]),
+            _span(*rank.layers),
+            *(f"{size / unit:.2f}" for size in sizes),
+            _bar(rank, worker.usable_bytes),
         )
-        sizes = (f"{size / unit:.2f}" for size in (weights, work, comm, kv))
-        bar = _bar([weights, work + comm, kv], usable)
-        table.add_row(_span(indices), _span(rank["layers"]), *sizes, bar)
-    legend = (Text(f"{mark} {part}  ", style) for part, (mark, style) in _BAR_PARTS.items())
+    legend = [Text(f"{mark} {part}  ", style) for part, (mark, style) in _BAR_PARTS.items()]
     Console().print(table, Text.assemble(*legend))
 
 
-def _span(numbers: list[int]) -> str:
-    return f"{numbers[0]}-{numbers[-1]}" if numbers[0] != numbers[-1] else str(numbers[0])
+def _span(first: int, last: int) -> str:
+    return str(first) if first == last else f"{first}-{last}"
 
 
-def _bar(sizes: list[int], usable: int) -> Text:
-    bar, total = Text(), 0
-    for size, (mark, style) in zip(sizes, _BAR_PARTS.values(), strict=True):
-        total += size
-        bar.append(
-            mark * (min(_BAR_WIDTH, round(_BAR_WIDTH * total / max(usable, 1))) - len(bar)), style
-        )
+def _bar(rank: "RankReport", usable_bytes: int) -> Text:
+    sizes = {
+        "weights": rank.weight_bytes,
+        "buffers": rank.workspace_bytes + rank.communication_bytes,
+        "cache": rank.kv_bytes,
+    }
+    bar = Text()
+    total_bytes = 0
+    for part, (mark, style) in _BAR_PARTS.items():
+        total_bytes += sizes[part]
+        end = min(_BAR_WIDTH, round(_BAR_WIDTH * total_bytes / max(usable_bytes, 1)))
+        bar.append(mark * (end - len(bar)), style)
     bar.append("·" * (_BAR_WIDTH - len(bar)), "dim")
-    return bar.append(" over", "red") if total > usable else bar
+    if total_bytes > usable_bytes:
+        bar.append(" over", "red")
+    return bar

@@ -21,28 +21,42 @@ def status(
     if as_json:
         print(json.dumps(cluster, indent=2))
     else:
-        _print_table(cluster)
+        _print_workers(cluster)
+        _print_totals(cluster)
 
 
-def _print_table(cluster: dict[str, Any]) -> None:
+def _print_workers(cluster: dict[str, Any]) -> None:
+    model = cluster["model"]
+    if model:
+        print(f"Model: {model['name']}, up to {model['max_model_len']:,} tokens\n")
+
     headings = "worker", "state", "layout", "transport", "running", "blocks used", "cached", "total"
     table = Table(*headings, box=None, pad_edge=False)
     for worker in cluster["workers"]:
         blocks = worker["kv_blocks"]
-        used = blocks["in_use"] + blocks["quarantined"]
         table.add_row(
-            *(str(worker[name]) for name in ("id", "state", "layout", "transport", "running")),
-            *(f"{count:,}" for count in (used, blocks["cached"], blocks["total"])),
+            worker["id"],
+            worker["state"],
+            worker["layout"],
+            worker["transport"],
+            str(worker["running"]),
+            f"{blocks['in_use'] + blocks['quarantined']:,}",
+            f"{blocks['cached']:,}",
+            f"{blocks['total']:,}",
         )
-    if model := cluster["model"]:
-        print(f"Model: {model['name']}, up to {model['max_model_len']:,} tokens\n")
     Console().print(table if cluster["workers"] else "No worker has joined.")
-    print("\nRequests:", ", ".join(f"{n:,} {name}" for name, n in cluster["requests"].items()))
-    prompts, hits = (cluster["prefix_cache"][name] for name in ("prompt_tokens", "hit_tokens"))
-    print(f"Prefix cache: {hits:,} of {prompts:,} prompt tokens hit ({hits / max(prompts, 1):.0%})")
-    drafted, accepted = (
-        sum(worker["counters"][f"{name}_tokens"] for worker in cluster["workers"])
-        for name in ("drafted", "accepted")
-    )
+
+
+def _print_totals(cluster: dict[str, Any]) -> None:
+    requests = [f"{count:,} {state}" for state, count in cluster["requests"].items()]
+    print("\nRequests:", ", ".join(requests))
+
+    prompt_tokens = cluster["prefix_cache"]["prompt_tokens"]
+    hit_tokens = cluster["prefix_cache"]["hit_tokens"]
+    hit_rate = hit_tokens / max(prompt_tokens, 1)
+    print(f"Prefix cache: {hit_tokens:,} of {prompt_tokens:,} prompt tokens hit ({hit_rate:.0%})")
+
+    drafted = sum(worker["counters"]["drafted_tokens"] for worker in cluster["workers"])
+    accepted = sum(worker["counters"]["accepted_tokens"] for worker in cluster["workers"])
     if drafted:
         print(f"Drafts: {accepted:,} of {drafted:,} tokens accepted ({accepted / drafted:.0%})")

@@ -1,1 +1,1 @@
-"""Starting and supervising processes, and checking a host."""
+"""Starts and supervises processes, and does what comes before a start: checks, plans, compiles."""

@@ -1,14 +1,17 @@
-"""Tries what a worker needs of its host. A fault is a UserError, which has the remedy."""
+"""Tries out what a worker needs of its host, for `splitserve doctor`.
+
+A check returns a `Finding`. It reports a fault by raising a UserError that gives the remedy.
+"""
 
 import multiprocessing
 import os
 import resource
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import redis
@@ -27,11 +30,16 @@ from splitserve.layout import Layout, RankCoords
 from splitserve.rpc.network import listen
 from splitserve.worker.host import available_memory, usable_cores
 
-Finding = tuple[Literal["ok", "note", "fault"], str]
+_LOOPBACK = "127.0.0.1"
+_TIMEOUT_SECONDS = 60
+_REDIS_TIMEOUT_SECONDS = 3
+_TRIAL_READ_BYTES = 1 << 20
+_ENOUGH_OPEN_FILES = 4096
 
-_HOST = "127.0.0.1"
-_PATIENCE_SECONDS = 60
-_USEFUL_FILES = 4096
+
+class Finding(NamedTuple):
+    level: Literal["ok", "note", "fault"]
+    text: str
 
 
 @dataclass
@@ -41,46 +49,54 @@ class Checks:
     ucx_devices: str | None
     kernel_cache: Path | None
     redis_url: str | None
+    # The first check finds the GPUs, and the later ones use them.
+    _gpus: list[Gpu] = field(default_factory=list, init=False)
 
-    def run(self) -> Iterator[tuple[str, str, str]]:
-        self._gpus: list[Gpu] = []
-        for name, check in {
-            "devices": self._devices,
-            "transport": self._transport,
-            "RDMA": self._rdma,
-            "collectives": self._collectives,
-            "kernel cache": self._kernel_cache,
-            "Redis": self._redis,
-            "open files": self._open_files,
-        }.items():
+    def run(self) -> Iterator[tuple[str, Finding]]:
+        """Yields each check's name and finding as soon as it is known."""
+        checks: dict[str, Callable[[], Finding]] = {
+            "devices": self._check_devices,
+            "transport": self._check_transport,
+            "RDMA": self._check_rdma,
+            "collectives": self._check_collectives,
+            "kernel cache": self._check_kernel_cache,
+            "Redis": self._check_redis,
+            "open files": self._check_open_files,
+        }
+        for name, check in checks.items():
             try:
-                yield name, *check()
+                yield name, check()
             except UserError as error:
-                yield name, "fault", str(error)
+                yield name, Finding("fault", str(error))
 
-    def _devices(self) -> Finding:
+    def _check_devices(self) -> Finding:
         self._gpus = choose_gpus(self.devices, "auto")
         if self._gpus:
-            return "ok", ", ".join(
-                f"{g.index}: {g.target}, {readable(g.memory)}" for g in self._gpus
-            )
+            cards = [f"{gpu.index}: {gpu.target}, {readable(gpu.memory)}" for gpu in self._gpus]
+            return Finding("ok", ", ".join(cards))
         if self.devices is None and has_gpu_driver():
             raise UserError(
                 f"There is a GPU driver, but torch {torch.__version__} sees no GPU. Install a CUDA "
                 "or ROCm build that suits the driver, and check CUDA_VISIBLE_DEVICES."
             )
-        if not (sets := usable_instruction_sets()):
+        instruction_sets = usable_instruction_sets()
+        if not instruction_sets:
             raise UserError("The CPU kernels were not built. Install a C compiler, and reinstall.")
-        return "ok", f"{usable_cores()} cores with {sets[-1]}, {readable(available_memory())} free"
+        fastest = instruction_sets[-1]
+        free_memory = readable(available_memory())
+        return Finding("ok", f"{usable_cores()} cores with {fastest}, {free_memory} free")
 
-    def _transport(self) -> Finding:
-        choice = choose_transport(self.transport, _HOST, self.ucx_devices)
+    def _check_transport(self) -> Finding:
+        choice = choose_transport(self.transport, _LOOPBACK, self.ucx_devices)
         device = f"cuda:{self._gpus[0].index}" if self._gpus else "cpu"
-        pools = [torch.full((1 << 20,), n, dtype=torch.uint8).to(device) for n in (0, 1)]
-        reader, owner = (choice.open(f"doctor-{i}", pools[i], _HOST, _HOST) for i in (0, 1))
+        reader_pool = torch.zeros(_TRIAL_READ_BYTES, dtype=torch.uint8).to(device)
+        lender_pool = torch.ones(_TRIAL_READ_BYTES, dtype=torch.uint8).to(device)
+        reader = choice.open("doctor-0", reader_pool, _LOOPBACK, _LOOPBACK)
+        lender = choice.open("doctor-1", lender_pool, _LOOPBACK, _LOOPBACK)
+        whole_pool = np.array([[0, 0, _TRIAL_READ_BYTES]])
         try:
-            reader.read(owner.peer, np.array([[0, 0, 1 << 20]])).result(_PATIENCE_SECONDS)
-            if not pools[0].all():
+            reader.read(lender.peer, whole_pool).result(_TIMEOUT_SECONDS)
+            if not reader_pool.all():
                 raise TransferError("the bytes did not arrive")
         except (TransferError, TimeoutError) as error:
             raise UserError(
@@ -88,30 +104,37 @@ class Checks:
                 "--ucx-devices, or use --transport tcp."
             ) from None
         if choice.kind == "tcp" and self.transport == "auto":
-            return "note", "Plain sockets work. For UCX, install nixl-cu13 or nixl-cu12."
-        return "ok", f"{reader.name} read 1 MiB on this host"
+            return Finding("note", "Plain sockets work. For UCX, install nixl-cu13 or nixl-cu12.")
+        return Finding("ok", f"{reader.name} read 1 MiB on this host")
 
-    def _rdma(self) -> Finding:
-        if not (ports := rdma_ports()):
-            return "note", (
+    def _check_rdma(self) -> Finding:
+        ports = rdma_ports()
+        if not ports:
+            return Finding(
+                "note",
                 "No device, so blocks cross hosts over TCP. If there is a card, load its driver "
-                "and give containers /dev/infiniband."
+                "and give containers /dev/infiniband.",
             )
-        if resource.getrlimit(resource.RLIMIT_MEMLOCK)[0] != resource.RLIM_INFINITY:
+        soft_limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+        if soft_limit != resource.RLIM_INFINITY:
             raise UserError(
                 "Locked memory is limited, so the cache cannot be registered. "
                 "Use `ulimit -l unlimited`."
             )
-        return "ok", ", ".join(ports)
+        return Finding("ok", ", ".join(ports))
 
-    def _collectives(self) -> Finding:
-        gpus = [gpu.index for gpu in self._gpus[:2]] if len(self._gpus) > 1 else [None, None]
-        with listen(_HOST, 0, "--host") as holder:
-            port = holder.getsockname()[1]
-        library = "Gloo" if gpus[0] is None else "NCCL"
+    def _check_collectives(self) -> Finding:
+        # NCCL needs a GPU for each rank, so with fewer than two the ranks use the CPU.
+        uses_gpus = len(self._gpus) >= 2
+        gpu_indices = [gpu.index for gpu in self._gpus[:2]] if uses_gpus else [None, None]
+        library = "NCCL" if uses_gpus else "Gloo"
+        with listen(_LOOPBACK, 0, "--host") as free:
+            port = free.getsockname()[1]
         ranks = ProcessPoolExecutor(2, multiprocessing.get_context("spawn"))
         try:
-            sums = list(ranks.map(_add_up, [0, 1], gpus, [port] * 2, timeout=_PATIENCE_SECONDS))
+            sums = list(
+                ranks.map(_all_reduce, [0, 1], gpu_indices, [port, port], timeout=_TIMEOUT_SECONDS)
+            )
             if sums != [3, 3]:
                 raise RuntimeError(f"1 + 2 gave {sums}")
         except (RuntimeError, TimeoutError, UserError) as error:
@@ -122,50 +145,58 @@ class Checks:
         finally:
             for process in multiprocessing.active_children():
                 process.kill()
-        return "ok", f"two ranks added over {library}"
+        return Finding("ok", f"two ranks added over {library}")
 
-    def _kernel_cache(self) -> Finding:
+    def _check_kernel_cache(self) -> Finding:
         store = KernelStore(self.kernel_cache)
         whole, damaged = store.survey()
         try:
             tempfile.TemporaryFile(dir=store.folder).close()
         except OSError:
+            # A cache that was filled elsewhere may be read-only, if nothing in it needs replacing.
             if damaged or not whole:
                 raise UserError(
                     f"{store.folder} cannot be written. Name another with --kernel-cache."
                 ) from None
         if damaged:
-            return "note", f"{damaged} damaged entries in {store.folder}; a worker replaces them."
-        return "ok", f"{whole} GPU kernels in {store.folder}"
+            return Finding(
+                "note", f"{damaged} damaged entries in {store.folder}; a worker replaces them."
+            )
+        return Finding("ok", f"{whole} GPU kernels in {store.folder}")
 
-    def _redis(self) -> Finding:
+    def _check_redis(self) -> Finding:
         if self.redis_url is None:
-            return "ok", "not used; give --redis to check one"
+            return Finding("ok", "not used; give --redis to check one")
+        set_for_a_second = "return redis.call('SET', KEYS[1], 1, 'PX', 1000)"
         try:
             client = redis.Redis.from_url(
-                self.redis_url, socket_timeout=3, socket_connect_timeout=3
+                self.redis_url,
+                socket_timeout=_REDIS_TIMEOUT_SECONDS,
+                socket_connect_timeout=_REDIS_TIMEOUT_SECONDS,
             )
-            client.eval(
-                "return redis.call('SET', KEYS[1], 1, 'PX', 1000)", 1, "splitserve:v1:doctor"
-            )
+            client.eval(set_for_a_second, 1, "splitserve:v1:doctor")
         except (redis.RedisError, ValueError) as error:
             raise UserError(
                 f"It cannot be used ({error}). Check that it runs, the URL and its password, and "
                 "that it is a primary that allows scripts."
             ) from None
-        return "ok", "it takes writes and scripts"
+        return Finding("ok", "it takes writes and scripts")
 
-    def _open_files(self) -> Finding:
-        if 0 <= (most := resource.getrlimit(resource.RLIMIT_NOFILE)[1]) < _USEFUL_FILES:
-            return "note", f"At most {most}, and each client takes one. Raise it with `ulimit -n`."
-        return "ok", "enough for thousands of clients"
+    def _check_open_files(self) -> Finding:
+        _, limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if limit != resource.RLIM_INFINITY and limit < _ENOUGH_OPEN_FILES:
+            return Finding(
+                "note", f"At most {limit}, and each client takes one. Raise it with `ulimit -n`."
+            )
+        return Finding("ok", "enough for thousands of clients")
 
 
-def _add_up(rank: int, gpu: int | None, port: int) -> float:
-    os.environ.update(MASTER_ADDR=_HOST, MASTER_PORT=str(port))
-    coords, device = (
-        RankCoords(Layout(tp=2), rank),
-        torch.device("cpu" if gpu is None else f"cuda:{gpu}"),
-    )
-    World(coords, gpu)
-    return float(Collectives(coords, device).sum(torch.tensor([rank + 1.0], device=device)))
+def _all_reduce(rank: int, gpu_index: int | None, port: int) -> float:
+    """Runs as one of two ranks. Rank 0 contributes 1 to the sum, and rank 1 contributes 2."""
+    os.environ.update(MASTER_ADDR=_LOOPBACK, MASTER_PORT=str(port))
+    coords = RankCoords(Layout(tp=2), rank)
+    device = torch.device("cpu" if gpu_index is None else f"cuda:{gpu_index}")
+    # Making the world joins the process group that the collectives use.
+    World(coords, gpu_index)
+    contribution = torch.tensor([rank + 1.0], device=device)
+    return float(Collectives(coords, device).sum(contribution))

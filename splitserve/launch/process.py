@@ -1,4 +1,9 @@
-"""Runs one service as a process, started by a person or by the launcher."""
+"""Runs one service as a process, started by a person or by the launcher.
+
+`run_service` gives the service a `Supervisor` that suits whoever started it, and runs it on an
+event loop. Until the service asks to handle SIGTERM, that signal ends the process at once, as
+SIGINT always does. The process exits with 0 after a wind-down or a signal, and with 1 on an error.
+"""
 
 import asyncio
 import contextlib
@@ -23,10 +28,12 @@ from splitserve.rpc.network import allow_many_connections
 
 log = logging.getLogger(__name__)
 
+# This prctl option names a signal that Linux sends to a process when its parent ends.
 _PR_SET_PDEATHSIG = 1
+_SHOW_CURSOR = "\x1b[?25h"
 
 
-class Process:
+class _ProcessSupervisor:
     def on_terminate(self, wind_down: Callable[[], None]) -> None:
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, wind_down)
 
@@ -34,7 +41,9 @@ class Process:
         _exit(0)
 
 
-class Terminal(Process):
+class TerminalSupervisor(_ProcessSupervisor):
+    """Reports to a person, through progress bars and the log."""
+
     def __init__(self) -> None:
         self._bars = LoadingBars()
 
@@ -51,19 +60,21 @@ class Terminal(Process):
         _exit(1)
 
 
-class LauncherLink(Process):
+class LauncherSupervisor(_ProcessSupervisor):
     """Reports to the launcher in lines of JSON, and ends this process when the launcher ends."""
 
     def __init__(self, descriptor: int) -> None:
         self._socket = socket.socket(fileno=descriptor)
-        self._percent = -1
-        if sys.platform == "linux":  # works even while this process is stopped or stuck
+        self._reported_percent = -1
+        if sys.platform == "linux":
+            # Unlike the thread below, this works even while the process is stopped or stuck.
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         threading.Thread(target=self._exit_with_launcher, daemon=True).start()
 
     def progress(self, fraction: float) -> None:
-        if (percent := int(fraction * 100)) != self._percent:
-            self._percent = percent
+        percent = int(fraction * 100)
+        if percent != self._reported_percent:
+            self._reported_percent = percent
             self._send(progress=fraction)
 
     def ready(self, address: str, summary: str) -> None:
@@ -78,6 +89,7 @@ class LauncherLink(Process):
             self._socket.sendall(json.dumps(message).encode() + b"\n")
 
     def _exit_with_launcher(self) -> None:
+        # The launcher never writes, so this returns only when its end of the socket closes.
         with contextlib.suppress(OSError):
             self._socket.recv(1)
         _exit(1)
@@ -86,7 +98,7 @@ class LauncherLink(Process):
 def run_service(
     serve: Callable[[Supervisor], Coroutine[Any, Any, None]], launcher_fd: int | None
 ) -> NoReturn:
-    supervisor = Terminal() if launcher_fd is None else LauncherLink(launcher_fd)
+    supervisor = TerminalSupervisor() if launcher_fd is None else LauncherSupervisor(launcher_fd)
 
     async def main() -> NoReturn:
         try:
@@ -108,7 +120,8 @@ def run_service(
 def _exit(code: int) -> NoReturn:
     """Skips Python's shutdown, which would wait for a model step or a load to finish."""
     if sys.stderr.isatty():
-        sys.stderr.write("\x1b[?25h")  # a progress bar hides the cursor
+        # A progress bar may have hidden the cursor.
+        sys.stderr.write(_SHOW_CURSOR)
     with contextlib.suppress(OSError, RuntimeError):
         sys.stderr.flush()
     os._exit(code)

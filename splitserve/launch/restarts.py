@@ -1,4 +1,4 @@
-"""Restarts the services of `up` that die, waiting longer for one that keeps dying."""
+"""Restarts the services of `up` that die, with exponential back-off for one that keeps dying."""
 
 import logging
 import time
@@ -10,7 +10,8 @@ log = logging.getLogger(__name__)
 
 _FIRST_DELAY_SECONDS = 0.5
 _LONGEST_DELAY_SECONDS = 60
-_STABLE_SECONDS = 60  # after this long in service, a death starts again from the first delay
+# A service that dies after serving for this long starts again from the first delay.
+_STABLE_SECONDS = 60
 
 
 def restart_delay(previous: float, seconds_in_service: float) -> float:
@@ -20,19 +21,22 @@ def restart_delay(previous: float, seconds_in_service: float) -> float:
 
 
 def keep_running(launcher: Launcher) -> NoReturn:
-    delays: dict[str, float] = {}
-    due: dict[Child, float] = {}
+    """Restarts each child that fails. One that exits with 0, as after a drain, stays gone."""
+    last_delays: dict[str, float] = {}
+    restart_times: dict[Child, float] = {}
     while True:
-        soonest = min(due.values(), default=None)
-        if dead := launcher.follow(None if soonest is None else soonest - time.monotonic()):
-            cause = dead.cause_of_death()
-            if dead.process.returncode == 0:
-                log.info("The %s has left.", dead.name)
-            else:
-                served = time.monotonic() - dead.ready_at if dead.ready_at else 0
-                delay = delays[dead.name] = restart_delay(delays.get(dead.name, 0), served)
-                log.warning("%s Restarting it in %g s.", cause, delay)
-                due[dead] = time.monotonic() + delay
-        for child in [child for child, when in due.items() if when <= time.monotonic()]:
-            del due[child]
-            launcher.start(child.command, child.arguments, child.name)
+        timeout = min(restart_times.values()) - time.monotonic() if restart_times else None
+        dead = launcher.read_reports(timeout)
+        if dead and dead.process.wait() == 0:
+            log.info("The %s has left.", dead.name)
+        elif dead:
+            seconds_in_service = time.monotonic() - dead.ready_at if dead.ready_at else 0
+            delay = restart_delay(last_delays.get(dead.name, 0), seconds_in_service)
+            log.warning("%s Restarting it in %g s.", dead.cause_of_death(), delay)
+            last_delays[dead.name] = delay
+            restart_times[dead] = time.monotonic() + delay
+
+        for child, restart_time in list(restart_times.items()):
+            if restart_time <= time.monotonic():
+                del restart_times[child]
+                launcher.start(child.command_line, name=child.name)

@@ -1,3 +1,5 @@
+"""Memory plans, mostly for DeepSeek-R1 and through `splitserve plan`."""
+
 import json
 import re
 import subprocess
@@ -19,7 +21,7 @@ from splitserve.planner.device_memory import parse_memory
 from splitserve.planner.plan import make_plan
 from splitserve.planner.stages import balance_stages
 from tests.support.checkpoints import FP8_SETTINGS
-from tests.support.cluster import run
+from tests.support.command_line import run_in_process
 from tests.support.models import load
 
 R1 = {
@@ -55,27 +57,45 @@ def r1(tmp_path_factory):
     return path
 
 
-def plan(model, memory, layout, *flags):
-    result = run("plan", model, "--device-memory", memory, "--decode", layout, "--json", *flags)
+def plan(model, device_memory, layout, *flags):
+    """Plans one decode worker. Returns the report and the error message, if there is one."""
+    result = run_in_process(
+        "plan", model, "--device-memory", device_memory, "--decode", layout, "--json", *flags
+    )
     report = json.loads(result.stdout)
     assert report["fits"] == (result.returncode == 0)
     return report, result.stderr
 
 
+def fits(*arguments):
+    report, _ = plan(*arguments)
+    return report["fits"]
+
+
 def ranks(report):
-    return report["clusters"][0]["ranks"]
+    (worker,) = report["clusters"]
+    return worker["ranks"]
 
 
-def test_r1_at_tp8(r1):
+def test_r1_fits_eight_h200s_with_tensor_parallelism(r1):
     report, _ = plan(r1, "141GiB", "tp=8")
-    assert (report["parameters"], report["kv_bytes_per_token"]) == (671_026_419_200, 70_272)
-    assert report["fits"] and len(ranks(report)) == 8
+    assert report["parameters"] == 671_026_419_200
+    assert report["kv_bytes_per_token"] == 70_272
+    assert report["fits"]
+    assert len(ranks(report)) == 8
     for rank in ranks(report):
-        assert rank.pop("layers") == [0, 60]
+        assert rank["layers"] == [0, 60]
         assert rank["weight_bytes"] == pytest.approx(79.36 * GIB, rel=0.01)
-        assert 0 < rank.pop("graph_bytes") < rank["workspace_bytes"]
-    assert 0.899 < sum(rank.values()) / (141 * GIB) <= 0.9 and min(rank.values()) > 0
-    assert plan(r1, "H200", "tp=8", "--kv-cache-dtype=fp8")[0]["kv_bytes_per_token"] == 61 * 656
+        assert 0 < rank["graph_bytes"] < rank["workspace_bytes"]
+        parts = [rank[f"{part}_bytes"] for part in ("weight", "workspace", "communication", "kv")]
+        assert min(parts) > 0
+        # The cache takes what is left of --gpu-memory-utilization.
+        assert 0.899 < sum(parts) / (141 * GIB) <= 0.9
+
+
+def test_an_fp8_cache_takes_656_bytes_a_token_in_each_layer(r1):
+    report, _ = plan(r1, "H200", "tp=8", "--kv-cache-dtype=fp8")
+    assert report["kv_bytes_per_token"] == 61 * 656
 
 
 @pytest.mark.parametrize(
@@ -87,58 +107,77 @@ def test_r1_at_tp8(r1):
         ("tp=8,pp=62", "61 layers"),
     ],
 )
-def test_s2_a_bad_layout_is_refused_with_the_cause_and_layouts_that_work(r1, layout, cause):
+def test_a_bad_layout_is_refused_with_the_cause_and_layouts_that_work(r1, layout, cause):
     report, message = plan(r1, "80GiB", layout)
-    assert not report["fits"] and cause in message
-    suggested = re.search(r"Nearest layouts that work: (.*)\.", message)[1].split("; ")
-    assert all(plan(r1, "80GiB", other)[0]["fits"] for other in suggested)
+    assert not report["fits"]
+    assert cause in message
+    suggestions = re.search(r"Nearest layouts that work: (.*)\.", message)[1].split("; ")
+    for suggestion in suggestions:
+        assert fits(r1, "80GiB", suggestion)
 
 
-def test_s2_communication_buffers_count_against_the_fit(r1):
-    config, layout = read_config(r1), Layout.parse("dp=144")
-    options = EngineConfig(gpu_memory_utilization=1, max_model_len=16)
-    rank = make_plan(config, layout, options, TritonBackend(80 * GIB)).ranks[0]
+def test_communication_buffers_count_against_the_fit(r1):
+    config = read_config(r1)
+    layout = Layout.parse("dp=144")
+    engine_config = EngineConfig(gpu_memory_utilization=1, max_model_len=16)
+    rank = make_plan(config, layout, engine_config, TritonBackend(80 * GIB)).ranks[0]
+    # Each of the 144 ranks may send a whole step of hidden states, in bfloat16.
     assert rank.communication_bytes > 144 * 1024 * 7168 * 2
-    without = TritonBackend(rank.fixed_bytes - rank.communication_bytes + GIB)
-    assert "for communication" in make_plan(config, layout, options, without).problem
+
+    too_small = TritonBackend(rank.fixed_bytes - rank.communication_bytes + GIB)
+    assert "for communication" in make_plan(config, layout, engine_config, too_small).problem
 
 
 def test_a_context_that_does_not_fit_is_refused_with_one_that_does(r1):
     _, message = plan(r1, "H20", "tp=8", "--max-model-len=163840")
-    most = re.search(r"Use at most (--max-model-len) (\d+)", message).groups()
-    assert plan(r1, "H20", "tp=8", *most)[0]["fits"]
+    longest = re.search(r"Use at most --max-model-len (\d+)", message)[1]
+    assert fits(r1, "H20", "tp=8", f"--max-model-len={longest}")
 
 
-def test_s1_r1_over_eight_stages(r1):
-    stages = ranks(plan(r1, "80GiB", "tp=8,pp=8")[0])[::8]
-    counts = [last - first + 1 for first, last in (stage["layers"] for stage in stages)]
-    assert sum(counts) == 61 and counts[0] == 10 and set(counts[1:]) == {7, 8}
-    weights = [stage["weight_bytes"] for stage in stages]
-    # Embedding and head are held once, so the stages add up to the model without stages.
-    assert sum(weights) == ranks(plan(r1, "141GiB", "tp=8")[0])[0]["weight_bytes"]
+def test_r1s_eight_pipeline_stages_are_balanced(r1):
+    report, _ = plan(r1, "80GiB", "tp=8,pp=8")
+    first_rank_of_each_stage = ranks(report)[::8]
+    spans = [rank["layers"] for rank in first_rank_of_each_stage]
+    layer_counts = [last - first + 1 for first, last in spans]
+    assert sum(layer_counts) == 61
+    assert layer_counts[0] == 10
+    assert set(layer_counts[1:]) == {7, 8}
+
+    weights = [rank["weight_bytes"] for rank in first_rank_of_each_stage]
     assert max(weights) / min(weights) <= 8 / 7
+    # The embedding and the head are held once, so the stages add up to the model without stages.
+    one_stage, _ = plan(r1, "141GiB", "tp=8")
+    assert sum(weights) == ranks(one_stage)[0]["weight_bytes"]
 
 
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=9), st.data())
-def test_s1_no_other_contiguous_split_has_a_lower_peak(sizes, data):
-    count = data.draw(st.integers(1, len(sizes)))
-    stages = balance_stages(sizes, count)
-    assert [layer for stage in stages for layer in stage] == list(range(len(sizes)))
-    assert len(stages) == count and all(stages)
-    assert max(sum(sizes[layer] for layer in stage) for stage in stages) == min(
-        max(sum(sizes[a:b]) for a, b in pairwise([0, *cuts, len(sizes)]))
-        for cuts in combinations(range(1, len(sizes)), count - 1)
-    )
+def test_no_other_split_into_stages_has_a_lower_peak(layer_sizes, data):
+    layer_count = len(layer_sizes)
+    stage_count = data.draw(st.integers(1, layer_count))
+    stages = balance_stages(layer_sizes, stage_count)
+    assert [layer for stage in stages for layer in stage] == list(range(layer_count))
+    assert len(stages) == stage_count
+    assert all(stages)
+
+    def peak(split):
+        return max(sum(layer_sizes[layer] for layer in stage) for stage in split)
+
+    every_split = [
+        [range(first, end) for first, end in pairwise([0, *cuts, layer_count])]
+        for cuts in combinations(range(1, layer_count), stage_count - 1)
+    ]
+    assert peak(stages) == min(map(peak, every_split))
 
 
 @pytest.mark.parametrize(
-    ("layout", "flags", "redundant"),
+    ("layout", "flags", "redundant_experts"),
     [("dp=32", [], 0), ("dp=32", ["--redundant-experts=32"], 32), ("dp=144", [], 32)],
 )
-def test_deepseeks_own_layouts(r1, layout, flags, redundant):
+def test_the_layouts_that_deepseek_serves_with_fit(r1, layout, flags, redundant_experts):
     report, _ = plan(r1, "H800", layout, *flags)
-    assert report["fits"] and len(ranks(report)) == Layout.parse(layout).ranks
-    assert report["clusters"][0]["redundant_experts"] == redundant
+    assert report["fits"]
+    assert len(ranks(report)) == Layout.parse(layout).ranks
+    assert report["clusters"][0]["redundant_experts"] == redundant_experts
 
 
 def test_the_table_needs_no_torch(r1):
@@ -149,30 +188,29 @@ def test_the_table_needs_no_torch(r1):
     assert re.search(r"^0-143 +0-60 .*█", result.stdout, re.MULTILINE)
 
 
-@pytest.mark.parametrize("backend", ["native", "reference"])
+@pytest.mark.parametrize("kernels", ["native", "reference"])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_planned_weights_equal_allocated_ones(checkpoints, fp8_checkpoints, backend, dtype):
+def test_planned_weights_equal_allocated_ones(checkpoints, fp8_checkpoints, kernels, dtype):
+    backend = select_backend(kernels, Resources(GIB, threads=1, host_cores=1))
     for folder in [*checkpoints.values(), *fp8_checkpoints]:
-        device = select_backend(backend, Resources(GIB, threads=1, host_cores=1))
-        planned = make_plan(
-            read_config(folder / "config.json"), Layout(), EngineConfig(dtype), device
-        )
-        assert planned.ranks[0].weight_bytes == load(folder, backend, dtype).model.weight_bytes
+        config = read_config(folder / "config.json")
+        (rank,) = make_plan(config, Layout(), EngineConfig(dtype), backend).ranks
+        assert rank.weight_bytes == load(folder, kernels, dtype).model.weight_bytes
 
 
-def test_sizes_and_layouts_as_people_type_them():
-    assert [parse_memory(text) for text in ("80GiB", " 80 gb", "1.5G", "h200")] == [
-        80 * GIB,
-        80 * 10**9,
-        3 * GIB // 2,
-        140 * GIB,
-    ]
+def test_sizes_are_read_as_people_type_them():
+    assert parse_memory("80GiB") == 80 * GIB
+    assert parse_memory(" 80 gb") == 80 * 10**9
+    assert parse_memory("1.5G") == 3 * GIB // 2
+    assert parse_memory("h200") == 140 * GIB
+    for text in ("80", "lots", "-1GiB"):
+        with pytest.raises(UserError):
+            parse_memory(text)
+
+
+def test_layouts_are_read_as_people_type_them():
     assert Layout.parse(" TP=2, dp = 4") == Layout(dp=4, tp=2, ep=8)
     assert str(Layout.parse("ep=1,tp=2")) == "tp=2,ep=1"
-    for parse, texts in [
-        (parse_memory, ["80", "lots", "-1GiB"]),
-        (Layout.parse, ["", "tp=0", "tp=2,tp=2", "dp=9999"]),
-    ]:
-        for text in texts:
-            with pytest.raises(UserError):
-                parse(text)
+    for text in ("", "tp=0", "tp=2,tp=2", "dp=9999"):
+        with pytest.raises(UserError):
+            Layout.parse(text)

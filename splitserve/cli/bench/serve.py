@@ -3,9 +3,9 @@
 import contextlib
 import math
 import secrets
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
@@ -17,54 +17,77 @@ from splitserve.config import DEFAULT_URL, ApiKey
 from splitserve.errors import UserError
 from splitserve.rpc.network import allow_many_connections
 
+if TYPE_CHECKING:
+    from splitserve.bench.load import RequestResult, TargetServer
 
-def _load(text: str, **settings: Any) -> Any:
-    return Option(help=text, rich_help_panel="Workload", **settings)
+
+def _workload_option(help_text: str, **settings: Any) -> Any:
+    return Option(help=help_text, rich_help_panel="Workload", **settings)
 
 
-def _goal(text: str) -> Any:
-    return Option(help=text, min=0, rich_help_panel="Limits for goodput")
+def _limit_option(help_text: str) -> Any:
+    return Option(help=help_text, min=0, rich_help_panel="Limits for goodput")
 
 
 @dataclass(frozen=True)
 class WorkloadFlags:
-    file: Annotated[Path | None, _load("The ShareGPT file or the Mooncake trace.")] = None
-    requests: Annotated[int | None, _load("How many to send.", min=1, show_default="64")] = None
-    duration: Annotated[float | None, _load("Seconds to go on sending.", min=0.001)] = None
-    concurrency: Annotated[
-        int | None, _load("Most requests open at once.", min=1, show_default="16; none if timed")
+    file: Annotated[Path | None, _workload_option("The ShareGPT file or the Mooncake trace.")] = (
+        None
+    )
+    requests: Annotated[
+        int | None, _workload_option("How many to send.", min=1, show_default="64")
     ] = None
-    input_len: Annotated[int | None, _load("Prompt tokens.", min=1, show_default="128")] = None
-    output_len: Annotated[int | None, _load("Answer tokens.", min=1, show_default="128")] = None
-    length_spread: Annotated[float, _load("Lengths vary by this share.", min=0, max=1)] = 0
-    prefix_len: Annotated[int, _load("Tokens of a shared prefix.", min=1)] = 1024
-    prefixes: Annotated[int, _load("Different shared prefixes.", min=1)] = 4
-    time_scale: Annotated[float, _load("Multiplies a trace's times.", min=0)] = 1
-    length_scale: Annotated[float, _load("Multiplies a trace's lengths.", min=0)] = 1
-    vocab_size: Annotated[int, _load("Made-up ids are below this.", min=FIRST_TOKEN + 1)] = 30000
+    duration: Annotated[float | None, _workload_option("Seconds to go on sending.", min=0.001)] = (
+        None
+    )
+    concurrency: Annotated[
+        int | None,
+        _workload_option("Most requests open at once.", min=1, show_default="16; none if timed"),
+    ] = None
+    input_len: Annotated[
+        int | None, _workload_option("Prompt tokens.", min=1, show_default="128")
+    ] = None
+    output_len: Annotated[
+        int | None, _workload_option("Answer tokens.", min=1, show_default="128")
+    ] = None
+    length_spread: Annotated[
+        float, _workload_option("Lengths vary by this share.", min=0, max=1)
+    ] = 0
+    prefix_len: Annotated[int, _workload_option("Tokens of a shared prefix.", min=1)] = 1024
+    prefixes: Annotated[int, _workload_option("Different shared prefixes.", min=1)] = 4
+    time_scale: Annotated[float, _workload_option("Multiplies a trace's times.", min=0)] = 1
+    length_scale: Annotated[float, _workload_option("Multiplies a trace's lengths.", min=0)] = 1
+    vocab_size: Annotated[
+        int, _workload_option("Made-up ids are below this.", min=FIRST_TOKEN + 1)
+    ] = 30000
 
 
 @dataclass(frozen=True)
-class GoalFlags:
-    max_first_token_ms: Annotated[float | None, _goal("Time to first token.")] = None
-    max_per_token_ms: Annotated[float | None, _goal("Mean time per later token.")] = None
-    max_token_gap_ms: Annotated[float | None, _goal("The longest gap.")] = None
+class LimitFlags:
+    max_first_token_ms: Annotated[float | None, _limit_option("Time to first token.")] = None
+    max_per_token_ms: Annotated[float | None, _limit_option("Mean time per later token.")] = None
+    max_token_gap_ms: Annotated[float | None, _limit_option("The longest gap.")] = None
 
 
 @flags.with_flag_groups
 def serve(
-    shape: WorkloadFlags,
-    limits: GoalFlags,
+    workload_flags: WorkloadFlags,
+    limit_flags: LimitFlags,
     url: Annotated[str, Option(help="Any OpenAI-compatible server.")] = DEFAULT_URL,
     model: Annotated[str | None, Option(show_default="the server's first")] = None,
     api_key: ApiKey = None,
-    workload: Annotated[WorkloadName, _load("What to send.")] = "random",
+    workload: Annotated[WorkloadName, _workload_option("What to send.")] = "random",
     rate: Annotated[
-        str | None, _load("Poisson arrivals a second. A list, such as 1,2,4, is a sweep.")
+        str | None,
+        _workload_option("Poisson arrivals a second. A list, such as 1,2,4, is a sweep."),
     ] = None,
-    seed: Annotated[int | None, _load("Repeats a run.", show_default="new, to miss caches")] = None,
-    ignore_eos: Annotated[bool, _load("Ask for answers of full length, and check it.")] = True,
-    temperature: Annotated[float, _load("0 is greedy.", min=0)] = 0,
+    seed: Annotated[
+        int | None, _workload_option("Repeats a run.", show_default="new, to miss caches")
+    ] = None,
+    ignore_eos: Annotated[
+        bool, _workload_option("Ask for answers of full length, and check it.")
+    ] = True,
+    temperature: Annotated[float, _workload_option("0 is greedy.", min=0)] = 0,
     timeout: Annotated[float, Option(min=0.001, help="Silence that fails a request.")] = 600,
     name: Annotated[
         str | None, Option(help="A label for plots.", show_default="its file's")
@@ -74,43 +97,71 @@ def serve(
     as_json: flags.AsJson = False,
 ) -> None:
     """Load a server and report throughput and latency. Exits with 1 if any request fails."""
-    import uvloop
-
     from splitserve.bench import report
-    from splitserve.bench.load import Server, run_load
+    from splitserve.bench.load import TargetServer
     from splitserve.bench.plot import check_drawable, draw
 
     if plot:
         check_drawable(plot)
-    for path in filter(None, [output, plot]):
-        if path.is_dir() or not path.parent.is_dir():
-            raise UserError(f"{path} cannot be written: name a file in a folder that exists.")
+    _check_writable(output)
+    _check_writable(plot)
     allow_many_connections()
-    server = Server(url, model, api_key, ignore_eos, temperature, timeout)
-    goals, runs = report.Goals(*vars(limits).values()), []
+    server = TargetServer(
+        url, model, api_key, ignores_eos=ignore_eos, temperature=temperature, timeout=timeout
+    )
+    limits = report.LatencyLimits(
+        first_token_ms=limit_flags.max_first_token_ms,
+        per_token_ms=limit_flags.max_per_token_ms,
+        token_gap_ms=limit_flags.max_token_gap_ms,
+    )
     first_seed = secrets.randbits(31) if seed is None else seed
-    for number, each in enumerate(_rates(rate)):
-        load = Workload(workload, rate=each, seed=first_seed + number, **vars(shape))
-        lanes, console = load.lanes(), Console(stderr=True)
-        columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()
-        with Progress(
-            *columns, console=console, transient=True, disable=not console.is_terminal
-        ) as bar:
-            task = bar.add_task(f"{each:g} a second" if each else "Requests", total=load.count)
-            ended = uvloop.run(run_load(server, lanes, load.seconds, lambda: bar.advance(task)))  # noqa: B023
-        settings = {"name": name or "", "workload": asdict(load), "goals": asdict(goals)}
-        runs.append(settings | report.summarize(*ended, goals))
+
+    runs = []
+    for run_seed, run_rate in enumerate(_parse_rates(rate), start=first_seed):
+        run_workload = Workload(workload, rate=run_rate, seed=run_seed, **vars(workload_flags))
+        results, seconds = _send_with_progress_bar(server, run_workload)
+        run = report.make_run(name or "", run_workload, limits, results, seconds)
+        runs.append(run)
         if not as_json:
-            for part in report.describe(runs[-1]):
+            for part in report.describe(run):
                 Console().print(part)
         if output:
             output.write_text(report.as_json(runs))
+
     if as_json:
         print(report.as_json(runs))
     if plot:
         draw(runs, plot)
     if any(run["failed"] for run in runs):
         raise Exit(1)
+
+
+def _check_writable(path: Path | None) -> None:
+    if path and (path.is_dir() or not path.parent.is_dir()):
+        raise UserError(f"{path} cannot be written: name a file in a folder that exists.")
+
+
+def _send_with_progress_bar(
+    server: "TargetServer", workload: Workload
+) -> tuple[list["RequestResult"], float]:
+    import uvloop
+
+    from splitserve.bench.load import run_load
+
+    lanes = workload.lanes()
+    stderr = Console(stderr=True)
+    label_and_bar = Progress.get_default_columns()[:2]
+    with Progress(
+        *label_and_bar,
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        console=stderr,
+        transient=True,
+        disable=not stderr.is_terminal,
+    ) as progress:
+        label = f"{workload.rate:g} a second" if workload.rate else "Requests"
+        task = progress.add_task(label, total=workload.count)
+        return uvloop.run(run_load(server, lanes, workload.seconds, lambda: progress.advance(task)))
 
 
 def plot(
@@ -125,11 +176,12 @@ def plot(
     print(f"Wrote {output}.")
 
 
-def _rates(text: str | None) -> list[float] | list[None]:
+def _parse_rates(text: str | None) -> list[float] | list[None]:
+    """Returns the rate of each run. Without --rate there is one run, which has none."""
     if text is None:
         return [None]
     with contextlib.suppress(ValueError):
-        rates = list(map(float, text.split(",")))
+        rates = [float(part) for part in text.split(",")]
         if all(0 < rate < math.inf for rate in rates):
             return rates
     raise UserError(f"--rate {text!r} should be a positive number, or several with commas.")

@@ -1,0 +1,226 @@
+"""Runs a whole cluster on this machine, which is what `splitserve up` does.
+
+`run_cluster` first checks what it can without starting a process: the ports, the model and each
+worker's memory. It then starts the router, and after that the gateway and the workers, which need
+the router's address. A service that dies before all are ready ends the cluster, and one that dies
+later is restarted. Ctrl-C stops everything at once, and SIGTERM lets the open streams finish.
+"""
+
+import secrets
+import signal
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
+from typing import NoReturn
+
+from splitserve.config import (
+    DEFAULT_GRPC_PORT,
+    DEFAULT_HOST,
+    DEFAULT_PORT,
+    EngineConfig,
+    GatewayConfig,
+    GrpcPort,
+    Port,
+    Role,
+    RouterConfig,
+    RoutingConfig,
+    RuntimeConfig,
+    Security,
+    Timeouts,
+    WorkerConfig,
+)
+from splitserve.config import Host as HostFlag
+from splitserve.kernels.cpu.core_lending import make_busy_flags
+from splitserve.kernels.gpu.devices import Gpu, assign_gpus, choose_gpus
+from splitserve.launch.command_line import gateway_command, router_command, worker_command
+from splitserve.launch.launcher import Child, Launcher
+from splitserve.launch.progress import LoadingBars
+from splitserve.launch.restarts import keep_running
+from splitserve.layout import Layout
+from splitserve.rpc.network import listen
+from splitserve.telemetry.logs import LogFormat
+
+
+@dataclass(frozen=True)
+class ClusterConfig:
+    """Everything that `run_cluster` needs. All the workers get the same settings."""
+
+    # A Hugging Face name or a folder. None is the demo model.
+    model: str | None = None
+    # The role and the layout of each worker.
+    workers: tuple[tuple[Role, Layout], ...] = (("prefill", Layout()), ("decode", Layout()))
+    host: HostFlag = DEFAULT_HOST
+    port: Port = DEFAULT_PORT
+    grpc_port: GrpcPort = DEFAULT_GRPC_PORT
+    routing: RoutingConfig = field(default_factory=RoutingConfig)
+    engine: EngineConfig = field(default_factory=EngineConfig)
+    runtime: RuntimeConfig = field(default_factory=RuntimeConfig)
+    security: Security = field(default_factory=Security)
+    log_format: LogFormat = "text"
+
+    @property
+    def rank_counts(self) -> list[int]:
+        return [layout.ranks for _, layout in self.workers]
+
+
+@dataclass(frozen=True)
+class ReadyCluster:
+    gateway_url: str
+    router_address: str
+    worker_summaries: list[str]
+
+
+def run_cluster(config: ClusterConfig, on_ready: Callable[[ReadyCluster], None]) -> None:
+    """Serves until this process gets SIGINT or SIGTERM, whose handlers it replaces."""
+    config = replace(config, security=_with_secret(config.security))
+    _check_ports(config)
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.default_int_handler)
+
+    usable_gpus = choose_gpus(config.runtime.devices, config.runtime.kernels)
+    gpus_by_worker = assign_gpus(usable_gpus, config.rank_counts)
+    worker_configs = configure_workers(config, gpus_by_worker)
+    _find_and_check_model(config, worker_configs, gpus_by_worker)
+
+    bars = LoadingBars()
+    with suppress(KeyboardInterrupt), closing(bars), Launcher(bars.show) as launcher:
+        router = _start_router(launcher, config)
+        routers = (_inner_address(router, config),)
+        gateway_config = GatewayConfig(routers, config.host, config.port, config.security)
+        gateway = launcher.start(gateway_command(gateway_config, config.log_format))
+        workers = [
+            launcher.start(worker_command(replace(worker, routers=routers), config.log_format))
+            for worker in _with_core_lending(worker_configs)
+        ]
+        launcher.wait_until_ready()
+        bars.close()
+
+        # A restarted gateway must come back on the port that it picked.
+        gateway_config = replace(gateway_config, port=_port_of(gateway.address))
+        gateway.command_line = gateway_command(gateway_config, config.log_format)
+
+        summaries = [worker.summary for worker in workers]
+        on_ready(ReadyCluster(gateway.address, router.address, summaries))
+        signal.signal(signal.SIGTERM, lambda *_: _wind_down(launcher))
+        keep_running(launcher)
+
+
+def _with_secret(security: Security) -> Security:
+    """A cluster that has an API key also gets a key for its services to show each other."""
+    if security.api_key and not security.secret:
+        return replace(security, secret=secrets.token_hex(16))
+    return security
+
+
+def _check_ports(config: ClusterConfig) -> None:
+    """Reports a busy port now, and not after a download."""
+    with (
+        listen(config.host, config.port, "--port"),
+        listen(config.host, config.grpc_port, "--grpc-port"),
+    ):
+        pass
+
+
+def configure_workers(config: ClusterConfig, gpus_by_worker: list[list[Gpu]]) -> list[WorkerConfig]:
+    """Gives each worker its devices. Workers that share a GPU divide its memory."""
+    workers_on_gpu = Counter(gpu for gpus in gpus_by_worker for gpu in gpus)
+    worker_configs = []
+    for (role, layout), gpus in zip(config.workers, gpus_by_worker, strict=True):
+        sharing_workers = max((workers_on_gpu[gpu] for gpu in gpus), default=1)
+        utilization = config.engine.gpu_memory_utilization / sharing_workers
+        devices = ",".join(str(gpu.index) for gpu in gpus) or "cpu"
+        worker_configs.append(
+            WorkerConfig(
+                role=role,
+                model=config.model,
+                layout=layout,
+                host_ranks=sum(config.rank_counts),
+                engine=replace(config.engine, gpu_memory_utilization=utilization),
+                runtime=replace(config.runtime, devices=devices),
+                # Workers listen on loopback only, so they do without TLS.
+                security=Security(secret=config.security.secret),
+            )
+        )
+    return worker_configs
+
+
+def _find_and_check_model(
+    config: ClusterConfig, workers: list[WorkerConfig], gpus_by_worker: list[list[Gpu]]
+) -> None:
+    """Downloads the model once for all the workers, unless one of them could not hold it."""
+    # These imports are slow, and every command imports this module for `ClusterConfig`.
+    from splitserve.checkpoint.find import find_model
+    from splitserve.models.config import ModelConfig
+    from splitserve.worker.host import Host
+
+    def check_layouts(model_config: ModelConfig) -> None:
+        for worker, gpus in zip(workers, gpus_by_worker, strict=True):
+            host = Host(ranks=sum(config.rank_counts), runtime=worker.runtime, gpus=gpus)
+            host.plan(model_config, worker.layout, worker.engine.for_role(worker.role))
+
+    _, checkpoint = find_model(config.model, check_layouts)
+    check_layouts(checkpoint.config)
+
+
+def _with_core_lending(workers: list[WorkerConfig]) -> list[WorkerConfig]:
+    """Lets the workers lend each other their idle cores, where that can help."""
+    # The ranks of a larger worker wait for each other, so none could go faster by itself.
+    has_larger_worker = any(worker.layout.ranks > 1 for worker in workers)
+    has_fixed_threads = any(worker.runtime.threads is not None for worker in workers)
+    if has_larger_worker or has_fixed_threads or sys.platform != "linux":
+        return workers
+    busy_flags = make_busy_flags(len(workers))
+    return [
+        replace(worker, busy_flag=busy_flag)
+        for worker, busy_flag in zip(workers, busy_flags, strict=True)
+    ]
+
+
+def _start_router(launcher: Launcher, config: ClusterConfig) -> Child:
+    """Starts the router, and waits until it listens."""
+    has_tls = config.security.ssl_certfile is not None
+    router_config = RouterConfig(
+        host=config.host,
+        grpc_port=config.grpc_port,
+        wait_for_workers=len(config.workers),
+        inner_port=0 if has_tls else None,
+        routing=config.routing,
+        security=config.security,
+    )
+    router = launcher.start(router_command(router_config, config.log_format))
+    launcher.wait_until_ready()
+
+    # A restarted router must come back on the ports that it picked, and need not wait for all
+    # the workers.
+    restart_config = replace(
+        router_config,
+        grpc_port=_port_of(router.address),
+        inner_port=_port_of(_inner_address(router, config)) if has_tls else None,
+        wait_for_workers=0,
+    )
+    router.command_line = router_command(restart_config, config.log_format)
+    return router
+
+
+def _inner_address(router: Child, config: ClusterConfig) -> str:
+    """The address at which the gateway and the workers reach the router, without TLS."""
+    if config.security.ssl_certfile is None:
+        return router.address
+    # A router that has an inner port reports that port's address as its summary.
+    return router.summary
+
+
+def _port_of(address: str) -> int:
+    return int(address.rpartition(":")[2])
+
+
+def _wind_down(launcher: Launcher) -> NoReturn:
+    """Lets the gateway finish its streams, and then stops the cluster as Ctrl-C does."""
+    for gateway in launcher.children_running("gateway"):
+        gateway.process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            gateway.process.wait(Timeouts().drain + 1)
+    raise KeyboardInterrupt

@@ -1,0 +1,111 @@
+"""Plans the memory of workers for a machine that need not be this one. It imports no torch.
+
+The field names here are the keys that `splitserve plan --json` prints.
+"""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from splitserve.checkpoint.hub import find_config
+from splitserve.config import EngineConfig, Role
+from splitserve.kernels.backend import Backend
+from splitserve.kvcache.spec import FULL
+from splitserve.layout import Layout, RankCoords
+from splitserve.models.registry import read_config
+from splitserve.models.tensors import count_parameters
+from splitserve.planner.advice import refusal
+from splitserve.planner.plan import Plan, make_plan, why_illegal
+
+
+@dataclass(frozen=True)
+class RankReport:
+    # The rank's first and last layer.
+    layers: tuple[int, int]
+    weight_bytes: int
+    workspace_bytes: int
+    # The captured graphs are a part of the workspace.
+    graph_bytes: int
+    communication_bytes: int
+    kv_bytes: int
+
+
+@dataclass(frozen=True)
+class WorkerReport:
+    role: Role
+    layout: str
+    # This is zero if the worker does not fit.
+    kv_tokens: int
+    redundant_experts: int
+    ranks: list[RankReport]
+    # What each rank may use of its device's memory. Only the tables show it.
+    usable_bytes: int
+
+
+@dataclass(frozen=True)
+class PlanReport:
+    parameters: int
+    kv_bytes_per_token: int
+    problems: list[str]
+    # A worker whose layout cannot work at all has a problem and no report.
+    workers: list[WorkerReport]
+
+    def as_json(self) -> dict[str, Any]:
+        workers = [asdict(worker) for worker in self.workers]
+        for worker in workers:
+            del worker["usable_bytes"]
+        return {
+            "parameters": self.parameters,
+            "kv_bytes_per_token": self.kv_bytes_per_token,
+            "fits": not self.problems,
+            "problems": self.problems,
+            # The workers are under this key in the released format.
+            "clusters": workers,
+        }
+
+
+def plan_workers(
+    model: str, workers: list[tuple[Role, Layout]], engine_config: EngineConfig, backend: Backend
+) -> PlanReport:
+    config = read_config(find_config(model))
+    engine_config = backend.with_defaults(engine_config)
+    reports = []
+    problems = []
+    for role, layout in workers:
+        role_config = engine_config.for_role(role)
+        problem = why_illegal(config, layout)
+        if not problem:
+            plan = make_plan(config, layout, role_config, backend)
+            reports.append(_describe_worker(role, plan))
+            problem = plan.problem
+        if problem:
+            message = refusal(config, layout, role_config, lambda _: backend, problem)
+            if message not in problems:
+                problems.append(message)
+
+    cache = config.with_speculation(engine_config).cache_spec(
+        engine_config.cache_dtype(config.dtype), engine_config.block_size
+    )
+    return PlanReport(count_parameters(config), cache.token_bytes, problems, reports)
+
+
+def _describe_worker(role: Role, plan: Plan) -> WorkerReport:
+    blocks = plan.blocks[FULL]
+    ranks = [
+        RankReport(
+            layers=(rank.layers[0], rank.layers[-1]),
+            weight_bytes=rank.weight_bytes,
+            workspace_bytes=rank.workspace_bytes,
+            graph_bytes=plan.footprint.graphs(RankCoords(plan.layout, index)),
+            communication_bytes=rank.communication_bytes,
+            kv_bytes=rank.block_bytes * blocks + rank.window_bytes,
+        )
+        for index, rank in enumerate(plan.ranks)
+    ]
+    return WorkerReport(
+        role=role,
+        layout=str(plan.layout),
+        kv_tokens=blocks * plan.cache.block_size * plan.layout.dp,
+        redundant_experts=plan.footprint.redundant_experts,
+        ranks=ranks,
+        usable_bytes=plan.usable_bytes,
+    )
