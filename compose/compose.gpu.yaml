@@ -1,4 +1,5 @@
-# Add with -f, after compose.yaml. Each worker needs a GPU for each of its ranks.
+# Add this file with -f, after compose.yaml.
+# Each worker needs a GPU for each of its ranks.
 x-gpu: &gpu
   image: splitserve:cuda
   build: {target: cuda}

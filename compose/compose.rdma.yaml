@@ -1,4 +1,5 @@
-# Add with -f, after compose.yaml. InfiniBand and EFA cards both appear in /dev/infiniband.
+# Add this file with -f, after compose.yaml.
+# InfiniBand and EFA cards both appear in /dev/infiniband.
 x-rdma: &rdma
   devices: [/dev/infiniband]
   cap_add: [IPC_LOCK]

@@ -7,7 +7,8 @@ x-service: &service
   build: {context: .., dockerfile: compose/Dockerfile, target: cpu}
   init: true
   restart: unless-stopped
-  stop_grace_period: 30s # a drain takes up to 25 s
+  # A service drains for up to 25 s before it exits.
+  stop_grace_period: 30s
 
 x-environment: &environment
   SPLITSERVE_HOST: 0.0.0.0
@@ -21,7 +22,8 @@ x-check: &check
   test: [CMD, splitserve, health, "localhost:50051"]
   interval: 10s
   timeout: 10s
-  start_period: 60m # to download and load a model
+  # A worker may need this long to download and load a model.
+  start_period: 60m
 
 x-worker: &worker
   <<: *service
@@ -31,7 +33,9 @@ x-worker: &worker
 x-worker-environment: &worker-environment
   <<: *environment
   SPLITSERVE_GRPC_PORT: "50051"
-  SPLITSERVE_HOST_RANKS: ${HOST_RANKS:-2} # raise it with --scale, so that each takes its share
+  # This counts the ranks of all workers, which divide the host's cores and memory between them.
+  # Raise it when you add workers with --scale.
+  SPLITSERVE_HOST_RANKS: ${HOST_RANKS:-2}
   SPLITSERVE_MODEL:
   SPLITSERVE_MAX_MODEL_LEN:
   SPLITSERVE_DTYPE:

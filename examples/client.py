@@ -1,4 +1,7 @@
-"""python examples/client.py [HOST:PORT], against a running `splitserve up`."""
+"""Streams one answer, and then asks for two JSON answers at once.
+
+With `splitserve up` running: python examples/client.py [HOST:PORT]
+"""
 
 import asyncio
 import sys
@@ -6,7 +9,7 @@ import sys
 from splitserve.client import AsyncClient, Client, Message
 
 ADDRESS = sys.argv[1] if len(sys.argv) > 1 else "127.0.0.1:50051"
-CITY = {
+CITY_SCHEMA = {
     "type": "object",
     "properties": {"city": {"type": "string", "maxLength": 20}},
     "required": ["city"],
@@ -20,9 +23,13 @@ def question(country: str) -> list[Message]:
 
 async def ask_together(*countries: str) -> None:
     async with AsyncClient(ADDRESS) as client:
-        asking = (client.generate(question(c), json_schema=CITY, temperature=0) for c in countries)
-        for (answer,) in await asyncio.gather(*asking):
-            print(answer.text)
+        calls = [
+            client.generate(question(country), json_schema=CITY_SCHEMA, temperature=0)
+            for country in countries
+        ]
+        # Each call returns a list of `n` answers, and `n` is 1 by default.
+        for answers in await asyncio.gather(*calls):
+            print(answers[0].text)
 
 
 with Client(ADDRESS) as client:

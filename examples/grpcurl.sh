@@ -1,5 +1,5 @@
 #!/bin/sh
-# sh examples/grpcurl.sh [HOST:PORT], against a running `splitserve up`.
+# Calls the router's gRPC API. With `splitserve up` running: sh examples/grpcurl.sh [HOST:PORT]
 # With an API key, add: -H "authorization: Bearer $KEY"
 set -e
 address=${1:-127.0.0.1:50051}
