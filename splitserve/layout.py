@@ -1,4 +1,4 @@
-"""How a cluster divides the model over its ranks."""
+"""How a worker divides the model over its ranks."""
 
 import re
 from dataclasses import dataclass
@@ -8,34 +8,43 @@ from splitserve.errors import UserError
 
 MAX_RANKS = 4096
 
-_TERM = re.compile(r"\s*(dp|tp|pp|ep)\s*=\s*([1-9][0-9]{0,5})\s*")
+_TERM = re.compile(r"\s*(?P<name>dp|tp|pp|ep)\s*=\s*(?P<size>[1-9][0-9]{0,5})\s*")
 
 
 def split(total: int, parts: int, index: int) -> range:
-    """One of `parts` consecutive runs, of which the first ones may be one longer."""
-    size, longer = divmod(total, parts)
-    start = index * size + min(index, longer)
-    return range(start, start + size + (index < longer))
+    """One of `parts` consecutive ranges that cover `total`. The first ones may be one longer."""
+    size, longer_parts = divmod(total, parts)
+    start = index * size + min(index, longer_parts)
+    if index < longer_parts:
+        size += 1
+    return range(start, start + size)
 
 
 @dataclass(frozen=True)
 class Layout:
-    dp: int = 1  # attention replicas, each with its own requests and cache
-    tp: int = 1  # ranks that split a replica's heads, dense layers and vocabulary
-    pp: int = 1  # pipeline stages
-    ep: int = 1  # groups of a stage's ranks that own different experts
+    # Data parallelism (DP attention): this many replicas each have their own requests and cache.
+    dp: int = 1
+    # Tensor parallelism: this many ranks split a replica's heads, dense layers and vocabulary.
+    tp: int = 1
+    # Pipeline parallelism: this many stages split the layers.
+    pp: int = 1
+    # Expert parallelism: a stage's ranks form this many groups, which hold different experts.
+    ep: int = 1
 
     @classmethod
     def parse(cls, text: str) -> Self:
+        """Reads a layout such as tp=8,pp=2. By default, ep is the number of ranks in a stage."""
         sizes: dict[str, int] = {}
         for term in text.lower().split(","):
-            if not (match := _TERM.fullmatch(term)) or match[1] in sizes:
+            match = _TERM.fullmatch(term)
+            if not match or match["name"] in sizes:
                 raise UserError(
                     f"{text!r} is not a layout. Give each of dp, tp, pp and ep at most once, "
                     "with a positive size, as in tp=8,pp=2."
                 )
-            sizes[match[1]] = int(match[2])
-        layout = cls(**{"ep": sizes.get("dp", 1) * sizes.get("tp", 1)} | sizes)
+            sizes[match["name"]] = int(match["size"])
+        sizes.setdefault("ep", sizes.get("dp", 1) * sizes.get("tp", 1))
+        layout = cls(**sizes)
         if layout.ranks > MAX_RANKS:
             raise UserError(f"{layout} has {layout.ranks:,} ranks; the most is {MAX_RANKS:,}.")
         return layout
@@ -64,7 +73,11 @@ class Layout:
 
 @dataclass(frozen=True)
 class RankCoords:
-    """A rank's coordinates. Neighbours share the most: a replica's ranks, then a stage's."""
+    """A rank's place in a layout.
+
+    Ranks that exchange the most are numbered closest together: a replica's tensor-parallel ranks
+    are consecutive, and so are all of a stage's ranks.
+    """
 
     layout: Layout = Layout()
     rank: int = 0
@@ -100,11 +113,16 @@ class RankCoords:
 
     @property
     def replica_ranks(self) -> list[int]:
-        layout = self.layout
-        return [layout.rank(s, self.replica, t) for s in range(layout.pp) for t in range(layout.tp)]
+        return [
+            self.layout.rank(stage, self.replica, tp_index)
+            for stage in range(self.layout.pp)
+            for tp_index in range(self.layout.tp)
+        ]
 
     def tensor_share(self, total: int) -> range:
+        """This rank's part of something that the tensor-parallel ranks divide, such as heads."""
         return split(total, self.layout.tp, self.tp_index)
 
     def expert_share(self, total: int) -> range:
+        """This rank's slice of each expert in its expert group."""
         return split(total, self.layout.expert_slices, self.rank % self.layout.expert_slices)

@@ -20,13 +20,14 @@ FORMAT_VERSION = 1
 
 
 def demo_checkpoint() -> Checkpoint:
+    """Makes the demo at first use. A lock lets several processes ask for it at once."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "splitserve"
     folder = cache / f"{NAME}-v{FORMAT_VERSION}"
     try:
-        if not _is_whole(folder):
+        if not _is_complete(folder):
             cache.mkdir(parents=True, exist_ok=True)
             with FileLock(cache / "demo.lock"):
-                if not _is_whole(folder):
+                if not _is_complete(folder):
                     _create(folder)
     except OSError as error:
         raise UserError(
@@ -36,7 +37,7 @@ def demo_checkpoint() -> Checkpoint:
     return open_checkpoint(folder)
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_complete(folder: Path) -> bool:
     try:
         open_checkpoint(folder)
         TextFiles.read(folder)
@@ -48,7 +49,8 @@ def _is_whole(folder: Path) -> bool:
 def _create(folder: Path) -> None:
     log.info("Downloading %s (270 MB) and rewriting it, once, as MLA in %s", SOURCE, folder)
     source = download(SOURCE)
-    from splitserve.checkpoint.llama_as_mla import rewrite  # imports torch
+    # This imports torch, which a process that finds the demo ready does not need.
+    from splitserve.checkpoint.llama_as_mla import rewrite
 
     # The finished name appears in one rename, so an interrupted rewrite is never taken for it.
     partial = folder.with_name(f"{folder.name}.partial")

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from splitserve.checkpoint.folder import Checkpoint
 from splitserve.kernels.formats.base import WeightFormat
-from splitserve.kernels.formats.fp8_matrix import FP8
 from splitserve.models.weight_reader import WeightReader
 
+# The keys are safetensors' names. Packed values and bare exponents are read as bytes.
 TORCH_TYPES = {
     "BF16": torch.bfloat16,
     "F16": torch.float16,
     "F32": torch.float32,
-    "F8_E4M3": FP8,
+    "F8_E4M3": torch.float8_e4m3fn,
     "F8_E8M0": torch.uint8,
     "I8": torch.uint8,
     "U8": torch.uint8,
@@ -35,14 +35,14 @@ class CheckpointReader(WeightReader):
 
     def _tensor(self, name: str) -> Tensor:
         stored = self._stored[name]
-        skipped = stored.start % mmap.ALLOCATIONGRANULARITY
+        # A mapping must begin at a page boundary, so it includes some bytes before the tensor.
+        leading_bytes = stored.start % mmap.ALLOCATIONGRANULARITY
         with stored.file.open("rb") as file:
             pages = mmap.mmap(
                 file.fileno(),
-                skipped + stored.size,
+                leading_bytes + stored.size,
                 access=mmap.ACCESS_COPY,
-                offset=stored.start - skipped,
+                offset=stored.start - leading_bytes,
             )
-        return torch.frombuffer(pages, dtype=TORCH_TYPES[stored.dtype], offset=skipped).view(
-            stored.shape
-        )
+        values = torch.frombuffer(pages, dtype=TORCH_TYPES[stored.dtype], offset=leading_bytes)
+        return values.view(stored.shape)

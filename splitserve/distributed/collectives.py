@@ -21,34 +21,41 @@ class PeerLostError(Exception):
 
 
 class Collectives:
-    """With one rank it needs no process group. Otherwise all ranks must create it together."""
+    """A single rank needs no process group. Several must all create their `Collectives` at once."""
 
     def __init__(
         self, coords: RankCoords, device: torch.device, shares_logits: bool = False
     ) -> None:
         """With `shares_logits`, all tensor-parallel ranks get the logits, so each can sample."""
-        self.coords, self.device = coords, device
+        self.coords = coords
+        self.device = device
         self.shares_logits = shares_logits
-        # For the watchdog: a count that moves while the rank does, and what it is waiting in.
+        # The watchdog reads these two. The pulse is a count that rises while the rank makes
+        # progress, and `waiting_in` names the collective that the rank is blocked in.
         self.pulse = 0
         self.waiting_in: str | None = None
         layout = coords.layout
-        self._tensor_group = _own_group(layout.tp)
-        self._stage_group = _own_group(layout.stage_ranks) if layout.dp > 1 else None
-        self._sending: Any = None
+        self._tensor_group = _consecutive_group(layout.tp)
+        self._stage_group = _consecutive_group(layout.stage_ranks) if layout.dp > 1 else None
+        self._pending_send: Any = None
 
     def sum(self, x: Tensor) -> Tensor:
-        """Over the tensor-parallel ranks, in place."""
+        """All-reduces x, in place, over the tensor-parallel ranks."""
         if self._tensor_group and x.numel():
             with self._waiting("an all-reduce"):
                 dist.all_reduce(x, group=self._tensor_group)
         return x
 
     def gather_columns(self, x: Tensor, total: int) -> Tensor | None:
-        """Joins the tensor-parallel ranks' shares of `total` columns, on the first of them."""
-        coords, tp = self.coords, self.coords.layout.tp
+        """Joins the tensor-parallel ranks' shares of `total` columns.
+
+        The first of those ranks gets the result or, with `shares_logits`, all of them do.
+        """
+        coords = self.coords
+        tp = coords.layout.tp
         if tp == 1:
             return x
+        # A gather needs equal shapes, so every share is padded to the first, which is the widest.
         widths = [len(split(total, tp, index)) for index in range(tp)]
         padded = torch.nn.functional.pad(x, (0, widths[0] - x.shape[1]))
         is_receiver = self.shares_logits or coords.tp_index == 0
@@ -57,7 +64,8 @@ class Collectives:
             if shares and self.shares_logits:
                 dist.all_gather(shares, padded, self._tensor_group)
             else:
-                dist.gather(padded, shares, coords.rank - coords.tp_index, self._tensor_group)
+                first_rank = coords.rank - coords.tp_index
+                dist.gather(padded, shares, first_rank, self._tensor_group)
         if shares is None:
             return None
         return torch.cat([share[:, :width] for share, width in zip(shares, widths, strict=True)], 1)
@@ -69,7 +77,7 @@ class Collectives:
         received_rows: list[int] | None = None,
         sent_rows: list[int] | None = None,
     ) -> Tensor:
-        """Among a stage's ranks. Without counts, each gets an equal share of the rows."""
+        """Exchanges rows among a stage's ranks. Without counts, each gets an equal share."""
         with self._waiting("an all-to-all"):
             dist.all_to_all_single(received, sent, received_rows, sent_rows, self._stage_group)
         return received
@@ -77,9 +85,9 @@ class Collectives:
     def send_to_next_stage(self, x: Tensor) -> None:
         """Returns at once, so that this stage can start the next batch."""
         with self._waiting("a send to the next stage"):
-            if self._sending:
-                self._sending.wait()
-            self._sending = dist.isend(x, self.coords.rank + self.coords.layout.stage_ranks)
+            if self._pending_send:
+                self._pending_send.wait()
+            self._pending_send = dist.isend(x, self.coords.rank + self.coords.layout.stage_ranks)
 
     def receive_from_previous_stage(self, x: Tensor) -> Tensor:
         with self._waiting("a receive from the previous stage"):
@@ -99,17 +107,20 @@ class Collectives:
             self.send_to_next_stage(zeros(1))
 
     @contextmanager
-    def _waiting(self, what: str) -> Iterator[None]:
-        self.waiting_in = what
+    def _waiting(self, collective: str) -> Iterator[None]:
+        self.waiting_in = collective
         try:
             yield
         except RuntimeError as error:
-            raise PeerLostError(f"{what} failed: {error}") from None
+            raise PeerLostError(f"{collective} failed: {error}") from None
         finally:
             self.waiting_in = None
             self.pulse += 1
 
 
-def _own_group(size: int) -> Any:
-    """Of the groups of `size` consecutive ranks, the one that this rank is in."""
-    return dist.new_subgroups(size, timeout=COLLECTIVE_TIME)[0] if size > 1 else None
+def _consecutive_group(size: int) -> Any:
+    """Divides all ranks into groups of `size` consecutive ones, and returns this rank's group."""
+    if size <= 1:
+        return None
+    group, _ = dist.new_subgroups(size, timeout=COLLECTIVE_TIME)
+    return group

@@ -28,8 +28,13 @@ class RankEnvironment:
     def read(cls, layout: Layout) -> Self:
         """A process that has no rank counts as the first, with all the others on its host."""
         if not has_rank():
-            return cls(0, layout.ranks, 0, layout.ranks)
-        environment = cls(*(int(os.environ[name]) for name in RANK_VARIABLES))
+            return cls(rank=0, world_size=layout.ranks, local_rank=0, local_world_size=layout.ranks)
+        environment = cls(
+            rank=int(os.environ["RANK"]),
+            world_size=int(os.environ["WORLD_SIZE"]),
+            local_rank=int(os.environ["LOCAL_RANK"]),
+            local_world_size=int(os.environ["LOCAL_WORLD_SIZE"]),
+        )
         if environment.world_size != layout.ranks:
             raise UserError(
                 f"torchrun started {environment.world_size} ranks, but --layout {layout} has "

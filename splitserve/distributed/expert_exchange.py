@@ -1,4 +1,8 @@
-"""Sends tokens to the ranks that hold their experts, and brings the results back."""
+"""The all-to-all of expert parallelism: dispatch sends tokens to the ranks that hold their experts,
+and combine brings the results back.
+
+It is needed only with DP attention, where each replica has tokens of its own.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,11 +11,14 @@ import torch
 from torch import Tensor
 
 from splitserve.distributed.collectives import Collectives
-from splitserve.distributed.exchange_size import ExchangeSize
+from splitserve.distributed.exchange_size import WORD_BYTES, ExchangeSize
 from splitserve.distributed.step_shape import StepShape
 from splitserve.kernels.sizes import ceil_div
 
-# (out, x, this rank's slot for each choice or -1, the choices' weights)
+# A choice with this slot is not served by this rank, and the kernels add nothing for it.
+NO_SLOT = -1
+
+# This adds the local experts' outputs. It takes `out`, `x`, and each choice's slot and weight.
 AddExperts = Callable[[Tensor, Tensor, Tensor, Tensor], None]
 
 
@@ -19,18 +26,17 @@ class ExpertExchange:
     """Each tensor-parallel rank dispatches its share of the replica's tokens.
 
     A token crosses once to a rank, however many of its experts are there, as one row of bytes:
-    its activations, its slots on that rank and their weights.
+    its slots on that rank, their weights, and its activations.
     """
 
     def __init__(self, collectives: Collectives, size: ExchangeSize) -> None:
         self._collectives = collectives
         self._size = size
-        layout, device = collectives.coords.layout, collectives.device
-        self._group_of_rank = (
-            torch.arange(layout.stage_ranks, device=device) // layout.expert_slices
-        )
-        # Zeroed so that the pages are really there before the cache takes what is left.
-        zeros = partial(torch.zeros, dtype=torch.uint8, device=device)
+        layout = collectives.coords.layout
+        ranks = torch.arange(layout.stage_ranks, device=collectives.device)
+        self._group_of_rank = ranks // layout.expert_slices
+        # The buffers are zeroed so that their pages exist before the cache takes what is left.
+        zeros = partial(torch.zeros, dtype=torch.uint8, device=collectives.device)
         self._outbox = zeros(size.sent_rows, size.row_bytes)
         self._inbox = zeros(size.received_rows, size.row_bytes)
         self._results = zeros(size.received_rows, size.activation_bytes)
@@ -40,21 +46,29 @@ class ExpertExchange:
         self,
         out: Tensor,
         x: Tensor,
-        groups: Tensor,  # [T, top k]: the expert group that serves each choice
-        slots: Tensor,  # [T, top k]: the slot in that group
+        groups: Tensor,
+        slots: Tensor,
         weights: Tensor,
         step_shape: StepShape,
         compute: AddExperts,
     ) -> None:
-        share = self._collectives.coords.tensor_share(len(x))
-        mine = slice(share.start, share.stop)
-        is_there = groups[mine] == self._group_of_rank[:, None, None]  # [ranks, tokens, top k]
-        slots_there = slots[mine].expand_as(is_there).masked_fill(~is_there, -1)
+        """Adds the routed experts' outputs to the rows of `out` that are this rank's share.
+
+        `groups`, `slots` and `weights` are [T, top k]. For each choice they give the expert group
+        that serves it, the slot in that group, and the gate's weight.
+        """
+        coords = self._collectives.coords
+        share = coords.tensor_share(len(x))
+        rows = slice(share.start, share.stop)
+        is_served = groups[rows] == self._group_of_rank[:, None, None]  # [ranks, tokens, top k]
+        slots_by_rank = slots[rows].expand_as(is_served).masked_fill(~is_served, NO_SLOT)
         if step_shape.has_prompts:
-            self._exchange_exactly(out[mine], x[mine], slots_there, weights[mine], compute)
+            self._exchange_exactly(out[rows], x[rows], slots_by_rank, weights[rows], compute)
         else:
-            capacity = ceil_div(step_shape.tokens, self._collectives.coords.layout.tp)
-            self._exchange_padded(out[mine], x[mine], slots_there, weights[mine], capacity, compute)
+            capacity = ceil_div(step_shape.tokens, coords.layout.tp)
+            self._exchange_padded(
+                out[rows], x[rows], slots_by_rank, weights[rows], compute, capacity=capacity
+            )
 
     def _exchange_padded(
         self,
@@ -62,57 +76,80 @@ class ExpertExchange:
         x: Tensor,
         slots: Tensor,
         weights: Tensor,
-        capacity: int,
         compute: AddExperts,
+        capacity: int,
     ) -> None:
-        """For decoding: no shape depends on the routing, so the host never waits for the device."""
-        ranks, tokens = len(slots), len(x)
+        """Sends `capacity` rows to every rank, which suits decoding.
+
+        No shape depends on the routing, so the host never waits for the device.
+        """
+        ranks = len(slots)
+        tokens = len(x)
         sent = self._outbox[: ranks * capacity]
-        sent_x, sent_slots, sent_weights = self._fields(sent.unflatten(0, (ranks, capacity)), x)
-        sent_slots.fill_(-1)
-        sent_x[:, :tokens], sent_slots[:, :tokens], sent_weights[:, :tokens] = x, slots, weights
+        sent_by_rank = sent.unflatten(0, (ranks, capacity))
+        sent_x, sent_slots, sent_weights = self._fields(sent_by_rank, x.dtype)
+        sent_slots.fill_(NO_SLOT)
+        sent_x[:, :tokens] = x
+        sent_slots[:, :tokens] = slots
+        sent_weights[:, :tokens] = weights
         received = self._collectives.all_to_all(self._inbox[: len(sent)], sent)
-        returned = self._return(self._compute(received, x, compute), len(sent))
+        results = self._run_experts(received, x.dtype, compute)
+        returned = self._combine(results, len(sent))
         out += returned.unflatten(0, (ranks, capacity))[:, :tokens].sum(0)
 
     def _exchange_exactly(
         self, out: Tensor, x: Tensor, slots: Tensor, weights: Tensor, compute: AddExperts
     ) -> None:
-        """For prompts: only the rows that are needed cross, after an exchange of their counts."""
+        """Exchanges the counts, and then only the rows that are needed, which suits prompts."""
         is_needed = (slots >= 0).any(-1)  # [ranks, tokens]
         ranks, tokens = is_needed.nonzero().unbind(1)
         counts = is_needed.sum(1)
-        received_rows = self._collectives.all_to_all(torch.empty_like(counts), counts).tolist()
-        sent, sent_rows = self._outbox[: len(tokens)], counts.tolist()
-        values = x[tokens], slots[ranks, tokens], weights[tokens]
-        for field, value in zip(self._fields(sent, x), values, strict=True):
+        received_counts = self._collectives.all_to_all(torch.empty_like(counts), counts).tolist()
+        sent = self._outbox[: len(tokens)]
+        sent_counts = counts.tolist()
+        values = (x[tokens], slots[ranks, tokens], weights[tokens])
+        for field, value in zip(self._fields(sent, x.dtype), values, strict=True):
             field.copy_(value)
-        received = self._inbox[: sum(received_rows)]
-        self._collectives.all_to_all(received, sent, received_rows, sent_rows)
-        results = self._compute(received, x, compute)
-        out.index_add_(0, tokens, self._return(results, len(sent), sent_rows, received_rows))
+        received = self._inbox[: sum(received_counts)]
+        self._collectives.all_to_all(received, sent, received_counts, sent_counts)
+        results = self._run_experts(received, x.dtype, compute)
+        returned = self._combine(results, len(sent), sent_counts, received_counts)
+        out.index_add_(0, tokens, returned)
 
-    def _compute(self, received: Tensor, like: Tensor, compute: AddExperts) -> Tensor:
-        """A step's worth of rows at a time, so that workspace does not grow with the replicas."""
-        results = self._results[: len(received)].view(like.dtype).zero_()
+    def _run_experts(self, received: Tensor, dtype: torch.dtype, compute: AddExperts) -> Tensor:
+        """Takes a step's worth of rows at a time, so that workspace does not grow with replicas."""
+        results = self._results[: len(received)].view(dtype).zero_()
         for start in range(0, len(received), self._size.step_tokens):
             rows = slice(start, start + self._size.step_tokens)
+            x, slots, weights = self._fields(received[rows], dtype)
             # `contiguous` would leave a single row where it is, which may not be aligned.
-            x, slots, weights = (
-                f.new_empty(f.shape).copy_(f) for f in self._fields(received[rows], like)
-            )
+            x = x.new_empty(x.shape).copy_(x)
+            slots = slots.new_empty(slots.shape).copy_(slots)
+            weights = weights.new_empty(weights.shape).copy_(weights)
             compute(results[rows], x, slots, weights)
         return results
 
-    def _return(self, results: Tensor, rows: int, *counts: list[int]) -> Tensor:
+    def _combine(
+        self,
+        results: Tensor,
+        rows: int,
+        dispatched_counts: list[int] | None = None,
+        computed_counts: list[int] | None = None,
+    ) -> Tensor:
+        """Sends results back, and returns those of the `rows` that this rank dispatched.
+
+        They land in the outbox, which dispatch no longer needs.
+        """
         width = results.shape[1]
         returned = self._outbox.view(-1).view(results.dtype)[: rows * width].view(rows, width)
-        return self._collectives.all_to_all(returned, results, *counts)
+        return self._collectives.all_to_all(returned, results, dispatched_counts, computed_counts)
 
-    def _fields(self, rows: Tensor, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        choices = 4 * self._size.top_k
+    def _fields(self, rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+        """Views rows of bytes as their activations, their slots and their weights."""
+        weights_start = WORD_BYTES * self._size.top_k
+        x_start = 2 * weights_start
         return (
-            rows[..., 2 * choices :][..., : self._size.activation_bytes].view(like.dtype),
-            rows[..., :choices].view(torch.int32),
-            rows[..., choices : 2 * choices].view(torch.float32),
+            rows[..., x_start:][..., : self._size.activation_bytes].view(dtype),
+            rows[..., :weights_start].view(torch.int32),
+            rows[..., weights_start:x_start].view(torch.float32),
         )

@@ -1,4 +1,4 @@
-"""What replicas that share experts agree on before each step."""
+"""What replicas that share experts (DP attention) agree on before each step."""
 
 from typing import NamedTuple
 

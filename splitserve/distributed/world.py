@@ -1,4 +1,9 @@
-"""Brings a worker's ranks together: the process group, and plain links for control messages."""
+"""Brings a worker's ranks together: the process group, and plain links for control messages.
+
+Each rank makes one `World` as it starts. The ranks meet at a key-value store on rank 0's host, wait
+until all have come, and form the process group. During start-up they `gather` values to compare
+them, and `link` the ranks that will send each other commands.
+"""
 
 import contextlib
 import os
@@ -23,31 +28,26 @@ Value = TypeVar("Value")
 
 JOIN_TIME = timedelta(minutes=5)
 
+# Any port would do for looking up a route. This is the discard service's.
+_PROBE_PORT = 9
+
 
 class World:
     """With one rank there is nobody to meet, and torch.distributed is left alone."""
 
     def __init__(self, coords: RankCoords, gpu: int | None) -> None:
         self.coords = coords
-        self.address: str | None = None  # at which the other ranks reach this one
+        # The other ranks reach this one at this address.
+        self.address: str | None = None
         if coords.layout.ranks == 1:
             return
         try:
-            self.address = _own_address(os.environ["MASTER_ADDR"])
+            self.address = _address_facing(os.environ["MASTER_ADDR"])
             os.environ.setdefault("GLOO_SOCKET_IFNAME", _interface_of(self.address))
             attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
             self.store: Any = dist.PrefixStore(f"splitserve/{attempt}", self._open_store())
             self._wait_for_all()
-            if gpu is not None:
-                torch.cuda.set_device(gpu)
-                os.environ.setdefault("NCCL_SOCKET_IFNAME", os.environ["GLOO_SOCKET_IFNAME"])
-            dist.init_process_group(
-                "gloo" if gpu is None else "cpu:gloo,cuda:nccl",  # RCCL goes by that name too
-                store=self.store,
-                rank=coords.rank,
-                world_size=coords.layout.ranks,
-                timeout=COLLECTIVE_TIME,
-            )
+            self._init_process_group(gpu)
         except (RuntimeError, OSError, KeyError) as error:
             reason = str(error).partition("\n")[0]
             raise UserError(
@@ -56,9 +56,11 @@ class World:
             ) from None
 
     def _open_store(self) -> Any:
-        rank, ranks = self.coords.rank, self.coords.layout.ranks
+        rank = self.coords.rank
+        ranks = self.coords.layout.ranks
         if STORE_SOCKET_VARIABLE not in os.environ:
-            return next(dist.rendezvous("env://", rank, ranks, timeout=JOIN_TIME))[0]
+            store, _, _ = next(dist.rendezvous("env://", rank, ranks, timeout=JOIN_TIME))
+            return store
         # Given a socket, the store stays on loopback; by itself it listens everywhere.
         return dist.TCPStore(
             os.environ["MASTER_ADDR"],
@@ -79,8 +81,23 @@ class World:
             absent = [str(rank) for rank, key in enumerate(keys) if not self.store.check([key])]
             raise RuntimeError(f"rank {', '.join(absent)} did not come in {JOIN_TIME}") from None
 
+    def _init_process_group(self, gpu: int | None) -> None:
+        backend = "gloo"
+        if gpu is not None:
+            torch.cuda.set_device(gpu)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", os.environ["GLOO_SOCKET_IFNAME"])
+            # torch calls AMD's RCCL "nccl" too.
+            backend = "cpu:gloo,cuda:nccl"
+        dist.init_process_group(
+            backend,
+            store=self.store,
+            rank=self.coords.rank,
+            world_size=self.coords.layout.ranks,
+            timeout=COLLECTIVE_TIME,
+        )
+
     def gather(self, value: Value) -> list[Value]:
-        """Every rank's value, on every rank."""
+        """Returns every rank's value, in order of rank. All ranks must call it together."""
         values = [value] * self.coords.layout.ranks
         if len(values) > 1:
             try:
@@ -91,25 +108,37 @@ class World:
 
     def link(self, purpose: str, members: list[int]) -> dict[int, Connection]:
         """Links the first member to each of the others. Returns this rank's links, by peer."""
-        hub, key = members[0], f"link/{purpose}/{members[0]}"
+        hub = members[0]
+        key = f"link/{purpose}/{hub}"
         if self.address is None or len(members) == 1:
             return {}
-        if self.coords.rank != hub:
-            host, port, secret = self.store.get(key).split(b" ")
-            link = _as_link(socket.create_connection((host.decode(), int(port))))
-            answer_challenge(link, secret)
-            link.send(self.coords.rank)
-            return {hub: link}
+        if self.coords.rank == hub:
+            return self._accept_links(key, self.address, count=len(members) - 1)
+        return {hub: self._connect_link(key)}
+
+    def _accept_links(self, key: str, address: str, count: int) -> dict[int, Connection]:
+        """Publishes an address and a secret under `key` in the store, and waits for the peers."""
         links: dict[int, Connection] = {}
-        with listen(self.address, 0, "--host") as listener:
-            secret = secrets.token_hex(16).encode()  # messages are pickles, so strangers stay out
-            self.store.set(key, f"{self.address} {listener.getsockname()[1]} {secret.decode()}")
-            while len(links) < len(members) - 1:
-                link = _as_link(listener.accept()[0])
+        # Messages are pickles, so only a process that can read the store may be let in.
+        secret = secrets.token_hex(16)
+        with listen(address, 0, "--host") as listener:
+            port = listener.getsockname()[1]
+            self.store.set(key, f"{address} {port} {secret}")
+            while len(links) < count:
+                connection, _ = listener.accept()
+                link = _as_link(connection)
                 with contextlib.suppress(AuthenticationError, EOFError, OSError):
-                    deliver_challenge(link, secret)
-                    links[link.recv()] = link
+                    deliver_challenge(link, secret.encode())
+                    peer_rank = link.recv()
+                    links[peer_rank] = link
         return dict(sorted(links.items()))
+
+    def _connect_link(self, key: str) -> Connection:
+        host, port, secret = self.store.get(key).split(b" ")
+        link = _as_link(socket.create_connection((host.decode(), int(port))))
+        answer_challenge(link, secret)
+        link.send(self.coords.rank)
+        return link
 
 
 def _as_link(connection: socket.socket) -> Connection:
@@ -117,15 +146,19 @@ def _as_link(connection: socket.socket) -> Connection:
     return Connection(connection.detach())
 
 
-def _own_address(master: str) -> str:
-    """The address that faces the master. A host's own name often resolves to loopback."""
-    found = sorted(socket.getaddrinfo(master, 9, type=socket.SOCK_DGRAM), key=lambda a: a[0])
-    family, kind, _, _, target = found[0]
-    with socket.socket(family, kind) as probe:
-        probe.connect(target)  # chooses a route, and sends nothing
+def _address_facing(master: str) -> str:
+    """This host's address on the route to the master. Its own name often resolves to loopback."""
+    candidates = socket.getaddrinfo(master, _PROBE_PORT, type=socket.SOCK_DGRAM)
+    # The lowest address family is taken, which prefers IPv4.
+    family, socket_type, _, _, target = min(candidates, key=lambda candidate: candidate[0])
+    with socket.socket(family, socket_type) as probe:
+        # Connecting a datagram socket chooses a route, and sends nothing.
+        probe.connect(target)
         return str(probe.getsockname()[0])
 
 
 def _interface_of(address: str) -> str:
-    interfaces = psutil.net_if_addrs().items()
-    return next((name for name, own in interfaces if any(a.address == address for a in own)), "lo")
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == address for each in addresses):
+            return name
+    return "lo"

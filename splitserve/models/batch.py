@@ -11,20 +11,23 @@ from splitserve.kernels.interface import AttentionMetadata
 
 @dataclass(frozen=True)
 class Batch:
-    """Sequences that attend in absorbed form come first, then those in expanded form.
+    """The sequences that attend in absorbed form come first, then those in expanded form.
 
-    An idle replica's batch is empty, and only joins the exchanges of experts.
+    Only MLA has an expanded form, so in other models every sequence counts as absorbed.
+    An idle replica's batch is empty. It runs only to take part in the expert exchange.
     """
 
     tokens: Tensor  # [T] int64
     positions: Tensor  # [T] int32
-    slots: Tensor  # [T] int64: where each token's cache entry goes
+    # A token's slot is the place of its cache entry: block * block size + offset.
+    slots: Tensor  # [T] int64
     absorbed: AttentionMetadata | None
     expanded: AttentionMetadata | None
-    logit_rows: Tensor  # int64: the tokens whose successors are wanted
+    # These rows are the tokens whose logits are wanted.
+    logit_rows: Tensor  # int64
     step_shape: StepShape
-    is_padding: Tensor | None = None  # [T] bool: rows that only fill a graph's fixed size
-    # For each sliding-window group, [S, 1 + blocks] int32: the number of each sequence's first
-    # block in the window, then the ids of those blocks.
-    # A model with a window absorbs every sequence.
+    # Padding rows only fill a graph's fixed size.
+    is_padding: Tensor | None = None  # [T] bool
+    # Each sliding-window group has a table of [S, 1 + blocks] int32. A row holds the index, within
+    # its sequence, of the first block in the window, and then the ids of the window's blocks.
     window_tables: Mapping[str, Tensor] = field(default_factory=dict)

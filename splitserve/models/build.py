@@ -1,5 +1,6 @@
 """Builds the model that a config's family calls for."""
 
+import pkgutil
 from typing import Any
 
 from splitserve.distributed.collectives import Collectives
@@ -8,23 +9,9 @@ from splitserve.kernels.interface import Kernels
 from splitserve.models.build_context import BuildContext, Progress
 from splitserve.models.config import ModelConfig
 from splitserve.models.decoder import Decoder
-from splitserve.models.deepseek_v3.config import DeepseekV3Config
-from splitserve.models.deepseek_v3.model import DeepseekV3Model
-from splitserve.models.deepseek_v4.config import DeepseekV4Config
-from splitserve.models.deepseek_v4.model import DeepseekV4Model
-from splitserve.models.deepseek_v32.config import DeepseekV32Config
-from splitserve.models.deepseek_v32.model import DeepseekV32Model
-from splitserve.models.llama.config import LlamaConfig
-from splitserve.models.llama.model import LlamaModel
+from splitserve.models.registry import family_of
 from splitserve.models.shard import ModelShard
 from splitserve.models.weight_reader import WeightReader
-
-_MODELS: dict[type[ModelConfig], type[Decoder]] = {
-    DeepseekV3Config: DeepseekV3Model,
-    DeepseekV32Config: DeepseekV32Model,
-    DeepseekV4Config: DeepseekV4Model,
-    LlamaConfig: LlamaModel,
-}
 
 
 def make_model(
@@ -33,12 +20,15 @@ def make_model(
     exchange: ExpertExchange | None = None,
     progress: Progress = lambda fraction: None,
 ) -> Decoder:
-    return _MODELS[type(build.config)](build, context_length, exchange, progress)
+    """Loads one rank's shard. `exchange` is needed when several replicas share the experts."""
+    model_class: type[Decoder] = pkgutil.resolve_name(family_of(build.config).model_class)
+    return model_class(build, context_length, exchange, progress)
 
 
 def whole_model(
     config: ModelConfig, kernels: Kernels[Any], read: WeightReader, context_length: int
 ) -> Decoder:
+    """Loads all of a model into this process."""
     shard = ModelShard.whole(config)
     collectives = Collectives(shard.coords, kernels.device)
     return make_model(BuildContext(config, shard, kernels, collectives, read), context_length)

@@ -30,14 +30,17 @@ class BuildContext:
     weight_bytes: int = 0
 
     def pack(self, matrices: Iterable[Matrix], groups: int = 1, gated: bool = False) -> Any:
+        """Copies `groups` matrices into the backend's own form. See `Kernels.pack`."""
         limit = self.config.swiglu_limit if gated else math.inf
         weight = self.kernels.pack(matrices, groups, gated, limit)
         self.weight_bytes += self.kernels.weight_bytes(weight)
         return weight
 
     def keep(self, tensor: Tensor) -> Tensor:
+        """Moves a tensor to the device as it is."""
         self.weight_bytes += tensor.nbytes
         return tensor.to(self.kernels.device)
 
     def vector(self, name: str) -> Tensor:
+        """Reads a small tensor whole, and keeps it in float32."""
         return self.keep(self.read.vector(name))

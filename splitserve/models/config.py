@@ -1,63 +1,44 @@
-"""What every family's config has, and what each must declare. See `families`."""
+"""What every family's config has, and what each must declare. `registry` lists the families."""
 
 import dataclasses
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Protocol, Self
+from typing import ClassVar, Literal, Protocol, Self
 
 from splitserve.config import CacheDType, EngineConfig
 from splitserve.errors import UserError
 from splitserve.kernels.backend import Backend
 from splitserve.kernels.gate import Gate, Scoring
 from splitserve.kvcache.spec import ELEMENT_BYTES, CacheSpec
+from splitserve.models.config_fields import Json, check_signs
+from splitserve.models.rope_config import RopeConfig as RopeConfig
 
+# This maps tensors' names to their shapes.
 Shapes = dict[str, tuple[int, ...]]
-Json = dict[str, Any]
+
+# Norm weights, biases and other small tensors are kept in float32.
+VECTOR_ELEMENT_BYTES = 4
 
 
 class MatrixBytes(Protocol):
+    """Gives the memory that a matrix takes once a backend has packed it."""
+
     def __call__(self, outputs: int, inputs: int, *, quantised: bool = True) -> int: ...
 
 
-def _check_signs(config: Any) -> None:
-    """Numbers must be positive, or may be zero if that is their default."""
-    for field in dataclasses.fields(config):
-        given = getattr(config, field.name)
-        for value in given if isinstance(given, tuple) else [given]:
-            if type(value) in (int, float) and not (value > 0 or value == field.default):
-                raise ValueError(f"{field.name} must be positive, not {value}")
-
-
-@dataclass(frozen=True, kw_only=True)
-class RopeConfig:
-    rope_type: Literal["default", "yarn", "longrope", "llama3"] = "default"
-    rope_theta: float = 10000.0
-    factor: float
-    original_max_position_embeddings: int
-    attention_factor: float | None = None
-    mscale: float = 0.0
-    mscale_all_dim: float = 0.0
-    beta_fast: float = 32.0
-    beta_slow: float = 1.0
-    truncate: bool = True
-    short_factor: tuple[float, ...] = ()
-    long_factor: tuple[float, ...] = ()
-    low_freq_factor: float = 1.0
-    high_freq_factor: float = 4.0
-
-    def __post_init__(self) -> None:
-        _check_signs(self)
-
-    def yarn_gain(self, mscale: float) -> float:
-        return 0.1 * mscale * math.log(self.factor) + 1 if self.factor > 1 else 1.0
+def with_prefix(prefix: str, shapes: Shapes) -> Shapes:
+    return {f"{prefix}.{name}": shape for name, shape in shapes.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig(ABC):
-    """The fields of config.json that change the result, under their published names."""
+    """The fields of config.json that change the result, under their published names.
 
-    # Patterns and replacements that turn stored tensors' names into those of `attention_tensors`.
+    The names are also part of the workers' signature, so renaming a field breaks compatibility.
+    """
+
+    # These patterns and replacements turn a checkpoint's tensor names into the model's.
     RENAMES: ClassVar[tuple[tuple[str, str], ...]] = ()
 
     model_type: str
@@ -77,6 +58,7 @@ class ModelConfig(ABC):
     residual_multiplier: float = 1.0
     logits_scaling: float = 1.0
 
+    # These describe the mixture-of-experts (MoE) layers.
     first_k_dense_replace: int = 0
     moe_layer_freq: int = 1
     moe_intermediate_size: int = 0
@@ -90,16 +72,21 @@ class ModelConfig(ABC):
     norm_topk_prob: bool = False
     routed_scaling_factor: float = 1.0
     swiglu_limit: float = math.inf
-    num_hash_layers: int = 0  # the first ones choose experts by token id
+    # This many leading layers use hash routing: a table gives the experts of each token id.
+    num_hash_layers: int = 0
 
+    # The checkpoint has this many multi-token prediction (MTP) layers.
     num_nextn_predict_layers: int = 0
-    uses_mtp: bool = False  # the first of those is loaded, as the layer after the last
+    # If this is set, the first MTP layer is loaded, as the layer after the last.
+    uses_mtp: bool = False
 
-    # How the files store the weights. The planner, which has only the config, goes by these.
+    # These say how the files store the weights. The planner has only the config to go by.
     dtype: str = "bfloat16"
     # These name the quantised formats of the projections and of the routed experts, if any.
     weight_format: str | None = None
     expert_format: str | None = None
+
+    # Every family implements the following.
 
     @classmethod
     @abstractmethod
@@ -108,26 +95,72 @@ class ModelConfig(ABC):
 
     @property
     @abstractmethod
-    def rope_width(self) -> int: ...
+    def rope_width(self) -> int:
+        """How many values of each head RoPE rotates."""
 
     @abstractmethod
     def attention_tensors(self, layer: int) -> Shapes:
-        """A layer's, apart from its two norms and its feed-forward part."""
+        """A layer's tensors, apart from its two norms and its feed-forward part."""
 
     @abstractmethod
     def attention_bytes(self, layer: int, tp: int, matrix: MatrixBytes) -> int:
-        """What a rank keeps of those."""
+        """The memory that one of `tp` ranks needs for its part of `attention_tensors`."""
 
     @abstractmethod
     def attention_activations(self, tp: int, context: int) -> int:
-        """A bound on the numbers that they need at once for each token of a step."""
-
-    @abstractmethod
-    def cache_spec(self, dtype: CacheDType, block_size: int) -> CacheSpec: ...
+        """A bound on the values that attention holds at once, for each token of a step."""
 
     @abstractmethod
     def attention_scratch(self, backend: Backend, tp: int, tokens: int, element_bytes: int) -> int:
         """What the backend needs, beside the activations, for the kernels that attention calls."""
+
+    @abstractmethod
+    def cache_spec(self, dtype: CacheDType, block_size: int) -> CacheSpec:
+        """The entries that attention caches."""
+
+    # A family may override the following.
+
+    def head_tensors(self) -> Shapes:
+        """Any tensors that the last stage keeps in float32, beside its norm."""
+        return {}
+
+    def why_not_split(self, tp: int) -> str | None:
+        """Any reason, beyond the number of heads, that `tp` ranks cannot share the attention."""
+        return None
+
+    def layer_kind(self, layer: int) -> object:
+        """A key that is equal for layers whose tensors have the same shapes."""
+        return self.has_experts(layer)
+
+    @property
+    def residual_width(self) -> int:
+        return self.hidden_size
+
+    # The rest is the same for all families.
+
+    def __post_init__(self) -> None:
+        check_signs(self)
+        self._check_rope()
+        if self.expert_layers:
+            self._check_gate()
+
+    def _check_rope(self) -> None:
+        if self.rope_width % 2:
+            raise ValueError("the part of a head that RoPE turns must have an even width")
+        rope = self.rope_parameters
+        pairs = self.rope_width // 2
+        has_all_factors = len(rope.short_factor) == len(rope.long_factor) == pairs
+        if rope.rope_type == "longrope" and not has_all_factors:
+            raise ValueError(f"longrope needs {pairs} values in short_factor and in long_factor")
+
+    def _check_gate(self) -> None:
+        gate = self.gate
+        group_size, remainder = divmod(gate.experts, gate.groups)
+        if remainder or gate.top_groups > gate.groups or group_size < gate.group_score_terms:
+            raise ValueError("n_routed_experts, n_group and topk_group do not fit together")
+        candidates = gate.top_groups * group_size
+        if not 0 < gate.top_k <= candidates:
+            raise ValueError(f"num_experts_per_tok must be 1 to {candidates}")
 
     def with_speculation(self, engine_config: EngineConfig) -> Self:
         """Turns the MTP layer on if the settings ask for drafts and it can supply them."""
@@ -141,107 +174,66 @@ class ModelConfig(ABC):
         is_wanted = engine_config.speculative_tokens > 0 and method != "lookup"
         return dataclasses.replace(self, uses_mtp=has_mtp and is_wanted)
 
-    def head_tensors(self) -> Shapes:
-        """Any that the last stage keeps in float32, beside its norm."""
-        return {}
-
-    def why_not_split(self, tp: int) -> str | None:
-        """Any reason beyond the number of heads."""
-        return None
-
-    def layer_kind(self, layer: int) -> object:
-        """Equal for layers that have the same shapes."""
-        return self.has_experts(layer)
-
-    @property
-    def residual_width(self) -> int:
-        return self.hidden_size
-
     @property
     def layer_count(self) -> int:
-        return self.num_hidden_layers + self.uses_mtp
-
-    def __post_init__(self) -> None:
-        _check_signs(self)
-        if self.rope_width % 2:
-            raise ValueError("the part of a head that RoPE turns must have an even width")
-        rope, pairs = self.rope_parameters, self.rope_width // 2
-        factor_counts = {len(rope.short_factor), len(rope.long_factor)}
-        if rope.rope_type == "longrope" and factor_counts != {pairs}:
-            raise ValueError(f"longrope needs {pairs} values in short_factor and in long_factor")
-        if self.expert_layers:
-            gate = self.gate
-            group_size, rest = divmod(gate.experts, gate.groups)
-            if rest or gate.top_groups > gate.groups or group_size < gate.group_score_terms:
-                raise ValueError("n_routed_experts, n_group and topk_group do not fit together")
-            if not 0 < gate.top_k <= gate.top_groups * group_size:
-                raise ValueError(f"num_experts_per_tok must be 1 to {gate.top_groups * group_size}")
+        """The layers that are loaded, including any MTP layer."""
+        return self.num_hidden_layers + 1 if self.uses_mtp else self.num_hidden_layers
 
     def has_experts(self, layer: int) -> bool:
-        is_sparse = layer >= self.first_k_dense_replace and layer % self.moe_layer_freq == 0
-        return is_sparse and self.n_routed_experts > 0
+        return (
+            self.n_routed_experts > 0
+            and layer >= self.first_k_dense_replace
+            and layer % self.moe_layer_freq == 0
+        )
 
     @property
     def expert_layers(self) -> list[int]:
-        return list(filter(self.has_experts, range(self.num_hidden_layers)))
+        """The MoE layers, apart from any MTP layer."""
+        return [layer for layer in range(self.num_hidden_layers) if self.has_experts(layer)]
 
     @property
     def shared_size(self) -> int:
+        """The intermediate size of all the shared experts, which run as one dense layer."""
         return self.moe_intermediate_size * self.n_shared_experts
 
     @property
     def gate(self) -> Gate:
-        grouped = self.topk_method != "greedy"
+        is_grouped = self.topk_method != "greedy"
         # DeepSeek's V2 code either normalises the weights or scales them. V3 does both.
-        scaled = not (self.model_type == "deepseek_v2" and self.norm_topk_prob)
+        is_scaled = not (self.model_type == "deepseek_v2" and self.norm_topk_prob)
         return Gate(
             experts=self.n_routed_experts,
             top_k=self.num_experts_per_tok,
-            groups=self.n_group if grouped else 1,
-            top_groups=self.topk_group if grouped else 1,
+            groups=self.n_group if is_grouped else 1,
+            top_groups=self.topk_group if is_grouped else 1,
             group_score_terms=2 if self.topk_method == "noaux_tc" else 1,
             scoring=self.scoring_func,
             normalize=self.norm_topk_prob,
-            scale=self.routed_scaling_factor if scaled else 1.0,
+            scale=self.routed_scaling_factor if is_scaled else 1.0,
         )
 
     def context_length(self, requested: int | None) -> int:
         """Checks --max-model-len, or supplies its default."""
-        rope, most = self.rope_parameters, self.max_position_embeddings
-        if requested is None:
-            # Cached keys cannot change factors as a sequence grows, so long ones are opt-in.
-            switches = rope.rope_type == "longrope" and rope.short_factor != rope.long_factor
-            return min(most, rope.original_max_position_embeddings) if switches else most
-        if requested > most:
-            raise UserError(f"--max-model-len {requested} is beyond the model's {most} positions.")
-        return requested
+        limit = self.max_position_embeddings
+        if requested is not None:
+            if requested > limit:
+                raise UserError(
+                    f"--max-model-len {requested} is beyond the model's {limit} positions."
+                )
+            return requested
+        # Cached keys cannot change factors as a sequence grows, so the long factors are opt-in.
+        rope = self.rope_parameters
+        if rope.rope_type == "longrope" and rope.short_factor != rope.long_factor:
+            return min(limit, rope.original_max_position_embeddings)
+        return limit
 
     def longrope_factors(self, context_length: int) -> tuple[float, ...]:
         rope = self.rope_parameters
         is_long = context_length > rope.original_max_position_embeddings
         return rope.long_factor if is_long else rope.short_factor
 
-    def plain_element_bytes(self, dtype: CacheDType) -> int:
-        """For caches that have no FP8 form."""
+    def unquantised_element_bytes(self, dtype: CacheDType) -> int:
+        """The size of one cached value, for a family whose cache has no FP8 form."""
         if dtype == "fp8":
             raise UserError(f"--kv-cache-dtype fp8 is not supported for {self.model_type}.")
         return ELEMENT_BYTES[dtype]
-
-
-def without_nulls(fields: Json) -> Json:
-    return {name: value for name, value in fields.items() if value is not None}
-
-
-def rope_fields(raw: Json) -> Any:
-    given = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
-    if not isinstance(given, dict):
-        return given
-    most = raw.get("max_position_embeddings")
-    original = raw.get("original_max_position_embeddings", most)
-    fields = {"rope_theta": raw.get("rope_theta"), "original_max_position_embeddings": original}
-    fields = without_nulls(fields) | without_nulls(given)
-    fields.setdefault("rope_type", fields.get("type", "default"))
-    original = fields.get("original_max_position_embeddings")
-    if isinstance(most, int) and isinstance(original, int) and original > 0:
-        fields.setdefault("factor", most / original)
-    return fields

@@ -1,4 +1,14 @@
-"""What every family shares: one rank's part of the embedding, the layers and the head."""
+"""What every family shares: one rank's part of the embedding, the layers and the head.
+
+A step goes through a `Decoder` like this:
+
+1. The first pipeline stage embeds the tokens. Each later stage receives the residual instead.
+2. `attention_metadata` works out, once, what all layers need to know of the tokens' positions.
+3. Each layer writes its cache entries, and then computes its attention and feed-forward outputs.
+4. The last stage computes the wanted logits. Each earlier stage sends the residual on.
+
+Decode steps are captured as graphs, so nothing here may read a tensor's values on the host.
+"""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar, Protocol
@@ -13,8 +23,7 @@ from splitserve.models.batch import Batch
 from splitserve.models.build_context import BuildContext, Progress
 from splitserve.models.layers.feed_forward import FeedForward, MixtureOfExperts
 from splitserve.models.layers.rope import Rope
-
-_EMBEDDING = "model.embed_tokens.weight"
+from splitserve.models.tensors import EMBEDDING, FINAL_NORM, LM_HEAD
 
 
 class Attention(Protocol):
@@ -22,68 +31,93 @@ class Attention(Protocol):
 
     def __init__(self, build: BuildContext, layer: int) -> None: ...
 
-    def store(self, x: Tensor, where: Any, cache: KvCache, batch: Batch) -> Any:
-        """Caches the tokens' entries, and returns their queries. `where` is from `locate`."""
+    def write_cache(self, x: Tensor, metadata: Any, cache: KvCache, batch: Batch) -> Any:
+        """Caches the tokens' entries, and returns their queries in any form that `attend` takes.
+
+        `metadata` is whatever the family's `Decoder.attention_metadata` returned.
+        """
 
     def attend(self, queries: Any, cache: KvCache, batch: Batch) -> Tensor:
-        """This rank's term of a sum over the tensor-parallel ranks."""
+        """Returns this rank's term of a sum over the tensor-parallel ranks."""
 
 
-class Layer:
-    """Each sum onto the residual is left to the next norm, which does both in one pass."""
+class DecoderLayer:
+    """Attention and then a feed-forward part, each behind a norm.
+
+    A sublayer's output, its `update`, is added to the residual by the next norm, which does both
+    in one pass. The layer runs in two halves, so that a step that wants no logits can stop once
+    the last layer's entries are cached.
+    """
 
     def __init__(
         self, build: BuildContext, index: int, exchange: ExpertExchange | None, attention: Attention
     ) -> None:
-        prefix, config = f"model.layers.{index}", build.config
-        self.index, self.attention = index, attention
-        self.kernels, self.collectives, self.config = build.kernels, build.collectives, config
+        prefix = f"model.layers.{index}"
+        self.index = index
+        self.attention = attention
+        self.config = build.config
+        self.kernels = build.kernels
+        self.collectives = build.collectives
         self.attention_norm = build.vector(f"{prefix}.input_layernorm.weight")
         self.feed_forward_norm = build.vector(f"{prefix}.post_attention_layernorm.weight")
-        self.feed_forward = (
-            MixtureOfExperts(build, f"{prefix}.mlp", index, exchange)
-            if config.has_experts(index)
-            else FeedForward(build, f"{prefix}.mlp", config.intermediate_size)
-        )
+        self.feed_forward: FeedForward | MixtureOfExperts
+        if self.config.has_experts(index):
+            self.feed_forward = MixtureOfExperts(build, f"{prefix}.mlp", index, exchange)
+        else:
+            self.feed_forward = FeedForward(build, f"{prefix}.mlp", self.config.intermediate_size)
 
-    def begin(
-        self, residual: Tensor, update: Tensor | None, where: Any, cache: KvCache, batch: Batch
+    def write_cache(
+        self, residual: Tensor, update: Tensor | None, metadata: Any, cache: KvCache, batch: Batch
     ) -> Any:
-        """As much of the layer as its cache entries need."""
+        """Runs as much of the layer as its cache entries need, and returns the queries."""
         x = self.kernels.rms_norm(residual, self.attention_norm, self.config.rms_norm_eps, update)
-        return self.attention.store(x, where, cache, batch)
+        return self.attention.write_cache(x, metadata, cache, batch)
 
-    def finish(self, residual: Tensor, begun: Any, cache: KvCache, batch: Batch) -> Tensor | None:
-        """Returns what is yet to be added to the residual."""
-        update = self._whole(self.attention.attend(begun, cache, batch))
-        x = self.kernels.rms_norm(
-            residual, self.feed_forward_norm, self.config.rms_norm_eps, update
-        )
-        return self._whole(self.feed_forward(x, batch))
+    def compute_update(
+        self, residual: Tensor, queries: Any, cache: KvCache, batch: Batch
+    ) -> Tensor | None:
+        """Runs the rest of the layer, and returns what is yet to be added to the residual."""
+        eps = self.config.rms_norm_eps
+        update = self._all_reduce(self.attention.attend(queries, cache, batch))
+        x = self.kernels.rms_norm(residual, self.feed_forward_norm, eps, update)
+        return self._all_reduce(self.feed_forward(x, batch))
 
-    def _whole(self, term: Tensor) -> Tensor:
+    def _all_reduce(self, term: Tensor) -> Tensor:
+        """Sums the tensor-parallel ranks' terms into a sublayer's update."""
         return _scaled(self.collectives.sum(term), self.config.residual_multiplier)
 
 
 class MtpLayer:
-    """The MTP layer. From a token's final state and its successor, it guesses the next after."""
+    """The multi-token prediction (MTP) layer, which drafts tokens for speculative decoding.
 
-    def __init__(self, build: BuildContext, layer: Layer) -> None:
-        prefix, self.layer = f"model.layers.{layer.index}", layer
-        names = "enorm", "hnorm", "shared_head.norm"
-        *self._input_norms, self.norm = (build.vector(f"{prefix}.{n}.weight") for n in names)
-        self._join = build.pack([build.read.matrix(f"{prefix}.eh_proj.weight")])
+    From a token's final state and the token after it, it predicts the token after that.
+    """
 
-    def join(self, embedded: Tensor, states: Tensor) -> Tensor:
-        kernels, eps = self.layer.kernels, self.layer.config.rms_norm_eps
-        inputs = zip([embedded, states], self._input_norms, strict=True)
-        halves = [kernels.rms_norm(x, weight, eps) for x, weight in inputs]
-        return kernels.linear(torch.cat(halves, 1), self._join)
+    def __init__(self, build: BuildContext, layer: DecoderLayer) -> None:
+        prefix = f"model.layers.{layer.index}"
+        self.layer = layer
+        self._embedding_norm = build.vector(f"{prefix}.enorm.weight")
+        self._state_norm = build.vector(f"{prefix}.hnorm.weight")
+        self.final_norm = build.vector(f"{prefix}.shared_head.norm.weight")
+        self._input_proj = build.pack([build.read.matrix(f"{prefix}.eh_proj.weight")])
+
+    def project_inputs(self, embedded: Tensor, states: Tensor) -> Tensor:
+        """Joins the two inputs into the residual that the layer starts from."""
+        kernels = self.layer.kernels
+        eps = self.layer.config.rms_norm_eps
+        halves = [
+            kernels.rms_norm(embedded, self._embedding_norm, eps),
+            kernels.rms_norm(states, self._state_norm, eps),
+        ]
+        return kernels.linear(torch.cat(halves, 1), self._input_proj)
 
 
 class Decoder:
-    attention: ClassVar[type[Attention]]
-    layer: ClassVar[type[Layer]] = Layer
+    """One rank's shard of a model. A family subclasses it, and sets at least `attention_class`."""
+
+    attention_class: ClassVar[type[Attention]]
+    layer_class: ClassVar[type[DecoderLayer]] = DecoderLayer
+    # Only MLA has an expanded form of attention beside the absorbed one.
     can_expand: ClassVar[bool] = False
 
     def __init__(
@@ -93,37 +127,47 @@ class Decoder:
         exchange: ExpertExchange | None,
         progress: Progress,
     ) -> None:
-        config, shard, self._parts = build.config, build.shard, build
+        self._build = build
+        self.config = build.config
         self.kernels: Kernels[Any] = build.kernels
-        self.config, self.coords, self.collectives = config, shard.coords, build.collectives
-        self.rope = Rope(config, context_length, self.kernels.device)
-        self.vocabulary = self.coords.tensor_share(config.vocab_size)
-        has_mtp_layer = config.num_hidden_layers in shard.layers
+        self.collectives = build.collectives
+        self.coords = build.shard.coords
+        self.rope = Rope(self.config, context_length, self.kernels.device)
+        # This rank has the embedding's and the head's rows for these token ids.
+        self.vocabulary = self.coords.tensor_share(self.config.vocab_size)
+
+        has_mtp_layer = self.config.num_hidden_layers in build.shard.layers
         if self.coords.is_first_stage or has_mtp_layer:
-            table = build.read.matrix(_EMBEDDING, self.vocabulary)
-            self.embedding = build.keep(table.to(self.kernels.stored_type(table)).clone())
-            del table
-        if self.coords.is_last_stage:  # before the layers, as it is the most that is mapped at once
-            self.norm = build.vector("model.norm.weight")
-            head = _EMBEDDING if config.tie_word_embeddings else "lm_head.weight"
-            self.head = build.pack([build.read.matrix(head, self.vocabulary)])
-        self.layers = []
-        for index in shard.layers:
-            self.layers.append(self.layer(build, index, exchange, self.attention(build, index)))
-            progress(len(self.layers) / len(shard.layers))
+            self.embedding = self._load_embedding(build)
+        # The head is the largest matrix that is mapped at once, so it loads while memory is free.
+        if self.coords.is_last_stage:
+            self.norm = build.vector(FINAL_NORM)
+            head_name = EMBEDDING if self.config.tie_word_embeddings else LM_HEAD
+            self.head = build.pack([build.read.matrix(head_name, self.vocabulary)])
+
+        self.layers: list[DecoderLayer] = []
+        for index in build.shard.layers:
+            attention = self.attention_class(build, index)
+            self.layers.append(self.layer_class(build, index, exchange, attention))
+            progress(len(self.layers) / len(build.shard.layers))
         self.mtp_layer = MtpLayer(build, self.layers.pop()) if has_mtp_layer else None
-        self.final_states: Tensor | None = None  # if set, each step leaves them here
+        # `keep_final_states` sets this.
+        self.final_states: Tensor | None = None
+
+    def _load_embedding(self, build: BuildContext) -> Tensor:
+        table = build.read.matrix(EMBEDDING, self.vocabulary)
+        return build.keep(table.to(self.kernels.stored_type(table)).clone())
 
     @property
     def weight_bytes(self) -> int:
-        return self._parts.weight_bytes
+        return self._build.weight_bytes
 
     def absorbs(self, queries: int, context: int) -> bool:
-        """Whether such a chunk goes in a batch's first part."""
+        """Whether a chunk of this size attends in absorbed form, in a batch's first part."""
         return True
 
-    def locate(self, batch: Batch, cache: KvCache) -> Any:
-        """What all layers need to know of the tokens' positions."""
+    def attention_metadata(self, batch: Batch, cache: KvCache) -> Any:
+        """What all layers' attention needs to know of the tokens' positions."""
         return self.rope.cos_sin(batch.positions)
 
     def expert_counts(self) -> dict[int, Tensor]:
@@ -143,13 +187,21 @@ class Decoder:
         self.final_states = self.new_hidden(tokens)
         return self.final_states
 
+    def new_hidden(self, tokens: int) -> Tensor:
+        """An uninitialised buffer for the residual of this many tokens."""
+        return torch.empty(
+            tokens,
+            self.config.residual_width,
+            dtype=self.kernels.activation_dtype,
+            device=self.kernels.device,
+        )
+
     def forward(self, batch: Batch, cache: KvCache) -> Tensor | None:
         """Caches the batch's tokens. The rank that samples gets the wanted logits, in float32."""
         hidden = None
         if not self.coords.is_first_stage:
-            hidden = self.collectives.receive_from_previous_stage(
-                self.new_hidden(len(batch.tokens))
-            )
+            hidden = self.new_hidden(len(batch.tokens))
+            self.collectives.receive_from_previous_stage(hidden)
         result = self.compute(batch, cache, hidden)
         if self.coords.is_last_stage:
             return result
@@ -157,64 +209,73 @@ class Decoder:
         self.collectives.send_to_next_stage(result)
         return None
 
-    def new_hidden(self, tokens: int) -> Tensor:
-        dtype, device = self.kernels.activation_dtype, self.kernels.device
-        return torch.empty(tokens, self.config.residual_width, dtype=dtype, device=device)
-
     def compute(self, batch: Batch, cache: KvCache, hidden: Tensor | None) -> Tensor | None:
-        """This stage alone. It gives the next one's hidden states or, if it is the last, logits."""
+        """Runs this stage alone. The last stage returns logits, and the others the residual."""
         residual = self.embed(batch.tokens) if hidden is None else hidden
-        update = self._run(self.layers, residual, batch, cache)
+        update = self._run_layers(self.layers, residual, batch, cache)
         if not self.coords.is_last_stage:
             return residual if update is None else residual + update
         if not batch.logit_rows.numel() and self.final_states is None:
             return None
-        states = self.conclude(residual, update)
+        states = self.apply_final_norm(residual, update)
         if self.final_states is not None:
             self.final_states[: len(states)] = states
         return self._logits(states, batch)
 
     def predict(self, batch: Batch, cache: KvCache, states: Tensor) -> tuple[Tensor | None, Tensor]:
-        """Runs the MTP layer, whose tokens are the successors of those that gave `states`."""
-        assert self.mtp_layer
-        residual = self.mtp_layer.join(self.embed(batch.tokens), states)
-        update = self._run([self.mtp_layer.layer], residual, batch, cache)
+        """Runs the MTP layer, and returns its logits and its own final states.
+
+        The batch's tokens are the successors of the tokens that gave `states`.
+        """
+        mtp = self.mtp_layer
+        assert mtp
+        residual = mtp.project_inputs(self.embed(batch.tokens), states)
+        update = self._run_layers([mtp.layer], residual, batch, cache)
         if batch.logit_rows.numel():
-            norm, eps = self.mtp_layer.norm, self.config.rms_norm_eps
-            states = self.kernels.rms_norm(residual, norm, eps, update)
+            eps = self.config.rms_norm_eps
+            states = self.kernels.rms_norm(residual, mtp.final_norm, eps, update)
         return self._logits(states, batch), states
 
     def embed(self, tokens: Tensor) -> Tensor:
-        dtype, multiplier = self.kernels.activation_dtype, self.config.embedding_multiplier
+        dtype = self.kernels.activation_dtype
+        multiplier = self.config.embedding_multiplier
         if self.coords.layout.tp == 1:
             return _scaled(self.embedding[tokens].to(dtype), multiplier)
+        # Each rank looks up the tokens that it holds, and masks the other tokens' rows to zero.
         rows = tokens - self.vocabulary.start
-        held = rows.clamp(0, len(self.vocabulary) - 1)
-        term = self.embedding[held].to(dtype) * (rows == held)[:, None]
+        held_rows = rows.clamp(0, len(self.vocabulary) - 1)
+        term = self.embedding[held_rows].to(dtype) * (rows == held_rows)[:, None]
         return _scaled(self.collectives.sum(term), multiplier)
 
-    def conclude(self, residual: Tensor, update: Tensor | None) -> Tensor:
+    def apply_final_norm(self, residual: Tensor, update: Tensor | None) -> Tensor:
         return self.kernels.rms_norm(residual, self.norm, self.config.rms_norm_eps, update)
 
-    def _run(
-        self, layers: Sequence[Layer], residual: Tensor, batch: Batch, cache: KvCache
+    def _run_layers(
+        self, layers: Sequence[DecoderLayer], residual: Tensor, batch: Batch, cache: KvCache
     ) -> Tensor | None:
-        where, update = self.locate(batch, cache), None
+        """Changes the residual in place, and returns what is yet to be added to it."""
+        metadata = self.attention_metadata(batch, cache)
+        last_index = self.config.layer_count - 1
+        update = None
         for layer in layers:
             self.collectives.pulse += 1
-            begun = layer.begin(residual, update, where, cache, batch)
-            if layer.index == self.config.layer_count - 1 and not batch.step_shape.wants_logits:
-                return None  # the rest would change no entry
-            update = layer.finish(residual, begun, cache, batch)
+            queries = layer.write_cache(residual, update, metadata, cache, batch)
+            # Without logits, the rest of the last layer is not needed: it changes no cache entry.
+            if layer.index == last_index and not batch.step_shape.wants_logits:
+                return None
+            update = layer.compute_update(residual, queries, cache, batch)
         return update
 
     def _logits(self, states: Tensor, batch: Batch) -> Tensor | None:
         if not batch.logit_rows.numel():
             return None
-        logits = self.kernels.linear(states[batch.logit_rows], self.head)
-        joined = self.collectives.gather_columns(logits, self.config.vocab_size)
-        return None if joined is None else _scaled(joined.float(), 1 / self.config.logits_scaling)
+        share = self.kernels.linear(states[batch.logit_rows], self.head)
+        logits = self.collectives.gather_columns(share, self.config.vocab_size)
+        if logits is None:
+            return None
+        return _scaled(logits.float(), 1 / self.config.logits_scaling)
 
 
 def _scaled(x: Tensor, factor: float) -> Tensor:
+    """Scales in place. Most models' factors are 1, and those cost no kernel."""
     return x if factor == 1 else x.mul_(factor)

@@ -6,7 +6,8 @@ from typing import Self
 from splitserve.layout import RankCoords
 from splitserve.models.config import ModelConfig
 
-# For each expert group, the expert in each of its slots. A busy expert may be in several groups.
+# This gives, for each expert group, the expert in each of its slots. With redundant experts (EPLB),
+# a busy expert is in several groups.
 ExpertSlots = list[list[int]]
 
 
@@ -14,12 +15,17 @@ ExpertSlots = list[list[int]]
 class ModelShard:
     coords: RankCoords
     layers: range
-    experts: dict[int, ExpertSlots]  # by layer
+    # Each MoE layer has its own placement of experts.
+    experts: dict[int, ExpertSlots]
 
     @classmethod
     def whole(cls, config: ModelConfig) -> Self:
         in_order = [list(range(config.n_routed_experts))]
         layers = range(config.layer_count)
-        return cls(
-            RankCoords(), layers, dict.fromkeys(filter(config.has_experts, layers), in_order)
-        )
+        experts = {layer: in_order for layer in layers if config.has_experts(layer)}
+        return cls(RankCoords(), layers, experts)
+
+
+def rows_of(heads: range, width: int) -> range:
+    """The rows that belong to these heads, in a matrix that has `width` rows for each head."""
+    return range(heads.start * width, heads.stop * width)

@@ -6,35 +6,45 @@ import re
 from splitserve.kernels.formats.base import WeightFormat
 from splitserve.kernels.formats.plain import PLAIN_FORMATS
 from splitserve.kernels.formats.registry import QUANTISED_FORMATS
-from splitserve.models.config import ModelConfig, Shapes
+from splitserve.models.config import ModelConfig, Shapes, with_prefix
 
-_QUANTISED = re.compile(r"(_proj\w*|\.wq_b|\.wk)\.weight$")
+EMBEDDING = "model.embed_tokens.weight"
+FINAL_NORM = "model.norm.weight"
+LM_HEAD = "lm_head.weight"
+
+# The plain formats differ only in what a backend keeps. Any of them reads any unquantised tensor.
+UNQUANTISED: WeightFormat = PLAIN_FORMATS["bfloat16"]
+
+_PROJECTION = re.compile(r"(_proj\w*|\.wq_b|\.wk)\.weight$")
 _NEVER_QUANTISED = re.compile(r"(eh|weights|(compressor|indexer)\.(kv|gate))_proj")
 
 
 def expected_tensors(config: ModelConfig) -> Shapes:
-    hidden, last = config.hidden_size, f"model.layers.{config.num_hidden_layers}"
     shapes: Shapes = {
-        "model.embed_tokens.weight": (config.vocab_size, hidden),
-        "model.norm.weight": (hidden,),
+        EMBEDDING: (config.vocab_size, config.hidden_size),
+        FINAL_NORM: (config.hidden_size,),
     }
     if not config.tie_word_embeddings:
-        shapes["lm_head.weight"] = config.vocab_size, hidden
+        shapes[LM_HEAD] = (config.vocab_size, config.hidden_size)
     for layer in range(config.layer_count):
-        shapes |= _under(f"model.layers.{layer}", _layer(config, layer))
-    if config.uses_mtp:  # its embedding and its head are copies of the model's, and are not read
-        shapes |= {f"{last}.{n}.weight": (hidden,) for n in ("enorm", "hnorm", "shared_head.norm")}
-        shapes[f"{last}.eh_proj.weight"] = hidden, 2 * hidden
+        shapes |= with_prefix(f"model.layers.{layer}", _layer_tensors(config, layer))
+    if config.uses_mtp:
+        shapes |= with_prefix(f"model.layers.{config.num_hidden_layers}", _mtp_tensors(config))
     return shapes | config.head_tensors()
 
 
 def may_be_quantised(name: str) -> bool:
     """Whether published checkpoints quantise this tensor."""
-    return bool(_QUANTISED.search(name)) and not _NEVER_QUANTISED.search(name)
+    return bool(_PROJECTION.search(name)) and not _NEVER_QUANTISED.search(name)
 
 
 def is_routed_expert(name: str) -> bool:
     return ".experts." in name
+
+
+def is_hash_routing_table(name: str) -> bool:
+    """Whether this tensor holds the experts of each token id, and so is no parameter."""
+    return name.endswith(".tid2eid")
 
 
 def format_of(config: ModelConfig, name: str) -> WeightFormat:
@@ -42,49 +52,58 @@ def format_of(config: ModelConfig, name: str) -> WeightFormat:
     format_name = config.expert_format if is_routed_expert(name) else config.weight_format
     if format_name and may_be_quantised(name):
         return QUANTISED_FORMATS[format_name]
-    return PLAIN_FORMATS["bfloat16"]
-
-
-def is_table(name: str) -> bool:
-    """It holds the experts of each token id."""
-    return name.endswith(".tid2eid")
+    return UNQUANTISED
 
 
 def count_parameters(config: ModelConfig) -> int:
-    return sum(math.prod(s) for name, s in expected_tensors(config).items() if not is_table(name))
+    return sum(
+        math.prod(shape)
+        for name, shape in expected_tensors(config).items()
+        if not is_hash_routing_table(name)
+    )
 
 
-def _under(prefix: str, shapes: Shapes) -> Shapes:
-    return {f"{prefix}.{name}": shape for name, shape in shapes.items()}
-
-
-def _layer(config: ModelConfig, layer: int) -> Shapes:
-    hidden, is_sparse = config.hidden_size, config.has_experts(layer)
-    mlp = _experts(config, layer) if is_sparse else _mlp(hidden, config.intermediate_size)
+def _layer_tensors(config: ModelConfig, layer: int) -> Shapes:
     norms: Shapes = {
-        "input_layernorm.weight": (hidden,),
-        "post_attention_layernorm.weight": (hidden,),
+        "input_layernorm.weight": (config.hidden_size,),
+        "post_attention_layernorm.weight": (config.hidden_size,),
     }
-    return norms | config.attention_tensors(layer) | _under("mlp", mlp)
+    if config.has_experts(layer):
+        mlp = _moe_tensors(config, layer)
+    else:
+        mlp = _mlp_tensors(config.hidden_size, config.intermediate_size)
+    return norms | config.attention_tensors(layer) | with_prefix("mlp", mlp)
 
 
-def _mlp(hidden: int, inner: int) -> Shapes:
+def _mtp_tensors(config: ModelConfig) -> Shapes:
+    """The MTP layer's embedding and head are copies of the model's, so they are not read."""
+    hidden = config.hidden_size
     return {
-        "gate_proj.weight": (inner, hidden),
-        "up_proj.weight": (inner, hidden),
-        "down_proj.weight": (hidden, inner),
+        "enorm.weight": (hidden,),
+        "hnorm.weight": (hidden,),
+        "shared_head.norm.weight": (hidden,),
+        "eh_proj.weight": (hidden, 2 * hidden),
     }
 
 
-def _experts(config: ModelConfig, layer: int) -> Shapes:
-    hidden, inner = config.hidden_size, config.moe_intermediate_size
+def _mlp_tensors(hidden: int, intermediate: int) -> Shapes:
+    return {
+        "gate_proj.weight": (intermediate, hidden),
+        "up_proj.weight": (intermediate, hidden),
+        "down_proj.weight": (hidden, intermediate),
+    }
+
+
+def _moe_tensors(config: ModelConfig, layer: int) -> Shapes:
+    hidden = config.hidden_size
     shapes: Shapes = {"gate.weight": (config.n_routed_experts, hidden)}
     if layer < config.num_hash_layers:
-        shapes["gate.tid2eid"] = config.vocab_size, config.num_experts_per_tok
+        shapes["gate.tid2eid"] = (config.vocab_size, config.num_experts_per_tok)
     elif config.topk_method == "noaux_tc":
         shapes["gate.e_score_correction_bias"] = (config.n_routed_experts,)
     if config.n_shared_experts:
-        shapes |= _under("shared_experts", _mlp(hidden, config.shared_size))
+        shapes |= with_prefix("shared_experts", _mlp_tensors(hidden, config.shared_size))
+    one_expert = _mlp_tensors(hidden, config.moe_intermediate_size)
     for expert in range(config.n_routed_experts):
-        shapes |= _under(f"experts.{expert}", _mlp(hidden, inner))
+        shapes |= with_prefix(f"experts.{expert}", one_expert)
     return shapes

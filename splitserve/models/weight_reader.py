@@ -6,19 +6,21 @@ from torch import Tensor
 
 from splitserve.kernels.formats.base import WeightFormat
 from splitserve.kernels.formats.matrix import Matrix
-from splitserve.kernels.formats.plain import PLAIN_FORMATS
+from splitserve.models.tensors import UNQUANTISED
 
 
 class WeightReader(ABC):
-    """Matrices may be views of mapped files: whoever keeps one must copy it."""
+    """Its matrices may be views of mapped files, so whoever keeps one must copy it."""
 
     @abstractmethod
-    def _tensor(self, name: str) -> Tensor: ...
+    def _tensor(self, name: str) -> Tensor:
+        """A whole tensor, in the type in which it is stored."""
 
     def _format(self, name: str) -> WeightFormat:
-        return PLAIN_FORMATS["bfloat16"]
+        return UNQUANTISED
 
     def vector(self, name: str) -> Tensor:
+        """A float32 copy of a small tensor."""
         return self._tensor(name).float().clone()
 
     def matrix(

@@ -1,4 +1,4 @@
-"""DeepSeek-V2, V3, R1 and Kimi-K2: multi-head latent attention."""
+"""DeepSeek-V2, V3, R1 and Kimi-K2: multi-head latent attention (MLA)."""
 
 import math
 from dataclasses import dataclass
@@ -7,9 +7,22 @@ from splitserve.config import CacheDType
 from splitserve.kernels.backend import Backend, MlaShape
 from splitserve.kernels.formats.fp8 import fp8_entry_bytes
 from splitserve.kvcache.spec import ELEMENT_BYTES, CacheSpec, EntrySpec
-from splitserve.models.config import Json, MatrixBytes, ModelConfig, Shapes
+from splitserve.models.config import (
+    VECTOR_ELEMENT_BYTES,
+    MatrixBytes,
+    ModelConfig,
+    Shapes,
+    with_prefix,
+)
+from splitserve.models.config_fields import Json
 
-LATENT_NORM_EPS = 1e-6  # DeepSeek's code does not pass `rms_norm_eps` to the two latent norms
+# This kind of cache entry holds a token's latent and the RoPE key that all heads share.
+LATENT_ENTRY = "latent"
+
+# DeepSeek's code does not pass `rms_norm_eps` to the two latent norms, so they keep this default.
+LATENT_NORM_EPS = 1e-6
+
+_V3_GATE_DEFAULTS = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "norm_topk_prob": True}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,8 +36,9 @@ class DeepseekV3Config(ModelConfig):
 
     @classmethod
     def fields_of(cls, raw: Json) -> Json:
-        v3 = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "norm_topk_prob": True}
-        return raw if raw["model_type"] == "deepseek_v2" else v3 | raw
+        if raw["model_type"] == "deepseek_v2":
+            return raw
+        return _V3_GATE_DEFAULTS | raw
 
     @property
     def rope_width(self) -> int:
@@ -41,27 +55,36 @@ class DeepseekV3Config(ModelConfig):
         return gain * gain / math.sqrt(self.qk_head_dim)
 
     def attention_tensors(self, layer: int) -> Shapes:
-        hidden, heads, latent = self.hidden_size, self.num_attention_heads, self.kv_lora_rank
+        hidden = self.hidden_size
+        heads = self.num_attention_heads
+        latent = self.kv_lora_rank
         shapes: Shapes = {
-            "kv_a_proj_with_mqa": (latent + self.qk_rope_head_dim, hidden),
-            "kv_a_layernorm": (latent,),
-            "kv_b_proj": (heads * (self.qk_nope_head_dim + self.v_head_dim), latent),
-            "o_proj": (hidden, heads * self.v_head_dim),
+            "kv_a_proj_with_mqa.weight": (latent + self.qk_rope_head_dim, hidden),
+            "kv_a_layernorm.weight": (latent,),
+            "kv_b_proj.weight": (heads * (self.qk_nope_head_dim + self.v_head_dim), latent),
+            "o_proj.weight": (hidden, heads * self.v_head_dim),
         }
-        if rank := self.q_lora_rank:
-            shapes |= {"q_a_proj": (rank, hidden), "q_a_layernorm": (rank,)}
-        shapes["q_b_proj" if rank else "q_proj"] = heads * self.qk_head_dim, rank or hidden
-        return {f"self_attn.{name}.weight": shape for name, shape in shapes.items()}
+        if self.q_lora_rank:
+            shapes["q_a_proj.weight"] = (self.q_lora_rank, hidden)
+            shapes["q_a_layernorm.weight"] = (self.q_lora_rank,)
+            shapes["q_b_proj.weight"] = (heads * self.qk_head_dim, self.q_lora_rank)
+        else:
+            shapes["q_proj.weight"] = (heads * self.qk_head_dim, hidden)
+        return with_prefix("self_attn", shapes)
 
     def attention_bytes(self, layer: int, tp: int, matrix: MatrixBytes) -> int:
-        hidden, latent, rank = self.hidden_size, self.kv_lora_rank, self.q_lora_rank
-        heads, nope, value = self.num_attention_heads // tp, self.qk_nope_head_dim, self.v_head_dim
-        queries = heads * self.qk_head_dim
-        down = matrix((rank or queries) + latent + self.qk_rope_head_dim, hidden)
-        q_up = matrix(queries, rank) + 4 * rank if rank else 0
+        heads = self.num_attention_heads // tp
+        latent = self.kv_lora_rank
+        q_rows = heads * self.qk_head_dim
+        input_rows = (self.q_lora_rank or q_rows) + latent + self.qk_rope_head_dim
+        total = matrix(input_rows, self.hidden_size) + VECTOR_ELEMENT_BYTES * latent
+        if self.q_lora_rank:
+            total += matrix(q_rows, self.q_lora_rank) + VECTOR_ELEMENT_BYTES * self.q_lora_rank
         # The keys' projection is kept both ways round, for expanding and for absorbing.
-        kv_up = matrix(nope, latent) + matrix(latent, nope) + matrix(value, latent)
-        return down + q_up + 4 * latent + heads * kv_up + matrix(hidden, heads * value)
+        key_up = matrix(self.qk_nope_head_dim, latent) + matrix(latent, self.qk_nope_head_dim)
+        value_up = matrix(self.v_head_dim, latent)
+        total += heads * (key_up + value_up)
+        return total + matrix(self.hidden_size, heads * self.v_head_dim)
 
     def attention_activations(self, tp: int, context: int) -> int:
         each_head = 2 * (self.qk_head_dim + self.kv_lora_rank + self.v_head_dim)
@@ -74,11 +97,11 @@ class DeepseekV3Config(ModelConfig):
         return backend.mla_scratch(shape, tokens, element_bytes)
 
     def cache_spec(self, dtype: CacheDType, block_size: int) -> CacheSpec:
-        latent, rope = self.kv_lora_rank, self.qk_rope_head_dim
-        size = (
-            fp8_entry_bytes(latent, rope)
-            if dtype == "fp8"
-            else (latent + rope) * ELEMENT_BYTES[dtype]
-        )
-        group = EntrySpec("latent", range(self.layer_count), dtype, size)
-        return CacheSpec.of([group], block_size, self.layer_count, 1 if self.uses_mtp else 0)
+        if dtype == "fp8":
+            entry_bytes = fp8_entry_bytes(self.kv_lora_rank, self.qk_rope_head_dim)
+        else:
+            entry_bytes = (self.kv_lora_rank + self.qk_rope_head_dim) * ELEMENT_BYTES[dtype]
+        entry = EntrySpec(LATENT_ENTRY, range(self.layer_count), dtype, entry_bytes)
+        # The MTP layer's entry for a token depends on the token after it.
+        hash_lookahead = 1 if self.uses_mtp else 0
+        return CacheSpec.of([entry], block_size, self.layer_count, hash_lookahead)

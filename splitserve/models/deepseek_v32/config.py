@@ -1,14 +1,21 @@
-"""DeepSeek-V3.2: latent attention on the tokens that an indexer selects."""
+"""DeepSeek-V3.2: sparse attention (DSA), which is MLA on the tokens that an indexer selects."""
 
 from dataclasses import dataclass, replace
 
 from splitserve.config import CacheDType, DType
 from splitserve.kernels.backend import Backend
 from splitserve.kvcache.spec import ELEMENT_BYTES, CacheSpec, EntrySpec
-from splitserve.models.config import MatrixBytes, Shapes
+from splitserve.models.config import VECTOR_ELEMENT_BYTES, MatrixBytes, Shapes, with_prefix
 from splitserve.models.deepseek_v3.config import DeepseekV3Config
 
-NUMBERS_PER_SLOT = 16  # while a list of entries is turned into slots
+# This kind of cache entry holds a token's key for the indexer.
+INDEXER_KEY_ENTRY = "index"
+
+# Turning a selected entry's index into its slot holds at most this many values at once.
+ACTIVATIONS_PER_SLOT = 16
+
+# This bounds the copies of a token's indexer queries that exist at once.
+_INDEXER_QUERY_COPIES = 6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,38 +26,36 @@ class DeepseekV32Config(DeepseekV3Config):
     index_topk: int
 
     def attention_tensors(self, layer: int) -> Shapes:
-        heads, width = self.index_n_heads, self.index_head_dim
         indexer: Shapes = {
-            "wq_b.weight": (heads * width, self.q_lora_rank),
-            "wk.weight": (width, self.hidden_size),
-            "k_norm.weight": (width,),
-            "k_norm.bias": (width,),
-            "weights_proj.weight": (heads, self.hidden_size),
+            "wq_b.weight": (self.index_n_heads * self.index_head_dim, self.q_lora_rank),
+            "wk.weight": (self.index_head_dim, self.hidden_size),
+            "k_norm.weight": (self.index_head_dim,),
+            "k_norm.bias": (self.index_head_dim,),
+            "weights_proj.weight": (self.index_n_heads, self.hidden_size),
         }
-        return super().attention_tensors(layer) | {
-            f"self_attn.indexer.{n}": s for n, s in indexer.items()
-        }
+        return super().attention_tensors(layer) | with_prefix("self_attn.indexer", indexer)
 
     def attention_bytes(self, layer: int, tp: int, matrix: MatrixBytes) -> int:
-        heads, width, hidden = self.index_n_heads, self.index_head_dim, self.hidden_size
-        indexer = matrix(heads * width, self.q_lora_rank) + matrix(width, hidden) + 8 * width
-        return (
-            super().attention_bytes(layer, tp, matrix)
-            + indexer
-            + matrix(heads, hidden, quantised=False)
-        )
+        queries = matrix(self.index_n_heads * self.index_head_dim, self.q_lora_rank)
+        key = matrix(self.index_head_dim, self.hidden_size)
+        key_norm = 2 * VECTOR_ELEMENT_BYTES * self.index_head_dim
+        head_weights = matrix(self.index_n_heads, self.hidden_size, quantised=False)
+        return super().attention_bytes(layer, tp, matrix) + queries + key + key_norm + head_weights
 
     def attention_activations(self, tp: int, context: int) -> int:
-        indexer = 6 * self.index_n_heads * self.index_head_dim + NUMBERS_PER_SLOT * self.index_topk
-        return super().attention_activations(tp, context) + indexer
+        queries = _INDEXER_QUERY_COPIES * self.index_n_heads * self.index_head_dim
+        slots = ACTIVATIONS_PER_SLOT * self.index_topk
+        return super().attention_activations(tp, context) + queries + slots
 
     def attention_scratch(self, backend: Backend, tp: int, tokens: int, element_bytes: int) -> int:
-        dense = super().attention_scratch(backend, tp, tokens, element_bytes)
-        return dense + backend.selection_scratch()
+        mla = super().attention_scratch(backend, tp, tokens, element_bytes)
+        return mla + backend.selection_scratch()
 
     def cache_spec(self, dtype: CacheDType, block_size: int) -> CacheSpec:
         spec = super().cache_spec(dtype, block_size)
-        own: DType = "bfloat16" if dtype == "fp8" else dtype
-        size = self.index_head_dim * ELEMENT_BYTES[own]
-        keys = EntrySpec("index", range(self.layer_count), own, size)
-        return replace(spec, full=replace(spec.full, entries=(*spec.full.entries, keys)))
+        # The indexer's keys have no FP8 form.
+        key_dtype: DType = "bfloat16" if dtype == "fp8" else dtype
+        key_bytes = self.index_head_dim * ELEMENT_BYTES[key_dtype]
+        key_entry = EntrySpec(INDEXER_KEY_ENTRY, range(self.layer_count), key_dtype, key_bytes)
+        full = replace(spec.full, entries=(*spec.full.entries, key_entry))
+        return replace(spec, full=full)

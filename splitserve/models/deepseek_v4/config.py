@@ -1,4 +1,4 @@
-"""DeepSeek-V4: attention on a window and on compressed entries, between hyper-connections."""
+"""DeepSeek-V4's tensors, cache entries and memory. The package's docstring describes the model."""
 
 import math
 from dataclasses import dataclass
@@ -6,11 +6,39 @@ from dataclasses import dataclass
 from splitserve.config import CacheDType
 from splitserve.kernels.backend import Backend
 from splitserve.kvcache.spec import FULL, WINDOW, CacheGroup, CacheSpec, EntrySpec
-from splitserve.models.config import Json, MatrixBytes, ModelConfig, RopeConfig, Shapes, rope_fields
-from splitserve.models.deepseek_v32.config import NUMBERS_PER_SLOT
+from splitserve.models.config import (
+    VECTOR_ELEMENT_BYTES,
+    MatrixBytes,
+    ModelConfig,
+    Shapes,
+    with_prefix,
+)
+from splitserve.models.config_fields import Json
+from splitserve.models.deepseek_v32.config import ACTIVATIONS_PER_SLOT
+from splitserve.models.rope_config import RopeConfig, rope_fields
 
-_INDEXED, _HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
-_MODULES = {
+# This kind of cache entry holds one token's uncompressed vector, within the sliding window.
+WINDOW_ENTRY = "window"
+# These name a layer's compressors, both in a checkpoint and as kinds of cache entry. The first
+# makes the entries that attention reads, and the second makes the indexer's keys.
+COMPRESSOR = "compressor"
+INDEXER = "indexer"
+
+# These are the values of `layer_types`.
+_SLIDING = "sliding_attention"
+_CSA = "compressed_sparse_attention"
+_HCA = "heavily_compressed_attention"
+
+_CSA_RATIO = 4
+_HCA_RATIO = 128
+# DeepSeek's own config.json gives each layer's compression ratio in place of its type.
+_LAYER_TYPE_OF_RATIO = {0: _SLIDING, _CSA_RATIO: _CSA, _HCA_RATIO: _HCA}
+
+# This bounds the copies of a token's queries and residual that exist at once.
+_ACTIVATION_COPIES = 8
+
+# These are DeepSeek's names for modules, and transformers' names for the same.
+_MODULE_NAMES = {
     "attn": "self_attn",
     "ffn": "mlp",
     "attn_norm": "input_layernorm",
@@ -31,11 +59,16 @@ _MODULES = {
 }
 
 
+def raw_entry_name(compressor: str) -> str:
+    """The kind of cache entry that holds a compressor's inputs for one token."""
+    return f"raw {compressor}"
+
+
 @dataclass(frozen=True, kw_only=True)
 class DeepseekV4Config(ModelConfig):
     RENAMES = (
         (r"(\.w\w+|_proj)\.scale$", r"\1.weight_scale_inv"),
-        *((rf"\b{published}\b", ours) for published, ours in _MODULES.items()),
+        *((rf"\b{published}\b", renamed) for published, renamed in _MODULE_NAMES.items()),
         (r"hc_(attn|ffn)_", r"\1_hc."),
         (r"hc_head_", "hc_head.hc_"),
         (r"\.(compressor\.)?indexer\.(compressor\.)?(scorer\.)?", ".indexer."),
@@ -51,48 +84,49 @@ class DeepseekV4Config(ModelConfig):
     o_groups: int
     o_lora_rank: int
     sliding_window: int
-    compress_rope: RopeConfig  # for layers that compress
+    # Layers that compress use this in place of `rope_parameters`.
+    compress_rope: RopeConfig
     layer_types: tuple[str, ...]
-    indexed_ratio: int = 4
-    heavy_ratio: int = 128
+    # These are the compression ratios of CSA and of HCA.
+    indexed_ratio: int = _CSA_RATIO
+    heavy_ratio: int = _HCA_RATIO
     index_n_heads: int
     index_head_dim: int
     index_topk: int
+    # This is the number of residual streams.
     hc_mult: int
     hc_sinkhorn_iters: int
     hc_eps: float
 
     @classmethod
     def fields_of(cls, raw: Json) -> Json:
-        rope, count = raw["rope_parameters"], raw["num_hidden_layers"]
-        main = rope.get("main", {"rope_theta": raw.get("rope_theta")})
-        compress = rope.get("compress") or rope | {"rope_theta": raw["compress_rope_theta"]}
-        names = {0: "sliding_attention", 4: _INDEXED, 128: _HEAVY}
-        rates, hashed = raw.get("compress_rates", {}), raw.get("mlp_layer_types", [])
-        return (
-            raw
-            | {
-                "intermediate_size": raw["moe_intermediate_size"],
-                "topk_method": "noaux_tc",
-                "norm_topk_prob": True,
-                "num_hash_layers": hashed.count("hash_moe") if hashed else raw["num_hash_layers"],
-                "num_nextn_predict_layers": 0,  # its form of that layer is not supported
-                "qk_rope_head_dim": raw.get("qk_rope_head_dim")
-                or int(raw["head_dim"] * raw["partial_rotary_factor"]),
-                "rope_parameters": rope_fields(raw | {"rope_scaling": main}),
-                "compress_rope": {"attention_factor": 1}
-                | rope_fields(raw | {"rope_scaling": compress}),
-                "layer_types": raw.get("layer_types")
-                or [names[n] for n in raw["compress_ratios"][:count]],
-                "indexed_ratio": rates.get(_INDEXED, 4),
-                "heavy_ratio": rates.get(_HEAVY, 128),
-            }
-        )
+        """Each field may be spelt as transformers writes it, or as DeepSeek published it."""
+        rope = raw["rope_parameters"]
+        layer_count = raw["num_hidden_layers"]
+        main_rope = rope.get("main", {"rope_theta": raw.get("rope_theta")})
+        compress_rope = rope.get("compress") or (rope | {"rope_theta": raw["compress_rope_theta"]})
+        rates = raw.get("compress_rates", {})
+        return raw | {
+            "intermediate_size": raw["moe_intermediate_size"],
+            "topk_method": "noaux_tc",
+            "norm_topk_prob": True,
+            "num_hash_layers": _count_hash_layers(raw),
+            # V4's form of the MTP layer is not supported.
+            "num_nextn_predict_layers": 0,
+            "qk_rope_head_dim": _rope_head_dim(raw),
+            "rope_parameters": rope_fields(raw | {"rope_scaling": main_rope}),
+            "compress_rope": (
+                {"attention_factor": 1} | rope_fields(raw | {"rope_scaling": compress_rope})
+            ),
+            "layer_types": _layer_types(raw, layer_count),
+            "indexed_ratio": rates.get(_CSA, _CSA_RATIO),
+            "heavy_ratio": rates.get(_HCA, _HCA_RATIO),
+        }
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        known = [kind in ("sliding_attention", _INDEXED, _HEAVY) for kind in self.layer_types]
-        if known != [True] * self.num_hidden_layers:
+        are_known = all(kind in (_SLIDING, _CSA, _HCA) for kind in self.layer_types)
+        if not are_known or len(self.layer_types) != self.num_hidden_layers:
             raise ValueError("layer_types or compress_ratios must give a known kind for each layer")
         if self.num_attention_heads % self.o_groups:
             raise ValueError("o_groups must divide num_attention_heads")
@@ -106,106 +140,158 @@ class DeepseekV4Config(ModelConfig):
         return self.hc_mult * self.hidden_size
 
     @property
-    def reach(self) -> int:
+    def window_tokens(self) -> int:
         """The most tokens, up to its own, whose uncompressed entries a token reads."""
-        pooled = (self.ratio(i) * self.spans(i) for i in range(self.num_hidden_layers))
+        pooled = [
+            self.compression_ratio(layer) * self.pooled_groups(layer)
+            for layer in range(self.num_hidden_layers)
+        ]
         return max(self.sliding_window, *pooled)
 
-    def ratio(self, layer: int) -> int:
-        """0 for a layer that has only its window."""
-        ratios = {_INDEXED: self.indexed_ratio, _HEAVY: self.heavy_ratio}
+    def compression_ratio(self, layer: int) -> int:
+        """The tokens for each compressed entry, or 0 for a layer that has only its window."""
+        ratios = {_CSA: self.indexed_ratio, _HCA: self.heavy_ratio}
         return ratios.get(self.layer_types[layer], 0)
 
-    def spans(self, layer: int) -> int:
-        """An indexed layer's entries also pool the group before their own."""
-        return 1 + (self.layer_types[layer] == _INDEXED)
+    def has_indexer(self, layer: int) -> bool:
+        return self.layer_types[layer] == _CSA
+
+    def pooled_groups(self, layer: int) -> int:
+        """A CSA entry pools its own group of tokens and the one before. HCA pools only its own."""
+        return 2 if self.layer_types[layer] == _CSA else 1
 
     def compressors(self, layer: int) -> dict[str, int]:
-        """Their names and the widths of their entries."""
-        main = {"compressor": self.head_dim} if self.ratio(layer) else {}
-        return main | ({"indexer": self.index_head_dim} if self.spans(layer) == 2 else {})
+        """The names of a layer's compressors, with the widths of their entries."""
+        widths = {}
+        if self.compression_ratio(layer):
+            widths[COMPRESSOR] = self.head_dim
+        if self.has_indexer(layer):
+            widths[INDEXER] = self.index_head_dim
+        return widths
 
     def layer_kind(self, layer: int) -> object:
         return self.layer_types[layer], layer < self.num_hash_layers
 
     def why_not_split(self, tp: int) -> str | None:
-        return (
-            f"tp={tp} does not divide the {self.o_groups} output groups"
-            if self.o_groups % tp
-            else None
-        )
+        if self.o_groups % tp:
+            return f"tp={tp} does not divide the {self.o_groups} output groups"
+        return None
 
     def head_tensors(self) -> Shapes:
-        shapes = {"fn": (self.hc_mult, self.residual_width), "base": (self.hc_mult,), "scale": (1,)}
-        return {f"model.hc_head.hc_{name}": shape for name, shape in shapes.items()}
+        return {
+            "model.hc_head.hc_fn": (self.hc_mult, self.residual_width),
+            "model.hc_head.hc_base": (self.hc_mult,),
+            "model.hc_head.hc_scale": (1,),
+        }
 
     def attention_tensors(self, layer: int) -> Shapes:
-        hidden, heads, width = self.hidden_size, self.num_attention_heads, self.head_dim
-        rank, mixes = self.q_lora_rank, (2 + self.hc_mult) * self.hc_mult
+        q_rows = self.num_attention_heads * self.head_dim
+        o_rank = self.o_groups * self.o_lora_rank
         attention: Shapes = {
-            "q_a_proj.weight": (rank, hidden),
-            "q_a_norm.weight": (rank,),
-            "q_b_proj.weight": (heads * width, rank),
-            "kv_proj.weight": (width, hidden),
-            "kv_norm.weight": (width,),
-            "o_a_proj.weight": (self.o_groups * self.o_lora_rank, heads * width // self.o_groups),
-            "o_b_proj.weight": (hidden, self.o_groups * self.o_lora_rank),
-            "sinks": (heads,),
+            "q_a_proj.weight": (self.q_lora_rank, self.hidden_size),
+            "q_a_norm.weight": (self.q_lora_rank,),
+            "q_b_proj.weight": (q_rows, self.q_lora_rank),
+            "kv_proj.weight": (self.head_dim, self.hidden_size),
+            "kv_norm.weight": (self.head_dim,),
+            "o_a_proj.weight": (o_rank, q_rows // self.o_groups),
+            "o_b_proj.weight": (self.hidden_size, o_rank),
+            "sinks": (self.num_attention_heads,),
         }
-        for name, entry in self.compressors(layer).items():
-            raw = self.spans(layer) * entry
-            attention |= {
-                f"{name}.kv_proj.weight": (raw, hidden),
-                f"{name}.gate_proj.weight": (raw, hidden),
-                f"{name}.position_bias": (self.ratio(layer), raw),
-                f"{name}.kv_norm.weight": (entry,),
-            }
-            if name == "indexer":
-                attention["indexer.q_b_proj.weight"] = self.index_n_heads * entry, rank
-                attention["indexer.weights_proj.weight"] = self.index_n_heads, hidden
-        mixer = {"fn": (mixes, self.residual_width), "base": (mixes,), "scale": (3,)}
-        return {f"self_attn.{name}": shape for name, shape in attention.items()} | {
-            f"{site}_hc.{name}": shape for site in ("attn", "ffn") for name, shape in mixer.items()
+        for name, width in self.compressors(layer).items():
+            attention |= with_prefix(name, self._compressor_tensors(layer, width))
+        if self.has_indexer(layer):
+            indexer_q_rows = self.index_n_heads * self.index_head_dim
+            attention["indexer.q_b_proj.weight"] = (indexer_q_rows, self.q_lora_rank)
+            attention["indexer.weights_proj.weight"] = (self.index_n_heads, self.hidden_size)
+        return (
+            with_prefix("self_attn", attention)
+            | with_prefix("attn_hc", self._hyper_connection_tensors())
+            | with_prefix("ffn_hc", self._hyper_connection_tensors())
+        )
+
+    def _compressor_tensors(self, layer: int, width: int) -> Shapes:
+        rows = self.pooled_groups(layer) * width
+        return {
+            "kv_proj.weight": (rows, self.hidden_size),
+            "gate_proj.weight": (rows, self.hidden_size),
+            "position_bias": (self.compression_ratio(layer), rows),
+            "kv_norm.weight": (width,),
         }
 
+    def _hyper_connection_tensors(self) -> Shapes:
+        """There are three sets of weights, each with one scale. `HyperConnection` lists them."""
+        weights = 2 * self.hc_mult + self.hc_mult**2
+        return {"fn": (weights, self.residual_width), "base": (weights,), "scale": (3,)}
+
+    def _raw_entry_width(self, layer: int, width: int) -> int:
+        """A compressor's input has a value and a gate for each entry that will pool the token."""
+        return 2 * self.pooled_groups(layer) * width
+
     def attention_bytes(self, layer: int, tp: int, matrix: MatrixBytes) -> int:
-        hidden, width, rank = self.hidden_size, self.head_dim, self.q_lora_rank
-        heads, groups, shapes = (
-            self.num_attention_heads // tp,
-            self.o_groups // tp,
-            self.attention_tensors(layer),
+        hidden = self.hidden_size
+        q_rows = self.num_attention_heads // tp * self.head_dim
+        o_groups = self.o_groups // tp
+        # Every rank keeps all the tensors that are not projections, whole and in float32.
+        total = VECTOR_ELEMENT_BYTES * sum(
+            math.prod(shape)
+            for name, shape in self.attention_tensors(layer).items()
+            if "_proj" not in name
         )
-        total = 4 * sum(math.prod(shape) for name, shape in shapes.items() if "_proj" not in name)
-        total += matrix(rank + width, hidden) + matrix(heads * width, rank)
-        total += groups * matrix(self.o_lora_rank, heads * width // groups)
-        total += matrix(hidden, groups * self.o_lora_rank)
-        for name, entry in self.compressors(layer).items():
-            total += matrix(2 * self.spans(layer) * entry, hidden, quantised=False)
-            if name == "indexer":
-                total += matrix(self.index_n_heads * entry, rank)
-                total += matrix(self.index_n_heads, hidden, quantised=False)
+        total += matrix(self.q_lora_rank + self.head_dim, hidden)
+        total += matrix(q_rows, self.q_lora_rank)
+        total += o_groups * matrix(self.o_lora_rank, q_rows // o_groups)
+        total += matrix(hidden, o_groups * self.o_lora_rank)
+        for width in self.compressors(layer).values():
+            total += matrix(self._raw_entry_width(layer, width), hidden, quantised=False)
+        if self.has_indexer(layer):
+            total += matrix(self.index_n_heads * self.index_head_dim, self.q_lora_rank)
+            total += matrix(self.index_n_heads, hidden, quantised=False)
         return total
 
     def attention_activations(self, tp: int, context: int) -> int:
-        slots = self.reach + self.index_topk + context // self.heavy_ratio
-        heads = (
-            self.num_attention_heads // tp * self.head_dim
-            + self.index_n_heads * self.index_head_dim
-        )
-        return 8 * (heads + self.residual_width) + NUMBERS_PER_SLOT * slots
+        slots = self.window_tokens + self.index_topk + context // self.heavy_ratio
+        queries = self.num_attention_heads // tp * self.head_dim
+        indexer_queries = self.index_n_heads * self.index_head_dim
+        values = queries + indexer_queries + self.residual_width
+        return _ACTIVATION_COPIES * values + ACTIVATIONS_PER_SLOT * slots
 
     def attention_scratch(self, backend: Backend, tp: int, tokens: int, element_bytes: int) -> int:
         return backend.selection_scratch()
 
     def cache_spec(self, dtype: CacheDType, block_size: int) -> CacheSpec:
-        """A compressor's raw inputs are kept as the window is, so no state is ever copied."""
-        size, count = self.plain_element_bytes(dtype), self.num_hidden_layers
-        kept, recent = [], [EntrySpec("window", range(count), dtype, self.head_dim * size)]
-        for layer in range(count):
-            for name, entry in self.compressors(layer).items():
-                raw = 2 * self.spans(layer) * entry
-                kept.append(EntrySpec(name, [layer], dtype, entry * size, self.ratio(layer)))
-                recent.append(EntrySpec(f"raw {name}", [layer], dtype, raw * size))
-        full = CacheGroup(FULL, tuple(kept), block_size, count)
-        window = CacheGroup(WINDOW, tuple(recent), block_size, count, sliding_window=self.reach)
+        """Compressed entries are kept for good, and the rest only within the sliding window.
+
+        A compressor's raw inputs are cached in the window too, so it has no other state to copy.
+        """
+        element_bytes = self.unquantised_element_bytes(dtype)
+        layer_count = self.num_hidden_layers
+        compressed = []
+        sliding = [
+            EntrySpec(WINDOW_ENTRY, range(layer_count), dtype, self.head_dim * element_bytes)
+        ]
+        for layer in range(layer_count):
+            ratio = self.compression_ratio(layer)
+            for name, width in self.compressors(layer).items():
+                raw_bytes = self._raw_entry_width(layer, width) * element_bytes
+                compressed.append(EntrySpec(name, [layer], dtype, width * element_bytes, ratio))
+                sliding.append(EntrySpec(raw_entry_name(name), [layer], dtype, raw_bytes))
+        full = CacheGroup(FULL, tuple(compressed), block_size, layer_count)
+        window = CacheGroup(
+            WINDOW, tuple(sliding), block_size, layer_count, sliding_window=self.window_tokens
+        )
         return CacheSpec(full, sliding=(window,))
+
+
+def _count_hash_layers(raw: Json) -> object:
+    mlp_types = raw.get("mlp_layer_types")
+    return mlp_types.count("hash_moe") if mlp_types else raw["num_hash_layers"]
+
+
+def _rope_head_dim(raw: Json) -> object:
+    return raw.get("qk_rope_head_dim") or int(raw["head_dim"] * raw["partial_rotary_factor"])
+
+
+def _layer_types(raw: Json, layer_count: int) -> object:
+    if raw.get("layer_types"):
+        return raw["layer_types"]
+    return [_LAYER_TYPE_OF_RATIO[ratio] for ratio in raw["compress_ratios"][:layer_count]]

@@ -1,4 +1,4 @@
-"""Llama, Qwen2 and GraniteMoE: grouped-query attention."""
+"""Llama, Qwen2 and GraniteMoE: grouped-query attention (GQA)."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,11 +6,25 @@ from typing import Literal
 from splitserve.config import CacheDType
 from splitserve.kernels.backend import Backend
 from splitserve.kvcache.spec import CacheSpec, EntrySpec
-from splitserve.models.config import Json, MatrixBytes, ModelConfig, Shapes
+from splitserve.models.config import (
+    VECTOR_ELEMENT_BYTES,
+    MatrixBytes,
+    ModelConfig,
+    Shapes,
+    with_prefix,
+)
+from splitserve.models.config_fields import Json
+
+# This kind of cache entry holds a token's key and value for every KV head.
+KV_ENTRY = "heads"
+
+# This bounds the copies of a token's queries, keys and values that exist at once.
+_ACTIVATION_COPIES = 8
 
 
 @dataclass(frozen=True, kw_only=True)
 class LlamaConfig(ModelConfig):
+    # Only GraniteMoE's tensors need renaming.
     RENAMES = (
         (r"\.input_linear\.weight", ".experts.gate_up_proj"),
         (r"\.output_linear\.weight", ".experts.down_proj"),
@@ -31,7 +45,8 @@ class LlamaConfig(ModelConfig):
             implied |= {
                 "n_routed_experts": raw["num_local_experts"],
                 "moe_intermediate_size": raw["intermediate_size"],
-                "norm_topk_prob": True,  # which equals a softmax over the chosen experts alone
+                # Normalised weights equal Granite's softmax over the chosen experts alone.
+                "norm_topk_prob": True,
                 "attention_multiplier": 1.0,
             }
         return implied | raw | {"num_nextn_predict_layers": 0}
@@ -46,40 +61,45 @@ class LlamaConfig(ModelConfig):
         return self.head_dim
 
     @property
-    def has_biases(self) -> bool:
+    def has_qkv_bias(self) -> bool:
         return self.model_type == "qwen2"
 
     def why_not_split(self, tp: int) -> str | None:
-        groups = self.num_key_value_heads
-        is_even = groups % tp == 0 or tp % groups == 0
-        return None if is_even else f"tp={tp} cuts across the {groups} key-value heads"
+        kv_heads = self.num_key_value_heads
+        if kv_heads % tp == 0 or tp % kv_heads == 0:
+            return None
+        return f"tp={tp} cuts across the {kv_heads} key-value heads"
 
     def attention_tensors(self, layer: int) -> Shapes:
-        queries, keys = (
-            n * self.head_dim for n in (self.num_attention_heads, self.num_key_value_heads)
-        )
-        shapes: Shapes = {"self_attn.o_proj.weight": (self.hidden_size, queries)}
-        for name, rows in {"q": queries, "k": keys, "v": keys}.items():
-            shapes[f"self_attn.{name}_proj.weight"] = rows, self.hidden_size
-            if self.has_biases:
-                shapes[f"self_attn.{name}_proj.bias"] = (rows,)
-        return shapes
+        q_rows = self.num_attention_heads * self.head_dim
+        kv_rows = self.num_key_value_heads * self.head_dim
+        shapes: Shapes = {"o_proj.weight": (self.hidden_size, q_rows)}
+        for name, rows in {"q_proj": q_rows, "k_proj": kv_rows, "v_proj": kv_rows}.items():
+            shapes[f"{name}.weight"] = (rows, self.hidden_size)
+            if self.has_qkv_bias:
+                shapes[f"{name}.bias"] = (rows,)
+        return with_prefix("self_attn", shapes)
 
     def attention_bytes(self, layer: int, tp: int, matrix: MatrixBytes) -> int:
-        rows, queries = self._projected(tp), self.num_attention_heads // tp * self.head_dim
-        biases = 4 * rows * self.has_biases
-        return matrix(rows, self.hidden_size) + biases + matrix(self.hidden_size, queries)
+        qkv_rows = self._qkv_rows(tp)
+        q_rows = self.num_attention_heads // tp * self.head_dim
+        total = matrix(qkv_rows, self.hidden_size) + matrix(self.hidden_size, q_rows)
+        if self.has_qkv_bias:
+            total += VECTOR_ELEMENT_BYTES * qkv_rows
+        return total
 
     def attention_activations(self, tp: int, context: int) -> int:
-        return 8 * self._projected(tp)
+        return _ACTIVATION_COPIES * self._qkv_rows(tp)
 
     def attention_scratch(self, backend: Backend, tp: int, tokens: int, element_bytes: int) -> int:
         return backend.grouped_attention_scratch(self.num_attention_heads // tp, tokens)
 
     def cache_spec(self, dtype: CacheDType, block_size: int) -> CacheSpec:
-        size = 2 * self.num_key_value_heads * self.head_dim * self.plain_element_bytes(dtype)
-        group = EntrySpec("heads", range(self.layer_count), dtype, size)
-        return CacheSpec.of([group], block_size, self.layer_count)
+        width = 2 * self.num_key_value_heads * self.head_dim
+        entry_bytes = width * self.unquantised_element_bytes(dtype)
+        entry = EntrySpec(KV_ENTRY, range(self.layer_count), dtype, entry_bytes)
+        return CacheSpec.of([entry], block_size, self.layer_count)
 
-    def _projected(self, tp: int) -> int:
+    def _qkv_rows(self, tp: int) -> int:
+        """A rank projects its share of the query heads, and all the key and value heads."""
         return (self.num_attention_heads // tp + 2 * self.num_key_value_heads) * self.head_dim

@@ -1,4 +1,6 @@
-"""Grouped-query attention. Every rank computes and caches all the key and value heads."""
+"""Grouped-query attention (GQA). Every rank computes and caches all the key and value heads."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,61 +11,90 @@ from splitserve.kvcache.storage import KvCache
 from splitserve.models.batch import Batch
 from splitserve.models.build_context import BuildContext
 from splitserve.models.decoder import Decoder
-from splitserve.models.layers.rope import interleaving
-from splitserve.models.llama.config import LlamaConfig
+from splitserve.models.layers.rope import interleaving_order
+from splitserve.models.llama.config import KV_ENTRY, LlamaConfig
+from splitserve.models.shard import rows_of
 
-LlamaMetadata = tuple[Tensor, Tensor, Tensor]  # each token's turns, block and offset
+
+class LlamaMetadata(NamedTuple):
+    cos_sin: Tensor  # [T, head_dim / 2, 2]
+    # A token's cache entry goes into this block, at this offset.
+    blocks: Tensor  # [T]
+    offsets: Tensor  # [T]
 
 
 class GroupedQueryAttention:
     def __init__(self, build: BuildContext, layer: int) -> None:
-        config, prefix, read = build.config, f"model.layers.{layer}.self_attn", build.read
+        config = build.config
         assert isinstance(config, LlamaConfig)
-        heads, width = build.shard.coords.tensor_share(config.num_attention_heads), config.head_dim
-        groups, own = config.num_key_value_heads, range(heads.start * width, heads.stop * width)
-        members = config.num_attention_heads // groups
-        self.kernels, self.layer, self.heads = build.kernels, layer, len(heads)
-        self.entry_shape, self.scale = (
-            (groups, 2, width),
-            config.attention_multiplier or width**-0.5,
-        )
-        self.own_groups = slice(heads.start // members, (heads.stop - 1) // members + 1)
+        heads = build.shard.coords.tensor_share(config.num_attention_heads)
+        self.kernels = build.kernels
+        self.layer = layer
+        self.heads = len(heads)
+        self.kv_heads = config.num_key_value_heads
+        self.head_dim = config.head_dim
+        self.scale = config.attention_multiplier or self.head_dim**-0.5
+        # This rank's query heads read only these KV heads.
+        group_size = config.num_attention_heads // self.kv_heads
+        self.local_kv_heads = slice(heads.start // group_size, heads[-1] // group_size + 1)
 
-        turned = (self.heads + groups) * width
-        order = interleaving(turned, self.heads + groups, width)
-        order = torch.cat([order, turned + torch.arange(groups * width)])
-        q, k, v = (
-            read.matrix(f"{prefix}.{n}_proj.weight", own if n == "q" else None) for n in "qkv"
-        )
-        self.qkv, self.bias = build.pack([join_rows(join_rows(q, k), v)[order]]), None
-        if config.has_biases:
-            q_bias, *others = (read.vector(f"{prefix}.{name}_proj.bias") for name in "qkv")
-            self.bias = build.keep(torch.cat([q_bias[own.start : own.stop], *others])[order])
-        self.out = build.pack([read.matrix(f"{prefix}.o_proj.weight", columns=own)])
+        prefix = f"model.layers.{layer}.self_attn"
+        q_rows = rows_of(heads, self.head_dim)
+        order = self._qkv_row_order()
+        q = build.read.matrix(f"{prefix}.q_proj.weight", rows=q_rows)
+        k = build.read.matrix(f"{prefix}.k_proj.weight")
+        v = build.read.matrix(f"{prefix}.v_proj.weight")
+        self.qkv_proj = build.pack([join_rows(join_rows(q, k), v)[order]])
+        self.qkv_bias = None
+        if config.has_qkv_bias:
+            biases = [
+                build.read.vector(f"{prefix}.q_proj.bias")[q_rows.start : q_rows.stop],
+                build.read.vector(f"{prefix}.k_proj.bias"),
+                build.read.vector(f"{prefix}.v_proj.bias"),
+            ]
+            self.qkv_bias = build.keep(torch.cat(biases)[order])
+        self.o_proj = build.pack([build.read.matrix(f"{prefix}.o_proj.weight", columns=q_rows)])
 
-    def store(self, x: Tensor, where: LlamaMetadata, cache: KvCache, batch: Batch) -> Tensor:
-        (cos_sin, blocks, offsets), (groups, _, width) = where, self.entry_shape
-        projected = self.kernels.linear(x, self.qkv)
-        if self.bias is not None:
-            projected.add_(self.bias)
-        heads: Tensor = projected.unflatten(1, (-1, width))
-        rotate_ends(heads[:, :-groups], cos_sin)
-        entries = cache.entries("heads", self.layer).unflatten(2, self.entry_shape)
-        pairs = heads[:, self.heads :].unflatten(1, (2, groups)).transpose(1, 2)
-        entries[blocks, offsets] = pairs.to(entries.dtype)
-        return heads[:, : self.heads]
+    def _qkv_row_order(self) -> Tensor:
+        """The query and key rows are interleaved for RoPE. The value rows stay as they are."""
+        rotated_heads = self.heads + self.kv_heads
+        rotated_rows = rotated_heads * self.head_dim
+        qk_order = interleaving_order(rotated_rows, rotated_heads, self.head_dim)
+        v_order = rotated_rows + torch.arange(self.kv_heads * self.head_dim)
+        return torch.cat([qk_order, v_order])
+
+    def write_cache(
+        self, x: Tensor, metadata: LlamaMetadata, cache: KvCache, batch: Batch
+    ) -> Tensor:
+        kv_heads = self.kv_heads
+        projected = self.kernels.linear(x, self.qkv_proj)
+        if self.qkv_bias is not None:
+            projected.add_(self.qkv_bias)
+        qkv: Tensor = projected.unflatten(1, (-1, self.head_dim))  # [T, H + 2 KV heads, head_dim]
+        rotate_ends(qkv[:, :-kv_heads], metadata.cos_sin)
+        # In the cache, each KV head's key is followed by its value.
+        entries = cache.entries(KV_ENTRY, self.layer).unflatten(2, (kv_heads, 2, self.head_dim))
+        kv = qkv[:, self.heads :].unflatten(1, (2, kv_heads)).transpose(1, 2)
+        entries[metadata.blocks, metadata.offsets] = kv.to(entries.dtype)
+        return qkv[:, : self.heads]
 
     def attend(self, q: Tensor, cache: KvCache, batch: Batch) -> Tensor:
+        # An idle replica has no queries, and so an output of the same empty shape.
+        out = q
         if batch.absorbed:
-            entries = cache.entries("heads", self.layer).unflatten(2, (self.entry_shape[0], -1))
-            own = entries[:, :, self.own_groups]
-            q = self.kernels.grouped_attention(q, own, batch.absorbed, self.scale)
-        return self.kernels.linear(q.flatten(1), self.out)
+            entries = cache.entries(KV_ENTRY, self.layer).unflatten(2, (self.kv_heads, -1))
+            local_entries = entries[:, :, self.local_kv_heads]
+            out = self.kernels.grouped_attention(q, local_entries, batch.absorbed, self.scale)
+        return self.kernels.linear(out.flatten(1), self.o_proj)
 
 
 class LlamaModel(Decoder):
-    attention = GroupedQueryAttention
+    attention_class = GroupedQueryAttention
 
-    def locate(self, batch: Batch, cache: KvCache) -> LlamaMetadata:
-        size = cache.spec.block_size
-        return self.rope.cos_sin(batch.positions), batch.slots // size, batch.slots % size
+    def attention_metadata(self, batch: Batch, cache: KvCache) -> LlamaMetadata:
+        block_size = cache.spec.block_size
+        return LlamaMetadata(
+            cos_sin=self.rope.cos_sin(batch.positions),
+            blocks=batch.slots // block_size,
+            offsets=batch.slots % block_size,
+        )
