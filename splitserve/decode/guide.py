@@ -1,6 +1,7 @@
-"""Limits a sequence's next token: to a grammar in its answer, and to a budget in its reasoning.
+"""Guided decoding: limits an answer to a grammar, and the reasoning before it to a budget.
 
-Its state follows from the tokens alone, so it survives preemption and is rebuilt after a failover.
+Before each step, the engine asks a sequence's guide which tokens may come next. The guide's state
+follows from the tokens alone, so it survives preemption and is rebuilt after a failover.
 """
 
 import threading
@@ -11,46 +12,52 @@ from llguidance import LLMatcher, LLTokenizer
 
 from splitserve.errors import InvalidRequestError
 from splitserve.text.files import TextFiles
-from splitserve.text.parser import THINK_BEGIN, THINK_END, AnswerParser, Part, Thinking
+from splitserve.text.grammar import summarise_error
+from splitserve.text.parser import THINK_BEGIN, THINK_END, AnswerParser, AnswerPart, Thinking
 from splitserve.text.tokenizer import Tokenizer
 from splitserve.v1.decode_pb2 import Guidance
 
 
 class Vocabulary:
-    """Built at first use, as it takes a second or so for a large one."""
+    """The tokenizers that guides need. They are built at first use, which can take a second."""
 
     def __init__(self, files: TextFiles, size: int) -> None:
+        """`size` is the model's number of logits, which may differ from the tokenizer's size."""
         self.size = size
         self._files = files
-        self._building = threading.Lock()
-        self._built: tuple[Tokenizer, LLTokenizer] | None = None
+        self._lock = threading.Lock()
+        self._tokenizers: tuple[Tokenizer, LLTokenizer] | None = None
 
     def tokenizers(self) -> tuple[Tokenizer, LLTokenizer]:
-        with self._building:
-            if self._built is None:
-                ours = Tokenizer(self._files)
-                ends = sorted(token for token in ours.eos_tokens if token < self.size)
-                try:
-                    theirs = LLTokenizer(
-                        self._files.tokenizer_json, max(self.size, ours.size), ends
-                    )
-                except ValueError as error:
-                    raise InvalidRequestError(f"This tokenizer takes no grammar: {error}") from None
-                self._built = ours, theirs
-            return self._built
+        """splitserve's tokenizer, and llguidance's form of it."""
+        with self._lock:
+            if self._tokenizers is None:
+                self._tokenizers = self._build()
+            return self._tokenizers
+
+    def _build(self) -> tuple[Tokenizer, LLTokenizer]:
+        tokenizer = Tokenizer(self._files)
+        size = max(self.size, tokenizer.size)
+        eos_tokens = sorted(token for token in tokenizer.eos_tokens if token < self.size)
+        try:
+            return tokenizer, LLTokenizer(self._files.tokenizer_json, size, eos_tokens)
+        except ValueError as error:
+            raise InvalidRequestError(f"This tokenizer takes no grammar: {error}") from None
 
 
 class AnswerGuide:
     def __init__(self, vocabulary: Vocabulary, guidance: Guidance) -> None:
+        # This says why the grammar could not be followed, once that has happened.
         self.failure: str | None = None
-        self._size = vocabulary.size
+        self._vocab_size = vocabulary.size
         self._tokenizer, self._grammar_tokenizer = vocabulary.tokenizers()
         thinking: Thinking = guidance.thinking or "closed"  # type: ignore[assignment]
-        self._parser = AnswerParser(thinking, None)
+        self._parser = AnswerParser(thinking, tools=None)
         self._budget = guidance.thinking_budget if guidance.HasField("thinking_budget") else None
-        self._closing = self._tokenizer.encode(THINK_END, add_special_tokens=False)
-        self._opening = self._tokenizer.id_of(THINK_BEGIN)
-        self._seen = self._thought = 0
+        self._think_begin_token = self._tokenizer.id_of(THINK_BEGIN)
+        self._think_end_tokens = self._tokenizer.encode(THINK_END, add_special_tokens=False)
+        self._consumed_tokens = 0
+        self._reasoning_tokens = 0
         self._matcher = None
         if guidance.grammar:
             self._matcher = LLMatcher(self._grammar_tokenizer, guidance.grammar, log_level=0)
@@ -58,45 +65,58 @@ class AnswerGuide:
                 raise InvalidRequestError(f"The grammar cannot be used: {self._matcher_error()}")
 
     def allowed(self, made: Sequence[int]) -> bytes | None:
-        for token in made[self._seen :]:
-            self._take(token)
-            self._seen += 1
-        if self._parser.part is Part.REASONING:
-            return self._while_reasoning()
+        """A bitmask of the tokens that may follow those made so far, or None if any may."""
+        for token in made[self._consumed_tokens :]:
+            self._consume(token)
+            self._consumed_tokens += 1
+        if self._parser.part is AnswerPart.REASONING:
+            return self._allowed_in_reasoning()
         if self._matcher is None:
             return None
         mask = bytearray(self._matcher.compute_bitmask())
         if self._matcher.is_error():
             self.failure = f"The grammar could not be followed: {self._matcher_error()}"
             return self._mask([])
-        if not made and self._parser.part is Part.UNDECIDED and self._opening is not None:
-            mask[self._opening // 8] |= 1 << self._opening % 8
+        # The grammar describes only the answer, but the first token may open the reasoning.
+        may_begin_reasoning = not made and self._parser.part is AnswerPart.UNDECIDED
+        if may_begin_reasoning and self._think_begin_token is not None:
+            byte, bit = divmod(self._think_begin_token, 8)
+            mask[byte] |= 1 << bit
         return bytes(mask)
 
-    def _while_reasoning(self) -> bytes | None:
-        if self._budget is not None and self._thought >= self._budget:
-            return self._mask([self._closing[(self._thought - self._budget) % len(self._closing)]])
-        # An answer that must fit a grammar may not end before it has begun.
-        return self._mask(self._tokenizer.eos_tokens, invert=True) if self._matcher else None
+    def _allowed_in_reasoning(self) -> bytes | None:
+        if self._budget is not None and self._reasoning_tokens >= self._budget:
+            # Past the budget, the closing tag is forced one token at a time.
+            forced = (self._reasoning_tokens - self._budget) % len(self._think_end_tokens)
+            return self._mask([self._think_end_tokens[forced]])
+        if self._matcher:
+            # An answer that must fit a grammar may not end before it has begun.
+            return self._mask(self._tokenizer.eos_tokens, invert=True)
+        return None
 
-    def _take(self, token: int) -> None:
-        was = self._parser.part
+    def _consume(self, token: int) -> None:
+        was_reasoning = self._parser.part is AnswerPart.REASONING
         # The tags are ASCII, so half a character can stand as Latin-1 meanwhile.
         pieces = list(self._parser.push(self._tokenizer.token_bytes(token).decode("latin-1")))
-        self._thought += was is Part.REASONING
-        if self._matcher is None or self._parser.part is Part.REASONING:
+        if was_reasoning:
+            self._reasoning_tokens += 1
+        if self._matcher is None or self._parser.part is AnswerPart.REASONING:
             return
-        if was is not Part.REASONING:
+        if not was_reasoning:
             self._matcher.consume_token(token)
-        elif begun := "".join(text for part, text in pieces if part is Part.TEXT).strip():
-            tokens = self._grammar_tokenizer.tokenize_bytes(begun.encode("latin-1"))
-            self._matcher.consume_tokens(tokens)  # one token ended the tag and began the answer
+            return
+        # The token that ended the closing tag may also have begun the answer.
+        answer_start = "".join(text for part, text in pieces if part is AnswerPart.TEXT).strip()
+        if answer_start:
+            tokens = self._grammar_tokenizer.tokenize_bytes(answer_start.encode("latin-1"))
+            self._matcher.consume_tokens(tokens)
 
     def _mask(self, tokens: Iterable[int], invert: bool = False) -> bytes:
-        bits = np.full(self._size, invert)
-        bits[[token for token in tokens if token < self._size]] = not invert
+        """A bitmask that allows only these tokens or, with `invert`, all the others."""
+        bits = np.full(self._vocab_size, invert)
+        bits[[token for token in tokens if token < self._vocab_size]] = not invert
         return np.packbits(bits, bitorder="little").tobytes()
 
     def _matcher_error(self) -> str:
         assert self._matcher
-        return self._matcher.get_error().partition("\n")[0][:300]
+        return summarise_error(self._matcher.get_error())

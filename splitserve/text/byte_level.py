@@ -1,7 +1,9 @@
 """Byte-level vocabularies spell printable bytes as themselves and the rest from U+0100 up."""
 
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
+_UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
+_FIRST_STAND_IN = 0x100
 
-CHARACTER_OF = {b: chr(b) for b in _PRINTABLE} | {b: chr(0x100 + i) for i, b in enumerate(_OTHERS)}
+CHARACTER_OF = {byte: chr(byte) for byte in _PRINTABLE}
+CHARACTER_OF |= {byte: chr(_FIRST_STAND_IN + index) for index, byte in enumerate(_UNPRINTABLE)}
 BYTE_OF = {character: byte for byte, character in CHARACTER_OF.items()}

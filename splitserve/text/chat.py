@@ -1,6 +1,9 @@
-"""Turns a conversation into a prompt, by what a model's template shows of its ways."""
+"""Turns a conversation into a prompt.
 
-import contextlib
+Nothing in a checkpoint declares how its model reasons or calls tools. `ChatFormat` finds out by
+rendering sample conversations with the chat template, and then gives it messages in its own style.
+"""
+
 import json
 import secrets
 from collections.abc import Mapping
@@ -13,8 +16,9 @@ from splitserve.text.parser import THINK_BEGIN, THINK_END, Thinking
 from splitserve.text.template import ChatTemplate
 from splitserve.text.tools import FORMATS, DsmlFormat, NumberedFormat, Tool, ToolFormat
 
-_QUESTION = {"role": "user", "content": "?"}
-_SAMPLE_NAME, _SAMPLE_ARGUMENTS = "sample_tool", '{"key": 1}'
+_SAMPLE_QUESTION: Message = {"role": "user", "content": "?"}
+_SAMPLE_NAME = "sample_tool"
+_SAMPLE_ARGUMENTS = '{"key": 1}'
 
 
 class Prompt(NamedTuple):
@@ -22,16 +26,33 @@ class Prompt(NamedTuple):
     thinking: Thinking
 
 
+class _ToolStyle(NamedTuple):
+    """How a template writes the tool calls in a conversation's history."""
+
+    form: ToolFormat | None
+    # Some templates encode a call's arguments as JSON, and others paste in JSON text.
+    wants_parsed_arguments: bool
+    # Some templates write calls only for a turn whose content is null.
+    wants_null_content: bool
+
+
+# A template in no known format gets its messages as transformers' own templates expect them.
+_UNKNOWN_STYLE = _ToolStyle(form=None, wants_parsed_arguments=True, wants_null_content=False)
+
+
 class ChatFormat:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
         self._can_think = THINK_END in template.source
-        self.tools, self._parses_arguments, self._no_content = self._detect_tools()
-        self._lists_tools = _SAMPLE_NAME in self._try(
-            [_QUESTION], tools=_as_openai([Tool(_SAMPLE_NAME, "", {})])
-        )
-        self.markers = [THINK_BEGIN, THINK_END] * self._can_think
-        self.markers += self.tools.markers if self.tools else ()
+        self._style = self._detect_tool_style()
+        self._lists_tools = self._detect_tool_listing()
+        self.tools = self._style.form
+        # The parser looks for these, so they must be decoded even if they are special tokens.
+        self.markers: list[str] = []
+        if self._can_think:
+            self.markers += [THINK_BEGIN, THINK_END]
+        if self.tools:
+            self.markers += self.tools.markers
 
     def render(
         self,
@@ -41,86 +62,117 @@ class ChatFormat:
         continues: bool = False,
     ) -> Prompt:
         """With `continues`, the prompt ends inside the last message."""
-        messages = _with_calls_tied(messages, self.tools)
-        if self._parses_arguments:
-            messages = [_with_parsed_arguments(message) for message in messages]
-        if self._no_content is None:
-            messages = [m | {"content": None} if "tool_calls" in m else m for m in messages]
+        messages = _in_style(messages, self._style)
         if tools:
             variables = {**variables, "tools": _as_openai(tools)}
-        if tools and self.tools and not self._lists_tools:
-            messages = _with_system_text(messages, self.tools.instructions(tools))
-        if not continues:
-            text = self._template.render(messages, variables)
-            return Prompt(text, self._thinking(text.rstrip()[-len(THINK_END) :], is_new=True))
-        return self._continued(messages, variables)
+            if self.tools and not self._lists_tools:
+                messages = _with_system_text(messages, self.tools.instructions(tools))
+        if continues:
+            return self._render_continued(messages, variables)
+        text = self._template.render(messages, variables)
+        return Prompt(text, self._thinking_after(_ending(text), is_new_turn=True))
 
-    def _continued(self, messages: list[Message], variables: Mapping[str, Any]) -> Prompt:
+    def _render_continued(self, messages: list[Message], variables: Mapping[str, Any]) -> Prompt:
         """Templates drop a turn's reasoning, so the last message is written here instead."""
-        mark, last = secrets.token_hex(16), messages[-1]
-        marked = {"role": last["role"], "content": mark, "prefix": True}
-        whole = self._template.render(
-            [*messages[:-1], marked], {**variables, "add_generation_prompt": False}
+        last = messages[-1]
+        placeholder = secrets.token_hex(16)
+        stand_in = {"role": last["role"], "content": placeholder, "prefix": True}
+        rendered = self._template.render(
+            [*messages[:-1], stand_in], {**variables, "add_generation_prompt": False}
         )
-        before, found, _ = whole.partition(mark)
+        before, found, _ = rendered.partition(placeholder)
         if not found:
             raise InvalidRequestError("The chat template leaves out the message to continue.")
-        own, opening = last["content"] or "", before.rstrip()[-len(THINK_END) :]
-        if self._can_think and (thought := last.get("reasoning_content")):
-            own = THINK_BEGIN + thought + (THINK_END + own if own else "")
-        if opening.endswith(THINK_BEGIN):
-            own = own.removeprefix(THINK_BEGIN)
-        elif opening == THINK_END:
-            own = own.rpartition(THINK_END)[2]
-        return Prompt(before + own, self._thinking(opening + own, is_new=not own))
 
-    def _thinking(self, ending: str, is_new: bool) -> Thinking:
-        """Only the prompt's ending counts, as a user may well write of these tags."""
+        content = last["content"] or ""
+        reasoning = last.get("reasoning_content")
+        if self._can_think and reasoning:
+            # Until the answer has begun, the reasoning stays open.
+            content = THINK_BEGIN + reasoning + (THINK_END + content if content else "")
+        # The template may already have opened the reasoning, or have closed it.
+        ending = _ending(before)
+        if ending.endswith(THINK_BEGIN):
+            content = content.removeprefix(THINK_BEGIN)
+        elif ending == THINK_END:
+            _, _, content = content.rpartition(THINK_END)
+        thinking = self._thinking_after(ending + content, is_new_turn=not content)
+        return Prompt(before + content, thinking)
+
+    def _thinking_after(self, ending: str, is_new_turn: bool) -> Thinking:
+        """Only the prompt's ending counts, as a user may well write about these tags."""
         if ending.rfind(THINK_BEGIN) > ending.rfind(THINK_END):
             return "open"
-        return "possible" if self._can_think and is_new and THINK_END not in ending else "closed"
+        if self._can_think and is_new_turn and THINK_END not in ending:
+            return "possible"
+        return "closed"
 
-    def _detect_tools(self) -> tuple[ToolFormat | None, bool, str | None]:
-        """Some templates paste a call's arguments in, and some encode them first. Some write calls
-        only for a turn whose content is null."""
+    def _detect_tool_style(self) -> _ToolStyle:
+        """Tries each style until the template writes a sample call as that style's format does."""
         function = {"name": _SAMPLE_NAME, "arguments": _SAMPLE_ARGUMENTS}
         call = {"id": "call_0", "type": "function", "function": function}
-        for content, parses in product(["", None], [False, True]):
-            message = {"role": "assistant", "content": content, "tool_calls": [call]}
-            history = [_QUESTION, _with_parsed_arguments(message) if parses else message]
-            for known in FORMATS:
-                rendered = self._try(_with_calls_tied(history, known))
-                written = known.calls_begin, known.call(_SAMPLE_NAME, _SAMPLE_ARGUMENTS)
-                if all(part in rendered for part in written):
-                    return known, parses, content
-        return None, True, ""  # as transformers' own templates expect
+        turn: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
+        history = [_SAMPLE_QUESTION, turn]
+        for null_content, parsed_arguments, form in product([False, True], [False, True], FORMATS):
+            style = _ToolStyle(form, parsed_arguments, null_content)
+            rendered = self._render_sample(_in_style(history, style))
+            written_call = form.call(_SAMPLE_NAME, _SAMPLE_ARGUMENTS)
+            if form.calls_begin in rendered and written_call in rendered:
+                return style
+        return _UNKNOWN_STYLE
 
-    def _try(self, messages: list[Message], **variables: Any) -> str:
-        with contextlib.suppress(InvalidRequestError):
+    def _detect_tool_listing(self) -> bool:
+        """Whether the template itself tells the model which tools it has."""
+        tools = _as_openai([Tool(_SAMPLE_NAME, description="", parameters={})])
+        return _SAMPLE_NAME in self._render_sample([_SAMPLE_QUESTION], tools=tools)
+
+    def _render_sample(self, messages: list[Message], **variables: Any) -> str:
+        try:
             return self._template.render(messages, variables)
-        return ""
+        except InvalidRequestError:
+            return ""
+
+
+def _ending(prompt: str) -> str:
+    """Just enough of a prompt's end to hold either reasoning tag."""
+    return prompt.rstrip()[-len(THINK_END) :]
 
 
 def _as_openai(tools: list[Tool]) -> list[dict[str, Any]]:
     return [{"type": "function", "function": tool._asdict()} for tool in tools]
 
 
-def _with_calls_tied(messages: list[Message], form: ToolFormat | None) -> list[Message]:
-    if isinstance(form, NumberedFormat):  # the model copies the form of the ids that it sees
-        return with_call_ids(messages, form.call_id)
-    return with_results_in_order(messages) if isinstance(form, DsmlFormat) else messages
+def _in_style(messages: list[Message], style: _ToolStyle) -> list[Message]:
+    if isinstance(style.form, NumberedFormat):
+        # The model copies the form of the ids that it sees.
+        messages = with_call_ids(messages, style.form.call_id)
+    elif isinstance(style.form, DsmlFormat):
+        messages = with_results_in_order(messages)
+    if style.wants_parsed_arguments:
+        messages = [_with_parsed_arguments(message) for message in messages]
+    if style.wants_null_content:
+        messages = [
+            message | {"content": None} if "tool_calls" in message else message
+            for message in messages
+        ]
+    return messages
 
 
 def _with_parsed_arguments(message: Message) -> Message:
-    def parsed(call: dict[str, Any]) -> dict[str, Any]:
-        with contextlib.suppress(ValueError, RecursionError):  # a model may have written anything
-            arguments = json.loads(call["function"]["arguments"] or "{}")
-            json.dumps(arguments, ensure_ascii=False).encode()  # refuses half a character
-            return call | {"function": call["function"] | {"arguments": arguments}}
-        return call
-
     calls = message.get("tool_calls")
-    return message | {"tool_calls": list(map(parsed, calls))} if calls else message
+    if not calls:
+        return message
+    return message | {"tool_calls": [_parsed_call(call) for call in calls]}
+
+
+def _parsed_call(call: dict[str, Any]) -> dict[str, Any]:
+    """A model may have written anything, so arguments that are not JSON stay as text."""
+    try:
+        arguments = json.loads(call["function"]["arguments"] or "{}")
+        # Encoding fails on half a surrogate pair, which could not go into a prompt.
+        json.dumps(arguments, ensure_ascii=False).encode()
+    except (ValueError, RecursionError):
+        return call
+    return call | {"function": call["function"] | {"arguments": arguments}}
 
 
 def _with_system_text(messages: list[Message], text: str) -> list[Message]:

@@ -4,7 +4,9 @@ from collections.abc import Collection
 
 from splitserve.text.tokenizer import Tokenizer
 
+# Text that ends in the middle of a character decodes to this.
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+# The first new token is decoded behind this many of the prompt's tokens.
 _PROMPT_CONTEXT = 4
 
 
@@ -22,6 +24,7 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_tokens if skip_special_tokens else frozenset()
         self._markers = markers
+        # The context's text has been given out already, and the held tokens' text has not.
         self._context = prompt[-_PROMPT_CONTEXT:]
         if self._decode(self._context).endswith(_UNFINISHED):
             self._context = []
@@ -29,11 +32,13 @@ class Detokenizer:
         self._held: list[int] = []
 
     def push(self, token: int) -> str:
+        """Returns the new text, which is empty while a character is unfinished."""
         self._held.append(token)
         text = self.rest()
         if not text or text.endswith(_UNFINISHED):
             return ""
-        self._context, self._held = self._held, []
+        self._context = self._held
+        self._held = []
         self._context_length = len(self._decode(self._context))
         return text
 

@@ -9,7 +9,9 @@ from splitserve.text.stops import start_of_partial
 
 MARK = "｜DSML｜"
 VALUE_END = f"</{MARK}parameter>"
-_VALUE_BEGIN = re.compile(f'<{MARK}parameter name="([^"]*)"(?: string="(true|false)")?>')
+_VALUE_BEGIN = re.compile(
+    f'<{MARK}parameter name="(?P<name>[^"]*)"(?: string="(?P<is_string>true|false)")?>'
+)
 
 
 def value_begin(name: str, is_string: bool) -> str:
@@ -17,17 +19,25 @@ def value_begin(name: str, is_string: bool) -> str:
 
 
 def write(arguments: dict[str, Any]) -> str:
-    return "\n".join(
-        value_begin(name, isinstance(value, str))
-        + (value if isinstance(value, str) else _to_json(value))
-        + VALUE_END
-        for name, value in arguments.items()
-    )
+    """A string is written bare, and any other value as JSON."""
+    parameters = []
+    for name, value in arguments.items():
+        is_string = isinstance(value, str)
+        text = value if is_string else _to_json(value)
+        parameters.append(value_begin(name, is_string) + text + VALUE_END)
+    return "\n".join(parameters)
 
 
-class Output(NamedTuple):
+class ArgumentsDelta(NamedTuple):
+    """The next piece of a call's arguments, as JSON text."""
+
     text: str
-    is_stray: bool = False  # it stood outside any parameter, so it is no part of the JSON
+    # Stray text stood outside any parameter, so it is no part of the JSON.
+    is_stray: bool = False
+
+
+# A reader is between parameters, in a string parameter, in a JSON one, or passing text unchanged.
+_State = Literal["between", "string", "json", "verbatim"]
 
 
 class ParameterReader:
@@ -39,55 +49,69 @@ class ParameterReader:
 
     def __init__(self) -> None:
         self._held = ""
-        self._within: Literal["gap", "string", "value", "object"] = "gap"
-        self._has_begun = False
+        self._state: _State = "between"
+        self._has_opened_object = False
 
-    def push(self, text: str) -> Iterator[Output]:
+    def push(self, text: str) -> Iterator[ArgumentsDelta]:
         self._held += text
-        if not self._has_begun and self._held.lstrip().startswith("{"):
-            self._held, self._within, self._has_begun = self._held.lstrip(), "object", True
-        while self._within != "object":
-            if self._within == "gap" and (tag := _VALUE_BEGIN.search(self._held)):
-                yield from self._release(tag.start(), skip=len(tag[0]))
-                self._within = "string" if tag[2] == "true" else "value"
-                quote = '"' * (self._within == "string")
-                yield Output(f"{', ' if self._has_begun else '{'}{_to_json(tag[1])}: {quote}")
-                self._has_begun = True
-            elif self._within != "gap" and (at := self._held.find(VALUE_END)) >= 0:
-                yield from self._release(at, skip=len(VALUE_END))
-                yield from self._end_value()
+        if not self._has_opened_object and self._held.lstrip().startswith("{"):
+            self._held = self._held.lstrip()
+            self._state = "verbatim"
+            self._has_opened_object = True
+        while self._state != "verbatim":
+            if self._state == "between":
+                tag = _VALUE_BEGIN.search(self._held)
+                if not tag:
+                    break
+                yield from self._begin_value(tag)
             else:
-                break
-        if self._within == "string":
+                end = self._held.find(VALUE_END)
+                if end < 0:
+                    break
+                yield from self._release(end, skip=len(VALUE_END))
+                yield from self._end_value()
+        if self._state == "string":
             yield from self._release(start_of_partial(self._held, VALUE_END))
-        elif self._within == "object":
+        elif self._state == "verbatim":
             yield from self._release(len(self._held.rstrip()))
 
-    def rest(self, is_whole: bool) -> Iterator[Output]:
-        """A call that was cut off stays open, so that no client takes it for a whole one."""
-        if self._within == "value" and not is_whole:
-            self._within = "object"
-        if self._within == "object":
+    def rest(self, is_whole: bool) -> Iterator[ArgumentsDelta]:
+        """Ends the call. One that was cut off stays open, so no client takes it for a whole one."""
+        if self._state == "json" and not is_whole:
+            self._state = "verbatim"
+        if self._state == "verbatim":
             self._held = self._held.rstrip()
         yield from self._release(len(self._held))
-        if is_whole and self._within != "object":
+        if is_whole and self._state != "verbatim":
             yield from self._end_value()
-            yield Output("}" if self._has_begun else "{}")
+            yield ArgumentsDelta("}" if self._has_opened_object else "{}")
 
-    def _end_value(self) -> Iterator[Output]:
-        if self._within == "string":
-            yield Output('"')
-        self._within = "gap"
+    def _begin_value(self, tag: re.Match[str]) -> Iterator[ArgumentsDelta]:
+        yield from self._release(tag.start(), skip=len(tag.group()))
+        is_string = tag["is_string"] == "true"
+        self._state = "string" if is_string else "json"
+        separator = ", " if self._has_opened_object else "{"
+        quote = '"' if is_string else ""
+        yield ArgumentsDelta(f"{separator}{_to_json(tag['name'])}: {quote}")
+        self._has_opened_object = True
 
-    def _release(self, length: int, skip: int = 0) -> Iterator[Output]:
-        text, self._held = self._held[:length], self._held[length + skip :]
-        if self._within == "value":
-            yield Output(text.strip() if _is_json(text) else _to_json(text))
-        elif self._within == "gap":
+    def _end_value(self) -> Iterator[ArgumentsDelta]:
+        if self._state == "string":
+            yield ArgumentsDelta('"')
+        self._state = "between"
+
+    def _release(self, length: int, skip: int = 0) -> Iterator[ArgumentsDelta]:
+        """Gives out the first `length` held characters, and drops the `skip` after them."""
+        text = self._held[:length]
+        self._held = self._held[length + skip :]
+        if self._state == "json":
+            yield ArgumentsDelta(text.strip() if _is_json(text) else _to_json(text))
+        elif self._state == "between":
             if text.strip():
-                yield Output(text, is_stray=True)
+                yield ArgumentsDelta(text, is_stray=True)
         elif text:
-            yield Output(_to_json(text)[1:-1] if self._within == "string" else text)
+            # A piece of a string is escaped as JSON, but has no quotes of its own.
+            yield ArgumentsDelta(_to_json(text)[1:-1] if self._state == "string" else text)
 
 
 def _to_json(value: Any) -> str:
@@ -96,7 +120,8 @@ def _to_json(value: Any) -> str:
 
 def _is_json(text: str) -> bool:
     try:
-        json.loads(text, parse_constant=int)  # which refuses NaN and Infinity
+        # Python accepts NaN and Infinity, which are not JSON. `int` raises ValueError for them.
+        json.loads(text, parse_constant=int)
     except (ValueError, RecursionError):
         return False
     return True

@@ -11,8 +11,8 @@ from splitserve.errors import UserError
 def read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16" if is_wide else "utf-8-sig")
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return data.decode("utf-16" if is_utf16 else "utf-8-sig")
     except FileNotFoundError:
         raise UserError(f"{path} is missing.") from None
     except OSError as error:

@@ -1,23 +1,29 @@
-"""Splits a chat answer into reasoning, text and tool calls as it arrives.
+"""The reasoning and tool-call parser, which splits a chat answer into its parts as it arrives.
 
-The pieces add up to the same whatever the chunks, so one parser serves streamed and plain replies.
+    [UNDECIDED ->] [REASONING ->] TEXT <-> BETWEEN_CALLS -> NAME -> ARGUMENTS -> BETWEEN_CALLS
+
+A marker in the text leads from one part to the next. Text that may be the start of a marker is held
+back. The pieces add up to the same whatever the chunks, so one parser serves streamed and plain
+replies.
 """
 
 from collections.abc import Iterator
 from enum import Enum, auto
 from typing import Literal
 
-from splitserve.text.dsml import Output, ParameterReader
+from splitserve.text.dsml import ArgumentsDelta, ParameterReader
 from splitserve.text.stops import start_of_partial
 from splitserve.text.tools import DsmlFormat, ToolFormat
 
-THINK_BEGIN, THINK_END = "<think>", "</think>"
+THINK_BEGIN = "<think>"
+THINK_END = "</think>"
 
-# Whether the prompt leaves the model reasoning, or free to begin, or past it.
+# This says whether the prompt leaves the model reasoning, or free to begin, or past it.
 Thinking = Literal["open", "possible", "closed"]
 
 
-class Part(Enum):
+class AnswerPart(Enum):
+    # The answer may yet turn out to open with reasoning.
     UNDECIDED = auto()
     REASONING = auto()
     TEXT = auto()
@@ -26,10 +32,16 @@ class Part(Enum):
     ARGUMENTS = auto()
 
 
-# NAME starts a call, and comes whole. BETWEEN_CALLS, with no text, ends one.
-Piece = tuple[Part, str]
+Part = AnswerPart
 
-_FIRST_PARTS = {"open": Part.REASONING, "possible": Part.UNDECIDED, "closed": Part.TEXT}
+# A NAME piece starts a call, and comes whole. A BETWEEN_CALLS piece, which has no text, ends one.
+Piece = tuple[AnswerPart, str]
+
+_FIRST_PARTS = {
+    "open": AnswerPart.REASONING,
+    "possible": AnswerPart.UNDECIDED,
+    "closed": AnswerPart.TEXT,
+}
 
 
 class AnswerParser:
@@ -37,73 +49,95 @@ class AnswerParser:
         self.part = _FIRST_PARTS[thinking]
         self._held = ""
         self._tools = tools
-        self._parameters: ParameterReader | None = None  # while in a call that is not JSON
-        self._exits = {Part.REASONING: {THINK_END: Part.TEXT}, Part.TEXT: {}}
-        if tools:
-            openings = tools.calls_begin, tools.lead + tools.calls_begin
-            self._exits |= {
-                Part.TEXT: dict.fromkeys(openings, Part.BETWEEN_CALLS),
-                Part.BETWEEN_CALLS: {tools.before_name: Part.NAME, tools.calls_end: Part.TEXT},
-                Part.NAME: {tools.after_name: Part.ARGUMENTS},
-                Part.ARGUMENTS: dict.fromkeys(tools.endings, Part.BETWEEN_CALLS),
-            }
+        self._transitions = _transitions(tools)
+        # This is set while the parser is in the arguments of a DSML call.
+        self._dsml_reader: ParameterReader | None = None
 
     def push(self, text: str) -> Iterator[Piece]:
-        if text and self.part is Part.TEXT and not (self._tools or self._held):  # the usual case
-            yield Part.TEXT, text
+        # Most tokens are plain text with no marker to look for, so that case is kept short.
+        if text and self.part is AnswerPart.TEXT and not (self._tools or self._held):
+            yield AnswerPart.TEXT, text
             return
         self._held += text
-        if self.part is Part.UNDECIDED and not self._decide():
+        if self.part is AnswerPart.UNDECIDED and not self._decide_on_reasoning():
             return
-        while found := self._first_exit():
-            at, marker = found
-            yield from self._release(at)
-            if self.part is Part.ARGUMENTS:
-                yield from self._end_parameters(is_whole=True)
-                yield Part.BETWEEN_CALLS, ""
-            elif self.part is Part.NAME and isinstance(self._tools, DsmlFormat):
-                self._parameters = ParameterReader()
-            self._held, self.part = self._held[len(marker) :], self._exits[self.part][marker]
-        if self.part not in (Part.BETWEEN_CALLS, Part.NAME):
-            partials = (start_of_partial(self._held, marker) for marker in self._exits[self.part])
+        while found := self._first_marker():
+            index, marker = found
+            yield from self._release(index)
+            if self.part is AnswerPart.ARGUMENTS:
+                yield from self._end_dsml_arguments(is_whole=True)
+                yield AnswerPart.BETWEEN_CALLS, ""
+            elif self.part is AnswerPart.NAME and isinstance(self._tools, DsmlFormat):
+                self._dsml_reader = ParameterReader()
+            self._held = self._held[len(marker) :]
+            self.part = self._transitions[self.part][marker]
+        # A name, and any text between calls, are held until they are whole.
+        if self.part not in (AnswerPart.BETWEEN_CALLS, AnswerPart.NAME):
+            markers = self._transitions[self.part]
+            partials = (start_of_partial(self._held, marker) for marker in markers)
             yield from self._release(min(partials, default=len(self._held)))
 
     def rest(self) -> Iterator[Piece]:
-        """For when no more will come. A call that was cut off in its name becomes text."""
-        if self.part in (Part.UNDECIDED, Part.NAME):
-            self.part = Part.TEXT
+        """Gives out what is held, at the end. A call that was cut off in its name becomes text."""
+        if self.part in (AnswerPart.UNDECIDED, AnswerPart.NAME):
+            self.part = AnswerPart.TEXT
         yield from self._release(len(self._held))
-        yield from self._end_parameters(is_whole=False)
+        yield from self._end_dsml_arguments(is_whole=False)
 
-    def _end_parameters(self, is_whole: bool) -> Iterator[Piece]:
-        if self._parameters:
-            yield from map(_as_piece, self._parameters.rest(is_whole))
-            self._parameters = None
+    def _end_dsml_arguments(self, is_whole: bool) -> Iterator[Piece]:
+        if self._dsml_reader:
+            yield from map(_as_piece, self._dsml_reader.rest(is_whole))
+            self._dsml_reader = None
 
-    def _decide(self) -> bool:
+    def _decide_on_reasoning(self) -> bool:
+        """Returns whether enough has come to tell if the answer opens with reasoning."""
         opening = self._held.lstrip()
         if opening.startswith(THINK_BEGIN):
-            self._held, self.part = opening.removeprefix(THINK_BEGIN), Part.REASONING
+            self._held = opening.removeprefix(THINK_BEGIN)
+            self.part = AnswerPart.REASONING
         elif not THINK_BEGIN.startswith(opening):
-            self.part = Part.TEXT
-        return self.part is not Part.UNDECIDED
+            self.part = AnswerPart.TEXT
+        return self.part is not AnswerPart.UNDECIDED
 
-    def _first_exit(self) -> tuple[int, str] | None:
-        places = ((self._held.find(marker), marker) for marker in self._exits[self.part])
-        return min((place for place in places if place[0] >= 0), default=None)
+    def _first_marker(self) -> tuple[int, str] | None:
+        """The index and the text of the earliest held marker that ends the present part."""
+        first = None
+        for marker in self._transitions[self.part]:
+            index = self._held.find(marker)
+            if index >= 0 and (first is None or (index, marker) < first):
+                first = (index, marker)
+        return first
 
     def _release(self, length: int) -> Iterator[Piece]:
-        text, self._held = self._held[:length], self._held[length:]
-        if self._parameters:
-            yield from map(_as_piece, self._parameters.push(text))
-        elif self._tools and self.part is Part.NAME:
-            yield Part.NAME, self._tools.name_in(text)
-        elif self.part is Part.BETWEEN_CALLS:
+        """Gives out the first `length` held characters, as belonging to the present part."""
+        text = self._held[:length]
+        self._held = self._held[length:]
+        if self._dsml_reader:
+            yield from map(_as_piece, self._dsml_reader.push(text))
+        elif self._tools and self.part is AnswerPart.NAME:
+            yield AnswerPart.NAME, self._tools.name_in(text)
+        elif self.part is AnswerPart.BETWEEN_CALLS:
             if text.strip():
-                yield Part.TEXT, text
+                yield AnswerPart.TEXT, text
         elif text:
             yield self.part, text
 
 
-def _as_piece(output: Output) -> Piece:
-    return Part.TEXT if output.is_stray else Part.ARGUMENTS, output.text
+def _transitions(tools: ToolFormat | None) -> dict[AnswerPart, dict[str, AnswerPart]]:
+    """For each part, the markers that end it and the parts that they lead to."""
+    transitions = {AnswerPart.REASONING: {THINK_END: AnswerPart.TEXT}, AnswerPart.TEXT: {}}
+    if tools:
+        openings = (tools.calls_begin, tools.lead + tools.calls_begin)
+        transitions[AnswerPart.TEXT] = dict.fromkeys(openings, AnswerPart.BETWEEN_CALLS)
+        transitions[AnswerPart.BETWEEN_CALLS] = {
+            tools.before_name: AnswerPart.NAME,
+            tools.calls_end: AnswerPart.TEXT,
+        }
+        transitions[AnswerPart.NAME] = {tools.after_name: AnswerPart.ARGUMENTS}
+        transitions[AnswerPart.ARGUMENTS] = dict.fromkeys(tools.endings, AnswerPart.BETWEEN_CALLS)
+    return transitions
+
+
+def _as_piece(delta: ArgumentsDelta) -> Piece:
+    part = AnswerPart.TEXT if delta.is_stray else AnswerPart.ARGUMENTS
+    return part, delta.text

@@ -18,7 +18,7 @@ class ChatTemplate:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters["tojson"] = _to_json
-        environment.globals["raise_exception"] = _refuse
+        environment.globals["raise_exception"] = _raise_exception
         environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         try:
             self._template = environment.from_string(source) if source else None
@@ -38,7 +38,8 @@ class ChatTemplate:
         context = {**self._special_tokens, "add_generation_prompt": True, **variables}
         try:
             return self._template.render(context | {"messages": messages})
-        except Exception as error:  # a template is a program, and may fail in any way
+        except Exception as error:
+            # A template is a program, and may fail in any way.
             raise InvalidRequestError(f"The chat template refused the messages: {error}") from None
 
 
@@ -46,5 +47,5 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)

@@ -7,30 +7,38 @@ from typing import Any, NamedTuple
 
 from splitserve.text import dsml
 
-_CALLS_BEGIN, _CALLS_END = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
-_CALL_BEGIN, _CALL_END = "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"
-_SEPARATOR = "<｜tool▁sep｜>"
-
 
 class Tool(NamedTuple):
     name: str
     description: str
-    parameters: dict[str, Any]  # a JSON Schema
+    # The parameters are a JSON Schema.
+    parameters: dict[str, Any]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ToolFormat:
-    """calls_begin, then for each call: before_name NAME after_name JSON ending; then calls_end."""
+    """The text around a model's tool calls. With two calls, it is:
 
+        lead calls_begin padding
+        before_name NAME after_name ARGUMENTS ending between_calls
+        before_name NAME after_name ARGUMENTS ending
+        padding calls_end
+
+    To add a format, describe it below and list it in `FORMATS`.
+    """
+
+    # The lead is no part of the answer's text.
+    lead: str = ""
     calls_begin: str
+    padding: str = ""
     before_name: str
     after_name: str
-    endings: tuple[str, ...]  # the proper one, and others that models write
-    between_calls: str
+    # The first ending is the proper one. The others are variants that models also write.
+    endings: tuple[str, ...]
+    between_calls: str = ""
     calls_end: str
-    markers: tuple[str, ...]  # the parts that a vocabulary may have as single tokens
-    lead: str = ""  # before calls_begin, and no part of the answer's text
-    padding: str = ""  # after calls_begin, and before calls_end
+    # A vocabulary may have each of these parts as a single token.
+    markers: tuple[str, ...]
 
     def call(self, name: str, arguments: str) -> str:
         return f"{self.before_name}{name}{self.after_name}{arguments}{self.endings[0]}"
@@ -40,10 +48,11 @@ class ToolFormat:
         return f"{self.calls_begin}{self.padding}{inner}{self.padding}{self.calls_end}"
 
     def name_in(self, written: str) -> str:
+        """The tool's name, from what a model wrote in the place of NAME."""
         return written.strip()
 
     def instructions(self, tools: list[Tool]) -> str:
-        """For the system message, as DeepSeek's templates leave the tools out."""
+        """Describes the tools for the system message, as DeepSeek's templates leave them out."""
         described = (
             f"### {tool.name}\nDescription: {tool.description}\n\n"
             f"Parameters: {json.dumps(tool.parameters, ensure_ascii=False)}"
@@ -58,7 +67,7 @@ class ToolFormat:
 
 
 class NumberedFormat(ToolFormat):
-    """Kimi's, which has the call's id in place of NAME."""
+    """Kimi's format has the call's id, which ends in a number, in place of NAME."""
 
     def call_id(self, name: str, number: int | str) -> str:
         return f"functions.{name}:{number}"
@@ -71,7 +80,7 @@ class NumberedFormat(ToolFormat):
 
 
 class DsmlFormat(ToolFormat):
-    """DeepSeek-V3.2's and V4's, which have a tag for each parameter in place of JSON."""
+    """The formats of DeepSeek-V3.2 and V4 have a tag for each parameter in place of JSON."""
 
     def call(self, name: str, arguments: str) -> str:
         return super().call(name, f"\n{dsml.write(json.loads(arguments))}\n")
@@ -89,37 +98,58 @@ class DsmlFormat(ToolFormat):
         )
 
 
-def _dsml(block: str) -> DsmlFormat:
+def _dsml_format(block_name: str) -> DsmlFormat:
     return DsmlFormat(
-        f"<{dsml.MARK}{block}>",
-        f'<{dsml.MARK}invoke name="',
-        '">',
-        (f"</{dsml.MARK}invoke>",),
-        "\n",
-        f"</{dsml.MARK}{block}>",
-        (dsml.MARK,),
         lead="\n\n",
+        calls_begin=f"<{dsml.MARK}{block_name}>",
         padding="\n",
+        before_name=f'<{dsml.MARK}invoke name="',
+        after_name='">',
+        endings=(f"</{dsml.MARK}invoke>",),
+        between_calls="\n",
+        calls_end=f"</{dsml.MARK}{block_name}>",
+        markers=(dsml.MARK,),
     )
 
 
-def _kimi() -> NumberedFormat:
-    begin, end = "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"
-    call, arguments, done = (f"<|tool_call_{x}|>" for x in ("begin", "argument_begin", "end"))
-    markers = begin, end, call, arguments, done
-    return NumberedFormat(begin, call, arguments, (done,), "", end, markers)
+_CALLS_BEGIN = "<｜tool▁calls▁begin｜>"
+_CALLS_END = "<｜tool▁calls▁end｜>"
+_CALL_BEGIN = "<｜tool▁call▁begin｜>"
+_CALL_END = "<｜tool▁call▁end｜>"
+_SEPARATOR = "<｜tool▁sep｜>"
+_DEEPSEEK_MARKERS = (_CALLS_BEGIN, _CALLS_END, _CALL_BEGIN, _CALL_END, _SEPARATOR)
 
-
-_MARKERS = _CALLS_BEGIN, _CALLS_END, _CALL_BEGIN, _CALL_END, _SEPARATOR
 V3 = ToolFormat(
-    _CALLS_BEGIN,
-    f"{_CALL_BEGIN}function{_SEPARATOR}",
-    "\n```json\n",
-    (f"\n```{_CALL_END}", f"```{_CALL_END}"),
-    "\n",
-    _CALLS_END,
-    _MARKERS,
+    calls_begin=_CALLS_BEGIN,
+    before_name=f"{_CALL_BEGIN}function{_SEPARATOR}",
+    after_name="\n```json\n",
+    endings=(f"\n```{_CALL_END}", f"```{_CALL_END}"),
+    between_calls="\n",
+    calls_end=_CALLS_END,
+    markers=_DEEPSEEK_MARKERS,
 )
-V3_1 = ToolFormat(_CALLS_BEGIN, _CALL_BEGIN, _SEPARATOR, (_CALL_END,), "", _CALLS_END, _MARKERS)
-V3_2, V4, KIMI_K2 = _dsml("function_calls"), _dsml("tool_calls"), _kimi()
+V3_1 = ToolFormat(
+    calls_begin=_CALLS_BEGIN,
+    before_name=_CALL_BEGIN,
+    after_name=_SEPARATOR,
+    endings=(_CALL_END,),
+    calls_end=_CALLS_END,
+    markers=_DEEPSEEK_MARKERS,
+)
+V3_2 = _dsml_format("function_calls")
+V4 = _dsml_format("tool_calls")
+KIMI_K2 = NumberedFormat(
+    calls_begin="<|tool_calls_section_begin|>",
+    before_name="<|tool_call_begin|>",
+    after_name="<|tool_call_argument_begin|>",
+    endings=("<|tool_call_end|>",),
+    calls_end="<|tool_calls_section_end|>",
+    markers=(
+        "<|tool_calls_section_begin|>",
+        "<|tool_calls_section_end|>",
+        "<|tool_call_begin|>",
+        "<|tool_call_argument_begin|>",
+        "<|tool_call_end|>",
+    ),
+)
 FORMATS = (V3, V3_1, V3_2, V4, KIMI_K2)
