@@ -1,5 +1,7 @@
+"""Opening a checkpoint folder: what is refused, and what makes no difference."""
+
+import math
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,9 +13,8 @@ from splitserve.errors import UserError
 from splitserve.models.registry import read_config
 from splitserve.models.tensors import expected_tensors
 from splitserve.text.files import TextFiles
-from tests.support.checkpoints import edit_config, make_checkpoint
-
-CONFIGS = Path(__file__).parents[3] / "shared/data/configs"
+from tests.support.checkpoints import FP8_SETTINGS, edit_config, make_checkpoint
+from tests.support.shared_data import shared_file
 
 
 @pytest.fixture
@@ -21,38 +22,66 @@ def folder(checkpoints, tmp_path):
     return shutil.copytree(checkpoints["v3"], tmp_path / "model")
 
 
-def shard(folder):
+def second_shard(folder):
     return sorted(folder.glob("*.safetensors"))[1]
 
 
-def edit_shard(folder, change):
-    tensors = {name: tensor.clone() for name, tensor in load_file(shard(folder)).items()}
+def edit_one_tensor(folder, change):
+    """Calls `change` with a shard's tensors and the name of one of them, and saves the result."""
+    path = second_shard(folder)
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     change(tensors, min(tensors))
-    save_file(tensors, shard(folder))
+    save_file(tensors, path)
 
 
-DAMAGE = {
-    "config.json is missing": lambda f: (f / "config.json").unlink(),
-    "config.json is not valid JSON": lambda f: (f / "config.json").write_text("{"),
-    "should hold a JSON object": lambda f: (f / "config.json").write_text("[]"),
-    "model_type 'mamba', which is not supported": lambda f: edit_config(f, model_type="mamba"),
-    "quant_method 'awq'": lambda f: edit_config(f, quantization_config={"quant_method": "awq"}),
-    "kv_lora_rank: Field required": lambda f: edit_config(f, kv_lora_rank=None),
-    "hidden_size.*not 'big'": lambda f: edit_config(f, hidden_size="big"),
-    "attention_bias": lambda f: edit_config(f, attention_bias=True),
-    "not 'dynamic'": lambda f: edit_config(f, rope_parameters={"rope_type": "dynamic"}),
-    "longrope needs 6": lambda f: edit_config(f, rope_parameters={"rope_type": "longrope"}),
-    "n_group and topk_group do not fit": lambda f: edit_config(f, n_group=3),
-    "num_experts_per_tok must be 1 to 4": lambda f: edit_config(f, num_experts_per_tok=5),
-    r"\[400, 72\], but config.json calls for \[9, 72\]": lambda f: edit_config(f, vocab_size=9),
-    "lacks model.layers.4": lambda f: edit_config(f, num_hidden_layers=5),
-    "safetensors is missing": lambda f: shard(f).unlink(),
-    "cut short": lambda f: shard(f).write_bytes(shard(f).read_bytes()[:-1]),
-    "damaged": lambda f: shard(f).write_text("version https://git-lfs.github.com/spec/v1"),
-    "no weight_map": lambda f: (f / "model.safetensors.index.json").write_text("{}"),
-    "is incomplete: it lacks": lambda f: edit_shard(f, dict.pop),
-    "as I8": lambda f: edit_shard(f, lambda ts, name: ts.update({name: ts[name].to(torch.int8)})),
+def store_as_int8(tensors, name):
+    tensors[name] = tensors[name].to(torch.int8)
+
+
+def change_one_weight(tensors, name):
+    tensors[name].view(-1)[17].add_(1)
+
+
+def drop_last_byte(path):
+    path.write_bytes(path.read_bytes()[:-1])
+
+
+# Each key is a pattern that the error must match.
+BAD_CONFIGS = {
+    "model_type 'mamba', which is not supported": {"model_type": "mamba"},
+    "quant_method 'awq'": {"quantization_config": {"quant_method": "awq"}},
+    "fmt 'e5m2'": {"quantization_config": FP8_SETTINGS | {"fmt": "e5m2"}},
+    "weight_block_size None": {"quantization_config": {"quant_method": "fp8"}},
+    "expert_dtype 'int2'": {"quantization_config": FP8_SETTINGS, "expert_dtype": "int2"},
+    "kv_lora_rank: Field required": {"kv_lora_rank": None},
+    "hidden_size.*not 'big'": {"hidden_size": "big"},
+    "attention_bias": {"attention_bias": True},
+    "not 'dynamic'": {"rope_parameters": {"rope_type": "dynamic"}},
+    "longrope needs 6": {"rope_parameters": {"rope_type": "longrope"}},
+    "n_group and topk_group do not fit": {"n_group": 3},
+    "num_experts_per_tok must be 1 to 4": {"num_experts_per_tok": 5},
+    r"\[400, 72\], but config.json calls for \[9, 72\]": {"vocab_size": 9},
+    "lacks model.layers.4": {"num_hidden_layers": 5},
 }
+LFS_POINTER = "version https://git-lfs.github.com/spec/v1"
+DAMAGE = {
+    "config.json is missing": lambda folder: (folder / "config.json").unlink(),
+    "config.json is not valid JSON": lambda folder: (folder / "config.json").write_text("{"),
+    "should hold a JSON object": lambda folder: (folder / "config.json").write_text("[]"),
+    "safetensors is missing": lambda folder: second_shard(folder).unlink(),
+    "cut short": lambda folder: drop_last_byte(second_shard(folder)),
+    "damaged": lambda folder: second_shard(folder).write_text(LFS_POINTER),
+    "no weight_map": lambda folder: (folder / "model.safetensors.index.json").write_text("{}"),
+    "is incomplete: it lacks": lambda folder: edit_one_tensor(folder, dict.pop),
+    "as I8": lambda folder: edit_one_tensor(folder, store_as_int8),
+}
+
+
+@pytest.mark.parametrize("message", BAD_CONFIGS)
+def test_a_config_that_cannot_be_served_is_refused_with_the_cause(folder, message):
+    edit_config(folder, **BAD_CONFIGS[message])
+    with pytest.raises(UserError, match=message):
+        open_checkpoint(folder)
 
 
 @pytest.mark.parametrize("message", DAMAGE)
@@ -78,22 +107,25 @@ def test_a_path_that_is_no_folder_is_explained(folder):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_saved_on_windows_read_the_same(folder, encoding):
-    before = open_checkpoint(folder), TextFiles.read(folder)
+    checkpoint = open_checkpoint(folder)
+    text_files = TextFiles.read(folder)
     for path in folder.glob("*.json"):
         path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
-    assert (open_checkpoint(folder), TextFiles.read(folder)) == before
+    assert open_checkpoint(folder) == checkpoint
+    assert TextFiles.read(folder) == text_files
 
 
 def test_the_fingerprint_ignores_sharding_and_notices_one_weight(folder, tmp_path):
     original = open_checkpoint(folder).fingerprint()
-    assert open_checkpoint(make_checkpoint(tmp_path / "whole")).fingerprint() == original
-    edit_shard(folder, lambda tensors, name: tensors[name].view(-1)[17].add_(1))
+    unsharded = make_checkpoint(tmp_path / "unsharded")
+    assert open_checkpoint(unsharded).fingerprint() == original
+    edit_one_tensor(folder, change_one_weight)
     assert open_checkpoint(folder).fingerprint() != original
 
 
-@pytest.mark.skipif(not CONFIGS.exists(), reason="needs the published configs in ../shared/data")
-def test_the_published_v2_lite_config():
-    config = read_config(CONFIGS / "DeepSeek-V2-Lite.json")
-    parameters = sum(torch.Size(shape).numel() for shape in expected_tensors(config).values())
+def test_the_published_v2_lite_config_gives_its_published_sizes():
+    config = read_config(shared_file("configs/DeepSeek-V2-Lite.json"))
+    parameters = sum(math.prod(shape) for shape in expected_tensors(config).values())
     assert parameters == 15_706_484_224
+    # Each of its 27 layers caches 576 values of 2 bytes.
     assert config.cache_spec("bfloat16", 1).token_bytes == 27 * 576 * 2

@@ -1,4 +1,4 @@
-"""Loading by name, from a stand-in for the hub on loopback."""
+"""Loading by name, from a stand-in for the Hugging Face hub on loopback."""
 
 import hashlib
 import json
@@ -14,8 +14,9 @@ import pytest
 from splitserve.checkpoint.folder import open_checkpoint
 from tests.support.checkpoints import edit_config
 
+MODEL_NAME = "org/tiny"
 COMMIT = "a" * 40
-FIND = """
+FIND_SCRIPT = """
 import sys
 from splitserve.errors import UserError
 from splitserve.checkpoint.hub import find_checkpoint
@@ -26,33 +27,61 @@ except UserError as error:
 """
 
 
-class Hub(BaseHTTPRequestHandler):
+class FakeHub(ThreadingHTTPServer):
+    """It publishes one folder as MODEL_NAME."""
+
+    def __init__(self, folder, client_home):
+        super().__init__(("127.0.0.1", 0), HubHandler)
+        self.folder = folder
+        # A request for any of these names gets a 404.
+        self.withheld = set()
+        self.fetched = set()
+        self._client_environment = os.environ | {
+            "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
+            "HF_HOME": str(client_home),
+            "HF_HUB_CACHE": str(client_home / "cache"),
+        }
+
+    def find(self, name=MODEL_NAME):
+        """Returns the checkpoint's fingerprint, or the error.
+
+        The search runs in a new process, as the hub's client reads its variables on import.
+        """
+        command = [sys.executable, "-c", FIND_SCRIPT, name]
+        return subprocess.check_output(command, env=self._client_environment, text=True).strip()
+
+
+class HubHandler(BaseHTTPRequestHandler):
     def do_GET(self):
-        hub, path = self.server, self.path.partition("?")[0]
-        files = {file.name: file.read_bytes() for file in hub.folder.iterdir()}
-        name = path.rpartition("/")[2]
-        if "org/tiny" not in path or name in hub.withheld:
-            return self.send_error(404)
-        if "/tree/" in path:
-            entries = [
-                {"type": "file", "path": n, "size": len(d), "oid": n} for n, d in files.items()
-            ]
-            data = json.dumps(entries).encode()
-        elif path.startswith("/api/"):
-            siblings = [{"rfilename": name} for name in files]
-            data = json.dumps({"id": "org/tiny", "sha": COMMIT, "siblings": siblings}).encode()
-        else:
-            data = files[name]
-            hub.fetched.add(name)
+        path, _, _ = self.path.partition("?")
+        _, _, name = path.rpartition("/")
+        if MODEL_NAME not in path or name in self.server.withheld:
+            self.send_error(404)
+            return
+        body = self.body_for(path, name)
         self.send_response(200)
         self.send_header("X-Repo-Commit", COMMIT)
-        self.send_header("ETag", hashlib.sha256(data).hexdigest())
-        self.send_header("Content-Length", str(len(data)))
+        self.send_header("ETag", hashlib.sha256(body).hexdigest())
+        self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(data)
+            self.wfile.write(body)
 
     do_HEAD = do_GET
+
+    def body_for(self, path, name):
+        files = list(self.server.folder.iterdir())
+        if "/tree/" in path:
+            entries = [
+                {"type": "file", "path": file.name, "size": file.stat().st_size, "oid": file.name}
+                for file in files
+            ]
+            return json.dumps(entries).encode()
+        if path.startswith("/api/"):
+            siblings = [{"rfilename": file.name} for file in files]
+            return json.dumps({"id": MODEL_NAME, "sha": COMMIT, "siblings": siblings}).encode()
+        self.server.fetched.add(name)
+        return (self.server.folder / name).read_bytes()
 
     def log_message(self, *_):
         pass
@@ -60,37 +89,36 @@ class Hub(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub(checkpoints, tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder = shutil.copytree(checkpoints["v3"], tmp_path / "published")
-        (server.folder / "modeling_deepseek.py").write_text("raise SystemExit")
-        server.withheld, server.fetched = set(), set()
-        env = os.environ | {
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-            "HF_HOME": str(tmp_path / "home"),
-            "HF_HUB_CACHE": str(tmp_path / "cache"),
-        }
-        server.find = lambda name="org/tiny": subprocess.check_output(
-            [sys.executable, "-c", FIND, name], env=env, text=True
-        ).strip()
+    folder = shutil.copytree(checkpoints["v3"], tmp_path / "published")
+    (folder / "modeling_deepseek.py").write_text("raise SystemExit")
+    with FakeHub(folder, client_home=tmp_path / "home") as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
 
 
 def test_an_interrupted_download_is_finished_later_and_then_needs_no_network(hub):
-    hub.withheld = {sorted(hub.folder.glob("*.safetensors"))[-1].name}
+    fingerprint = open_checkpoint(hub.folder).fingerprint()
+    last_shard = max(hub.folder.glob("*.safetensors"))
+    hub.withheld = {last_shard.name}
     assert "could not be fetched" in hub.find()
+
     hub.withheld = set()
-    assert hub.find() == open_checkpoint(hub.folder).fingerprint()
-    assert "tokenizer.json" in hub.fetched and "modeling_deepseek.py" not in hub.fetched
+    assert hub.find() == fingerprint
+    assert "tokenizer.json" in hub.fetched
+    assert "modeling_deepseek.py" not in hub.fetched
+
     hub.withheld = {file.name for file in hub.folder.iterdir()} | {"main"}
-    assert hub.find() == open_checkpoint(hub.folder).fingerprint()
+    assert hub.find() == fingerprint
 
 
+@pytest.mark.full
 def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
     edit_config(hub.folder, model_type="mamba")
-    assert "'mamba'" in hub.find() and hub.fetched == {"config.json"}
+    assert "'mamba'" in hub.find()
+    assert hub.fetched == {"config.json"}
 
 
+@pytest.mark.full
 def test_an_unknown_name_is_explained(hub):
     assert "org/other is not a folder here and could not be fetched" in hub.find("org/other")

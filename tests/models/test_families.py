@@ -9,6 +9,7 @@ import torch
 from splitserve.models.registry import read_config
 from tests.support.checkpoints import (
     TOLERANCE,
+    VOCABULARY,
     edit_config,
     make_checkpoint,
     reference_logprobs,
@@ -19,14 +20,16 @@ from tests.support.models import load, logprobs_in_chunks
 
 CHUNKS = [70, 1, 1, 3, 64, 1]
 TOKENS = random_prompt(sum(CHUNKS), 0)
+BACKENDS = ["native", "reference"]
+BACKEND_CASES = ["native", pytest.param("reference", marks=pytest.mark.full)]
 
 
-def longrope(original):
+def longrope(original_length):
     return {
         "rope_type": "longrope",
         "rope_theta": 10000.0,
         "factor": 4.0,
-        "original_max_position_embeddings": original,
+        "original_max_position_embeddings": original_length,
         "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
         "long_factor": [1.0, 2.0, 3.0, 4.0, 5.0, 6.0],
     }
@@ -51,66 +54,84 @@ VARIANTS = {
     "rope in halves": {"rope_interleave": False},
     "rope in halves without q-LoRA": {"rope_interleave": False, "q_lora_rank": None},
     "tied head and a large eps": {"tie_word_embeddings": True, "rms_norm_eps": 1e-2},
-    **{kind: {"kind": kind} for kind in ("v3.2", "v4", "llama", "qwen2", "granite")},
+    "v3.2": {"kind": "v3.2"},
+    "v4": {"kind": "v4"},
+    "llama": {"kind": "llama"},
+    "qwen2": {"kind": "qwen2"},
+    "granite": {"kind": "granite"},
     "float32 files": {"stored": torch.float32},
     "float16 files": {"stored": torch.float16},
 }
+# `make test` runs one variant of each family, V2's gate, and RoPE rows that need reordering.
+QUICK_VARIANTS = {"v3", "v2", "rope in halves", "v3.2", "v4", "llama"}
+VARIANT_CASES = [
+    pytest.param(changes, id=name, marks=() if name in QUICK_VARIANTS else pytest.mark.full)
+    for name, changes in VARIANTS.items()
+]
 
 
-def error(runner, folder):
+def logprob_errors(runner, judge_folder):
     served = logprobs_in_chunks(runner, TOKENS, CHUNKS)
-    return (served - reference_logprobs(folder, TOKENS)).abs()
+    return (served - reference_logprobs(judge_folder, TOKENS)).abs()
 
 
-@pytest.mark.parametrize("changes", VARIANTS.values(), ids=VARIANTS)
+@pytest.mark.parametrize("changes", VARIANT_CASES)
 def test_both_backends_match_transformers(tmp_path, changes):
     make_checkpoint(tmp_path, **changes)
-    for backend in ("native", "reference"):
-        assert error(load(tmp_path, backend), tmp_path).max() <= TOLERANCE, backend
+    for backend in BACKENDS:
+        assert logprob_errors(load(tmp_path, backend), tmp_path).max() <= TOLERANCE, backend
 
 
-def test_those_chunks_use_both_forms_of_attention(checkpoints):
+def test_the_chunks_of_these_tests_use_both_forms_of_mla(checkpoints):
     model = load(checkpoints["v3"]).model
-    assert [model.absorbs(70, 70), model.absorbs(3, 75), model.absorbs(64, 139)] == [0, 1, 0]
+    assert not model.absorbs(queries=70, context=70)
+    assert model.absorbs(queries=3, context=75)
+    assert not model.absorbs(queries=64, context=139)
 
 
 def test_longrope_uses_its_long_factors_only_when_asked_for_a_long_context(tmp_path):
     make_checkpoint(tmp_path, rope_parameters=longrope(64), max_position_embeddings=256)
     assert read_config(tmp_path / "config.json").context_length(None) == 64
-    assert error(load(tmp_path, max_model_len=256), tmp_path).max() <= TOLERANCE
+    assert logprob_errors(load(tmp_path, max_model_len=256), tmp_path).max() <= TOLERANCE
 
 
-@pytest.mark.parametrize("backend", ["native", "reference"])
+@pytest.mark.parametrize("backend", BACKEND_CASES)
 def test_bfloat16_stays_near_float32(checkpoints, backend):
-    gaps = error(load(checkpoints["v2"], backend, "bfloat16"), checkpoints["v2"])
-    assert gaps.max() > TOLERANCE and gaps.median() < 0.05
+    folder = checkpoints["v2"]
+    errors = logprob_errors(load(folder, backend, "bfloat16"), folder)
+    assert errors.max() > TOLERANCE
+    assert errors.median() < 0.05
 
 
-@pytest.mark.parametrize("backend", ["native", "reference"])
-def test_s3_fp8_with_ragged_blocks_matches_its_expanded_copy(fp8_checkpoints, backend):
+@pytest.mark.parametrize("backend", BACKEND_CASES)
+def test_fp8_with_ragged_blocks_matches_its_expanded_copy(fp8_checkpoints, backend):
     fp8, expanded = fp8_checkpoints
-    assert error(load(fp8, backend), expanded).max() <= TOLERANCE
+    assert logprob_errors(load(fp8, backend), expanded).max() <= TOLERANCE
 
 
 def test_fp8_linear_weights_take_about_half_the_memory_of_bfloat16(fp8_checkpoints):
-    embedding_and_head = 2 * 400 * 320 * 2
-    fp8, bf16 = (
-        load(folder, dtype="bfloat16").model.weight_bytes - embedding_and_head
-        for folder in fp8_checkpoints
-    )
-    assert 0.5 < fp8 / bf16 < 0.55
+    def linear_weight_bytes(folder):
+        model = load(folder, dtype="bfloat16").model
+        embedding_bytes = VOCABULARY * model.config.hidden_size * torch.bfloat16.itemsize
+        # The head is as large as the embedding, and neither is quantised.
+        return model.weight_bytes - 2 * embedding_bytes
+
+    fp8, expanded = fp8_checkpoints
+    assert 0.5 < linear_weight_bytes(fp8) / linear_weight_bytes(expanded) < 0.55
 
 
-def test_an_fp8_cache_stays_near_float32_on_both_backends(checkpoints):
-    for backend in ("native", "reference"):
-        gaps = error(load(checkpoints["v2"], backend, cache_dtype="fp8"), checkpoints["v2"])
-        assert TOLERANCE < gaps.median() < 0.15
+@pytest.mark.parametrize("backend", BACKEND_CASES)
+def test_an_fp8_cache_stays_near_float32(checkpoints, backend):
+    folder = checkpoints["v2"]
+    errors = logprob_errors(load(folder, backend, cache_dtype="fp8"), folder)
+    assert TOLERANCE < errors.median() < 0.15
 
 
 def test_the_published_spelling_of_a_config_means_the_same(checkpoints, tmp_path):
     folder = shutil.copytree(checkpoints["v3"], tmp_path / "published")
     rope = json.loads((folder / "config.json").read_text())["rope_parameters"]
-    rope["type"], theta = rope.pop("rope_type"), rope.pop("rope_theta")
+    rope["type"] = rope.pop("rope_type")
+    theta = rope.pop("rope_theta")
     edit_config(
         folder,
         rope_parameters=None,
@@ -122,4 +143,4 @@ def test_the_published_spelling_of_a_config_means_the_same(checkpoints, tmp_path
         auto_map={"AutoModel": "evil.Model"},
     )
     (folder / "evil.py").write_text("raise SystemExit('code from the checkpoint ran')")
-    assert error(load(folder), checkpoints["v3"]).max() <= TOLERANCE
+    assert logprob_errors(load(folder), checkpoints["v3"]).max() <= TOLERANCE

@@ -1,7 +1,5 @@
 """Each family in its published form, in this process: the backends, replayed steps and the plan."""
 
-from pathlib import Path
-
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -30,79 +28,105 @@ from tests.support.checkpoints import (
 )
 from tests.support.cluster import random_prompt
 from tests.support.families import FAMILIES, published
-from tests.support.models import load, logprobs_in_chunks
+from tests.support.models import BLOCK_SIZE, load, logprobs_in_chunks
+from tests.support.shared_data import shared_file
 
-CONFIGS = sorted((Path(__file__).parents[3] / "shared/data/configs").glob("*.json"))
-TOKENS = random_prompt(262, "families")
+CHUNKS = [3, 124, 1, 1, 2, 131]
+TOKENS = random_prompt(sum(CHUNKS), "families")
+REAL_MODELS = [
+    "DeepSeek-R1",
+    "DeepSeek-V2-Lite",
+    pytest.param("DeepSeek-V3.2", marks=pytest.mark.full),
+    pytest.param("DeepSeek-V4-Flash", marks=pytest.mark.full),
+    pytest.param("DeepSeek-V4-Pro", marks=pytest.mark.full),
+    pytest.param("Kimi-K2-Instruct", marks=pytest.mark.full),
+]
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
 def family(request, tmp_path_factory):
-    return published(request.param, tmp_path_factory.mktemp("family"))
+    """The folder to serve, and transformers' logprobs for TOKENS."""
+    folder, judge = published(request.param, tmp_path_factory.mktemp("family"))
+    return folder, reference_logprobs(judge, TOKENS)
 
 
-@pytest.mark.parametrize("backend", ["native", "reference"])
+@pytest.mark.parametrize("backend", ["native", pytest.param("reference", marks=pytest.mark.full)])
 def test_it_matches_transformers_and_takes_the_planned_memory(family, backend):
-    (model, judge), device = (
-        family,
-        select_backend(backend, Resources(GIB, threads=1, host_cores=1)),
-    )
-    runner = load(model, backend)
-    served = logprobs_in_chunks(runner, TOKENS, [3, 124, 1, 1, 2, 131])
-    assert (served - reference_logprobs(judge, TOKENS)).abs().max() <= TOLERANCE
-    plan = make_plan(runner.model.config, Layout(), EngineConfig("float32"), device)
+    folder, expected = family
+    runner = load(folder, backend)
+    served = logprobs_in_chunks(runner, TOKENS, CHUNKS)
+    assert (served - expected).abs().max() <= TOLERANCE
+
+    selected = select_backend(backend, Resources(GIB, threads=1, host_cores=1))
+    plan = make_plan(runner.model.config, Layout(), EngineConfig("float32"), selected)
     assert plan.ranks[0].weight_bytes == runner.model.weight_bytes
 
 
-def test_replayed_steps_match_too(family):
-    runner, blocks, draw = (
-        load(family[0]),
-        list(range(20)),
-        SampleRequest(SamplingParams(1, logprobs=1), 0, 0, []),
-    )
-    graphs = DecodeGraphs(runner.model, runner.cache, [1, 2, 3], 320)
-    runner = ModelRunner(runner.model, runner.cache, graphs)
-    runner.run([Chunk(TOKENS[:250], 0, blocks, None)])
-    runner.model.forward, start, made = None, 250, []
-    for count in (1, 3, 1, 2, 3, 1, 1):
-        tokens = TOKENS[start : start + count]
-        made += runner.run([Chunk(tokens, start, blocks, draw, (draw,) * (count - 1), count - 1)])
-        start += count
-    expected = reference_logprobs(family[1], TOKENS)[250:].amax(1).tolist()
-    assert [token.logprob for token in made] == pytest.approx(expected, abs=TOLERANCE)
+def test_replayed_decode_steps_match_transformers(family):
+    folder, expected = family
+    prompt_length = 250
+    blocks = list(range(20))
+    sample = SampleRequest(SamplingParams(1, logprobs=1), 0, 0, [])
+    eager = load(folder)
+    graphs = DecodeGraphs(eager.model, eager.cache, [1, 2, 3], len(blocks) * BLOCK_SIZE)
+    runner = ModelRunner(eager.model, eager.cache, graphs)
+    runner.run([Chunk(TOKENS[:prompt_length], 0, blocks, None)])
+
+    # From here on, a step that is not replayed fails.
+    runner.model.forward = None
+    start = prompt_length
+    sampled = []
+    for drafts in (0, 2, 0, 1, 2, 0, 0):
+        tokens = TOKENS[start : start + 1 + drafts]
+        sampled += runner.run([Chunk(tokens, start, blocks, sample, (sample,) * drafts, drafts)])
+        start += len(tokens)
+    best_logprobs = expected[prompt_length:].amax(1).tolist()
+    assert [token.logprob for token in sampled] == pytest.approx(best_logprobs, abs=TOLERANCE)
 
 
 @pytest.mark.parametrize("kind", ["v3", "v4", "granite"])
 def test_transformers_own_names_and_fused_experts_are_the_same_weights(tmp_path, kind):
-    folder = make_checkpoint(tmp_path / "usual", kind, stored=torch.float32)
-    reference_model(folder).save_pretrained(tmp_path / "own", save_original_format=False)
-    assert b"experts.gate_up_proj" in (tmp_path / "own/model.safetensors").read_bytes()
-    assert open_checkpoint(tmp_path / "own").fingerprint() == open_checkpoint(folder).fingerprint()
+    usual = make_checkpoint(tmp_path / "usual", kind, stored=torch.float32)
+    fused = tmp_path / "fused"
+    reference_model(usual).save_pretrained(fused, save_original_format=False)
+    assert b"experts.gate_up_proj" in (fused / "model.safetensors").read_bytes()
+    assert open_checkpoint(fused).fingerprint() == open_checkpoint(usual).fingerprint()
 
 
 def test_what_a_family_cannot_do_is_refused_by_name(tmp_path):
     config = read_config(make_checkpoint(tmp_path, "qwen2") / "config.json")
     assert "2 key-value heads" in why_illegal(config, Layout(tp=3))
-    for options, cause in [
+    for engine_config, cause in [
         (EngineConfig(kv_cache_dtype="fp8"), "fp8 is not supported for qwen2"),
         (EngineConfig(speculative_tokens=1, speculative_method="mtp"), "no MTP layer"),
     ]:
         with pytest.raises(UserError, match=cause):
-            make_plan(config, Layout(), options, NativeBackend(GIB))
+            make_plan(config, Layout(), engine_config, NativeBackend(GIB))
 
 
-@pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
-def test_the_real_configs_are_planned_with_transformers_parameter_counts(path):
-    raw, config = read_json_object(path), read_config(path)
-    kind = raw.pop("model_type").replace("kimi_k2", "deepseek_v3")
+def parameters_in_transformers(config_path):
+    fields = read_json_object(config_path)
+    model_type = fields.pop("model_type").replace("kimi_k2", "deepseek_v3")
     with torch.device("meta"):
-        theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **raw))
-    floats = [tensor for tensor in theirs.state_dict().values() if tensor.is_floating_point()]
-    assert count_parameters(config) == sum(tensor.numel() for tensor in floats)
-    options = EngineConfig(speculative_tokens=1)
-    assert not make_plan(
-        config, Layout.parse("tp=8,pp=2"), options, TritonBackend(140 * GIB)
-    ).problem
-    if (listing := path.with_suffix(".tensors.txt")).exists():
-        text, ours = listing.read_text(), expected_tensors(config.with_speculation(options))
-        assert all(f"{n} " in text for n in ours if "layers.61" in n and ".experts." not in n)
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **fields))
+    tensors = model.state_dict().values()
+    return sum(tensor.numel() for tensor in tensors if tensor.is_floating_point())
+
+
+@pytest.mark.parametrize("name", REAL_MODELS)
+def test_a_real_config_has_transformers_parameter_count_and_can_be_planned(name):
+    path = shared_file(f"configs/{name}.json")
+    config = read_config(path)
+    assert count_parameters(config) == parameters_in_transformers(path)
+    layout = Layout.parse("tp=8,pp=2")
+    plan = make_plan(config, layout, EngineConfig(speculative_tokens=1), TritonBackend(140 * GIB))
+    assert not plan.problem
+
+
+def test_the_mtp_layers_tensors_have_the_names_that_r1_publishes():
+    config = read_config(shared_file("configs/DeepSeek-R1.json"))
+    listing = shared_file("configs/DeepSeek-R1.tensors.txt").read_text()
+    tensors = expected_tensors(config.with_speculation(EngineConfig(speculative_tokens=1)))
+    names = [name for name in tensors if "layers.61" in name and ".experts." not in name]
+    assert names
+    assert [name for name in names if f"{name} " not in listing] == []

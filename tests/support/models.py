@@ -15,6 +15,12 @@ from splitserve.kvcache.storage import KvCache
 from splitserve.models.build import whole_model
 from splitserve.models.registry import read_config
 
+BLOCK_SIZE = 16
+
+_THREADS = 2
+# Bytes of all ones are NaN in every float type.
+_NAN_BYTE = 0xFF
+
 
 def load(
     folder,
@@ -25,27 +31,31 @@ def load(
     cache_dtype=None,
     **changes,
 ):
-    """The cache starts full of NaN, so reading an unwritten entry shows."""
+    """Returns a runner whose cache starts full of NaN, so that reading an unwritten entry shows.
+
+    `changes` replace fields of the model's config.
+    """
     config = dataclasses.replace(read_config(folder / "config.json"), **changes)
     checkpoint = open_checkpoint(folder, config)
     config = checkpoint.config
-    kernels = select_kernels(backend, dtype, 2)
-    spec = config.cache_spec(cache_dtype or dtype, 16)
+    kernels = select_kernels(backend, dtype, _THREADS)
+    spec = config.cache_spec(cache_dtype or dtype, BLOCK_SIZE)
     cache = KvCache(spec, range(config.layer_count), blocks, kernels.runtime.allocate)
-    cache.region.fill_(0xFF)
-    context = config.context_length(max_model_len)
-    return ModelRunner(whole_model(config, kernels, CheckpointReader(checkpoint), context), cache)
+    cache.region.fill_(_NAN_BYTE)
+    context_length = config.context_length(max_model_len)
+    model = whole_model(config, kernels, CheckpointReader(checkpoint), context_length)
+    return ModelRunner(model, cache)
 
 
 def logprobs_in_chunks(runner, tokens, sizes):
-    """For every token, computed in chunks of the given sizes through scattered blocks."""
+    """The logprobs after every token, computed in chunks of these sizes and in reversed blocks."""
     blocks = list(reversed(range(len(runner.cache.pools[FULL]))))
     start = 0
-    rows = []
+    logits = []
     for size in sizes:
         batch = runner.make_batch([Chunk(tokens[start : start + size], start, blocks)])
         shape = StepShape(size, has_prompts=True, wants_logits=True)
         batch = dataclasses.replace(batch, logit_rows=torch.arange(size), step_shape=shape)
-        rows.append(runner.model.forward(batch, runner.cache))
+        logits.append(runner.model.forward(batch, runner.cache))
         start += size
-    return torch.cat(rows).log_softmax(-1)
+    return torch.cat(logits).log_softmax(-1)

@@ -16,11 +16,11 @@ from splitserve.text.chat import ChatFormat
 from splitserve.text.dsml import MARK, VALUE_END, value_begin
 from splitserve.text.files import TextFiles
 from splitserve.text.grammar import Grammar
-from splitserve.text.parser import AnswerParser, Part
+from splitserve.text.parser import AnswerParser, AnswerPart
 from splitserve.text.template import ChatTemplate
 from splitserve.text.tools import KIMI_K2, V3_2, V4, Tool
 from tests.support.checkpoints import EOS, write_tokenizer
-from tests.text.test_parser import every_split, parse
+from tests.text.parsing import every_split, parse
 
 KIMI_TEMPLATE = (
     "{{ tools | tojson if tools }}{% for m in messages %}[{{ m.role }}{{ m.tool_call_id }}]"
@@ -29,9 +29,25 @@ KIMI_TEMPLATE = (
     "<|tool_call_end|>{% endfor %}<|tool_calls_section_end|>{% endif %}{% endfor %}"
 )
 TOOLS = [Tool("go", "Travels.", {"type": "object"})]
-prose = st.lists(st.sampled_from(["a", " ", "\n", '"', "\\", "{", "</", "</｜DSML", "狐"])).map(
-    "".join
-)
+
+FRAGMENTS = ["a", " ", "\n", '"', "\\", "{", "</", "</｜DSML", "狐"]
+STRING_BEGIN = value_begin("a", is_string=True)
+JSON_BEGIN = value_begin("a", is_string=False)
+# This opens a V4 call to the tool named f.
+OPENING = f'{V4.calls_begin}\n{V4.before_name}f">\n'
+TAGS = [
+    value_begin("x", is_string=True),
+    value_begin("x", is_string=False),
+    VALUE_END,
+    *V4.endings,
+    V4.calls_end,
+    V4.before_name,
+    V4.after_name,
+    V4.calls_begin,
+    f'<{MARK}parameter name="x',
+]
+
+prose = st.lists(st.sampled_from(FRAGMENTS)).map("".join)
 values = prose | st.none() | st.booleans() | st.integers() | st.lists(prose, max_size=2)
 objects = st.dictionaries(st.text("a狐\\ ", max_size=3), values, max_size=3)
 
@@ -40,45 +56,51 @@ def as_json(value):
     return json.dumps(value, ensure_ascii=False)
 
 
-@given(st.sampled_from([V3_2, V4, KIMI_K2]), prose, st.lists(objects, min_size=1, max_size=2))
+@given(
+    form=st.sampled_from([V3_2, V4, KIMI_K2]),
+    text=prose,
+    calls=st.lists(objects, min_size=1, max_size=2),
+)
 def test_calls_become_json_at_every_split(form, text, calls):
-    written = form.calls(*(form.call("f.g:1", as_json(call)) for call in calls))
-    expected = [(Part.TEXT, text)] * bool(text)
+    # The name ends as one of Kimi's call ids does, and must still come through whole.
+    name = "f.g:1"
+    written = form.calls(*(form.call(name, as_json(call)) for call in calls))
+    expected = [(AnswerPart.TEXT, text)] if text else []
     for call in calls:
-        expected += [(Part.NAME, "f.g:1"), (Part.ARGUMENTS, as_json(call))]
-        expected += [(Part.BETWEEN_CALLS, "")]
-    answer = text + form.lead + written
-    assert all(parse(pieces, "closed", form) == expected for pieces in every_split(answer))
-
-
-TAGS = [value_begin("x", True), value_begin("x", False), VALUE_END, *V4.endings, V4.calls_end]
-TAGS += [V4.before_name, V4.after_name, V4.calls_begin, f'<{MARK}parameter name="x']
-OPENING = f'{V4.calls_begin}\n{V4.before_name}f">\n'
+        expected += [
+            (AnswerPart.NAME, name),
+            (AnswerPart.ARGUMENTS, as_json(call)),
+            (AnswerPart.BETWEEN_CALLS, ""),
+        ]
+    for chunks in every_split(text + form.lead + written):
+        assert parse(chunks, "closed", form) == expected
 
 
 @given(st.lists(st.sampled_from([*TAGS, "x", "x", "{", "1", "\n", " "]), max_size=10))
 def test_no_text_is_lost_from_nonsense_or_a_cut_off(words):
-    whole = parse([text := OPENING + "".join(words)], "closed", V4)
-    assert all(parse(pieces, "closed", V4) == whole for pieces in every_split(text))
-    assert "".join(piece for _, piece in whole).count("x") == text.count("x")
+    answer = OPENING + "".join(words)
+    whole = parse([answer], "closed", V4)
+    for chunks in every_split(answer):
+        assert parse(chunks, "closed", V4) == whole
+    assert "".join(text for _, text in whole).count("x") == answer.count("x")
 
 
 @pytest.mark.parametrize(
     ("body", "arguments"),
     [
-        (f"{value_begin('a', False)}NaN{VALUE_END}{V4.endings[0]}", '{"a": "NaN"}'),
-        (f"{value_begin('a', True)}unclosed{V4.endings[0]}", '{"a": "unclosed"}'),
+        (f"{JSON_BEGIN}NaN{VALUE_END}{V4.endings[0]}", '{"a": "NaN"}'),
+        (f"{STRING_BEGIN}unclosed{V4.endings[0]}", '{"a": "unclosed"}'),
         (f'{{"a": 1}}\n{V4.endings[0]}', '{"a": 1}'),
-        (f"{value_begin('a', False)}[1, ", '{"a": [1,'),
-        (f"{value_begin('a', True)}cut</", '{"a": "cut</'),
+        (f"{JSON_BEGIN}[1, ", '{"a": [1,'),
+        (f"{STRING_BEGIN}cut</", '{"a": "cut</'),
     ],
 )
 def test_a_careless_call_is_json_and_a_cut_one_is_not(body, arguments):
-    assert parse([OPENING + body], "closed", V4)[1] == (Part.ARGUMENTS, arguments)
+    assert parse([OPENING + body], "closed", V4)[1] == (AnswerPart.ARGUMENTS, arguments)
 
 
 def test_a_string_streams_before_it_ends():
-    pieces = AnswerParser("closed", V4).push(f"{OPENING}{value_begin('a', True)}so far")
+    pieces = AnswerParser("closed", V4).push(f"{OPENING}{STRING_BEGIN}so far")
     assert "".join(text for _, text in pieces) == 'f{"a": "so far'
 
 
@@ -94,27 +116,36 @@ def says(role, content, **fields):
 
 
 def calling(*calls, **fields):
-    made = [{"id": i, "function": {"name": n, "arguments": a}} for i, n, a in calls]
-    return says("assistant", "", tool_calls=made, **fields)
+    """An assistant's turn. Each call is its id, the tool's name and the arguments."""
+    tool_calls = [
+        {"id": call_id, "function": {"name": name, "arguments": arguments}}
+        for call_id, name, arguments in calls
+    ]
+    return says("assistant", "", tool_calls=tool_calls, **fields)
 
 
 @pytest.mark.parametrize(
-    ("ids", "answered", "order"),
+    ("call_ids", "result_ids", "answered_calls"),
     [
-        ("ab", "ba", (1, 0)),
-        ("aa", "aa", (0, 1)),
+        (["a", "b"], ["b", "a"], (1, 0)),
+        (["a", "a"], ["a", "a"], (0, 1)),
         (["", ""], ["", ""], (0, 1)),
-        ("ab", "?b", (0, 1)),
+        (["a", "b"], ["?", "b"], (0, 1)),
     ],
 )
-def test_kimi_sees_its_own_ids_whatever_the_clients_are(tmp_path, ids, answered, order):
+def test_kimi_sees_its_own_ids_whatever_the_clients_are(
+    tmp_path, call_ids, result_ids, answered_calls
+):
     chat = chat_format(tmp_path, "kimi_k2", KIMI_TEMPLATE)
-    turn = [calling(*((i, "go", "{}") for i in ids))]
-    turn += [says("tool", "r", tool_call_id=i) for i in answered]
+    turn = [calling(*((call_id, "go", "{}") for call_id in call_ids))]
+    turn += [says("tool", "r", tool_call_id=result_id) for result_id in result_ids]
     prompt = chat.render([says("user", "?"), *turn, *turn], TOOLS, {}).text
-    assert chat.tools is KIMI_K2 and prompt.count("Travels.") == 1
-    assert all(prompt.count(f"begin|>functions.go:{i}<|") == 1 for i in range(4))
-    assert prompt.endswith("".join(f"[toolfunctions.go:{2 + i}]r" for i in order))
+    assert chat.tools is KIMI_K2
+    assert prompt.count("Travels.") == 1
+    for number in range(4):
+        assert prompt.count(f"begin|>functions.go:{number}<|") == 1
+    # The second turn's calls have the numbers 2 and 3.
+    assert prompt.endswith("".join(f"[toolfunctions.go:{2 + index}]r" for index in answered_calls))
 
 
 HISTORY = [
@@ -147,27 +178,48 @@ TURNS = {
         "<tool_result>A</tool_result>\n\n<tool_result>B</tool_result><｜Assistant｜><think>"
     ),
 }
+FIRST_TURN = "<bos>S<｜User｜>Q1<｜Assistant｜>"
 
 
 @pytest.mark.parametrize(("model_type", "form"), [("deepseek_v32", V3_2), ("deepseek_v4", V4)])
-def test_the_built_in_formats(tmp_path, model_type, form):
+@pytest.mark.parametrize("switch", ["thinking", "enable_thinking"])
+def test_a_built_in_template_writes_tools_calls_and_reasoning(tmp_path, model_type, form, switch):
     chat = chat_format(tmp_path, model_type)
     assert chat.tools is form
-    for switch in ("thinking", "enable_thinking"):
-        expected = f"<bos>S\n\n{form.instructions(TOOLS)}{TURNS[model_type]}"
-        assert chat.render(HISTORY, TOOLS, {switch: True}) == (expected, "open")
-    plain = chat.render(HISTORY, TOOLS, {})
-    assert plain.thinking == "closed" and "<think>" not in plain.text and "R2" not in plain.text
-    start = "<bos>S<｜User｜>Q1<｜Assistant｜>"
+    expected = f"<bos>S\n\n{form.instructions(TOOLS)}{TURNS[model_type]}"
+    assert chat.render(HISTORY, TOOLS, {switch: True}) == (expected, "open")
+
+
+@pytest.mark.parametrize("model_type", TURNS)
+def test_a_built_in_template_does_not_reason_unless_asked(tmp_path, model_type):
+    prompt = chat_format(tmp_path, model_type).render(HISTORY, TOOLS, {})
+    assert prompt.thinking == "closed"
+    assert "<think>" not in prompt.text
+    assert "R2" not in prompt.text
+
+
+@pytest.mark.parametrize("model_type", TURNS)
+def test_a_built_in_template_drops_old_reasoning_but_not_a_continued_turns(tmp_path, model_type):
+    chat = chat_format(tmp_path, model_type)
     dropped = chat.render(HISTORY[:4], [], {"thinking": True}).text
-    assert dropped == f"{start}</think>A1<eos><｜User｜>Q2<｜Assistant｜><think>"
+    assert dropped == f"{FIRST_TURN}</think>A1<eos><｜User｜>Q2<｜Assistant｜><think>"
     continued = chat.render(HISTORY[:3], [], {"thinking": True}, continues=True)
-    assert continued == (f"{start}<think>R1</think>A1", "closed")
-    assert '{"cut' in chat.render([calling(("a", "go", '{"cut'))], [], {}).text
+    assert continued == (f"{FIRST_TURN}<think>R1</think>A1", "closed")
+
+
+@pytest.mark.parametrize("model_type", TURNS)
+def test_a_built_in_template_keeps_arguments_that_were_cut_off(tmp_path, model_type):
+    prompt = chat_format(tmp_path, model_type).render([calling(("a", "go", '{"cut'))], [], {})
+    assert '{"cut' in prompt.text
+
+
+@pytest.mark.parametrize("model_type", TURNS)
+def test_a_checkpoints_own_template_replaces_the_built_in_one(tmp_path, model_type):
     assert chat_format(tmp_path, model_type, "its own").render(HISTORY, [], {}).text == "its own"
 
 
-LISTED = {
+# DSML writes this schema's properties as a tag each.
+SEPARABLE = {
     "properties": {
         "text": {"type": "string", "description": "Any."},
         "short": {"type": ["string", "null"]},
@@ -180,66 +232,85 @@ LISTED = {
     "additionalProperties": False,
     "$defs": {"days": {"type": "array", "items": {"enum": [1, 2]}, "maxItems": 2}},
 }
-ONLY = {"properties": {"a": {"const": 1}}, "required": ["a"], "additionalProperties": False}
-SCHEMAS = {"go": LISTED, "go:1": {"anyOf": [ONLY]}, "stay": {"additionalProperties": False}}
+ONLY_A = {"properties": {"a": {"const": 1}}, "required": ["a"], "additionalProperties": False}
+SCHEMAS = {"go": SEPARABLE, "go:1": {"anyOf": [ONLY_A]}, "stay": {"additionalProperties": False}}
 
 
 @pytest.fixture(params=["special", "added", "spelt out"])
-def marking(request):
+def marker_kind(request):
+    """A vocabulary has a format's markers as special tokens, as ordinary ones, or not at all."""
     return request.param
 
 
 @pytest.fixture(params=[V3_2, V4, KIMI_K2], ids=["V3.2", "V4", "Kimi"])
-def guided(request, marking, tmp_path):
-    form, path = request.param, str(tmp_path / "tokenizer.json")
-    write_tokenizer(tmp_path, form.markers * (marking == "special"))
+def guided(request, marker_kind, tmp_path):
+    """A tool format, a tokenizer, and a matcher for calls to the tools of SCHEMAS."""
+    form = request.param
+    write_tokenizer(tmp_path, markers=form.markers if marker_kind == "special" else ())
+    path = str(tmp_path / "tokenizer.json")
     backend = tokenizers.Tokenizer.from_file(path)
-    backend.add_tokens(list(form.markers * (marking == "added")))
-    backend.save(path)
-    ours, theirs = Vocabulary(TextFiles.read(tmp_path), backend.get_vocab_size()).tokenizers()
-    grammar = Grammar(ours)
-    grammar.add_calls(form, [Tool(name, "", s) for name, s in SCHEMAS.items()], just_one=False)
-    return form, ours, LLMatcher(theirs, grammar.source(follows_reasoning=True), log_level=0)
+    if marker_kind == "added":
+        backend.add_tokens(list(form.markers))
+        backend.save(path)
+    vocabulary = Vocabulary(TextFiles.read(tmp_path), backend.get_vocab_size())
+    tokenizer, grammar_tokenizer = vocabulary.tokenizers()
+    grammar = Grammar(tokenizer)
+    tools = [Tool(name, "", schema) for name, schema in SCHEMAS.items()]
+    grammar.add_calls(form, tools, just_one=False)
+    matcher = LLMatcher(grammar_tokenizer, grammar.source(follows_reasoning=True), log_level=0)
+    return form, tokenizer, matcher
 
 
-def allowed(matcher):
+def allowed_tokens(matcher):
     mask = np.frombuffer(matcher.compute_bitmask(), np.uint8)
     return np.flatnonzero(np.unpackbits(mask, bitorder="little")).tolist()
 
 
 def test_the_grammar_allows_what_a_model_would_write_and_no_wrong_call(guided):
-    form, tokenizer, start = guided
+    form, tokenizer, fresh_matcher = guided
 
     def fits(arguments):
         written = form.calls(form.call("go", as_json(arguments)), form.call("stay", "{}"))
-        matcher = start.deep_copy()
+        tokens = tokenizer.encode(form.lead + written, add_special_tokens=False)
+        matcher = fresh_matcher.deep_copy()
         return all(
-            token in allowed(matcher) and matcher.consume_token(token)
-            for token in [*tokenizer.encode(form.lead + written, False), EOS]
+            token in allowed_tokens(matcher) and matcher.consume_token(token)
+            for token in [*tokens, EOS]
         )
 
     good = {"text": '<a>\n"狐｜"</a></', "short": None, "unit": "c", "sized": "狐<", "days": [2]}
-    assert fits(good) and fits(good | {"text": "", "short": "s", "unit": "", "sized": 1})
+    assert fits(good)
+    assert fits(good | {"text": "", "short": "s", "unit": "", "sized": 1})
     for wrong in [{"unit": "f"}, {"sized": "long"}, {"days": [3]}, {"text": 1}, {"other": 1}]:
         assert not fits(good | wrong)
     assert not fits({"unit": "c"})
 
 
+def random_answer(matcher, string_end, rng):
+    """Follows the grammar at random. Chance would seldom spell `string_end`, so it is favoured."""
+    tokens = []
+    while (choices := allowed_tokens(matcher)) != [EOS]:
+        ends_string = rng.random() < 0.2 and matcher.validate_tokens(string_end) == len(string_end)
+        step = string_end if ends_string else [rng.choice(choices)]
+        tokens += step
+        assert matcher.consume_tokens(step)
+        assert len(tokens) < 5000
+    return tokens
+
+
 def test_whatever_the_grammar_allows_fits_the_schema(guided):
-    form, tokenizer, start = guided
-    rng, names = random.Random(0), set()
-    endings = [tokenizer.encode(text, False) for text in (VALUE_END, '"')]
+    form, tokenizer, fresh_matcher = guided
+    rng = random.Random(0)
+    string_end = tokenizer.encode('"' if form is KIMI_K2 else VALUE_END, add_special_tokens=False)
+    called_tools = set()
     for _ in range(12):
-        matcher, tokens = start.deep_copy(), []
-        while (choices := allowed(matcher)) != [EOS]:
-            ending = endings[form is KIMI_K2]  # which chance alone would seldom spell
-            ends = rng.random() < 0.2 and matcher.validate_tokens(ending) == len(ending)
-            tokens += (step := ending if ends else [rng.choice(choices)])
-            assert matcher.consume_tokens(step) and len(tokens) < 5000
+        tokens = random_answer(fresh_matcher.deep_copy(), string_end, rng)
         pieces = parse([tokenizer.decode(tokens, skip_special_tokens=False)], "closed", form)
         pieces = [(part, text) for part, text in pieces if text.strip()]
-        assert [part for part, _ in pieces] == [Part.NAME, Part.ARGUMENTS] * (len(pieces) // 2)
+        assert [part for part, _ in pieces] == [AnswerPart.NAME, AnswerPart.ARGUMENTS] * (
+            len(pieces) // 2
+        )
         for (_, name), (_, arguments) in zip(pieces[::2], pieces[1::2], strict=True):
             jsonschema.validate(json.loads(arguments), SCHEMAS[name])
-            names.add(name)
-    assert names >= {"go", "stay"}
+            called_tools.add(name)
+    assert called_tools >= {"go", "stay"}

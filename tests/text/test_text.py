@@ -1,13 +1,13 @@
+"""The tokenizer, the detokenizer, stop strings and chat templates."""
+
 import json
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders, models
-from transformers.utils.chat_template_utils import render_jinja_template
 
 from splitserve.errors import InvalidRequestError, UserError
 from splitserve.text.detokenizer import Detokenizer
@@ -16,8 +16,7 @@ from splitserve.text.stops import StopStrings
 from splitserve.text.template import ChatTemplate
 from splitserve.text.tokenizer import Tokenizer
 from tests.support.checkpoints import BOS, VOCABULARY
-
-TEMPLATES = Path(__file__).parents[3] / "shared/data/templates"
+from tests.support.shared_data import shared_file
 
 
 @pytest.fixture(scope="module")
@@ -31,9 +30,9 @@ def tokenizer(files):
 
 
 @given(text=st.text(st.characters(codec="utf-8", exclude_characters="\ufffd<")))
-def test_t5_no_half_character_is_ever_sent(tokenizer, text):
+def test_no_half_character_is_ever_sent(tokenizer, text):
     tokens = tokenizer.encode(text, add_special_tokens=False)
-    detokenizer = Detokenizer(tokenizer, [BOS], True)
+    detokenizer = Detokenizer(tokenizer, [BOS], skip_special_tokens=True)
     assert "".join(map(detokenizer.push, tokens)) == text
     assert b"".join(map(tokenizer.token_bytes, tokens)) == text.encode()
 
@@ -48,21 +47,28 @@ def test_any_tokens_stream_to_the_text_that_they_decode_to(tokenizer, tokens, sk
 def test_a_space_that_depends_on_the_token_before_is_kept(files):
     backend = tokenizers.Tokenizer(models.WordLevel({"▁Hello": 0, "▁world": 1}, "▁Hello"))
     backend.decoder = decoders.Metaspace()
-    detokenizer = Detokenizer(Tokenizer(replace(files, tokenizer_json=backend.to_str())), [0], True)
+    tokenizer = Tokenizer(replace(files, tokenizer_json=backend.to_str()))
+    detokenizer = Detokenizer(tokenizer, [0], skip_special_tokens=True)
     assert [detokenizer.push(1), detokenizer.push(1)] == [" world", " world"]
+
+
+def text_before_first_stop(text, stops):
+    """The stop string that ends first wins. Of those that end together, the longest does."""
+    for end in range(len(text) + 1):
+        lengths = [len(stop) for stop in stops if text[:end].endswith(stop)]
+        if lengths:
+            return text[: end - max(lengths)]
+    return text
 
 
 @given(
     pieces=st.lists(st.text("abc", max_size=4)),
     stops=st.lists(st.text("abc", min_size=1, max_size=4), max_size=3),
 )
-def test_t5_stop_strings_do_not_depend_on_where_the_text_is_split(pieces, stops):
-    text = expected = "".join(pieces)
-    for end in range(len(text) + 1):
-        if ended := [stop for stop in stops if text[:end].endswith(stop)]:
-            expected = text[: end - max(map(len, ended))]
-            break
-    finder, sent = StopStrings(stops), ""
+def test_stop_strings_do_not_depend_on_where_the_text_is_split(pieces, stops):
+    expected = text_before_first_stop("".join(pieces), stops)
+    finder = StopStrings(stops)
+    sent = ""
     for piece in pieces:
         sent += finder.push(piece)
         assert expected.startswith(sent)
@@ -75,14 +81,16 @@ def test_t5_stop_strings_do_not_depend_on_where_the_text_is_split(pieces, stops)
 def test_a_stop_string_counts_if_it_ends_after_min_tokens():
     finder = StopStrings([",,"])
     sent = [finder.push(",", may_stop) for may_stop in (False, False, True)]
-    assert (sent, finder.matched) == (["", ",", ""], ",,")
+    assert sent == ["", ",", ""]
+    assert finder.matched == ",,"
 
 
-def test_t6_one_bos_and_the_ids_of_tokenizer_json(files, tokenizer):
+def test_the_ids_are_those_of_tokenizer_json_and_bos_appears_once(files, tokenizer):
     text = "the quick  brown fox, 你好"
     plain = tokenizers.Tokenizer.from_str(files.tokenizer_json).encode(text).ids
     assert plain[0] == BOS != plain[1]
-    assert tokenizer.encode(text, True) == tokenizer.encode(f"<bos>{text}", True) == plain
+    assert tokenizer.encode(text, add_special_tokens=True) == plain
+    assert tokenizer.encode(f"<bos>{text}", add_special_tokens=True) == plain
     assert tokenizer.decode(plain) == text
 
 
@@ -101,20 +109,20 @@ def test_template_errors_are_named():
         ChatTemplate("", {}).render([], {})
 
 
-@pytest.mark.skipif(not TEMPLATES.exists(), reason="needs DeepSeek's templates in ../shared/data")
 def test_deepseeks_templates_render_as_in_transformers():
-    v3 = json.loads((TEMPLATES / "DeepSeek-V3.tokenizer_config.json").read_text())["chat_template"]
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    v3_settings = json.loads(shared_file("templates/DeepSeek-V3.tokenizer_config.json").read_text())
+    v3_1_source = shared_file("templates/DeepSeek-V3.1.chat_template.jinja").read_text()
     roles = ["system", "user", "assistant", "user"]
     messages = [{"role": role, "content": f"text of {role}"} for role in roles]
-    for source in (v3, (TEMPLATES / "DeepSeek-V3.1.chat_template.jinja").read_text()):
-        (expected,), _ = render_jinja_template(
+    for source in (v3_settings["chat_template"], v3_1_source):
+        expected, _ = render_jinja_template(
             [messages],
             chat_template=source,
             add_generation_prompt=True,
             bos_token="B",
             thinking=True,
         )
-        assert (
-            ChatTemplate(source, {"bos_token": "B"}).render(messages, {"thinking": True})
-            == expected
-        )
+        template = ChatTemplate(source, {"bos_token": "B"})
+        assert [template.render(messages, {"thinking": True})] == expected

@@ -30,27 +30,29 @@ WORDS = [
 
 
 def make_tokens():
-    """Pieces of text in any order: they span the pattern's splits, and some no merge reaches."""
-    rng, pieces = random.Random(0), {}
+    """Random pieces of text. Some span the pattern's splits, and no merge reaches some others."""
+    rng = random.Random(0)
+    # A dict drops repeats and, unlike a set, keeps the order.
+    pieces = {}
     text = "".join(rng.choices(WORDS, k=20000)).encode()
     while len(pieces) < 6000:
-        at = rng.randrange(len(text) - 6)
-        pieces[text[at : at + rng.randint(2, 6)]] = None
+        start = rng.randrange(len(text) - 6)
+        pieces[text[start : start + rng.randint(2, 6)]] = None
     return [bytes([byte]) for byte in range(256)] + list(pieces)
 
 
 TOKENS = make_tokens()
-FIRST = len(TOKENS)
+FIRST_ADDED = len(TOKENS)
 LINES = [f"{b64encode(token).decode()} {rank}" for rank, token in enumerate(TOKENS)]
 ADDED = {
-    FIRST: {"content": "[BOS]", "special": True},
-    FIRST + 1: {"content": "[EOS]", "special": True},
-    FIRST + 11: {"content": "<|tool_call_begin|>", "special": False},
-    FIRST + 255: {"content": "[PAD]", "special": True},
+    FIRST_ADDED: {"content": "[BOS]", "special": True},
+    FIRST_ADDED + 1: {"content": "[EOS]", "special": True},
+    FIRST_ADDED + 11: {"content": "<|tool_call_begin|>", "special": False},
+    FIRST_ADDED + 255: {"content": "[PAD]", "special": True},
 }
 
 
-def read(folder, lines=LINES, added=ADDED):
+def write_and_read(folder, lines=LINES, added=ADDED):
     (folder / "tiktoken.model").write_bytes("\n".join(lines).encode())
     config = {"added_tokens_decoder": added, "bos_token": "[BOS]", "eos_token": "[EOS]"}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
@@ -59,44 +61,53 @@ def read(folder, lines=LINES, added=ADDED):
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
-    return read(tmp_path_factory.mktemp("kimi"))
+    return write_and_read(tmp_path_factory.mktemp("kimi"))
 
 
 @pytest.fixture(scope="module")
-def both(files):
-    special = {token["content"]: i for i, token in ADDED.items()}
-    special[f"<|reserved_token_{FIRST + 5}|>"] = FIRST + 5
+def tokenizer(files):
+    return Tokenizer(files)
+
+
+@pytest.fixture(scope="module")
+def reference():
+    special = {token["content"]: token_id for token_id, token in ADDED.items()}
+    special[f"<|reserved_token_{FIRST_ADDED + 5}|>"] = FIRST_ADDED + 5
     ranks = {token: rank for rank, token in enumerate(TOKENS)}
-    return Tokenizer(files), tiktoken.Encoding(
-        "kimi", pat_str=PATTERN, mergeable_ranks=ranks, special_tokens=special
-    )
+    return tiktoken.Encoding("kimi", pat_str=PATTERN, mergeable_ranks=ranks, special_tokens=special)
 
 
-marks = st.sampled_from(["[PAD]", "<|tool_call_begin|>", f"<|reserved_token_{FIRST + 5}|>"])
+special_tokens = st.sampled_from(
+    ["[PAD]", "<|tool_call_begin|>", f"<|reserved_token_{FIRST_ADDED + 5}|>"]
+)
 words = st.lists(st.sampled_from(WORDS), min_size=8).map("".join)
 
 
 @settings(max_examples=300)
-@given(text=st.lists(words | marks | st.characters(codec="utf-8")).map("".join))
-def test_the_ids_are_tiktokens(both, text):
-    ours, theirs = both
-    ids = ours.encode(text, add_special_tokens=True)
-    assert ids == theirs.encode(text, allowed_special="all")
-    assert ours.decode(ids, skip_special_tokens=False) == text
-    assert b"".join(map(ours.token_bytes, ids)) == text.encode()
+@given(text=st.lists(words | special_tokens | st.characters(codec="utf-8")).map("".join))
+def test_the_ids_are_tiktokens(tokenizer, reference, text):
+    ids = tokenizer.encode(text, add_special_tokens=True)
+    assert ids == reference.encode(text, allowed_special="all")
+    assert tokenizer.decode(ids, skip_special_tokens=False) == text
+    assert b"".join(map(tokenizer.token_bytes, ids)) == text.encode()
 
 
-def test_llguidance_takes_it(files):
-    ours, theirs = Vocabulary(files, FIRST + 256).tokenizers()
-    assert ours.size == FIRST + 256 and ours.eos_tokens == {FIRST + 1}
-    assert ours.decode([FIRST, FIRST + 5, FIRST + 11]) == "<|tool_call_begin|>"
-    matcher = LLMatcher(theirs, f'start: <[{FIRST + 11}]> "the 狐狸"')
-    assert matcher.consume_tokens(ours.encode("<|tool_call_begin|>the 狐狸", False))
+def test_llguidance_takes_the_converted_tokenizer(files):
+    tokenizer, grammar_tokenizer = Vocabulary(files, FIRST_ADDED + 256).tokenizers()
+    assert tokenizer.size == FIRST_ADDED + 256
+    assert tokenizer.eos_tokens == {FIRST_ADDED + 1}
+    assert (
+        tokenizer.decode([FIRST_ADDED, FIRST_ADDED + 5, FIRST_ADDED + 11]) == "<|tool_call_begin|>"
+    )
+    matcher = LLMatcher(grammar_tokenizer, f'start: <[{FIRST_ADDED + 11}]> "the 狐狸"')
+    assert matcher.consume_tokens(
+        tokenizer.encode("<|tool_call_begin|>the 狐狸", add_special_tokens=False)
+    )
     assert matcher.is_accepting()
 
 
-def test_an_editors_marks_change_nothing(files, tmp_path):
-    assert read(tmp_path, ["\ufeff", *(f"{line}\r\n\r" for line in LINES)]) == files
+def test_a_byte_order_mark_and_blank_lines_change_nothing(files, tmp_path):
+    assert write_and_read(tmp_path, ["\ufeff", *(f"{line}\r\n\r" for line in LINES)]) == files
 
 
 @pytest.mark.parametrize(
@@ -112,7 +123,7 @@ def test_an_editors_marks_change_nothing(files, tmp_path):
 )
 def test_a_damaged_line_is_named(tmp_path, line, cause):
     with pytest.raises(UserError, match=f"tiktoken.model is damaged: line 4 {cause}"):
-        read(tmp_path, ["", *LINES[:2], line, *LINES[3:]])
+        write_and_read(tmp_path, ["", *LINES[:2], line, *LINES[3:]])
 
 
 @pytest.mark.parametrize(
@@ -121,10 +132,10 @@ def test_a_damaged_line_is_named(tmp_path, line, cause):
         ([], ADDED, "byte 0x00"),
         (LINES[:300], ADDED, "cut short"),
         (LINES, None, "needs an added"),
-        (LINES, {FIRST: {}}, "no content"),
-        (LINES, {FIRST: {"content": "a"}}, "repeats"),
+        (LINES, {FIRST_ADDED: {}}, "no content"),
+        (LINES, {FIRST_ADDED: {"content": "a"}}, "repeats"),
     ],
 )
 def test_files_that_would_give_wrong_ids_are_refused(tmp_path, lines, added, cause):
     with pytest.raises(UserError, match=cause):
-        read(tmp_path, lines, added)
+        write_and_read(tmp_path, lines, added)
