@@ -281,7 +281,7 @@ def test_a_schema_survives_failover(chat):
     fields = {"seed": 103, "budget": 20, "response_format": AS_JSON}
     expected = chat.stream(**fields)
     cluster.wait_until_clean()
-    # The spare leaves the cluster with one decode worker, as it was.
+    # One worker is added and one is killed, so the other tests still have exactly one.
     chat.decode_workers += cluster.add_workers("decode")
 
     def kill_after_the_reasoning(index):

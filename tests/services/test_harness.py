@@ -1,5 +1,6 @@
 """The harness itself: what other tests rely on it for."""
 
+import asyncio
 import subprocess
 import sys
 from pathlib import Path
@@ -60,9 +61,24 @@ def test_restarted_services_serve_at_their_old_addresses_and_leave_no_socket_beh
         workers = harness.add_workers("prefill", "decode")
         running = listening_sockets()
         for service in [harness.gateway, *harness.routers, *workers]:
-            service.restart()
+            service.kill()
+            service.start()
         for worker in workers:
             harness.wait_until_ready(worker)
         assert listening_sockets() == running
         wait_for(lambda: harness.post([5]).status_code == 200)
     assert listening_sockets() == before
+
+
+def test_an_exception_that_nobody_catches_in_a_service_fails_the_test():
+    async def fail():
+        raise RuntimeError("nobody awaits this")
+
+    async def count_experts_and_leave_a_task():
+        asyncio.create_task(fail())  # noqa: RUF006
+        return {}
+
+    with pytest.raises(AssertionError, match="nobody awaits this"), Harness() as harness:
+        decode = harness.add_worker("decode")
+        decode.executor.expert_counts = count_experts_and_leave_a_task
+        harness.http.get("/expert-load")

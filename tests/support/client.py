@@ -15,6 +15,9 @@ from splitserve.v1.router_pb2 import StatusRequest
 from splitserve.v1.router_pb2_grpc import RouterStub
 from tests.support.checkpoints import EOS, VOCABULARY
 
+# Scripted answers take their seeds from here on, clear of those that tests choose themselves.
+FIRST_SCRIPT_SEED = 1_000_000
+
 _COMPLETION_DEFAULTS = {
     "max_tokens": 6,
     "temperature": 0,

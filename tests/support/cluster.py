@@ -14,7 +14,7 @@ import psutil
 from tokenizers import Tokenizer
 
 from tests.support.checkpoints import TOLERANCE, reference_logprobs
-from tests.support.client import Client, random_prompt, wait_for
+from tests.support.client import FIRST_SCRIPT_SEED, Client, random_prompt, wait_for
 
 __all__ = [
     "COMMAND",
@@ -159,7 +159,7 @@ class Faults:
 
     def script(self, tokens):
         """Returns a seed with which the model says these tokens, wherever they are allowed."""
-        seed = len(list(self.faults.glob("script-*")))
+        seed = FIRST_SCRIPT_SEED + len(list(self.faults.glob("script-*")))
         (self.faults / f"script-{seed}").write_text(" ".join(map(str, tokens)))
         return seed
 

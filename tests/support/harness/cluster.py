@@ -15,7 +15,7 @@ from splitserve.config import (
     Timeouts,
     WorkerConfig,
 )
-from tests.support.client import Client, wait_for
+from tests.support.client import FIRST_SCRIPT_SEED, Client, wait_for
 from tests.support.harness import model
 from tests.support.harness.executor import SharedState
 from tests.support.harness.logs import capturing_logs
@@ -122,7 +122,7 @@ class Harness(Client):
 
     def script(self, tokens):
         """Returns a seed with which the model says these tokens, wherever they are allowed."""
-        seed = len(self.shared.scripts)
+        seed = FIRST_SCRIPT_SEED + len(self.shared.scripts)
         self.shared.scripts[seed] = list(tokens)
         return seed
 

@@ -67,6 +67,7 @@ class ServiceLoop(asyncio.SelectorEventLoop):
         process = CURRENT_PROCESS.get() if context is None else context.get(CURRENT_PROCESS)
         if process:
             process.tasks.add(task)
+            task.process = process
         return task
 
     def call_soon(self, callback, *arguments, context=None):
@@ -81,8 +82,12 @@ class ServiceLoop(asyncio.SelectorEventLoop):
     def default_exception_handler(self, context):
         # When a test runs a grpc.aio client on a loop of its own, both loops wake for each of
         # gRPC's events. The slower one finds nothing to read, which does no harm.
-        if "PollerCompletionQueue" not in context["message"]:
-            super().default_exception_handler(context)
+        if "PollerCompletionQueue" in context["message"]:
+            return
+        # A real process would have written this error to its own log.
+        variables = contextvars.Context()
+        variables.run(CURRENT_PROCESS.set, _process_at_fault(context))
+        variables.run(super().default_exception_handler, context)
 
 
 @functools.cache
@@ -91,6 +96,13 @@ def service_loop():
     loop = ServiceLoop()
     threading.Thread(target=loop.run_forever, name="services", daemon=True).start()
     return loop
+
+
+def _process_at_fault(error_context):
+    """The process whose callback or task failed with nobody to catch the exception, if any."""
+    if "handle" in error_context:
+        return error_context["handle"]._context.get(CURRENT_PROCESS)
+    return getattr(error_context.get("future"), "process", None)
 
 
 async def _cancel(tasks):

@@ -1,7 +1,7 @@
 """The real services, each wrapped so that a test can do to it what it would to a process.
 
-A service is started, and runs until it is killed, has drained or fails. `restart` gives it a new
-life at the same address. Its public methods are for the test's threads, and block until done.
+A service is started, and runs until it is killed, has drained or fails. Starting it again gives it
+a new life at the same address. Its public methods are for the test's threads, and block until done.
 """
 
 import asyncio
@@ -49,16 +49,12 @@ class InProcessService:
         return wait_for(lambda: re.search(pattern, self.output))
 
     def start(self):
-        """Returns once the service is ready, or raises what kept it from starting."""
+        """Ends any earlier life. Returns once the service is ready, or raises why it is not."""
         self._loop.run(self._start())
 
     def kill(self):
         """Has the effect of SIGKILL: peers see their connections drop, and nothing is logged."""
         self._loop.run(self._kill())
-
-    def restart(self):
-        self.kill()
-        self.start()
 
     def terminate(self):
         """Has the effect of SIGTERM, which begins a drain."""
@@ -94,6 +90,9 @@ class InProcessService:
         return relay
 
     async def _start(self):
+        # A service that ended by itself may have left tasks behind, as a process cannot.
+        if self._process:
+            await self._kill()
         for relay in self._relays:
             relay.resume()
         self._supervisor = InProcessSupervisor()
