@@ -10,11 +10,12 @@ typedef struct {
     const Pages *pages;
     const int32_t *slots, *counts;
     const float *q_latent, *q_rope;
-    float *out, *log_mass;
+    float *out, *lse;
     i64 slot_stride, rope_token_stride, rope_head_stride, heads, latent;
     float scale;
     i64 splits;
-    char *partial;  // a Queries for each task, when contexts are split
+    // When contexts are split, this holds a Queries for each task.
+    char *partial;
 } Decode;
 
 INLINE i64 key_count(const Decode *job, i64 token) {
@@ -40,7 +41,7 @@ static void write_heads(const Decode *job, Queries *tile, i64 tile_index) {
     for (i64 lane = 0; lane < MIN(TILE_QUERIES, job->heads - head); lane++) {
         i64 row = tile_index / tiles * job->heads + head + lane, v = lane / LANES, at = lane % LANES;
         write_output(tile, &keys, lane, job->out + row * job->latent);
-        if (job->log_mass) job->log_mass[row] = tile->largest[v][at] + logf(tile->sum[v][at]);
+        if (job->lse) job->lse[row] = tile->largest[v][at] + logf(tile->sum[v][at]);
     }
 }
 
@@ -86,8 +87,8 @@ EXPORT void absorbed_attention(const Cache *cache, const Pages *pages, const int
                                i64 slot_stride, const int32_t *counts, const float *q_latent,
                                const float *q_rope, i64 rope_token_stride, i64 rope_head_stride,
                                i64 tokens, i64 heads, i64 latent, double scale, float *out,
-                               float *log_mass) {
-    Decode job = {cache, pages, slots, counts, q_latent, q_rope, out, log_mass, slot_stride,
+                               float *lse) {
+    Decode job = {cache, pages, slots, counts, q_latent, q_rope, out, lse, slot_stride,
                   rope_token_stride, rope_head_stride, heads, latent, scale};
     i64 tiles = tokens * CEIL_DIV(heads, TILE_QUERIES), longest = 0;
     if (!tiles) return;

@@ -33,11 +33,13 @@ INLINE void read_fp8(const Cache *cache, const char *entry, i64 first, i64 count
 
 static void write_fp8(const Cache *cache, char *entry, const float *from) {
     uint8_t *values = (uint8_t *)entry + latent_offset(cache);
-    memset(entry + cache->entry_bytes - 4, 0, 4);  // the padding, so that all ranks' copies agree
+    // The padding is cleared, so that all ranks' copies agree.
+    memset(entry + cache->entry_bytes - 4, 0, 4);
     for (i64 start = 0; start < cache->latent; start += FP8_BLOCK) {
         i64 end = MIN(cache->latent, start + FP8_BLOCK);
         float largest = 1e-30f;
-        for (i64 i = start; i < end; i++)  // a NaN is kept in the scale, as the values lose it
+        // A NaN is kept in the scale, because the values lose it.
+        for (i64 i = start; i < end; i++)
             if (fabsf(from[i]) > largest || from[i] != from[i]) largest = fabsf(from[i]);
         float scale = ((float *)entry)[start / FP8_BLOCK] = largest / 448;
         for (i64 i = start; i < end; i++) values[i] = to_fp8(from[i] / scale);
@@ -58,7 +60,8 @@ void read_entry(const Cache *cache, const char *entry, float *to) {
 
 void read_slices(const Cache *cache, const char *const *entries, i64 rows, i64 first, i64 count,
                  float *restrict to) {
-    if (count == SLICE && cache->type == BFLOAT16)  // the usual case, unrolled
+    // The usual case has a constant count, so the compiler unrolls it.
+    if (count == SLICE && cache->type == BFLOAT16)
         for (i64 i = 0; i < rows; i++) widen((const bf16 *)entries[i] + first, SLICE, to + i * SLICE);
     else
         for (i64 i = 0; i < rows; i++) read_part(cache, entries[i], first, count, to + i * SLICE);

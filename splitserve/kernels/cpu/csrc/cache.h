@@ -2,7 +2,8 @@
 
 #include "simd.h"
 
-#define SLICE (REGISTERS == 32 ? 64 : 48)  // whole tiles and whole vectors
+// A slice of an entry is a whole number of tiles, and of vectors.
+#define SLICE (REGISTERS == 32 ? 64 : 48)
 
 // One layer of the paged cache. An entry is a token's latent, then its RoPE key. In FP8 it is a
 // scale for each FP8_BLOCK of the latent, then the RoPE key in bf16, then the latent.
@@ -20,7 +21,8 @@ INLINE char *slot_entry(const Cache *cache, i64 slot) {
 }
 
 void read_entry(const Cache *cache, const char *entry, float *to);
-// Up to SLICE values of each entry, as rows of SLICE floats. In FP8, `first` is a multiple of LANES.
+// Reads up to SLICE values of each entry, as rows of SLICE floats. In FP8, `first` is a multiple of
+// LANES.
 void read_slices(const Cache *cache, const char *const *entries, i64 rows, i64 first, i64 count,
                  float *to);
 void write_entry(const Cache *cache, char *entry, const float *from);

@@ -19,7 +19,7 @@ typedef struct {
     i64 tokens;
 } Routing;
 
-// Returns the index of the largest value and strikes it out. In range even if all are NaN.
+// Returns the index of the largest value and strikes it out. It is in range even if all are NaN.
 static i64 take_largest(float *values, i64 count) {
     i64 best = 0;
     for (i64 i = 1; i < count; i++)

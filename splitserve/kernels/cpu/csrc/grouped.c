@@ -3,7 +3,8 @@
 #include "tile.h"
 
 typedef struct {
-    const Cache *cache;  // the first group's key and value; the others' follow them
+    // This describes the first group's key and value. Those of the other groups follow them.
+    const Cache *cache;
     const Pages *pages;
     const float *q;
     float *out;

@@ -1,7 +1,7 @@
 // What this processor can do: its instruction sets, and the ceilings that benchmarks quote.
 #include "threads.h"
 
-// 0 for portable, 1 for AVX2, 2 for AVX-512.
+// Returns 0 for portable, 1 for AVX2, 2 for AVX-512.
 EXPORT i64 instruction_set_level(void) {
 #if defined(__x86_64__)
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
@@ -15,7 +15,8 @@ EXPORT i64 instruction_set_level(void) {
 #define READ_STREAMS 4
 #define CHAINS 12
 
-static volatile float sink;  // keeps the compiler from dropping the measured work
+// Writing results here keeps the compiler from dropping the measured work.
+static volatile float sink;
 
 typedef struct {
     const char *memory;

@@ -7,7 +7,7 @@
 // A tile's sums stay in registers. It spans two panels if they fit beside the operands.
 #define TILE_ROWS 6
 #define WIDE_TILE_ROWS (REGISTERS == 32 ? 6 : 3)
-// Rows that pass over the panels together: as many as stay in the second-level cache.
+// As many rows as stay in the second-level cache pass over the panels together.
 #define BLOCK_BYTES (256 * 1024)
 #define MIN_BLOCK_ROWS (8 * TILE_ROWS)
 #define STREAMING_DISTANCE 2048
@@ -109,7 +109,7 @@ static void dispatch_tile(i64 rows, i64 panels, const Matrix *w, const Product *
 #undef TYPED
 }
 
-// The unit of work: one block of rows against one pair of panels.
+// The unit of work is one block of rows against one pair of panels.
 static void multiply_pair(const Matrix *w, const Product *block, i64 pair) {
     const i64 bytes = panel_bytes(w), rows = block->rows, tiles = CEIL_DIV(rows, TILE_ROWS);
     const i64 end = MIN(panel_count(w), 2 * pair + 2);

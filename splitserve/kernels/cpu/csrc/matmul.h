@@ -33,7 +33,7 @@ INLINE i64 panel_columns(const Matrix *w) { return w->gated ? LANES : 2 * LANES;
 INLINE i64 panel_count(const Matrix *w) { return CEIL_DIV(w->outputs, panel_columns(w)); }
 INLINE i64 scale_spans(const Matrix *w) { return CEIL_DIV(w->inputs + FP8_BLOCK - 1, FP8_BLOCK); }
 
-// What a panel has for each input.
+// Returns the bytes that a panel has for each input.
 INLINE i64 step_bytes(i64 type) { return type == FP4 ? LANES : 2 * LANES * element_bytes(type); }
 
 INLINE i64 panel_bytes(const Matrix *w) {
@@ -43,7 +43,7 @@ INLINE i64 panel_bytes(const Matrix *w) {
     return w->inputs * step_bytes(w->type) + 2 * LANES * scale_bytes;
 }
 
-// On the calling thread.
+// Computes one product on the calling thread.
 void multiply(const Matrix *w, const Product *product);
-// On all threads.
+// Computes several products on all threads.
 void multiply_all(const Matrix *w, const Product *products, i64 count);

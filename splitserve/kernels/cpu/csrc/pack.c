@@ -2,16 +2,19 @@
 #include "matmul.h"
 #include "threads.h"
 
-#define STRETCH 128  // inputs whose packed form fits the first-level cache
+// The packed form of this many inputs fits the first-level cache.
+#define STRETCH 128
 
 typedef struct {
     const Matrix *w;
-    const char *plain;    // [outputs, inputs]; a gated one has its up rows after its gate rows
-    const void *scales;   // [outputs, spans]: floats for FP8, and bytes for FP4
+    // This is [outputs, inputs]. A gated matrix has its up rows after its gate rows.
+    const char *plain;
+    // These are [outputs, spans], as floats for FP8 and as bytes for FP4.
+    const void *scales;
     i64 group;
 } Packing;
 
-// The plain row that goes in one of a panel's 2 * LANES slots, or -1 for padding.
+// Returns the plain row that goes in one of a panel's 2 * LANES slots, or -1 for padding.
 static i64 source_row(const Matrix *w, i64 panel, i64 slot) {
     i64 column = panel * panel_columns(w) + (w->gated ? slot % LANES : slot);
     if (column >= w->outputs) return -1;

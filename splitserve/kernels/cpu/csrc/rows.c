@@ -40,18 +40,18 @@ EXPORT void rms_norm(float *x, i64 stride, const float *addend, const float *wei
     parallel_for(CEIL_DIV(rows, ROWS_PER_TASK), norm_rows, &job);
 }
 
-void rotate(float *restrict x, const float *turns, i64 width) {
+void rotate(float *restrict x, const float *cos_sin, i64 width) {
     for (i64 i = 0; i < width; i += 2) {
         float even = x[i], odd = x[i + 1];
-        x[i] = even * turns[i] - odd * turns[i + 1];
-        x[i + 1] = odd * turns[i] + even * turns[i + 1];
+        x[i] = even * cos_sin[i] - odd * cos_sin[i + 1];
+        x[i + 1] = odd * cos_sin[i] + even * cos_sin[i + 1];
     }
 }
 
 typedef struct {
     const Cache *cache;
     float *q;
-    const float *kv, *weight, *turns;
+    const float *kv, *weight, *cos_sin;
     const i64 *slots;
     i64 q_stride, kv_stride, tokens, heads, head_width, latent;
     float eps;
@@ -63,20 +63,20 @@ static void rope_rows(const void *argument, i64 task) {
     const i64 rope = cache->width - job->latent;
     float entry[cache->width];
     for (i64 t = task * ROWS_PER_TASK; t < MIN(job->tokens, (task + 1) * ROWS_PER_TASK); t++) {
-        const float *turns = job->turns + t * rope, *kv = job->kv + t * job->kv_stride;
+        const float *cos_sin = job->cos_sin + t * rope, *kv = job->kv + t * job->kv_stride;
         for (i64 head = 1; head <= job->heads; head++)
-            rotate(job->q + t * job->q_stride + head * job->head_width - rope, turns, rope);
+            rotate(job->q + t * job->q_stride + head * job->head_width - rope, cos_sin, rope);
         normalize(kv, job->weight, job->latent, job->eps, entry);
         memcpy(entry + job->latent, kv + job->latent, rope * sizeof(float));
-        rotate(entry + job->latent, turns, rope);
+        rotate(entry + job->latent, cos_sin, rope);
         write_entry(cache, slot_entry(cache, job->slots[t]), entry);
     }
 }
 
 EXPORT void rope_and_cache(const Cache *cache, float *q, i64 q_stride, i64 tokens, i64 heads,
                            i64 head_width, const float *kv, i64 kv_stride, const float *weight,
-                           i64 latent, double eps, const float *turns, const i64 *slots) {
-    Rope job = {cache, q, kv, weight, turns, slots, q_stride, kv_stride,
+                           i64 latent, double eps, const float *cos_sin, const i64 *slots) {
+    Rope job = {cache, q, kv, weight, cos_sin, slots, q_stride, kv_stride,
                 tokens, heads, head_width, latent, eps};
     parallel_for(CEIL_DIV(tokens, ROWS_PER_TASK), rope_rows, &job);
 }
@@ -95,7 +95,7 @@ EXPORT void sinkhorn(float *squares, i64 count, i64 side, i64 iterations, double
     }
 }
 
-// Stays off the pool, as it runs on a transfer's thread while a model step has the pool.
+// This does not use the thread pool, as it runs on a transfer's thread while a step has the pool.
 EXPORT void checksums(const uint32_t *pool, i64 words, i64 first_word, const i64 *blocks,
                       i64 count, uint64_t *out) {
     for (i64 b = 0; b < count; b++) {

@@ -88,12 +88,14 @@ INLINE float vec_sum(vec v) {
 // exp(x) = 2^n exp(r) with |r| <= ln(2) / 2, where a short Taylor series is exact to rounding.
 // Below -80 it gives zero, which keeps slow subnormal numbers out of later products.
 INLINE vec vec_exp(vec x) {
-    const float rounder = 0x1.8p23f;  // adding this leaves a whole number in the low bits
+    // Adding this leaves a whole number in the low bits.
+    const float rounder = 0x1.8p23f;
     ivec vanishes = x < -80.0f;
     x = choose(x > 88.0f, splat(88.0f), x);
     vec shifted = x * (float)M_LOG2E + rounder;
     vec n = shifted - rounder;
-    vec r = (x - n * 0.693359375f) + n * 2.12194440e-4f;  // ln(2) in two parts
+    // The two constants add up to ln(2), more exactly than one float could.
+    vec r = (x - n * 0.693359375f) + n * 2.12194440e-4f;
     vec series = splat(1.0f / 720);
     series = series * r + 1.0f / 120;
     series = series * r + 1.0f / 24;
@@ -148,7 +150,8 @@ INLINE vec from_fp4(uvec codes) {
 INLINE bf16 to_bf16(float x) {
     uint32_t bits;
     memcpy(&bits, &x, sizeof bits);
-    return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // ties go to even
+    // Ties round to even.
+    return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
 // Widens e4m3 to its value / FP8_GAIN. Its bits, shifted, are a half float 2^8 times smaller, and
@@ -168,7 +171,7 @@ INLINE vec load_fp8(const void *from) {
 #endif
 }
 
-// For |x| <= 448. Scaling lines the exponents up, and then ties go to even.
+// This needs |x| <= 448. Scaling lines the exponents up, and then ties go to even.
 INLINE uint8_t to_fp8(float x) {
     float small = fabsf(x) * 0x1p-120f;
     uint32_t bits;

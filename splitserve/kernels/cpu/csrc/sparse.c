@@ -78,7 +78,7 @@ EXPORT void select_entries(const Cache *cache, const Pages *pages, const float *
 typedef struct {
     const Cache *raw, *cache;
     const int32_t *recent, *positions, *slots;
-    const float *bias, *norm_weight, *turns;
+    const float *bias, *norm_weight, *cos_sin;
     i64 recent_stride, ratio, rope;
     float eps;
 } Compression;
@@ -86,33 +86,33 @@ typedef struct {
 static void compress_group(const void *argument, i64 token) {
     const Compression *job = argument;
     const i64 ratio = job->ratio, width = job->cache->width, spans = job->raw->width / (2 * width);
-    const i64 known = job->positions[token] + 1;
-    if (known % ratio) return;
-    float raw[job->raw->width], largest[width], mass[width], pooled[width];
-    for (i64 i = 0; i < width; i++) largest[i] = -INFINITY, mass[i] = pooled[i] = 0;
-    for (i64 back = 0; back < MIN(known, spans * ratio); back++) {
+    const i64 length = job->positions[token] + 1;
+    if (length % ratio) return;
+    float raw[job->raw->width], largest[width], exp_sum[width], pooled[width];
+    for (i64 i = 0; i < width; i++) largest[i] = -INFINITY, exp_sum[i] = pooled[i] = 0;
+    for (i64 back = 0; back < MIN(length, spans * ratio); back++) {
         read_entry(job->raw, slot_entry(job->raw, job->recent[token * job->recent_stride + back]), raw);
         const i64 part = (spans - 1 - back / ratio) * width;
         const float *bias = job->bias + (ratio - 1 - back % ratio) * spans * width + part;
         for (i64 i = 0; i < width; i++) {
             float gate = raw[spans * width + part + i] + bias[i], top = MAX(largest[i], gate);
-            float kept = expf(largest[i] - top), share = expf(gate - top);
+            float rescale = expf(largest[i] - top), share = expf(gate - top);
             largest[i] = top;
-            mass[i] = mass[i] * kept + share;
-            pooled[i] = pooled[i] * kept + share * raw[part + i];
+            exp_sum[i] = exp_sum[i] * rescale + share;
+            pooled[i] = pooled[i] * rescale + share * raw[part + i];
         }
     }
-    for (i64 i = 0; i < width; i++) pooled[i] /= mass[i];
+    for (i64 i = 0; i < width; i++) pooled[i] /= exp_sum[i];
     normalize(pooled, job->norm_weight, width, job->eps, pooled);
-    rotate(pooled + width - job->rope, job->turns + token * job->rope, job->rope);
+    rotate(pooled + width - job->rope, job->cos_sin + token * job->rope, job->rope);
     write_entry(job->cache, slot_entry(job->cache, job->slots[token]), pooled);
 }
 
 EXPORT void compress(const Cache *raw, const int32_t *recent, i64 recent_stride,
                      const int32_t *positions, i64 tokens, const float *bias, i64 ratio,
-                     const float *norm_weight, double eps, const float *turns, i64 rope,
+                     const float *norm_weight, double eps, const float *cos_sin, i64 rope,
                      const Cache *cache, const int32_t *slots) {
-    Compression job = {raw, cache, recent, positions, slots, bias, norm_weight, turns,
+    Compression job = {raw, cache, recent, positions, slots, bias, norm_weight, cos_sin,
                        recent_stride, ratio, rope, eps};
     parallel_for(tokens, compress_group, &job);
 }

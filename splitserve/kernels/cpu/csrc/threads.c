@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <time.h>
 
-// Long enough to bridge the Python between two kernels; an idle pool sleeps.
+// A thread spins for long enough to bridge the Python between two kernels, and then sleeps.
 #define SPIN_NANOSECONDS 500000
 
 static struct {

@@ -1,5 +1,5 @@
 // The routine behind every kind of attention: a tile of queries, one to a vector lane, meets a run
-// of keys under a running softmax. It needs no more memory for a longer context.
+// of keys under an online softmax. It needs no more memory for a longer context.
 #pragma once
 
 #include "cache.h"
@@ -17,7 +17,8 @@ typedef struct {
     vec largest[2], sum[2];
     ivec last_key[2];
     i64 vectors;
-    vec columns[];  // the queries [key width][vectors], then the outputs [value width][vectors]
+    // These are the queries [key width][vectors], and then the outputs [value width][vectors].
+    vec columns[];
 } Queries;
 
 // Key i starts at keys + i * stride, and its value at values + i * stride.
@@ -26,7 +27,7 @@ typedef struct {
     i64 stride, key_width, value_width;
 } Keys;
 
-// Cache entries, by address.
+// A run lists the addresses of some cache entries.
 typedef struct {
     const char *entries[KEY_RUN];
     i64 count, bytes;
@@ -40,18 +41,18 @@ INLINE const int32_t *table_of(const Pages *pages, i64 token) {
     return pages->block_tables + pages->sequence_of[token] * pages->table_stride;
 }
 
-// The entries of positions `first` to `end`, or the first KEY_RUN of them.
+// Finds the entries of positions `first` to `end`, or the first KEY_RUN of them.
 void find_run(Run *run, const Cache *cache, const int32_t *table, i64 first, i64 end);
 void read_run(const Run *run, const Cache *cache, float *to);
 
 void clear_queries(Queries *tile, const Keys *keys, i64 count);
 void set_query(Queries *tile, i64 lane, i64 first, const float *q, i64 width, float scale);
-// The products of at most KEY_RUN keys, from row `row`, with the queries: [count][vectors].
+// Multiplies at most KEY_RUN keys, from row `row`, with the queries, giving [count][vectors].
 void score(const Queries *tile, const Keys *keys, i64 row, i64 count, vec *scores);
-// Takes in such keys, the first of which is at `position`.
+// Adds at most KEY_RUN keys to the tile's softmax. The first of them is at `position`.
 void attend(Queries *tile, const Keys *keys, i64 row, i64 count, i64 position);
-// The same for entries that start with their key, and meanwhile fetches `ahead`. Of `keys`, only
-// the widths count.
+// Does the same for cache entries that start with their key, and meanwhile prefetches `ahead`. It
+// uses only the widths of `keys`.
 void attend_entries(Queries *tile, const Keys *keys, const Cache *cache, i64 first_value,
                     const Run *run, i64 position, const Run *ahead);
 // Adds to a tile what the same queries found among other keys.
