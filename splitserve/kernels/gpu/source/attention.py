@@ -130,14 +130,10 @@ def absorbed_attention(
         latent_column = tl.arange(0, LATENT2)[None, :]
         rope_column = tl.arange(0, ROPE2)[None, :]
         inside = (head_row < HEADS) & (latent_column < LATENT)
-        q = tl.load(
-            q_latent + token * q_stride + head_row * q_head_stride + latent_column, inside, 0.0
-        )
-        q_rotated = tl.load(
-            q_rope + token * rope_stride + head_row * rope_head_stride + rope_column,
-            (head_row < HEADS) & (rope_column < ROPE),
-            0.0,
-        )
+        latent_rows = q_latent + token * q_stride + head_row * q_head_stride
+        q = tl.load(latent_rows + latent_column, inside, 0.0)
+        rope_rows = q_rope + token * rope_stride + head_row * rope_head_stride
+        q_rotated = tl.load(rope_rows + rope_column, (head_row < HEADS) & (rope_column < ROPE), 0.0)
         if sequence_of is None:
             table = tables + token * table_stride
         else:
@@ -333,17 +329,11 @@ def expanded_attention(
             key = start + tl.arange(0, N)
             key_row = key.to(tl.int64)[:, None]
             is_key = (key < end)[:, None]
-            nope = tl.load(
-                keys + (key_row * HEADS + head) * NOPE + nope_column,
-                is_key & (nope_column < NOPE),
-                0.0,
-            )
+            nope_rows = keys + (key_row * HEADS + head) * NOPE
+            nope = tl.load(nope_rows + nope_column, is_key & (nope_column < NOPE), 0.0)
             rope = tl.load(ropes + key_row * ROPE + rope_column, is_key & (rope_column < ROPE), 0.0)
-            value = tl.load(
-                values + (key_row * HEADS + head) * VALUE + value_column,
-                is_key & (value_column < VALUE),
-                0.0,
-            )
+            value_rows = values + (key_row * HEADS + head) * VALUE
+            value = tl.load(value_rows + value_column, is_key & (value_column < VALUE), 0.0)
             scores = dot(q_nope, tl.trans(nope), dot(q_rope, tl.trans(rope), None)) * scale
             last_visible = tl.minimum(diagonal_key + tl.arange(0, M), end - 1)
             scores = tl.where(key[None, :] <= last_visible[:, None], scores, -float("inf"))
@@ -403,12 +393,10 @@ def grouped_attention(
             entry = block.to(tl.int64) * block_stride + key % BLOCK * ENTRY + group * 2 * WIDTH
             key_pointers = cache + entry[:, None] + column
             is_read = is_valid[:, None] & (column < WIDTH)
-            scores = dot(
-                queries, tl.trans(tl.load(key_pointers, is_read, 0.0).to(queries.dtype)), None
-            )
-            scores = tl.where(
-                key[None, :] <= position + token_offset, scores * scale, -float("inf")
-            )
+            keys = tl.load(key_pointers, is_read, 0.0).to(queries.dtype)
+            scores = dot(queries, tl.trans(keys), None)
+            is_visible = key[None, :] <= position + token_offset
+            scores = tl.where(is_visible, scores * scale, -float("inf"))
             values = tl.load(key_pointers + WIDTH, is_read, 0.0).to(queries.dtype)
             max_score, exp_sum, total = _update_softmax(scores, values, max_score, exp_sum, total)
         row = token * tl.num_programs(1) * GROUP_HEADS + head

@@ -40,9 +40,8 @@ def gate(
     exists = (group[:, None] < GROUPS) & (member < GROUP_SIZE)
     logits = tl.zeros((GROUPS2, GROUP_SIZE2), tl.float32)
     for part in tl.static_range(PARTS):
-        logits += tl.load(
-            logit_parts + (token * PARTS + part) * (GROUPS * GROUP_SIZE) + expert, exists, 0
-        )
+        part_logits = logit_parts + (token * PARTS + part) * (GROUPS * GROUP_SIZE)
+        logits += tl.load(part_logits + expert, exists, 0)
     # NaN, which differs from itself, must still choose experts that exist.
     logits = tl.where(logits == logits, logits, 0.0)
     if SCORING == "sigmoid":
@@ -64,24 +63,21 @@ def gate(
         group_score = tl.max(biased, 1)
         if GROUP_SCORE_TERMS == 2:
             best_member = tl.min(tl.where(biased == group_score[:, None], member, GROUP_SIZE2), 1)
-            group_score += tl.max(
-                tl.where(member == best_member[:, None], -float("inf"), biased), 1
-            )
+            others = tl.where(member == best_member[:, None], -float("inf"), biased)
+            group_score += tl.max(others, 1)
         # No group is kept at first.
         is_kept = group < 0
         for _ in tl.static_range(TOP_GROUPS):
-            is_kept |= group == _argmax(
-                tl.where(is_kept, -float("inf"), group_score), group, GROUPS2
-            )
+            candidates = tl.where(is_kept, -float("inf"), group_score)
+            is_kept |= group == _argmax(candidates, group, GROUPS2)
         biased = tl.where(is_kept[:, None], biased, -float("inf"))
 
     choice = tl.arange(0, TOP_K2)
     picks = tl.zeros((TOP_K2,), tl.int32)
     picked_scores = tl.zeros((TOP_K2,), tl.float32)
     for k in range(TOP_K):
-        pick = tl.min(
-            tl.where(exists & (biased == tl.max(biased)), expert, GROUPS * GROUP_SIZE - 1)
-        )
+        is_best = exists & (biased == tl.max(biased))
+        pick = tl.min(tl.where(is_best, expert, GROUPS * GROUP_SIZE - 1))
         is_pick = exists & (expert == pick)
         picks = tl.where(choice == k, pick, picks)
         picked_scores = tl.where(choice == k, tl.sum(tl.where(is_pick, scores, 0.0)), picked_scores)

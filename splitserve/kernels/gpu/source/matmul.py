@@ -87,9 +87,8 @@ def _multiply_tile(
         if FORMAT == "e2m1":
             w_column = (k + start)[:, None]
             pairs = tl.load(w + w_row[None, :] * w_stride + w_column // 2, inside[:, None], 0)
-            exponents = tl.load(
-                w_scales + w_row[None, :] * spans + w_column // FP4_BLOCK, inside[:, None], 0
-            )
+            exponent_rows = w_scales + w_row[None, :] * spans
+            exponents = tl.load(exponent_rows + w_column // FP4_BLOCK, inside[:, None], 0)
             b = widen_fp4(pairs.to(tl.int32) >> (w_column % 2 * 4), exponents)
         else:
             b = tl.load(w_pointers + start, inside[:, None], 0.0)
@@ -101,9 +100,9 @@ def _multiply_tile(
                 scale = tl.load(w_scales + w_row // ROW_RUN * spans + span)[None, :]
             # Otherwise the tile lies within a run of rows. Fewer scales save many registers.
             elif GATED:
-                gate_scale = w_scales + column_tile * (N // 2) // ROW_RUN * spans + span
-                up_scale = tl.load(gate_scale + outputs // ROW_RUN * spans)
-                scale = tl.where(column % 2 == 0, tl.load(gate_scale), up_scale)[None, :]
+                gate_pointer = w_scales + column_tile * (N // 2) // ROW_RUN * spans + span
+                up_scale = tl.load(gate_pointer + outputs // ROW_RUN * spans)
+                scale = tl.where(column % 2 == 0, tl.load(gate_pointer), up_scale)[None, :]
             else:
                 scale = tl.load(w_scales + column_tile * N // ROW_RUN * spans + span)
             if x_scale_rows is None:
@@ -120,11 +119,8 @@ def _multiply_tile(
     else:
         result = total
         out_column = column
-    tl.store(
-        out_rows[:, None] + out_column[None, :],
-        result,
-        is_row[:, None] & (out_column < outputs)[None, :],
-    )
+    out_pointers = out_rows[:, None] + out_column[None, :]
+    tl.store(out_pointers, result, is_row[:, None] & (out_column < outputs)[None, :])
 
 
 @triton.jit

@@ -19,11 +19,8 @@ def rms_norm(
         tl.store(x + row * x_stride + column, values, column < WIDTH)
     wide = values.to(tl.float32)
     wide *= tl.rsqrt(tl.sum(wide * wide, 0) / WIDTH + eps)
-    tl.store(
-        out + row * WIDTH + column,
-        wide * tl.load(weight + column, column < WIDTH, 0.0),
-        column < WIDTH,
-    )
+    out_pointers = out + row * WIDTH + column
+    tl.store(out_pointers, wide * tl.load(weight + column, column < WIDTH, 0.0), column < WIDTH)
 
 
 @triton.jit

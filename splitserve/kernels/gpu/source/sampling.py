@@ -7,9 +7,8 @@ import triton.language as tl
 @triton.jit
 def _weights(scores, token, vocabulary, max_score, temperature):
     """Probabilities, scaled so that the largest is 1."""
-    return tl.exp(
-        (tl.load(scores + token, token < vocabulary, -float("inf")) - max_score) / temperature
-    )
+    score = tl.load(scores + token, token < vocabulary, -float("inf"))
+    return tl.exp((score - max_score) / temperature)
 
 
 @triton.jit
@@ -45,9 +44,8 @@ def _find_threshold(
     while high - low > 1:
         middle = low + (high - low) // 2
         cut = middle.to(tl.float32, bitcast=True)
-        is_enough = (
-            _kept_amount(scores, vocabulary, max_score, temperature, cut, COUNT, STEP) >= wanted
-        )
+        kept = _kept_amount(scores, vocabulary, max_score, temperature, cut, COUNT, STEP)
+        is_enough = kept >= wanted
         low = tl.where(is_enough, middle, low)
         high = tl.where(is_enough, high, middle)
     return low.to(tl.float32, bitcast=True)
@@ -63,6 +61,7 @@ def sample(scores, vocabulary, settings, seeds, out, STEP: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     scores += row * vocabulary
     temperature = tl.load(settings + 4 * row)
+    # Each lane keeps the best of the tokens that it has seen. For a greedy row, that is all.
     lane = tl.arange(0, STEP)
     lane_best = tl.full((STEP,), -float("inf"), tl.float32)
     lane_token = tl.zeros((STEP,), tl.int32)
@@ -72,6 +71,7 @@ def sample(scores, vocabulary, settings, seeds, out, STEP: tl.constexpr):
         lane_best = tl.where(values > lane_best, values, lane_best)
     if temperature > 0:
         max_score = tl.max(lane_best, 0)
+        # Min-p is the first threshold. Its sign is dropped, as the bits of -0 would not bisect.
         threshold = tl.abs(tl.load(settings + 4 * row + 1))
         top_k = tl.load(settings + 4 * row + 2)
         top_p = tl.load(settings + 4 * row + 3)

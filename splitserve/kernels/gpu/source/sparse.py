@@ -37,9 +37,9 @@ def index_merits(
     """
     token = tl.program_id(0).to(tl.int64)
     count = (tl.load(positions + token) + 1) // RATIO
-    for first in range(
-        tl.program_id(1) * N, tl.where(count > TOP_K, count, 0), tl.num_programs(1) * N
-    ):
+    start = tl.program_id(1) * N
+    end = tl.where(count > TOP_K, count, 0)
+    for first in range(start, end, tl.num_programs(1) * N):
         index = first + tl.arange(0, N)
         head = tl.arange(0, M)
         column = tl.arange(0, WIDTH2)
@@ -52,9 +52,8 @@ def index_merits(
         rows = (token * HEADS + head)[:, None] * WIDTH
         queries = tl.load(q + rows + column, (head < HEADS)[:, None] & is_inside, 0.0)
         scores = tl.maximum(dot(queries, tl.trans(keys.to(queries.dtype)), None), 0.0)
-        merits = tl.sum(
-            scores * tl.load(weights + token * HEADS + head, head < HEADS, 0)[:, None], 0
-        )
+        head_weights = tl.load(weights + token * HEADS + head, head < HEADS, 0)
+        merits = tl.sum(scores * head_weights[:, None], 0)
         # Merits are stored as integers that sort as the floats do, for `top_merits` to bisect.
         bits = merits.to(tl.int32, bitcast=True)
         tl.store(out + token * out_stride + index, bits ^ (bits >> 31 & 0x7FFFFFFF), index < count)
@@ -65,9 +64,8 @@ def _count_reaching(merits, count, threshold, STEP: tl.constexpr):
     found = tl.zeros((STEP,), tl.int32)
     for start in range(0, count, STEP):
         index = start + tl.arange(0, STEP)
-        found += ((tl.load(merits + index, index < count, 0) >= threshold) & (index < count)).to(
-            tl.int32
-        )
+        merit = tl.load(merits + index, index < count, 0)
+        found += ((merit >= threshold) & (index < count)).to(tl.int32)
     return tl.sum(found, 0)
 
 
@@ -93,9 +91,8 @@ def top_merits(
         threshold = tl.full((), -(1 << 31), tl.int64)
         bit = tl.full((), 1 << 31, tl.int64)
         for _ in range(32):
-            threshold += tl.where(
-                _count_reaching(merits, count, threshold + bit, STEP) >= TOP_K, bit, 0
-            )
+            reaching = _count_reaching(merits, count, threshold + bit, STEP)
+            threshold += tl.where(reaching >= TOP_K, bit, 0)
             bit >>= 1
         ties_left = TOP_K - _count_reaching(merits, count, threshold + 1, STEP)
         filled = 0
@@ -106,8 +103,8 @@ def top_merits(
             is_tie_taken = (ties > 0) & (tl.cumsum(ties, 0) <= ties_left)
             taken = (((merit > threshold) & (index < count)) | is_tie_taken).to(tl.int32)
             tl.store(chosen + token * TOP_K + filled + tl.cumsum(taken, 0) - 1, index, taken > 0)
-            ties_left = ties_left - tl.sum(ties, 0)
-            filled = filled + tl.sum(taken, 0)
+            ties_left -= tl.sum(ties, 0)
+            filled += tl.sum(taken, 0)
 
 
 @triton.jit
@@ -143,23 +140,18 @@ def compress(
         for distance in range(tl.minimum(length, SPANS * RATIO)):
             raw_slot = tl.load(recent + token * recent_stride + distance).to(tl.int64)
             raw_column = (SPANS - 1 - distance // RATIO) * WIDTH + column
-            raw_entry = (
-                raw + raw_slot // RAW_BLOCK * raw_stride + raw_slot % RAW_BLOCK * 2 * SPANS * WIDTH
-            )
-            gate = tl.load(raw_entry + SPANS * WIDTH + raw_column, column < WIDTH, 0.0).to(
-                tl.float32
-            )
-            gate += tl.load(
-                bias + (RATIO - 1 - distance % RATIO) * SPANS * WIDTH + raw_column,
-                column < WIDTH,
-                0,
-            )
+            raw_block = raw + raw_slot // RAW_BLOCK * raw_stride
+            raw_entry = raw_block + raw_slot % RAW_BLOCK * 2 * SPANS * WIDTH
+            raw_gates = raw_entry + SPANS * WIDTH
+            gate = tl.load(raw_gates + raw_column, column < WIDTH, 0.0).to(tl.float32)
+            bias_row = bias + (RATIO - 1 - distance % RATIO) * SPANS * WIDTH
+            gate += tl.load(bias_row + raw_column, column < WIDTH, 0)
             new_max = tl.maximum(max_gate, gate)
             rescale = tl.exp(max_gate - new_max)
             weight = tl.exp(gate - new_max)
-            pooled = pooled * rescale + weight * tl.load(
-                raw_entry + raw_column, column < WIDTH, 0.0
-            ).to(tl.float32)
+            pooled *= rescale
+            value = tl.load(raw_entry + raw_column, column < WIDTH, 0.0).to(tl.float32)
+            pooled += weight * value
             max_gate = new_max
             exp_sum = exp_sum * rescale + weight
         pooled /= exp_sum
