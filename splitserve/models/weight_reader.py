@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from torch import Tensor
 
 from splitserve.kernels.formats.base import WeightFormat
-from splitserve.kernels.formats.matrix import Matrix
+from splitserve.kernels.formats.matrix import Matrix, read_matrix
 from splitserve.models.tensors import UNQUANTISED
 
 
@@ -31,7 +31,9 @@ class WeightReader(ABC):
         transposed: bool = False,
     ) -> Matrix:
         """`rows` and `columns` count in the stored matrix. Only their bytes are touched."""
-        return self._format(name).cut(self._tensor, name, _slice(rows), _slice(columns), transposed)
+        return read_matrix(
+            self._format(name), self._tensor, name, _slice(rows), _slice(columns), transposed
+        )
 
 
 def _slice(indices: range | None) -> slice:

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from splitserve.errors import UserError
-from splitserve.models.layers.feed_forward import Copies
+from splitserve.models.layers.feed_forward import ExpertMap
 from splitserve.models.registry import read_config
 from splitserve.planner.expert_load import read_expert_load
 from splitserve.planner.experts import group_loads, place_experts, slots_per_group
@@ -35,7 +35,7 @@ def test_the_busiest_of_32_ranks_is_within_a_tenth_of_the_mean(kind, seed):
     placement = place_experts(loads, 32, slots_per_group(256, 32, 32))
     # Tokens are routed as the model routes them, not assumed to split evenly among copies.
     tokens = np.random.default_rng(seed).permutation(np.repeat(np.arange(256), loads))
-    groups, _ = Copies(placement).locate(torch.from_numpy(tokens).view(-1, 8))
+    groups, _ = ExpertMap(placement).locate(torch.from_numpy(tokens).view(-1, 8))
     assert imbalance(groups.flatten().bincount().tolist()) < 1.1
 
 
@@ -47,7 +47,7 @@ def test_every_expert_is_placed_and_found_and_none_twice_in_a_group(loads, group
     placement = place_experts(loads, groups, slots)
     assert [len(set(group)) for group in placement] == [slots] * groups
     chosen = torch.arange(len(loads), dtype=torch.int32).repeat(5, 1)
-    assert torch.equal(torch.tensor(placement)[Copies(placement).locate(chosen)].int(), chosen)
+    assert torch.equal(torch.tensor(placement)[ExpertMap(placement).locate(chosen)].int(), chosen)
 
 
 def test_a_role_uses_its_own_counts_and_borrows_what_it_lacks(checkpoints, tmp_path):

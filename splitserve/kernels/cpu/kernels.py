@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from splitserve.kernels.cpu import library
-from splitserve.kernels.cpu.backend import packed_bytes
 from splitserve.kernels.cpu.core_lending import CoreLending
 from splitserve.kernels.cpu.runtime import CpuRuntime
+from splitserve.kernels.cpu.sizes import packed_bytes
 from splitserve.kernels.formats.base import WeightFormat
 from splitserve.kernels.formats.fp8_matrix import Fp8Matrix
 from splitserve.kernels.formats.matrix import Matrix

@@ -1,17 +1,10 @@
 """What every weight format states about itself."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from splitserve.kernels.formats.matrix import Matrix
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 Shape = tuple[int, ...]
-# This gives a checkpoint's tensor by name.
-ReadTensor = Callable[[str], "Tensor"]
 
 
 class StoredForm(NamedTuple):
@@ -24,6 +17,8 @@ class StoredForm(NamedTuple):
 
 class WeightFormat(ABC):
     name: str
+    # Its `QuantisedMatrix` is given as "module:name", because importing that imports torch.
+    matrix_class: str | None = None
     # Checkpoints use this format only for routed experts, beside another for the other matrices.
     is_for_experts_only = False
     # A shard can begin and end only at multiples of this many inputs.
@@ -40,12 +35,6 @@ class WeightFormat(ABC):
     @abstractmethod
     def stored_forms(self, name: str, shape: Shape) -> dict[str, StoredForm]:
         """The tensors that hold a matrix in a checkpoint: its values and any scales."""
-
-    @abstractmethod
-    def cut(
-        self, read: ReadTensor, name: str, rows: slice, columns: slice, transposed: bool
-    ) -> "Matrix":
-        """A rectangle of a stored matrix. Only its own bytes are touched."""
 
     @abstractmethod
     def row_bytes(self, inputs: int) -> int:

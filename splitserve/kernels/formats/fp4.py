@@ -1,13 +1,10 @@
 """MXFP4 weights: e2m1 values, two to a byte, with a power of two for each run of inputs."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from splitserve.kernels.formats.base import ReadTensor, Shape, StoredForm, WeightFormat
+from splitserve.kernels.formats.base import Shape, StoredForm, WeightFormat
 from splitserve.kernels.formats.fp8 import EXPONENT_TYPES, SCALE_SUFFIX
-
-if TYPE_CHECKING:
-    from splitserve.kernels.formats.fp4_matrix import Fp4Matrix
 
 # This many inputs of one row share a scale.
 FP4_BLOCK = 32
@@ -17,6 +14,7 @@ _PAIR_TYPES = ("I8", "U8")
 
 class Fp4Format(WeightFormat):
     name = "fp4"
+    matrix_class = "splitserve.kernels.formats.fp4_matrix:Fp4Matrix"
     is_for_experts_only = True
     input_alignment = FP4_BLOCK
 
@@ -32,15 +30,6 @@ class Fp4Format(WeightFormat):
             name: StoredForm((rows, inputs // 2), _PAIR_TYPES),
             name + SCALE_SUFFIX: StoredForm((rows, inputs // FP4_BLOCK), EXPONENT_TYPES),
         }
-
-    def cut(
-        self, read: ReadTensor, name: str, rows: slice, columns: slice, transposed: bool
-    ) -> "Fp4Matrix":
-        from splitserve.kernels.formats.fp4_matrix import Fp4Matrix
-
-        assert not transposed, "only experts are in FP4, and no expert is transposed"
-        whole = Fp4Matrix(read(name), read(name + SCALE_SUFFIX))
-        return whole.cut(range(whole.shape[0])[rows], range(whole.shape[1])[columns])
 
     def row_bytes(self, inputs: int) -> int:
         return inputs // 2 + inputs // FP4_BLOCK

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from splitserve.kernels.formats.fp4 import FP4_BLOCK, FP4_FORMAT
-from splitserve.kernels.formats.matrix import QuantisedMatrix, float_scales
+from splitserve.kernels.formats.fp8 import SCALE_SUFFIX
+from splitserve.kernels.formats.matrix import QuantisedMatrix, ReadTensor, float_scales
 
 # These are the values of e2m1's codes 0 to 7. Codes 8 to 15 are their negatives.
 _MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
@@ -21,6 +22,14 @@ class Fp4Matrix(QuantisedMatrix):
     values: Tensor
     # The scales are [outputs, inputs / FP4_BLOCK] uint8 exponents.
     scales: Tensor
+
+    @classmethod
+    def read(
+        cls, read_tensor: ReadTensor, name: str, rows: slice, columns: slice, transposed: bool
+    ) -> Self:
+        assert not transposed, "only experts are in FP4, and no expert is transposed"
+        whole = cls(read_tensor(name), read_tensor(name + SCALE_SUFFIX))
+        return whole.cut(range(whole.shape[0])[rows], range(whole.shape[1])[columns])
 
     def cut(self, rows: range, columns: range) -> Self:
         assert columns.start % FP4_BLOCK == 0 and columns.stop % FP4_BLOCK == 0

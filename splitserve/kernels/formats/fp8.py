@@ -1,13 +1,10 @@
 """FP8 (e4m3) weights with a scale for each square block, as DeepSeek publishes them."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from splitserve.kernels.formats.base import ReadTensor, Shape, StoredForm, WeightFormat
+from splitserve.kernels.formats.base import Shape, StoredForm, WeightFormat
 from splitserve.kernels.sizes import ceil_div
-
-if TYPE_CHECKING:
-    from splitserve.kernels.formats.fp8_matrix import Fp8Matrix
 
 # Weights share a scale in squares of this side, and cached latents in runs of this length.
 FP8_BLOCK = 128
@@ -33,6 +30,7 @@ def fp8_entry_bytes(latent: int, rope: int) -> int:
 
 class Fp8Format(WeightFormat):
     name = "fp8"
+    matrix_class = "splitserve.kernels.formats.fp8_matrix:Fp8Matrix"
 
     def is_announced_by(self, quantization_config: Mapping[str, Any]) -> bool:
         return quantization_config.get("quant_method") == "fp8"
@@ -46,20 +44,6 @@ class Fp8Format(WeightFormat):
             name: StoredForm(shape, (_VALUE_TYPE,)),
             name + SCALE_SUFFIX: StoredForm(blocks, ("F32", "BF16", "F16", *EXPONENT_TYPES)),
         }
-
-    def cut(
-        self, read: ReadTensor, name: str, rows: slice, columns: slice, transposed: bool
-    ) -> "Fp8Matrix":
-        from splitserve.kernels.formats.fp8_matrix import Fp8Matrix
-        from splitserve.kernels.formats.matrix import float_scales
-
-        values = read(name)
-        scales = float_scales(read(name + SCALE_SUFFIX))
-        row_range = range(values.shape[0])[rows]
-        column_range = range(values.shape[1])[columns]
-        if transposed:
-            return Fp8Matrix.cut(values.T, scales.T, column_range, row_range)
-        return Fp8Matrix.cut(values, scales, row_range, column_range)
 
     def row_bytes(self, inputs: int) -> int:
         return inputs + _SCALE_BYTES * scale_spans(inputs)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from splitserve.kernels.formats.fp8 import FP8_BLOCK, FP8_FORMAT, scale_spans
-from splitserve.kernels.formats.matrix import QuantisedMatrix
+from splitserve.kernels.formats.fp8 import FP8_BLOCK, FP8_FORMAT, SCALE_SUFFIX, scale_spans
+from splitserve.kernels.formats.matrix import QuantisedMatrix, ReadTensor, float_scales
 from splitserve.kernels.sizes import ceil_div
 
 FP8 = torch.float8_e4m3fn
@@ -29,6 +29,18 @@ class Fp8Matrix(QuantisedMatrix):
     phase: int
     # Aligned runs of this many rows are known to have equal scales.
     row_run: int = 1
+
+    @classmethod
+    def read(
+        cls, read_tensor: ReadTensor, name: str, rows: slice, columns: slice, transposed: bool
+    ) -> Self:
+        values = read_tensor(name)
+        scales = float_scales(read_tensor(name + SCALE_SUFFIX))
+        row_range = range(values.shape[0])[rows]
+        column_range = range(values.shape[1])[columns]
+        if transposed:
+            return cls.cut(values.T, scales.T, column_range, row_range)
+        return cls.cut(values, scales, row_range, column_range)
 
     @classmethod
     def cut(cls, values: Tensor, block_scales: Tensor, rows: range, columns: range) -> Self:

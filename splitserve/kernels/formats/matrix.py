@@ -1,12 +1,17 @@
 """A weight matrix in any format, between the checkpoint and a backend's `pack`."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from pkgutil import resolve_name
 from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from splitserve.kernels.formats.base import WeightFormat
+
+# This gives a checkpoint's tensor by name.
+ReadTensor = Callable[[str], Tensor]
 
 _EXPONENT_BIAS = 127
 
@@ -17,6 +22,13 @@ class QuantisedMatrix(ABC):
     format: ClassVar[WeightFormat]
     values: Tensor
     scales: Tensor
+
+    @classmethod
+    @abstractmethod
+    def read(
+        cls, read_tensor: ReadTensor, name: str, rows: slice, columns: slice, transposed: bool
+    ) -> Self:
+        """A rectangle of a stored matrix. Only its own bytes are touched."""
 
     @property
     @abstractmethod
@@ -43,6 +55,22 @@ class QuantisedMatrix(ABC):
 
 
 Matrix = Tensor | QuantisedMatrix
+
+
+def read_matrix(
+    weight_format: WeightFormat,
+    read_tensor: ReadTensor,
+    name: str,
+    rows: slice,
+    columns: slice,
+    transposed: bool,
+) -> Matrix:
+    """A rectangle of a stored matrix in any format. It may be a view of the stored tensor."""
+    if weight_format.matrix_class is None:
+        piece = read_tensor(name)[rows, columns]
+        return piece.T if transposed else piece
+    matrix_class: type[QuantisedMatrix] = resolve_name(weight_format.matrix_class)
+    return matrix_class.read(read_tensor, name, rows, columns, transposed)
 
 
 def join_rows(first: Matrix, second: Matrix) -> Matrix:

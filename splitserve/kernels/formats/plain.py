@@ -1,13 +1,9 @@
 """Unquantised weights."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from splitserve.config import DType
-from splitserve.kernels.formats.base import ReadTensor, Shape, StoredForm, WeightFormat
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from splitserve.kernels.formats.base import Shape, StoredForm, WeightFormat
 
 FLOAT_TYPES = ("BF16", "F16", "F32")
 
@@ -24,12 +20,6 @@ class PlainFormat(WeightFormat):
 
     def stored_forms(self, name: str, shape: Shape) -> dict[str, StoredForm]:
         return {name: StoredForm(shape, FLOAT_TYPES)}
-
-    def cut(
-        self, read: ReadTensor, name: str, rows: slice, columns: slice, transposed: bool
-    ) -> "Tensor":
-        piece = read(name)[rows, columns]
-        return piece.T if transposed else piece
 
     def row_bytes(self, inputs: int) -> int:
         return inputs * self.element_bytes

@@ -11,9 +11,9 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from splitserve.kernels.formats.fp8 import FP8_BLOCK
-from splitserve.kernels.gpu.backend import EXPANDED_KEYS, MOST_SPLITS
 from splitserve.kernels.gpu.launch import KernelLauncher, Offset, Stride
 from splitserve.kernels.gpu.products import Products
+from splitserve.kernels.gpu.sizes import EXPANDED_KEYS, MOST_SPLITS
 from splitserve.kernels.gpu.source import attention, rows
 from splitserve.kernels.gpu.targets import Target, Tile
 from splitserve.kernels.gpu.weight import GpuWeight

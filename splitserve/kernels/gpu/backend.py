@@ -9,19 +9,13 @@ from splitserve.errors import UserError
 from splitserve.kernels.backend import Backend, GraphNeeds, MlaShape, RankSetup
 from splitserve.kernels.formats.base import WeightFormat
 from splitserve.kernels.gpu.devices import Gpu
+from splitserve.kernels.gpu.sizes import EXPANDED_KEYS, INDEX_SCORES, MOST_SPLITS
 from splitserve.kernels.gpu.targets import TARGETS
 from splitserve.kernels.reference.backend import ReferenceBackend
 from splitserve.kernels.sizes import readable
 
 if TYPE_CHECKING:
     from splitserve.kernels.interface import Kernels
-
-# An indexer holds this many scores at once while it selects entries.
-INDEX_SCORES = 1 << 25
-# Expanded attention expands this many keys at once.
-EXPANDED_KEYS = 4096
-# Absorbed attention cuts one context into at most this many splits.
-MOST_SPLITS = 32
 
 # Absorbed attention aims for four programs on each processor, of the card that has the most.
 _MOST_SPLIT_PROGRAMS = 4 * max(target.processors for target in TARGETS.values())

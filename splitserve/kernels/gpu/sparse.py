@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from splitserve.kernels.gpu.attention import padded
-from splitserve.kernels.gpu.backend import INDEX_SCORES
 from splitserve.kernels.gpu.launch import KernelLauncher, Offset, Stride
+from splitserve.kernels.gpu.sizes import INDEX_SCORES
 from splitserve.kernels.gpu.source import sparse
 from splitserve.kernels.interface import AttentionMetadata, Compression
 from splitserve.kernels.sizes import ceil_div

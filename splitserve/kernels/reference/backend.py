@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from splitserve.config import DType
 from splitserve.kernels.backend import Backend, MlaShape, RankSetup
-from splitserve.kernels.cpu.backend import KEYS_AT_ONCE, expansion_scratch
 from splitserve.kernels.cpu.library import BUILD_REMEDY
+from splitserve.kernels.cpu.sizes import KEYS_AT_ONCE, expansion_scratch
 from splitserve.kernels.formats.base import WeightFormat
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from splitserve.kernels.cpu.backend import KEYS_AT_ONCE
+from splitserve.kernels.cpu.sizes import KEYS_AT_ONCE
 from splitserve.kernels.formats.fp8_matrix import (
     Fp8Matrix,
     decode_entries,
@@ -19,8 +19,8 @@ from splitserve.kernels.formats.fp8_matrix import (
 from splitserve.kernels.formats.matrix import Matrix
 from splitserve.kernels.gate import Gate
 from splitserve.kernels.interface import CHECKSUM_FACTOR, AttentionMetadata, Compression
-from splitserve.kernels.plain import gate_scores, read_slots, rotated, write_slots
 from splitserve.kernels.runtime import Runtime
+from splitserve.kernels.torch_ops import gate_scores, read_slots, rotated, write_slots
 
 _WORD_MASK = 0xFFFFFFFF
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from splitserve.kernels.plain import rotated, write_slots
+from splitserve.kernels.torch_ops import rotated, write_slots
 from splitserve.kvcache.storage import KvCache
 from splitserve.models.batch import Batch
 from splitserve.models.build_context import BuildContext

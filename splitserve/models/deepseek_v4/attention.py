@@ -8,7 +8,7 @@ from torch import Tensor
 
 from splitserve.kernels.formats.matrix import join_rows
 from splitserve.kernels.interface import AttentionMetadata, Compression
-from splitserve.kernels.plain import rotate_ends, write_slots
+from splitserve.kernels.torch_ops import rotate_ends, write_slots
 from splitserve.kvcache.storage import KvCache
 from splitserve.models.batch import Batch
 from splitserve.models.build_context import BuildContext

@@ -11,7 +11,7 @@ from torch import Tensor
 from splitserve.distributed.expert_exchange import NO_SLOT, ExpertExchange
 from splitserve.errors import UserError
 from splitserve.kernels.formats.matrix import join_rows
-from splitserve.kernels.plain import gate_scores
+from splitserve.kernels.torch_ops import gate_scores
 from splitserve.models.batch import Batch
 from splitserve.models.build_context import BuildContext
 from splitserve.models.shard import ExpertSlots

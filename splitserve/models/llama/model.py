@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from splitserve.kernels.formats.matrix import join_rows
-from splitserve.kernels.plain import rotate_ends
+from splitserve.kernels.torch_ops import rotate_ends
 from splitserve.kvcache.storage import KvCache
 from splitserve.models.batch import Batch
 from splitserve.models.build_context import BuildContext
