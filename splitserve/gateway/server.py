@@ -10,7 +10,7 @@ import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from splitserve.config import GatewayConfig
-from splitserve.rpc.lifecycle import cancel_and_wait
+from splitserve.rpc.lifecycle import cancel_and_wait, is_this_task_cancelled
 
 
 class HttpServer(uvicorn.Server):
@@ -57,8 +57,7 @@ async def _end_quietly_if_cancelled(
     try:
         await app(scope, receive, send)
     except asyncio.CancelledError:
-        task = asyncio.current_task()
-        if not (task and task.cancelling()):
+        if not is_this_task_cancelled():
             raise
         while (await receive())["type"] != "http.disconnect":
             pass

@@ -31,6 +31,7 @@ from splitserve.config import Timeouts
 from splitserve.errors import UserError
 from splitserve.router.redis_batch import Batch, Result
 from splitserve.router.store import Booking, Member, MemoryStore, ReplicaId
+from splitserve.rpc.lifecycle import is_this_task_cancelled
 from splitserve.v1.registry_pb2 import JoinRequest, ReplicaInfo, ReplicaLoad
 
 log = logging.getLogger(__name__)
@@ -158,7 +159,9 @@ class RedisStore(MemoryStore):
         """Syncs until it is cancelled, whatever happens to Redis."""
         interval = self._timeouts.redis_sync_interval
         was_reachable = True
-        while True:
+        # The client writes under `asyncio.wait_for`, which in Python 3.11 drops a cancellation
+        # that comes just as the write ends.
+        while not is_this_task_cancelled():
             try:
                 async with asyncio.timeout(self._timeouts.redis_sync):
                     # A ping comes first, so as not to make snapshots that nobody would get.
@@ -177,6 +180,7 @@ class RedisStore(MemoryStore):
                     log.info("Redis is usable again.")
                 was_reachable = True
                 await asyncio.sleep(interval)
+        raise asyncio.CancelledError
 
     async def sync(self) -> None:
         directory = await self._write()

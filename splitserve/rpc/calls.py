@@ -7,6 +7,7 @@ from typing import Any
 
 import grpc
 
+from splitserve.rpc.lifecycle import is_this_task_cancelled
 from splitserve.rpc.multiplex import MultiplexedCall
 
 # A router puts this key in the trailing metadata of its own errors, which tells them apart from
@@ -58,7 +59,7 @@ class OpenCalls:
         try:
             yield
         except asyncio.CancelledError:
-            if not self._is_cut[call] or _is_this_task_cancelled():
+            if not self._is_cut[call] or is_this_task_cancelled():
                 raise
             raise grpc.aio.AioRpcError(
                 grpc.StatusCode.UNAVAILABLE,
@@ -79,8 +80,3 @@ class OpenCalls:
             for call in self._is_cut:
                 self._is_cut[call] = True
                 call.cancel()
-
-
-def _is_this_task_cancelled() -> bool:
-    task = asyncio.current_task()
-    return task is not None and task.cancelling() > 0

@@ -82,3 +82,9 @@ async def cancel_and_wait(tasks: Iterable[asyncio.Task[Any]]) -> None:
     for task in cancelled:
         task.cancel()
     await asyncio.gather(*cancelled, return_exceptions=True)
+
+
+def is_this_task_cancelled() -> bool:
+    """Whether the running task has been asked to stop, even if that has not reached it."""
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0

@@ -156,3 +156,24 @@ def test_namespaces_keep_clusters_apart(runner, server):
     routers.join()
     routers.sync()
     assert not routers.theirs.members
+
+
+def test_syncing_stops_at_whatever_moment_it_is_cancelled(runner, server):
+    """A router that has drained waits for this before it exits."""
+
+    async def check():
+        store = RedisStore(server.url, "test", Timeouts(redis_sync_interval=0))
+        for loop_turns in range(60):
+            syncing = asyncio.create_task(store.run())
+            for _ in range(loop_turns):
+                await asyncio.sleep(0)
+            syncing.cancel()
+            await asyncio.wait([syncing], timeout=5)
+            has_stopped = syncing.cancelled()
+            while not syncing.done():
+                syncing.cancel()
+                await asyncio.sleep(0)
+            assert has_stopped
+        await store.close()
+
+    runner.run(check())
