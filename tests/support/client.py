@@ -18,6 +18,7 @@ from tests.support.checkpoints import EOS, VOCABULARY
 # Scripted answers take their seeds from here on, clear of those that tests choose themselves.
 FIRST_SCRIPT_SEED = 1_000_000
 
+_SMALL_SEGMENT_BYTES = 1024
 _COMPLETION_DEFAULTS = {
     "max_tokens": 6,
     "temperature": 0,
@@ -83,8 +84,8 @@ class Client:
         self.url = url
         self.http = httpx.Client(base_url=url, timeout=120, trust_env=False)
 
-    def reference_logprobs(self, tokens):
-        """Row i is the distribution of the token after `tokens[i]`."""
+    def answer_logprobs(self, prompt, answer):
+        """Row i is the reference's distribution at the position of `answer[i]`."""
         raise NotImplementedError
 
     def status(self):
@@ -163,7 +164,11 @@ class Client:
         """Sends a completion request and reads nothing. Closing the socket abandons it."""
         data = json.dumps(body)
         head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(data)}"
-        connection = socket.create_connection((self.http.base_url.host, self.http.base_url.port))
+        connection = socket.socket()
+        # The kernel sizes its buffers by the segment. With loopback's own, an unread stream would
+        # take megabytes to fill them.
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, _SMALL_SEGMENT_BYTES)
+        connection.connect((self.http.base_url.host, self.http.base_url.port))
         connection.sendall(f"{head}\r\n\r\n{data}".encode())
         return connection
 
@@ -173,10 +178,9 @@ class Client:
         for choice in reply["choices"]:
             tokens = choice["token_ids"]
             served = choice["logprobs"]
-            rows = self.reference_logprobs(prompt + tokens, **reference_options)
-            answer_rows = rows[len(prompt) - 1 : -1]
+            rows = self.answer_logprobs(prompt, tokens, **reference_options)
             for row, token, logprob, top in zip(
-                answer_rows, tokens, served["token_logprobs"], served["top_logprobs"], strict=True
+                rows, tokens, served["token_logprobs"], served["top_logprobs"], strict=True
             ):
                 gaps += [row[token] - logprob, row.max() - max(top.values())]
         # Unlike Python's max, NumPy's does not skip a NaN.

@@ -121,7 +121,11 @@ class RealModelClient(Client):
         return Tokenizer.from_file(str(self.model / "tokenizer.json"))
 
     def reference_logprobs(self, tokens, nudge=0):
+        """Row i is the distribution of the token after `tokens[i]`."""
         return reference_logprobs(self.model, tokens, nudge).numpy()
+
+    def answer_logprobs(self, prompt, answer, nudge=0):
+        return self.reference_logprobs(prompt + answer, nudge)[len(prompt) - 1 : -1]
 
     def check_plan(self, arguments):
         """Checks that every rank holds what `splitserve plan` predicts for these arguments."""

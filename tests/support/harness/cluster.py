@@ -126,8 +126,8 @@ class Harness(Client):
         self.shared.scripts[seed] = list(tokens)
         return seed
 
-    def reference_logprobs(self, tokens):
-        return model.reference_logprobs(tokens)
+    def answer_logprobs(self, prompt, answer):
+        return model.answer_logprobs(prompt, answer)
 
     def _start(self, service):
         self._services.append(service)

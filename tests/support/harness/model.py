@@ -34,10 +34,10 @@ def logprobs_after(entries):
     return logits - np.log(np.exp(logits).sum())
 
 
-def reference_logprobs(tokens):
-    """Row i is the distribution of the token after `tokens[i]`, computed with no cache."""
-    entries = entries_after(0, tokens)
-    return [logprobs_after(entries[: position + 1]) for position in range(len(tokens))]
+def answer_logprobs(prompt, answer):
+    """Row i is the distribution at the position of `answer[i]`, computed with no cache."""
+    entries = entries_after(0, prompt + answer)
+    return [logprobs_after(entries[:position]) for position in range(len(prompt), len(entries))]
 
 
 def sample(logprobs, request, script):
