@@ -5,15 +5,15 @@ import shutil
 import signal
 import socket
 import subprocess
-from pathlib import Path
 
 import pytest
 import redis
 
 from tests.support.client import wait_for
 from tests.support.cluster import Faults, RealModelClient, Service
+from tests.support.shared_data import SHARED_DATA
 
-TRACE = Path(__file__).parents[3] / "shared/data/traces/conversation_trace.jsonl"
+TRACE = SHARED_DATA / "traces/conversation_trace.jsonl"
 
 _WORKER_FLAGS = [
     "--dtype=float32",
