@@ -23,6 +23,7 @@ DType = Literal["bfloat16", "float32"]
 CacheDType = Literal["bfloat16", "float32", "fp8"]
 TransportName = Literal["auto", "ucx", "tcp", "rdma"]
 KernelChoice = Literal["auto", "native", "reference", "triton"]
+LogFormat = Literal["text", "json"]
 RoutingPolicyName = Literal["cache-aware", "round-robin"]
 
 
@@ -342,3 +343,25 @@ class GatewayConfig:
     port: Port = DEFAULT_PORT
     security: Security = Security()
     timeouts: Timeouts = Timeouts()
+
+
+@dataclass(frozen=True)
+class ClusterConfig:
+    """Everything that `run_cluster` needs. All the workers get the same settings."""
+
+    # A Hugging Face name or a folder. None is the demo model.
+    model: str | None = None
+    # The role and the layout of each worker.
+    workers: tuple[tuple[Role, Layout], ...] = (("prefill", Layout()), ("decode", Layout()))
+    host: Host = DEFAULT_HOST
+    port: Port = DEFAULT_PORT
+    grpc_port: GrpcPort = DEFAULT_GRPC_PORT
+    routing: RoutingConfig = RoutingConfig()
+    engine: EngineConfig = EngineConfig()
+    runtime: RuntimeConfig = RuntimeConfig()
+    security: Security = Security()
+    log_format: LogFormat = "text"
+
+    @property
+    def rank_counts(self) -> list[int]:
+        return [layout.ranks for _, layout in self.workers]

@@ -10,11 +10,10 @@ from typing import Annotated, Any, get_args, get_origin
 
 from typer import Argument, BadParameter, Option
 
-from splitserve.config import DEFAULT_ROUTER, DEFAULT_URL, ApiKey, CaCerts, Flag
+from splitserve.config import DEFAULT_ROUTER, DEFAULT_URL, ApiKey, CaCerts, Flag, LogFormat
 from splitserve.errors import UserError
 from splitserve.launch.command_line import flag_name
 from splitserve.layout import Layout
-from splitserve.telemetry.logs import LogFormat
 
 Command = Callable[..., None]
 

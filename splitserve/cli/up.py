@@ -12,8 +12,8 @@ from typing import Annotated
 from typer import Option
 
 from splitserve.cli import flags
-from splitserve.config import DEFAULT_ROUTER, Role
-from splitserve.launch.cluster import ClusterConfig, ReadyCluster, run_cluster
+from splitserve.config import DEFAULT_ROUTER, ClusterConfig, Role
+from splitserve.launch.cluster import ReadyCluster, run_cluster
 from splitserve.layout import Layout
 from splitserve.telemetry.logs import set_up_logging
 

@@ -13,57 +13,24 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from splitserve.config import (
-    DEFAULT_GRPC_PORT,
-    DEFAULT_HOST,
-    DEFAULT_PORT,
-    EngineConfig,
+    ClusterConfig,
     GatewayConfig,
-    GrpcPort,
-    Port,
-    Role,
     RouterConfig,
-    RoutingConfig,
-    RuntimeConfig,
     Security,
     Timeouts,
     WorkerConfig,
 )
-from splitserve.config import Host as HostFlag
 from splitserve.kernels.cpu.core_lending import make_busy_flags
 from splitserve.kernels.gpu.devices import Gpu, assign_gpus, choose_gpus
 from splitserve.launch.command_line import gateway_command, router_command, worker_command
 from splitserve.launch.launcher import Child, Launcher
 from splitserve.launch.progress import LoadingBars
 from splitserve.launch.restarts import keep_running
-from splitserve.layout import Layout
 from splitserve.rpc.network import listen
-from splitserve.telemetry.logs import LogFormat
-
-
-@dataclass(frozen=True)
-class ClusterConfig:
-    """Everything that `run_cluster` needs. All the workers get the same settings."""
-
-    # A Hugging Face name or a folder. None is the demo model.
-    model: str | None = None
-    # The role and the layout of each worker.
-    workers: tuple[tuple[Role, Layout], ...] = (("prefill", Layout()), ("decode", Layout()))
-    host: HostFlag = DEFAULT_HOST
-    port: Port = DEFAULT_PORT
-    grpc_port: GrpcPort = DEFAULT_GRPC_PORT
-    routing: RoutingConfig = field(default_factory=RoutingConfig)
-    engine: EngineConfig = field(default_factory=EngineConfig)
-    runtime: RuntimeConfig = field(default_factory=RuntimeConfig)
-    security: Security = field(default_factory=Security)
-    log_format: LogFormat = "text"
-
-    @property
-    def rank_counts(self) -> list[int]:
-        return [layout.ranks for _, layout in self.workers]
 
 
 @dataclass(frozen=True)

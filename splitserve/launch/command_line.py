@@ -9,8 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Annotated, Any, get_origin
 
-from splitserve.config import GatewayConfig, RouterConfig, WorkerConfig
-from splitserve.telemetry.logs import LogFormat
+from splitserve.config import GatewayConfig, LogFormat, RouterConfig, WorkerConfig
 
 _VARIABLE_PREFIX = "SPLITSERVE_"
 

@@ -9,14 +9,13 @@ import signal
 import sys
 from typing import NoReturn
 
-from splitserve.config import DEFAULT_HOST, WorkerConfig
+from splitserve.config import DEFAULT_HOST, LogFormat, WorkerConfig
 from splitserve.distributed.environment import STORE_SOCKET_VARIABLE, has_rank
 from splitserve.errors import UserError
 from splitserve.launch.command_line import worker_command
 from splitserve.launch.launcher import Launcher
 from splitserve.rpc.lifecycle import Supervisor
 from splitserve.rpc.network import listen
-from splitserve.telemetry.logs import LogFormat
 
 
 async def run_worker_or_its_ranks(

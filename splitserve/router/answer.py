@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from splitserve.errors import InvalidRequestError
 from splitserve.router.request import Job
 from splitserve.text.detokenizer import Detokenizer
-from splitserve.text.parser import AnswerParser, Part, Piece
+from splitserve.text.parser import AnswerParser, AnswerPart, Piece
 from splitserve.text.stops import StopStrings
 from splitserve.v1.common_pb2 import (
     FINISH_REASON_LENGTH,
@@ -80,9 +80,9 @@ class Answer:
             raise InvalidRequestError("A resumed answer already contains a stop string.")
 
     def _add_token(self, reply: GenerateReply, token: int) -> None:
-        was_reasoning = self._parser.part is Part.REASONING
+        was_reasoning = self._parser.part is AnswerPart.REASONING
         self._add_pieces(reply, self._parser.push(self._detokenizer.push(token)))
-        if was_reasoning and self._parser.part is Part.REASONING:
+        if was_reasoning and self._parser.part is AnswerPart.REASONING:
             self.reasoning_tokens += 1
 
     def _add_last_token(
@@ -99,14 +99,14 @@ class Answer:
         for part, text in pieces:
             if reply.finish_reason:
                 return
-            if part is Part.REASONING:
+            if part is AnswerPart.REASONING:
                 reply.reasoning += text
                 self._awaits_text_after_reasoning = True
-            elif part is Part.TEXT:
+            elif part is AnswerPart.TEXT:
                 self._add_text(reply, text)
-            elif part is Part.NAME:
+            elif part is AnswerPart.NAME:
                 self._begin_tool_call(reply, name=text)
-            elif part is Part.ARGUMENTS:
+            elif part is AnswerPart.ARGUMENTS:
                 # The call may have begun in an earlier reply.
                 if not reply.tool_calls:
                     reply.tool_calls.add(index=self._tool_calls - 1)

@@ -3,10 +3,9 @@
 import json
 import logging
 from datetime import UTC, datetime
-from typing import Literal
 from urllib.parse import quote
 
-LogFormat = Literal["text", "json"]
+from splitserve.config import LogFormat
 
 
 def set_up_logging(service: str, form: LogFormat = "text") -> None:

@@ -32,8 +32,6 @@ class AnswerPart(Enum):
     ARGUMENTS = auto()
 
 
-Part = AnswerPart
-
 # A NAME piece starts a call, and comes whole. A BETWEEN_CALLS piece, which has no text, ends one.
 Piece = tuple[AnswerPart, str]
 

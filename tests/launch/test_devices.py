@@ -2,11 +2,12 @@
 
 import pytest
 
+from splitserve.config import ClusterConfig
 from splitserve.errors import UserError
 from splitserve.kernels.gpu import devices
 from splitserve.kernels.gpu.devices import Gpu, assign_gpus, choose_gpus
 from splitserve.kvtransfer.choose import choose_transport
-from splitserve.launch.cluster import ClusterConfig, configure_workers
+from splitserve.launch.cluster import configure_workers
 from splitserve.launch.command_line import worker_command
 from splitserve.layout import Layout
 

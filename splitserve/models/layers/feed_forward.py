@@ -149,9 +149,6 @@ class ExpertMap:
         return self._group_of_copy[copies], self._slot_of_copy[copies]
 
 
-Copies = ExpertMap
-
-
 def _pack_mlps(build: BuildContext, prefixes: list[str], share: range) -> tuple[Any, Any]:
     """Packs `share` of the intermediate values of each named MLP, as (gate and up, down)."""
     read = build.read.matrix
