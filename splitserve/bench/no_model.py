@@ -28,7 +28,7 @@ class NoModel:
     """An executor without a model. Pass its `load_replica` to `run_worker`."""
 
     traits = ExecutorTraits()
-    is_awaited = False
+    peers_need_step = False
     late_compiles = 0
 
     def __init__(self, text: TextFiles, vocab_size: int) -> None:
@@ -69,7 +69,7 @@ class NoModel:
         loop.call_at(self._step_due, samples.set_result, tokens)
         return samples
 
-    def when_awaited(self, callback: Callable[[], None]) -> None:
+    def when_peers_need_step(self, callback: Callable[[], None]) -> None:
         """No other replica ever waits for this one."""
 
     async def expert_counts(self) -> dict[int, list[int]]:

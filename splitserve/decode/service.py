@@ -169,6 +169,7 @@ class DecodeService(DecodeServicer):
             signature=self._info.signature,
             tokens=sequence.tokens[:-1],
             cache_salt=request.cache_salt,
+            # This is a position: the lender need not send the entries before it.
             first_token=sequence.computed,
             next_token=sequence.tokens[-1],
         )

@@ -40,7 +40,7 @@ class Engine:
         self._watchers: dict[Sequence, asyncio.Event] = {}
         self._observers: list[Observer] = []
         self._abandoned_reads: set[asyncio.Future[Any]] = set()
-        executor.when_awaited(self._has_work.set)
+        executor.when_peers_need_step(self._has_work.set)
 
     def new_hashes(self, salt: str) -> BlockHashes:
         """Makes the block hashes for a new sequence."""
@@ -115,7 +115,7 @@ class Engine:
 
             can_schedule = self._scheduler.can_schedule(len(in_flight))
             step = self._scheduler.schedule() if can_schedule else None
-            if step is None and can_schedule and self._executor.is_awaited:
+            if step is None and can_schedule and self._executor.peers_need_step:
                 step = Step(self._cache)
             # Watchers run only once this task waits, so the next step overlaps their sending.
             self._notify()

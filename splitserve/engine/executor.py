@@ -26,11 +26,11 @@ class Executor(Protocol):
     def traits(self) -> ExecutorTraits: ...
 
     @property
-    def is_awaited(self) -> bool:
+    def peers_need_step(self) -> bool:
         """With DP attention, whether other replicas need this one to step even if it is idle."""
 
-    def when_awaited(self, callback: Callable[[], None]) -> None:
-        """Has `callback` called on the event loop whenever `is_awaited` turns true."""
+    def when_peers_need_step(self, callback: Callable[[], None]) -> None:
+        """Has `callback` called on the event loop whenever `peers_need_step` turns true."""
 
     async def start(self, chunks: list[Chunk]) -> asyncio.Future[Samples] | None:
         """Returns once the step has begun, or None if no replica had anything to compute."""

@@ -1,8 +1,8 @@
 """The scheduler's choices: the order of prompts, the division of a step, and whom to preempt.
 
 A policy only reads sequences. The scheduler keeps every limit and does all the bookkeeping, so no
-policy can leak a block or corrupt an answer. To add one, implement `SchedulingPolicy` here and
-pass it to `Engine` in `worker/run.py`.
+policy can leak a block or corrupt an answer. To add one, implement `SchedulingPolicy` here. Workers
+use `DEFAULT_POLICY`, unless the caller of `run_worker` passes another.
 """
 
 from collections.abc import Iterable
@@ -53,3 +53,6 @@ class FirstComeFirstServed:
 
     def choose_victim(self, candidates: list[Sequence]) -> Sequence:
         return candidates[-1]
+
+
+DEFAULT_POLICY: SchedulingPolicy = FirstComeFirstServed()

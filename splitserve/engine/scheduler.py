@@ -98,8 +98,8 @@ class Scheduler:
         # A preemption must be able to choose among all sequences, so none may be in flight.
         if self._cache.is_exhausted:
             return False
-        # A sequence that needs its last token could join only every other overlapped step, and
-        # would run at half speed. The next step waits for it instead.
+        # A grammar or a penalty needs the previous sample, so such a sequence could join only every
+        # other overlapped step, and would run at half speed. The next step waits for it instead.
         return not any(
             sequence.samples_from_history and sequence.has_pending_token
             for sequence in self._admitted

@@ -29,8 +29,8 @@ def group_of_first_ranks(world: World) -> Any:
 
 class Lockstep:
     def __init__(self, world: World, group: Any, watchdog: Watchdog) -> None:
-        self.is_awaited = False
-        self.on_awaited: Callable[[], None] = lambda: None
+        self.peers_need_step = False
+        self.on_peers_need_step: Callable[[], None] = lambda: None
         self._group = group
         self._watchdog = watchdog
         self._store = world.store
@@ -48,8 +48,8 @@ class Lockstep:
         idle_wait = self._idle_wait
         self._idle_wait = None
         shape = await asyncio.wrap_future(self._threads.submit(self._agree, ours, idle_wait))
-        self.is_awaited = shape.tokens > 0
-        if not self.is_awaited:
+        self.peers_need_step = shape.tokens > 0
+        if not self.peers_need_step:
             self._begin_idle_wait()
         return shape
 
@@ -89,5 +89,5 @@ class Lockstep:
     def _end_idle_wait(self, wait: Future[None]) -> None:
         # A wait that this replica ended itself is no longer the current one.
         if wait is self._idle_wait:
-            self.is_awaited = True
-            self.on_awaited()
+            self.peers_need_step = True
+            self.on_peers_need_step()

@@ -53,12 +53,12 @@ class ReplicaExecutor:
             threading.Thread(target=self._collect_replies, name="replies", daemon=True).start()
 
     @property
-    def is_awaited(self) -> bool:
-        return self._lockstep is not None and self._lockstep.is_awaited
+    def peers_need_step(self) -> bool:
+        return self._lockstep is not None and self._lockstep.peers_need_step
 
-    def when_awaited(self, callback: Callable[[], None]) -> None:
+    def when_peers_need_step(self, callback: Callable[[], None]) -> None:
         if self._lockstep:
-            self._lockstep.on_awaited = callback
+            self._lockstep.on_peers_need_step = callback
 
     async def start(self, chunks: list[Chunk]) -> asyncio.Future[Samples] | None:
         shape = shape_of(chunks)

@@ -120,11 +120,11 @@ class CacheManager:
         return needed + spare_blocks <= self._pool.available_beside(match.blocks)
 
     def reserve(
-        self, match: PrefixMatch, tokens: int, reusable_tokens: int, fill_end: int | None = None
+        self, match: PrefixMatch, tokens: int, input_tokens: int, fill_end: int | None = None
     ) -> Allocation:
         """Gives a sequence blocks for `tokens` tokens, beginning with those of its prefix hit.
 
-        A repeat of the sequence could reuse `reusable_tokens` of them. If a transfer will fill the
+        A repeat of the sequence could find `input_tokens` of them cached. If a transfer fills the
         entries up to `fill_end`, sliding windows are placed there and not at the end of the hit.
         """
         self._allocations += 1
@@ -139,7 +139,7 @@ class CacheManager:
                 for name, window in self._windows.items()
             },
             published=hit_blocks,
-            reuse_points=(hit_blocks, match.full_group_blocks, reusable_tokens // self.block_size),
+            reuse_points=(hit_blocks, match.full_group_blocks, input_tokens // self.block_size),
         )
         if fill_end is not None:
             self.cover(allocation, fill_end + 1)

@@ -26,11 +26,11 @@ class Lender:
     async def lend(
         self,
         sequence: Sequence,
-        first_token: int,
+        start: int,
         requests: AsyncIterator[HandoffRequest],
         send: Send,
     ) -> bool:
-        """Lends a running sequence's blocks from `first_token` on, as they become ready.
+        """Lends a running sequence's blocks from position `start` on, as they become ready.
 
         Returns whether the reader got to the end. The caller keeps the sequence in the engine,
         and so its blocks pinned, until this returns.
@@ -40,7 +40,7 @@ class Lender:
             cached_tokens=sequence.cached_tokens or 0, sources=self._sources
         )
         await send(HandoffReply(accepted=accepted))
-        await self._announce(sequence, first_token // self._block_size, send)
+        await self._announce(sequence, start // self._block_size, send)
         request = await anext(requests, None)
         if request is None:
             return False

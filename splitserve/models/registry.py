@@ -23,6 +23,7 @@ from splitserve.text.jsonfile import read_json_object
 class Family:
     # These are the values of `model_type` in config.json that the family serves.
     model_types: tuple[str, ...]
+    # A config's class decides which model is built, so no two families may share one.
     config_class: type[ModelConfig]
     # The model's class is given as "module:name", because importing it imports torch.
     model_class: str
@@ -53,6 +54,7 @@ FAMILIES = (
 
 _BY_MODEL_TYPE = {name: family for family in FAMILIES for name in family.model_types}
 _BY_CONFIG_CLASS = {family.config_class: family for family in FAMILIES}
+assert len(_BY_CONFIG_CLASS) == len(FAMILIES), "each family needs a config class of its own"
 
 
 def family_of(config: ModelConfig) -> Family:

@@ -76,14 +76,14 @@ class Generation:
 
     async def run(self) -> None:
         first, *others = [answer for answer in self._answers if not answer.is_finished]
-        await run_together(self._finish(first), *map(self._finish_beside_the_first, others))
+        await run_together(self._run_answer(first), *map(self._run_beside_the_first, others))
 
-    async def _finish_beside_the_first(self, answer: Answer) -> None:
+    async def _run_beside_the_first(self, answer: Answer) -> None:
         # From the first token on, the prompt is in that worker's prefix cache.
         await self.has_begun.wait()
-        await self._finish(answer, self._failover.place_beside_the_others())
+        await self._run_answer(answer, self._failover.place_beside_the_others())
 
-    async def _finish(self, answer: Answer, placement: Placement | None = None) -> None:
+    async def _run_answer(self, answer: Answer, placement: Placement | None = None) -> None:
         """Runs an answer to its end, on as many workers as that takes."""
         refusers: list[Member] = []
         for attempt in range(MAX_LOSSES):

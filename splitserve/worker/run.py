@@ -12,7 +12,7 @@ from splitserve.config import WorkerConfig
 from splitserve.decode.service import DecodeService
 from splitserve.distributed.environment import RankEnvironment
 from splitserve.engine.engine import Engine
-from splitserve.engine.policy import FirstComeFirstServed, SchedulingPolicy
+from splitserve.engine.policy import DEFAULT_POLICY, SchedulingPolicy
 from splitserve.kvcache.manager import CacheManager
 from splitserve.kvcache.spec import FULL
 from splitserve.kvtransfer.endpoint import TransferStats
@@ -39,8 +39,6 @@ from splitserve.worker.service import WorkerService
 
 log = logging.getLogger(__name__)
 
-_DEFAULT_POLICY = FirstComeFirstServed()
-
 
 async def load_with_torch(config: WorkerConfig, supervisor: Supervisor) -> LoadedReplica:
     """Loads the real model. Whatever can fail without importing torch fails first."""
@@ -57,7 +55,7 @@ async def run_worker(
     config: WorkerConfig,
     supervisor: Supervisor,
     load_replica: ReplicaLoader = load_with_torch,
-    policy: SchedulingPolicy = _DEFAULT_POLICY,
+    policy: SchedulingPolicy = DEFAULT_POLICY,
 ) -> None:
     """Serves until the worker has drained, or until it is cancelled."""
     coords = RankCoords(config.layout, RankEnvironment.read(config.layout).rank)

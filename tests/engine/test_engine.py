@@ -19,12 +19,12 @@ BLOCK = 4
 
 class HeldExecutor:
     traits = ExecutorTraits()
-    is_awaited = False
+    peers_need_step = False
 
     def __init__(self):
         self.steps = asyncio.Queue()
 
-    def when_awaited(self, callback):
+    def when_peers_need_step(self, callback):
         self.wake_engine = callback
 
     async def start(self, chunks):
@@ -112,7 +112,7 @@ async def test_an_idle_replica_steps_when_others_need_its_experts():
     async with running_engine() as (_, executor):
         await let_the_engine_run()
         assert executor.steps.empty()
-        executor.is_awaited = True
+        executor.peers_need_step = True
         executor.wake_engine()
         chunks, _ = await executor.steps.get()
         assert chunks == []

@@ -1,6 +1,6 @@
 """Weight formats: how a matrix is stored in a checkpoint, cut into shards and counted.
 
-To add one, subclass `WeightFormat` in a module of its own, give it a matrix class, and list it in
-`registry`. Then teach each backend's `pack` to multiply by it. The planner, the checkpoint reader
-and the models need no change. Only the modules named for a matrix import torch.
+Each quantised format has two modules. `fp8.py`, say, needs no torch and tells the planner and the
+checkpoint reader its shapes and sizes. `fp8_matrix.py` holds the tensors. docs/extending.md lists
+the steps to add a format.
 """

@@ -122,6 +122,10 @@ class WeightPacker:
                 row_run = min(row_run, matrix.row_run)
             elif isinstance(matrix, Fp4Matrix):
                 scales.append(matrix.scales.to(self._device, copy=True))
+            elif not isinstance(matrix, Tensor):
+                raise NotImplementedError(
+                    f"The Triton kernels have no {matrix.format.name} format."
+                )
         assert weight is not None
         if weight.is_fp8:
             return self._with_fp8_scales(weight, scales, phases, row_run)

@@ -38,7 +38,7 @@ class MadeUpExecutor:
     """A `WorkerExecutor` with one rank and one cache group."""
 
     traits = ExecutorTraits(supports_overlap=True)
-    is_awaited = False
+    peers_need_step = False
     late_compiles = 0
 
     def __init__(self, worker_id, block_count, block_size, shared):
@@ -56,7 +56,7 @@ class MadeUpExecutor:
         self._device = asyncio.Lock()
         self._latest_samples = []
 
-    def when_awaited(self, callback):
+    def when_peers_need_step(self, callback):
         """No other replica ever waits for this one."""
 
     async def expert_counts(self):
