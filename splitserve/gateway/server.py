@@ -3,7 +3,7 @@
 import asyncio
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import uvicorn
@@ -11,6 +11,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from splitserve.config import GatewayConfig
 from splitserve.rpc.lifecycle import cancel_and_wait, is_this_task_cancelled
+
+_DISCONNECT_SECONDS = 1
 
 
 class HttpServer(uvicorn.Server):
@@ -59,5 +61,8 @@ async def _end_quietly_if_cancelled(
     except asyncio.CancelledError:
         if not is_this_task_cancelled():
             raise
-        while (await receive())["type"] != "http.disconnect":
-            pass
+        # Uvicorn tells only a connection's newest request of its end, so the wait is bounded.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_DISCONNECT_SECONDS):
+                while (await receive())["type"] != "http.disconnect":
+                    pass

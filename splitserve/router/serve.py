@@ -69,6 +69,7 @@ async def run_router(config: RouterConfig, supervisor: Supervisor) -> None:
         placer = Placer(store, routing.routing_policy)
         name = f"{socket.gethostname()}:{server.port}"
         service = RouterService(membership, placer, channels, config, name)
+        stack.callback(service.note_stopping)
         add_RegistryServicer_to_server(Registry(store, membership), server.grpc)
         add_RouterServicer_to_server(service, server.grpc)
         multiplexed = MultiplexService(service.Generate, GenerateRequest)

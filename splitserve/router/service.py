@@ -83,6 +83,7 @@ class RouterService(RouterServicer):
     ) -> None:
         # The keys are the fields of RequestCounts.
         self.counts: Counter[str] = Counter()
+        self._is_stopping = False
         self._membership = membership
         self._placer = placer
         self._store = placer.store
@@ -92,6 +93,10 @@ class RouterService(RouterServicer):
         # These requests have no token yet.
         self._queued: set[_OpenRequest] = set()
         self._metrics = Metrics(name, self._status)
+
+    def note_stopping(self) -> None:
+        """From now on, a call that ends early was cut by this router and not by its client."""
+        self._is_stopping = True
 
     async def Generate(self, request: GenerateRequest, context: Context) -> None:  # type: ignore[override]
         request.request_id = request.request_id[:_MAX_REQUEST_ID_CHARACTERS] or secrets.token_hex(8)
@@ -106,7 +111,8 @@ class RouterService(RouterServicer):
             failure = self._as_call_error(error)
         finally:
             self._queued.discard(open_request)
-            if isinstance(failure, TurnedAwayError) and _caller_retries(context):
+            is_retried = isinstance(failure, TurnedAwayError) and _caller_retries(context)
+            if is_retried or self._is_stopping:
                 # The request gets its outcome from another router, or from the caller.
                 self.counts.subtract(["received", "running"])
             else:

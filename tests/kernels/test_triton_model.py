@@ -101,7 +101,7 @@ class GraphStandIn(TorchDispatchMode):
 @pytest.mark.parametrize(
     "kind",
     [
-        "v3",
+        pytest.param("v3", marks=pytest.mark.full),
         pytest.param("v3.2", marks=pytest.mark.slow),
         pytest.param("v4", marks=pytest.mark.full),
         pytest.param("qwen2", marks=pytest.mark.full),
