@@ -15,7 +15,8 @@ from splitserve.engine.sampling_params import SampleRequest, SamplingParams
 from splitserve.engine.step import Chunk
 from splitserve.executor.runner import ModelRunner
 from splitserve.kernels.cpu import library
-from splitserve.kernels.cpu.kernels import CpuKernels, PackedWeight
+from splitserve.kernels.cpu.kernels import CpuKernels
+from splitserve.kernels.cpu.weight import PackedWeight
 from splitserve.kernels.interface import Kernels
 from splitserve.kernels.memory import allocate_huge_pages
 from splitserve.kernels.reference.kernels import ReferenceKernels

@@ -5,60 +5,32 @@ The C functions take their arguments by position. `library` lists the parameters
 
 import math
 from collections.abc import Iterable
-from ctypes import addressof, byref, c_int64
-from functools import cache as memoize
-from typing import get_args
+from ctypes import byref
 
 import torch
 from torch import Tensor
 
 from splitserve.kernels.cpu import library
+from splitserve.kernels.cpu.arguments import (
+    cache_struct,
+    dense_address,
+    gate_struct,
+    heads_address,
+    pages_struct,
+    strided_address,
+)
 from splitserve.kernels.cpu.core_lending import CoreLending
 from splitserve.kernels.cpu.runtime import CpuRuntime
-from splitserve.kernels.cpu.sizes import packed_bytes
+from splitserve.kernels.cpu.weight import PackedWeight
 from splitserve.kernels.formats.base import WeightFormat
 from splitserve.kernels.formats.fp8_matrix import Fp8Matrix
 from splitserve.kernels.formats.matrix import Matrix
 from splitserve.kernels.formats.plain import PLAIN_FORMATS
-from splitserve.kernels.gate import Gate, Scoring
+from splitserve.kernels.gate import Gate
 from splitserve.kernels.interface import AttentionMetadata, Compression
 from splitserve.kernels.memory import Arena
 
-# These are the C library's codes for the formats of weights and the types of cache entries.
-_FORMAT_CODES = {"float32": 0, "bfloat16": 1, "fp8": 2, "fp4": 3}
-_CACHE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.uint8: 2}
 _WORD_BYTES = 4
-
-
-class PackedWeight:
-    """Owns the memory that its C structure points to."""
-
-    def __init__(
-        self,
-        arena: Arena,
-        weight_format: WeightFormat,
-        shape: torch.Size,
-        *,
-        groups: int,
-        gated: bool,
-        limit: float,
-    ) -> None:
-        rows, inputs = shape
-        self.format = weight_format
-        self.outputs = rows // 2 if gated else rows
-        self.memory = arena.take(groups * packed_bytes(weight_format, rows, inputs))
-        self.phases = (c_int64 * groups)()
-        self.matrix = library.Matrix(
-            data=self.memory.data_ptr(),
-            phases=addressof(self.phases),
-            type=_FORMAT_CODES[weight_format.name],
-            gated=gated,
-            groups=groups,
-            outputs=self.outputs,
-            inputs=inputs,
-            limit=limit,
-        )
-        self.address = addressof(self.matrix)
 
 
 class CpuKernels:
@@ -131,7 +103,7 @@ class CpuKernels:
         y = torch.empty(rows, weight.outputs)
         group_stride = 0
         self.runtime.library.linear(
-            weight.address, _strided(x), x.stride(0), group_stride, rows, y.data_ptr()
+            weight.address, strided_address(x), x.stride(0), group_stride, rows, y.data_ptr()
         )
         return y
 
@@ -139,7 +111,7 @@ class CpuKernels:
         rows, heads, _ = x.shape
         y = torch.empty(rows, heads, weight.outputs)
         self.runtime.library.linear(
-            weight.address, _strided(x), x.stride(0), x.stride(1), rows, y.data_ptr()
+            weight.address, strided_address(x), x.stride(0), x.stride(1), rows, y.data_ptr()
         )
         return y
 
@@ -148,9 +120,16 @@ class CpuKernels:
     ) -> Tensor:
         rows, width = x.shape
         y = torch.empty(rows, width)
-        addend_address = None if addend is None else _dense(addend)
+        addend_address = None if addend is None else dense_address(addend)
         self.runtime.library.rms_norm(
-            _strided(x), x.stride(0), addend_address, _dense(weight), rows, width, eps, y.data_ptr()
+            strided_address(x),
+            x.stride(0),
+            addend_address,
+            dense_address(weight),
+            rows,
+            width,
+            eps,
+            y.data_ptr(),
         )
         return y
 
@@ -166,21 +145,21 @@ class CpuKernels:
     ) -> None:
         tokens, heads, head_width = q.shape
         latent = norm_weight.shape[0]
-        layer = _cache_layer(cache, latent, rope=2 * cos_sin.shape[1])
+        layer = cache_struct(cache, latent, rope=2 * cos_sin.shape[1])
         self.runtime.library.rope_and_cache(
             byref(layer),
-            _heads(q),
+            heads_address(q),
             q.stride(0),
             tokens,
             heads,
             head_width,
-            _strided(kv),
+            strided_address(kv),
             kv.stride(0),
-            _dense(norm_weight),
+            dense_address(norm_weight),
             latent,
             eps,
-            _dense(cos_sin),
-            _dense(slots, torch.int64),
+            dense_address(cos_sin),
+            dense_address(slots, torch.int64),
         )
 
     def absorbed_attention(
@@ -191,7 +170,7 @@ class CpuKernels:
         metadata: AttentionMetadata,
         scale: float,
     ) -> Tensor:
-        return self._absorb(q_latent, q_rope, cache, scale, pages=byref(_pages(metadata)))
+        return self._absorb(q_latent, q_rope, cache, scale, pages=byref(pages_struct(metadata)))
 
     def listed_attention(
         self,
@@ -208,9 +187,9 @@ class CpuKernels:
             q_rope,
             cache,
             scale,
-            slots=_dense(slots, torch.int32),
+            slots=dense_address(slots, torch.int32),
             slot_stride=slots.stride(0),
-            counts=_dense(counts, torch.int32),
+            counts=dense_address(counts, torch.int32),
             lse=lse.data_ptr(),
         )
         return out, lse
@@ -231,15 +210,15 @@ class CpuKernels:
         """Keys are found through `pages`, or else at the addresses `slots` and `counts`."""
         tokens, heads, latent = q_latent.shape
         out = torch.empty_like(q_latent)
-        layer = _cache_layer(cache, latent, rope=q_rope.shape[2])
+        layer = cache_struct(cache, latent, rope=q_rope.shape[2])
         self.runtime.library.absorbed_attention(
             byref(layer),
             pages,
             slots,
             slot_stride,
             counts,
-            _dense(q_latent),
-            _strided(q_rope),
+            dense_address(q_latent),
+            strided_address(q_rope),
             q_rope.stride(0),
             q_rope.stride(1),
             tokens,
@@ -258,9 +237,9 @@ class CpuKernels:
         tokens, heads, _ = q.shape
         groups = cache.shape[2]
         self.runtime.library.grouped_attention(
-            byref(_cache_layer(cache, cache.shape[3])),
-            byref(_pages(metadata)),
-            _heads(q),
+            byref(cache_struct(cache, cache.shape[3])),
+            byref(pages_struct(metadata)),
+            heads_address(q),
             q.stride(0),
             tokens,
             groups,
@@ -283,10 +262,10 @@ class CpuKernels:
         tokens, heads, width = q.shape
         chosen = torch.empty(tokens, top_k, dtype=torch.int32)
         self.runtime.library.select_entries(
-            byref(_cache_layer(cache, width)),
-            byref(_pages(metadata)),
-            _dense(q),
-            _dense(weights),
+            byref(cache_struct(cache, width)),
+            byref(pages_struct(metadata)),
+            dense_address(q),
+            dense_address(weights),
             tokens,
             heads,
             top_k,
@@ -310,24 +289,24 @@ class CpuKernels:
         ratio = len(compression.bias)
         rope = 2 * cos_sin.shape[1]
         self.runtime.library.compress(
-            byref(_cache_layer(raw, raw.shape[2])),
-            _dense(recent, torch.int32),
+            byref(cache_struct(raw, raw.shape[2])),
+            dense_address(recent, torch.int32),
             recent.stride(0),
-            _dense(positions, torch.int32),
+            dense_address(positions, torch.int32),
             tokens,
-            _dense(compression.bias),
+            dense_address(compression.bias),
             ratio,
-            _dense(compression.norm_weight),
+            dense_address(compression.norm_weight),
             compression.eps,
-            _dense(cos_sin),
+            dense_address(cos_sin),
             rope,
-            byref(_cache_layer(cache, cache.shape[2])),
-            _dense(slots, torch.int32),
+            byref(cache_struct(cache, cache.shape[2])),
+            dense_address(slots, torch.int32),
         )
 
     def sinkhorn(self, squares: Tensor, iterations: int, eps: float) -> None:
         count, side, _ = squares.shape
-        self.runtime.library.sinkhorn(_dense(squares), count, side, iterations, eps)
+        self.runtime.library.sinkhorn(dense_address(squares), count, side, iterations, eps)
 
     def expanded_attention(
         self,
@@ -341,14 +320,14 @@ class CpuKernels:
         tokens, heads, head_width = q.shape
         sequences = metadata.block_tables.shape[0]
         out = torch.empty(tokens, heads, value_up.outputs)
-        layer = _cache_layer(cache, latent=key_up.matrix.inputs, rope=head_width - key_up.outputs)
+        layer = cache_struct(cache, latent=key_up.matrix.inputs, rope=head_width - key_up.outputs)
         self.runtime.library.expanded_attention(
             byref(layer),
-            byref(_pages(metadata)),
+            byref(pages_struct(metadata)),
             sequences,
             key_up.address,
             value_up.address,
-            _heads(q),
+            heads_address(q),
             q.stride(0),
             scale,
             out.data_ptr(),
@@ -362,10 +341,10 @@ class CpuKernels:
         chosen = torch.empty(tokens, gate.top_k, dtype=torch.int32)
         weights = torch.empty(tokens, gate.top_k)
         self.runtime.library.route(
-            byref(_gate(gate)),
+            byref(gate_struct(gate)),
             weight.address,
-            _dense(bias),
-            _dense(x),
+            dense_address(bias),
+            dense_address(x),
             tokens,
             chosen.data_ptr(),
             weights.data_ptr(),
@@ -385,72 +364,22 @@ class CpuKernels:
         self.runtime.library.add_experts(
             gate_up.address,
             down.address,
-            _dense(x),
+            dense_address(x),
             tokens,
             top_k,
-            _dense(chosen, torch.int32),
-            _dense(weights),
-            _dense(out),
+            dense_address(chosen, torch.int32),
+            dense_address(weights),
+            dense_address(out),
         )
 
     def checksums(self, pool: Tensor, blocks: Tensor, first_word: int) -> Tensor:
         sums = torch.empty_like(blocks)
         self.runtime.library.checksums(
-            _dense(pool, torch.uint8),
+            dense_address(pool, torch.uint8),
             pool.shape[1] // _WORD_BYTES,
             first_word,
-            _dense(blocks, torch.int64),
+            dense_address(blocks, torch.int64),
             len(blocks),
             sums.data_ptr(),
         )
         return sums
-
-
-# C trusts the addresses that it is given, so each is taken through a check of its layout.
-
-
-def _dense(x: Tensor, dtype: torch.dtype = torch.float32) -> int:
-    assert x.dtype is dtype and x.is_contiguous()
-    return x.data_ptr()
-
-
-def _strided(x: Tensor) -> int:
-    """The address of a tensor whose rows are dense, but may lie apart."""
-    assert x.dtype is torch.float32 and x.stride(-1) == 1
-    return x.data_ptr()
-
-
-def _heads(q: Tensor) -> int:
-    """The address of [T, H, width], where each token's heads follow one another."""
-    assert q.shape[1] == 1 or q.stride(1) == q.shape[2]
-    return _strided(q)
-
-
-def _cache_layer(cache: Tensor, latent: int, rope: int = 0) -> library.Cache:
-    block_stride = cache.stride(0) * cache.itemsize
-    block_size = cache.shape[1]
-    entry_bytes = cache.stride(1) * cache.itemsize
-    width = latent + rope
-    type_code = _CACHE_CODES[cache.dtype]
-    # Every call builds these structures, and ctypes fills them faster by position than by name.
-    return library.Cache(
-        cache.data_ptr(), type_code, block_stride, block_size, entry_bytes, latent, width
-    )
-
-
-def _pages(metadata: AttentionMetadata) -> library.Pages:
-    table_stride = metadata.block_tables.shape[1]
-    return library.Pages(
-        _dense(metadata.block_tables, torch.int32),
-        _dense(metadata.sequence_of, torch.int32),
-        _dense(metadata.positions, torch.int32),
-        _dense(metadata.query_starts, torch.int32),
-        table_stride,
-    )
-
-
-@memoize
-def _gate(gate: Gate) -> library.Gate:
-    # The C library numbers the kinds of scoring in the order in which `Scoring` lists them.
-    fields = vars(gate) | {"scoring": get_args(Scoring).index(gate.scoring)}
-    return library.Gate(**fields)
