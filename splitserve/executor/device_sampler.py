@@ -11,6 +11,7 @@ from torch import Tensor
 from splitserve.engine.sampling_params import SampledToken, SampleRequest, Samples, SamplingParams
 from splitserve.kernels.memory import upload
 from splitserve.kernels.runtime import SamplingKernel
+from splitserve.kernels.sizes import ceil_div
 
 
 class _Logprobs(NamedTuple):
@@ -97,7 +98,7 @@ def _masked(scores: Tensor, requests: list[SampleRequest]) -> Tensor:
     if all(request.allowed is None for request in requests):
         return scores
     vocab_size = scores.shape[1]
-    mask_bytes = (vocab_size + 7) // 8
+    mask_bytes = ceil_div(vocab_size, 8)
     allow_all = b"\xff" * mask_bytes
     masks = bytearray().join((each.allowed or allow_all)[:mask_bytes] for each in requests)
     packed = upload(np.frombuffer(masks, np.uint8), np.uint8, scores.device)

@@ -10,13 +10,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
-from splitserve.config import CacheDType, DType
+from splitserve.config import CacheDType
 from splitserve.kvcache.blocks import blocks_for
 
 FULL = "full"
 WINDOW = "window"
-
-ELEMENT_BYTES: dict[DType, int] = {"bfloat16": 2, "float32": 4}
 
 _ALIGNMENT = 16
 

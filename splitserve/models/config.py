@@ -9,8 +9,9 @@ from typing import ClassVar, Literal, Protocol, Self
 from splitserve.config import CacheDType, EngineConfig
 from splitserve.errors import UserError
 from splitserve.kernels.backend import Backend
+from splitserve.kernels.formats.plain import PLAIN_FORMATS
 from splitserve.kernels.gate import Gate, Scoring
-from splitserve.kvcache.spec import ELEMENT_BYTES, CacheSpec
+from splitserve.kvcache.spec import CacheSpec
 from splitserve.models.config_fields import Json, check_signs
 from splitserve.models.rope_config import RopeConfig as RopeConfig
 
@@ -236,4 +237,4 @@ class ModelConfig(ABC):
         """The size of one cached value, for a family whose cache has no FP8 form."""
         if dtype == "fp8":
             raise UserError(f"--kv-cache-dtype fp8 is not supported for {self.model_type}.")
-        return ELEMENT_BYTES[dtype]
+        return PLAIN_FORMATS[dtype].element_bytes

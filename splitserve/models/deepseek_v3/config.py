@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from splitserve.config import CacheDType
 from splitserve.kernels.backend import Backend, MlaShape
 from splitserve.kernels.formats.fp8 import fp8_entry_bytes
-from splitserve.kvcache.spec import ELEMENT_BYTES, CacheSpec, EntrySpec
+from splitserve.kernels.formats.plain import PLAIN_FORMATS
+from splitserve.kvcache.spec import CacheSpec, EntrySpec
 from splitserve.models.config import (
     VECTOR_ELEMENT_BYTES,
     MatrixBytes,
@@ -100,7 +101,9 @@ class DeepseekV3Config(ModelConfig):
         if dtype == "fp8":
             entry_bytes = fp8_entry_bytes(self.kv_lora_rank, self.qk_rope_head_dim)
         else:
-            entry_bytes = (self.kv_lora_rank + self.qk_rope_head_dim) * ELEMENT_BYTES[dtype]
+            entry_bytes = (self.kv_lora_rank + self.qk_rope_head_dim) * PLAIN_FORMATS[
+                dtype
+            ].element_bytes
         entry = EntrySpec(LATENT_ENTRY, range(self.layer_count), dtype, entry_bytes)
         # The MTP layer's entry for a token depends on the token after it.
         hash_lookahead = 1 if self.uses_mtp else 0

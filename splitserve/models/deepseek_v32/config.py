@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 from splitserve.config import CacheDType, DType
 from splitserve.kernels.backend import Backend
-from splitserve.kvcache.spec import ELEMENT_BYTES, CacheSpec, EntrySpec
+from splitserve.kernels.formats.plain import PLAIN_FORMATS
+from splitserve.kvcache.spec import CacheSpec, EntrySpec
 from splitserve.models.config import VECTOR_ELEMENT_BYTES, MatrixBytes, Shapes, with_prefix
 from splitserve.models.deepseek_v3.config import DeepseekV3Config
 
@@ -55,7 +56,7 @@ class DeepseekV32Config(DeepseekV3Config):
         spec = super().cache_spec(dtype, block_size)
         # The indexer's keys have no FP8 form.
         key_dtype: DType = "bfloat16" if dtype == "fp8" else dtype
-        key_bytes = self.index_head_dim * ELEMENT_BYTES[key_dtype]
+        key_bytes = self.index_head_dim * PLAIN_FORMATS[key_dtype].element_bytes
         key_entry = EntrySpec(INDEXER_KEY_ENTRY, range(self.layer_count), key_dtype, key_bytes)
         full = replace(spec.full, entries=(*spec.full.entries, key_entry))
         return replace(spec, full=full)
