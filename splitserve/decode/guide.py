@@ -1,6 +1,6 @@
 """Guided decoding: limits an answer to a grammar, and the reasoning before it to a budget.
 
-Before each step, the engine asks a sequence's guide which tokens may come next. The guide's state
+Before each token, the engine asks a sequence's guide which tokens may come next. The guide's state
 follows from the tokens alone, so it survives preemption and is rebuilt after a failover.
 """
 
@@ -47,8 +47,6 @@ class Vocabulary:
 
 class AnswerGuide:
     def __init__(self, vocabulary: Vocabulary, guidance: Guidance) -> None:
-        # This says why the grammar could not be followed, once that has happened.
-        self.failure: str | None = None
         self._vocab_size = vocabulary.size
         self._tokenizer, self._grammar_tokenizer = vocabulary.tokenizers()
         thinking: Thinking = guidance.thinking or "closed"  # type: ignore[assignment]
@@ -56,7 +54,7 @@ class AnswerGuide:
         self._budget = guidance.thinking_budget if guidance.HasField("thinking_budget") else None
         self._think_begin_token = self._tokenizer.id_of(THINK_BEGIN)
         self._think_end_tokens = self._tokenizer.encode(THINK_END, add_special_tokens=False)
-        self._consumed_tokens = 0
+        self._has_begun = False
         self._reasoning_tokens = 0
         self._matcher = None
         if guidance.grammar:
@@ -64,21 +62,20 @@ class AnswerGuide:
             if self._matcher.is_error():
                 raise InvalidRequestError(f"The grammar cannot be used: {self._matcher_error()}")
 
-    def allowed(self, made: Sequence[int]) -> bytes | None:
-        """A bitmask of the tokens that may follow those made so far, or None if any may."""
-        for token in made[self._consumed_tokens :]:
+    def allowed_after(self, new_tokens: Sequence[int]) -> bytes | None:
+        """A bitmask of the tokens that may follow, or None if any may."""
+        for token in new_tokens:
             self._consume(token)
-            self._consumed_tokens += 1
+            self._has_begun = True
         if self._parser.part is AnswerPart.REASONING:
             return self._allowed_in_reasoning()
         if self._matcher is None:
             return None
         mask = bytearray(self._matcher.compute_bitmask())
         if self._matcher.is_error():
-            self.failure = f"The grammar could not be followed: {self._matcher_error()}"
-            return self._mask([])
+            raise InvalidRequestError(f"The grammar could not be followed: {self._matcher_error()}")
         # The grammar describes only the answer, but the first token may open the reasoning.
-        may_begin_reasoning = not made and self._parser.part is AnswerPart.UNDECIDED
+        may_begin_reasoning = not self._has_begun and self._parser.part is AnswerPart.UNDECIDED
         if may_begin_reasoning and self._think_begin_token is not None:
             byte, bit = divmod(self._think_begin_token, 8)
             mask[byte] |= 1 << bit

@@ -118,7 +118,9 @@ class DecodeService(DecodeServicer):
         return sequence
 
     async def _wait_for_output(self, sequence: Sequence) -> None:
-        await self._engine.until(sequence, lambda: sequence.output or sequence.finish_reason)
+        await self._engine.until(
+            sequence, lambda: sequence.output or sequence.finish_reason or sequence.guide_error
+        )
 
     async def _reach_first_token(self, sequence: Sequence, request: DecodeRequest) -> DecodeReply:
         """Brings a sequence to its first token. The reply says how it got there."""
@@ -186,7 +188,11 @@ class DecodeService(DecodeServicer):
 
 
 async def _abort_if_failed(sequence: Sequence, context: Context) -> None:
-    if sequence.guide and sequence.guide.failure:
-        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, sequence.guide.failure)
+    error = sequence.guide_error
+    if isinstance(error, InvalidRequestError):
+        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+    if error:
+        log.error("An answer's grammar failed: %r", error)
+        await context.abort(grpc.StatusCode.INTERNAL, f"The grammar failed: {error!r}")
     if sequence.finish_reason in _FAILURES:
         await context.abort(*_FAILURES[sequence.finish_reason])

@@ -7,16 +7,16 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 from splitserve.config import EngineConfig
 from splitserve.engine.executor import Executor
+from splitserve.engine.masks import MaskMaker
 from splitserve.engine.policy import SchedulingPolicy
 from splitserve.engine.sampling_params import Samples
 from splitserve.engine.scheduler import Scheduler, SchedulerStats
 from splitserve.engine.sequence import Sequence
-from splitserve.engine.step import Chunk, Step
+from splitserve.engine.step import Step
 from splitserve.kvcache.block_pool import PoolCounts
 from splitserve.kvcache.blocks import BlockHashes
 from splitserve.kvcache.manager import CacheManager, Quarantine
@@ -36,6 +36,7 @@ class Engine:
         self._cache = cache
         self._executor = executor
         self._scheduler = Scheduler(config, cache, policy, executor.traits)
+        self._masks = MaskMaker(config.max_num_seqs, self._on_mask)
         self._has_work = asyncio.Event()
         self._watchers: dict[Sequence, asyncio.Event] = {}
         self._observers: list[Observer] = []
@@ -51,11 +52,13 @@ class Engine:
         """Keeps a sequence in the engine for a `with` block. Its blocks are freed on any exit."""
         self._watchers[sequence] = asyncio.Event()
         self._scheduler.add(sequence)
+        self._masks.start(sequence)
         self._has_work.set()
         try:
             yield
         finally:
             del self._watchers[sequence]
+            self._masks.cancel(sequence)
             self._scheduler.remove(sequence)
             self._has_work.set()
 
@@ -112,6 +115,9 @@ class Engine:
             while in_flight and in_flight[0][1].done():
                 finished, samples = in_flight.popleft()
                 self._scheduler.update(finished, samples.result())
+                for sequence in finished.sequences:
+                    self._masks.start(sequence)
+            await self._masks.wait_for_quick_ones()
 
             can_schedule = self._scheduler.can_schedule(len(in_flight))
             step = self._scheduler.schedule() if can_schedule else None
@@ -123,7 +129,7 @@ class Engine:
                 await self._has_work.wait()
                 continue
 
-            started = await self._executor.start(await _chunks_with_masks(step))
+            started = await self._executor.start(step.chunks)
             if started:
                 started.add_done_callback(lambda _: self._has_work.set())
                 in_flight.append((step, started))
@@ -136,20 +142,11 @@ class Engine:
         for observer in self._observers:
             observer(changes)
 
+    def _on_mask(self, sequence: Sequence) -> None:
+        self._has_work.set()
+        if sequence.guide_error and sequence in self._watchers:
+            self._watchers[sequence].set()
+
     def _mark_stuck(self, quarantine: Quarantine) -> None:
         quarantine.is_stuck = True
         self._has_work.set()
-
-
-async def _chunks_with_masks(step: Step) -> list[Chunk]:
-    """Adds the masks of guided decoding. They are made on a thread, as a grammar can be slow."""
-    if not any(sequence.guide for sequence in step.sequences):
-        return step.chunks
-    return await asyncio.to_thread(lambda: list(map(_with_mask, step.sequences, step.chunks)))
-
-
-def _with_mask(sequence: Sequence, chunk: Chunk) -> Chunk:
-    if sequence.guide is None or chunk.sample is None:
-        return chunk
-    allowed = sequence.guide.allowed(sequence.tokens[sequence.prompt_length :])
-    return replace(chunk, sample=replace(chunk.sample, allowed=allowed))

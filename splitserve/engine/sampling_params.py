@@ -73,8 +73,8 @@ Samples = list[SampledToken | None]
 class Guide(Protocol):
     """Guided decoding: limits which token may come next."""
 
-    # The reason that it allowed no token, once that has happened.
-    failure: str | None
+    def allowed_after(self, new_tokens: Sequence[int]) -> bytes | None:
+        """Takes the answer's tokens since the last call, and returns the mask for the next one.
 
-    def allowed(self, output: Sequence[int]) -> bytes | None:
-        """The mask for the token after `output`, which must only ever grow. It may take a while."""
+        It may take a while. An exception ends this one answer.
+        """

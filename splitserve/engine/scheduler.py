@@ -143,6 +143,8 @@ class Scheduler:
         for sequence in decodes:
             if len(step.chunks) == batch_size:
                 break
+            if sequence.awaits_mask:
+                continue
             if self._overlaps and sequence.has_pending_token:
                 # A token that is scheduled early is not worth a preemption.
                 if self._grow(sequence, len(sequence.tokens) + 1):

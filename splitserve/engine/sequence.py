@@ -73,6 +73,12 @@ class Sequence:
     # Sampled tokens wait here for `take_output`.
     output: list[SampledToken] = field(default_factory=list)
 
+    # `MaskMaker` sets these. The mask is the guide's, for the token at that position.
+    mask: bytes | None = None
+    mask_position: int = 0
+    # After its guide has raised this, the sequence samples no more, and its service must end it.
+    guide_error: BaseException | None = None
+
     @property
     def is_prefill_only(self) -> bool:
         return self.sampling is None
@@ -99,6 +105,15 @@ class Sequence:
             self.state is State.RUNNING
             and self.computed + self.in_flight == len(self.tokens)
             and len(self.tokens) + 1 < self.max_length
+        )
+
+    @property
+    def awaits_mask(self) -> bool:
+        """Whether it cannot sample until its guide has said which tokens may come next."""
+        return (
+            self.guide is not None
+            and self.state is not State.FINISHED
+            and self.mask_position < len(self.tokens)
         )
 
     @property

@@ -84,7 +84,9 @@ class Step:
         It may follow the previous chunk down a pipeline, because stages keep steps in order.
         """
         start = sequence.computed + sequence.in_flight
-        end = min(start + max_tokens, len(sequence.tokens))
+        # The last token is the one that samples, so it alone needs the mask.
+        ready_tokens = sequence.input_tokens if sequence.awaits_mask else len(sequence.tokens)
+        end = min(start + max_tokens, ready_tokens)
         if end <= start:
             return
         sample = None
@@ -134,7 +136,9 @@ def _sample_request(sequence: Sequence, drafts: list[int]) -> SampleRequest:
     assert sequence.sampling
     history = sequence.tokens + drafts if sequence.sampling.has_penalties else []
     position = len(sequence.tokens) + len(drafts)
-    return SampleRequest(sequence.sampling, position, sequence.prompt_length, history)
+    return SampleRequest(
+        sequence.sampling, position, sequence.prompt_length, history, sequence.mask
+    )
 
 
 def _score_requests(sequence: Sequence, start: int, end: int) -> tuple[SampleRequest, ...]:
