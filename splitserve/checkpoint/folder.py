@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import groupby
+from functools import cached_property
 from pathlib import Path
-from typing import BinaryIO
 
+from splitserve.checkpoint.fingerprint import fingerprint
 from splitserve.checkpoint.safetensors_header import DAMAGE_REMEDY, StoredTensor, read_header
 from splitserve.errors import UserError
 from splitserve.kernels.formats.base import Shape, StoredForm, WeightFormat
@@ -30,11 +30,6 @@ SINGLE_FILE = "model.safetensors"
 _FUSED_EXPERTS = re.compile(r"(?P<prefix>.*\.experts)\.(?P<projections>gate_up|down)_proj")
 _INTEGER_TYPES = ("I32", "I64")
 
-# The fingerprint of a checkpoint of this size or more reads only samples of each tensor.
-_SAMPLE_FROM_BYTES = 4 << 30
-_SAMPLE_BYTES = 4096
-_READ_BYTES = 1 << 20
-
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -49,35 +44,10 @@ class Checkpoint:
     def size(self) -> int:
         return sum(tensor.size for tensor in self.tensors.values())
 
+    @cached_property
     def fingerprint(self) -> str:
-        """Tells weights apart, however they are sharded. Large checkpoints are sampled."""
-        is_sampled = self.size >= _SAMPLE_FROM_BYTES
-        in_file_order = sorted(self.tensors.items(), key=lambda item: (item[1].file, item[1].start))
-        # Joining the tensors' hashes by XOR makes their order irrelevant.
-        combined = 0
-        for path, tensors in groupby(in_file_order, key=lambda item: item[1].file):
-            with path.open("rb", buffering=0) as file:
-                for name, tensor in tensors:
-                    combined ^= _hash_tensor(file, name, tensor, is_sampled)
-        return f"{combined:016x}"
-
-
-def _hash_tensor(file: BinaryIO, name: str, tensor: StoredTensor, is_sampled: bool) -> int:
-    # This import is here because `make gpu-check` runs without xxhash.
-    import xxhash
-
-    if is_sampled:
-        # The samples come from the tensor's start and its middle.
-        length = _SAMPLE_BYTES
-        stride = max(_SAMPLE_BYTES, tensor.size // 2)
-    else:
-        length = _READ_BYTES
-        stride = _READ_BYTES
-    digest = xxhash.xxh3_64(f"{name} {tensor.dtype}".encode())
-    for offset in range(0, tensor.size, stride):
-        file.seek(tensor.start + offset)
-        digest.update(file.read(min(length, tensor.size - offset)))
-    return digest.intdigest()
+        """Names the weights and the config's fields that change the result. It reads the files."""
+        return fingerprint(self.config, self.tensors)
 
 
 def open_checkpoint(folder: Path, config: ModelConfig | None = None) -> Checkpoint:

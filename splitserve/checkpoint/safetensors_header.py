@@ -1,8 +1,11 @@
 """Finds where each tensor lies in a safetensors file, without reading any of its values."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from safetensors import SafetensorError, safe_open
 
@@ -23,6 +26,19 @@ class StoredTensor:
     # These count bytes in the file.
     start: int
     size: int
+
+
+@contextlib.contextmanager
+def open_weights(path: Path) -> Iterator[BinaryIO]:
+    """Opens a file whose header has been read, and which may have gone since."""
+    try:
+        with path.open("rb", buffering=0) as file:
+            yield file
+    except OSError as error:
+        raise UserError(
+            f"{path} can no longer be read: {error.strerror or error}. "
+            "Keep the model's folder in place until its workers are ready."
+        ) from None
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:

@@ -21,6 +21,9 @@ Shapes = dict[str, tuple[int, ...]]
 # Norm weights, biases and other small tensors are kept in float32.
 VECTOR_ELEMENT_BYTES = 4
 
+# Two configs that differ only in these fields give the same logits and the same cache entries.
+FIELDS_THAT_CHANGE_NO_LOGIT = ("max_position_embeddings", "dtype", "num_nextn_predict_layers")
+
 
 class MatrixBytes(Protocol):
     """Gives the memory that a matrix takes once a backend has packed it."""

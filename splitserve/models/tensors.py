@@ -42,6 +42,10 @@ def is_routed_expert(name: str) -> bool:
     return ".experts." in name
 
 
+def is_in_mtp_layer(config: ModelConfig, name: str) -> bool:
+    return name.startswith(f"model.layers.{config.num_hidden_layers}.")
+
+
 def is_hash_routing_table(name: str) -> bool:
     """Whether this tensor holds the experts of each token id, and so is no parameter."""
     return name.endswith(".tid2eid")

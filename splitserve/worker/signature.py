@@ -5,16 +5,14 @@ from dataclasses import asdict
 
 import xxhash
 
+from splitserve.checkpoint.fingerprint import signature_digest
 from splitserve.config import WorkerConfig
 from splitserve.distributed.environment import RankEnvironment
 from splitserve.distributed.world import World
 from splitserve.errors import UserError
-from splitserve.models.config import ModelConfig
+from splitserve.models.config import FIELDS_THAT_CHANGE_NO_LOGIT, ModelConfig
 from splitserve.rpc.signature import PROTOCOL_VERSION, first_difference
 from splitserve.worker.preflight import Preflight
-
-# These fields of a model's config change no cache entry.
-_IRRELEVANT_FIELDS = ("max_position_embeddings", "dtype", "num_nextn_predict_layers")
 
 
 def agree_on_signature(
@@ -50,7 +48,7 @@ def agree_on_signature(
 def _model_fields(config: ModelConfig, context_length: int) -> dict[str, str]:
     """The names here are part of the protocol, which workers of other releases speak too."""
     fields = asdict(config)
-    for name in _IRRELEVANT_FIELDS:
+    for name in FIELDS_THAT_CHANGE_NO_LOGIT:
         del fields[name]
     fields["speculative-tokens with an MTP layer"] = fields.pop("uses_mtp")
     fields["is_fp8"] = fields.pop("weight_format") == "fp8"
@@ -66,5 +64,5 @@ def _model_fields(config: ModelConfig, context_length: int) -> dict[str, str]:
 def _fingerprint(config: WorkerConfig, checked: Preflight, world: World) -> str:
     """One rank on each host reads the files for this. The others read only their own slices."""
     is_reader = RankEnvironment.read(config.layout).local_rank == 0
-    fingerprints = world.gather(checked.checkpoint.fingerprint() if is_reader else "")
+    fingerprints = world.gather(signature_digest(checked.checkpoint.tensors) if is_reader else "")
     return fingerprints[world.coords.rank] or fingerprints[0]

@@ -13,7 +13,7 @@ from splitserve.errors import UserError
 from splitserve.models.registry import read_config
 from splitserve.models.tensors import expected_tensors
 from splitserve.text.files import TextFiles
-from tests.support.checkpoints import FP8_SETTINGS, edit_config, make_checkpoint
+from tests.support.checkpoints import FP8_SETTINGS, edit_config
 from tests.support.shared_data import shared_file
 
 
@@ -36,10 +36,6 @@ def edit_one_tensor(folder, change):
 
 def store_as_int8(tensors, name):
     tensors[name] = tensors[name].to(torch.int8)
-
-
-def change_one_weight(tensors, name):
-    tensors[name].view(-1)[17].add_(1)
 
 
 def drop_last_byte(path):
@@ -113,14 +109,6 @@ def test_files_saved_on_windows_read_the_same(folder, encoding):
         path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
     assert open_checkpoint(folder) == checkpoint
     assert TextFiles.read(folder) == text_files
-
-
-def test_the_fingerprint_ignores_sharding_and_notices_one_weight(folder, tmp_path):
-    original = open_checkpoint(folder).fingerprint()
-    unsharded = make_checkpoint(tmp_path / "unsharded")
-    assert open_checkpoint(unsharded).fingerprint() == original
-    edit_one_tensor(folder, change_one_weight)
-    assert open_checkpoint(folder).fingerprint() != original
 
 
 def test_the_published_v2_lite_config_gives_its_published_sizes():

@@ -21,7 +21,7 @@ import sys
 from splitserve.errors import UserError
 from splitserve.checkpoint.hub import find_checkpoint
 try:
-    print(find_checkpoint(sys.argv[1]).fingerprint())
+    print(find_checkpoint(sys.argv[1]).fingerprint)
 except UserError as error:
     print(error)
 """
@@ -98,7 +98,7 @@ def hub(checkpoints, tmp_path):
 
 
 def test_an_interrupted_download_is_finished_later_and_then_needs_no_network(hub):
-    fingerprint = open_checkpoint(hub.folder).fingerprint()
+    fingerprint = open_checkpoint(hub.folder).fingerprint
     last_shard = max(hub.folder.glob("*.safetensors"))
     hub.withheld = {last_shard.name}
     assert "could not be fetched" in hub.find()

@@ -90,7 +90,7 @@ def test_transformers_own_names_and_fused_experts_are_the_same_weights(tmp_path,
     fused = tmp_path / "fused"
     reference_model(usual).save_pretrained(fused, save_original_format=False)
     assert b"experts.gate_up_proj" in (fused / "model.safetensors").read_bytes()
-    assert open_checkpoint(fused).fingerprint() == open_checkpoint(usual).fingerprint()
+    assert open_checkpoint(fused).fingerprint == open_checkpoint(usual).fingerprint
 
 
 def test_what_a_family_cannot_do_is_refused_by_name(tmp_path):
