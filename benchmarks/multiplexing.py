@@ -112,7 +112,7 @@ def service_main(config, variant, model, cores, pipe):
         elif isinstance(config, GatewayConfig):
             await run_gateway(config, supervisor)
         else:
-            policy = FirstComeFirstServed(config.engine.max_num_batched_tokens)
+            policy = FirstComeFirstServed(config.engine.step_tokens)
             await run_worker(config, supervisor, model.load_replica, policy)
 
     uvloop.run(serve())

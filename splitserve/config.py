@@ -17,6 +17,9 @@ DEFAULT_PORT = 8000
 DEFAULT_GRPC_PORT = 50051
 DEFAULT_ROUTER = f"{DEFAULT_HOST}:{DEFAULT_GRPC_PORT}"
 DEFAULT_URL = f"http://{DEFAULT_HOST}:{DEFAULT_PORT}"
+# These sizes of a step suit CPUs. `Backend.with_defaults` raises them for a GPU.
+SMALL_STEP_TOKENS = 1024
+SMALL_PROMPT_SHARE = 128
 
 Role = Literal["prefill", "decode"]
 DType = Literal["bfloat16", "float32"]
@@ -81,8 +84,23 @@ class EngineConfig:
     ] = None
     max_num_seqs: Annotated[int, Flag("Most sequences running at once.", "Memory", min=1)] = 256
     max_num_batched_tokens: Annotated[
-        int, Flag("Most tokens in one step.", "Memory", is_count=True)
-    ] = 1024
+        int | None,
+        Flag(
+            "Most tokens in one step.",
+            "Memory",
+            default_text=f"{SMALL_STEP_TOKENS} on CPUs, more on GPUs",
+            is_count=True,
+        ),
+    ] = None
+    prompt_tokens_beside_decodes: Annotated[
+        int | None,
+        Flag(
+            "Most prompt tokens in a step that also decodes.",
+            "Engine",
+            default_text=f"{SMALL_PROMPT_SHARE} on CPUs, more on GPUs",
+            is_count=True,
+        ),
+    ] = None
     redundant_experts: Annotated[
         int, Flag("Extra copies of the busiest experts, in each layer (EPLB).", "Memory", min=0)
     ] = 0
@@ -97,20 +115,27 @@ class EngineConfig:
         Literal["auto", "mtp", "lookup"],
         Flag("auto drafts with the MTP layer if there is one, else by prompt lookup.", "Engine"),
     ] = "auto"
+    # This is no flag: `for_role` sets it.
+    role: Role = "decode"
 
     def __post_init__(self) -> None:
         if 1 in (self.kv_cache_tokens, self.max_model_len):
             raise UserError("--kv-cache-tokens and --max-model-len must be at least 2.")
 
     @property
+    def step_tokens(self) -> int:
+        """The most tokens in one step."""
+        return self.max_num_batched_tokens or SMALL_STEP_TOKENS
+
+    @property
     def max_decode_rows(self) -> int:
         """The most rows in a step that only decodes. Each draft token has a row of its own."""
         rows = self.max_num_seqs * (1 + self.speculative_tokens)
-        return min(rows, self.max_num_batched_tokens)
+        return min(rows, self.step_tokens)
 
     def for_role(self, role: Role) -> Self:
         """Prefill never decodes, so it has no use for graphs."""
-        return replace(self, enforce_eager=True) if role == "prefill" else self
+        return replace(self, role=role, enforce_eager=self.enforce_eager or role == "prefill")
 
     def weight_dtype(self, stored_dtype: str) -> DType:
         """Resolves --dtype for a checkpoint whose config names `stored_dtype`."""

@@ -52,6 +52,7 @@ class NoModel:
             vocab_size=self._vocab_size,
             context_length=engine.max_model_len,
             signature={},
+            engine_config=engine,
             cache=CacheSpec.of([], engine.block_size, layer_count=0),
             blocks={FULL: blocks},
             executor=self,

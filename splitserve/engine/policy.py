@@ -2,7 +2,7 @@
 
 A policy only reads sequences. The scheduler keeps every limit and does all the bookkeeping, so no
 policy can leak a block or corrupt an answer. To add one, implement `SchedulingPolicy` here. Workers
-use `DEFAULT_POLICY`, unless the caller of `run_worker` passes another.
+use `default_policy`, unless the caller of `run_worker` passes another.
 """
 
 from collections.abc import Iterable
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Protocol
 
+from splitserve.config import SMALL_PROMPT_SHARE, EngineConfig
 from splitserve.engine.sequence import Sequence
 
 
@@ -38,7 +39,7 @@ class FirstComeFirstServed:
     """The oldest prompt takes all that it can, and the youngest sequence is preempted."""
 
     # A longer chunk of prompt would stall the decoding sequences that share its step.
-    prompt_tokens_beside_decodes: int = 128
+    prompt_tokens_beside_decodes: int = SMALL_PROMPT_SHARE
 
     def order_prompts(
         self, begun: list[Sequence], waiting: Iterable[Sequence]
@@ -55,4 +56,5 @@ class FirstComeFirstServed:
         return candidates[-1]
 
 
-DEFAULT_POLICY: SchedulingPolicy = FirstComeFirstServed()
+def default_policy(config: EngineConfig) -> SchedulingPolicy:
+    return FirstComeFirstServed(config.prompt_tokens_beside_decodes or SMALL_PROMPT_SHARE)

@@ -115,7 +115,7 @@ class Scheduler:
             if sequence.is_decoding or (self._overlaps and sequence.has_pending_token)
         ]
         self._schedule_decodes(step, decodes)
-        tokens_left = self._config.max_num_batched_tokens - step.token_count
+        tokens_left = self._config.step_tokens - step.token_count
         self._schedule_prompts(step, self._policy.prompt_budget(tokens_left, len(decodes)))
         return step if step.chunks else None
 
@@ -133,7 +133,7 @@ class Scheduler:
         self._totals.computed_tokens += step.token_count
 
     def _schedule_decodes(self, step: Step, decodes: list[Sequence]) -> None:
-        step_tokens = self._config.max_num_batched_tokens
+        step_tokens = self._config.step_tokens
         # Decodes are spread over the pipeline's stages, or all but one stage would be idle.
         batch_size = min(step_tokens, math.ceil(len(decodes) / self._stages))
         # Drafts get only the tokens that neither a decode nor a prompt could use.

@@ -133,7 +133,7 @@ class RankLoader:
         drafter = None
         if model.mtp_layer:
             drafter = MtpDrafter(
-                model, cache, engine_config.speculative_tokens, engine_config.max_num_batched_tokens
+                model, cache, engine_config.speculative_tokens, engine_config.step_tokens
             )
         graphs = None
         sizes = self.plan.footprint.graph_sizes
@@ -165,7 +165,7 @@ def _worst_case_step(config: EngineConfig) -> list[Chunk]:
     """
     chunks = []
     for row in range(config.max_decode_rows):
-        length = len(split(config.max_num_batched_tokens, config.max_decode_rows, row))
+        length = len(split(config.step_tokens, config.max_decode_rows, row))
         start = 2 * length
         blocks = [0] * blocks_for(start + length, config.block_size)
         sample = SampleRequest(SamplingParams(max_tokens=1), start + length, 1, [])

@@ -79,7 +79,7 @@ class ModelRehearsal:
         cache = KvCache(spec, shard.layers, 2, kernels.runtime.allocate)
 
         # Tiles change at powers of two or further apart, so those sizes meet them all.
-        most = self.engine_config.max_num_batched_tokens
+        most = self.engine_config.step_tokens
         for tokens in {most, *(2**power for power in range(most.bit_length()))}:
             _run_step(model, cache, tokens, context=tokens, absorbs=True)
         if model.can_expand:

@@ -10,6 +10,7 @@ from splitserve.config import DType, EngineConfig
 from splitserve.kernels.formats.base import WeightFormat
 from splitserve.kernels.formats.plain import PLAIN_FORMATS, PlainFormat
 from splitserve.kernels.sizes import readable
+from splitserve.layout import Layout
 
 if TYPE_CHECKING:
     from splitserve.kernels.interface import Kernels
@@ -88,7 +89,7 @@ class Backend(ABC):
         """The GPU that the rank's collectives use. None means Gloo on the CPU."""
         return None
 
-    def with_defaults(self, config: EngineConfig) -> EngineConfig:
+    def with_defaults(self, config: EngineConfig, layout: Layout) -> EngineConfig:
         """Resolves the settings whose default depends on the backend."""
         return config
 

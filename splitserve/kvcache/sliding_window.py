@@ -35,7 +35,7 @@ class WindowBudget:
         return cls(
             reach=group.reach_blocks,
             for_drafts=blocks_for(config.speculative_tokens, group.block_size),
-            for_steps=steps_in_flight * blocks_for(config.max_num_batched_tokens, group.block_size),
+            for_steps=steps_in_flight * blocks_for(config.step_tokens, group.block_size),
         )
 
     def blocks(self, sequences: int) -> int:

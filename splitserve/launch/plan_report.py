@@ -67,7 +67,6 @@ def plan_workers(
     model: str, workers: list[tuple[Role, Layout]], engine_config: EngineConfig, backend: Backend
 ) -> PlanReport:
     config = read_config(find_config(model))
-    engine_config = backend.with_defaults(engine_config)
     reports = []
     problems = []
     for role, layout in workers:
@@ -82,6 +81,8 @@ def plan_workers(
             if message not in problems:
                 problems.append(message)
 
+    # The cache's type is the same under every layout.
+    engine_config = backend.with_defaults(engine_config, Layout())
     cache = config.with_speculation(engine_config).cache_spec(
         engine_config.cache_dtype(config.dtype), engine_config.block_size
     )

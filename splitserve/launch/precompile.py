@@ -66,7 +66,8 @@ def precompile(
     except ModuleNotFoundError as error:
         raise UserError(f"{error}. Install the version that the workers have.") from None
 
-    engine_config = TritonBackend(memory=0).with_defaults(engine_config)
+    # Prefill's steps are the largest, so its variants include all of decode's.
+    engine_config = TritonBackend(memory=0).with_defaults(engine_config.for_role("prefill"), layout)
     needed = []
     for coords in _ranks_with_distinct_shapes(layout):
         needed += list_variants(target, ModelRehearsal(config, coords, engine_config))

@@ -54,7 +54,7 @@ def nearest_layouts(
     def weights_could_fit(other: Layout) -> bool:
         """A quick test that spares most of the full plans."""
         backend = backend_for(other)
-        footprint = Footprint(config, other, backend.with_defaults(engine_config), backend)
+        footprint = Footprint(config, other, backend.with_defaults(engine_config, other), backend)
         all_layers = footprint.weights(RankCoords(other, 0), range(config.num_hidden_layers))
         return all_layers / other.pp < backend.usable_bytes(engine_config)
 

@@ -44,7 +44,7 @@ class Footprint:
             self.layout,
             self.config.hidden_size * self._activation_bytes,
             self.config.num_experts_per_tok,
-            self.engine_config.max_num_batched_tokens,
+            self.engine_config.step_tokens,
             self.engine_config.max_decode_rows,
         )
 
@@ -96,7 +96,7 @@ class Footprint:
 
     def workspace(self, coords: RankCoords) -> int:
         """An upper bound for one step at any context, with the graphs."""
-        return self._step(coords, self.engine_config.max_num_batched_tokens) + self.graphs(coords)
+        return self._step(coords, self.engine_config.step_tokens) + self.graphs(coords)
 
     def graphs(self, coords: RankCoords) -> int:
         if not self.graph_sizes:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from splitserve.config import EngineConfig
+from splitserve.config import SMALL_STEP_TOKENS, EngineConfig
 from splitserve.kernels.backend import Backend
 from splitserve.kernels.formats.registry import QUANTISED_FORMATS
 from splitserve.kernels.sizes import ceil_div, readable
@@ -117,8 +117,19 @@ def why_illegal(config: ModelConfig, layout: Layout) -> str | None:
 def make_plan(
     config: ModelConfig, layout: Layout, engine_config: EngineConfig, backend: Backend
 ) -> Plan:
-    """The layout must be legal."""
-    engine_config = backend.with_defaults(engine_config)
+    """The layout must be legal. If the backend's default step does not fit, a small one may."""
+    plan = _plan_for(config, layout, engine_config, backend)
+    has_default_step = engine_config.max_num_batched_tokens is None
+    if plan.problem and has_default_step and plan.engine_config.step_tokens > SMALL_STEP_TOKENS:
+        smaller = replace(engine_config, max_num_batched_tokens=SMALL_STEP_TOKENS)
+        return _plan_for(config, layout, smaller, backend)
+    return plan
+
+
+def _plan_for(
+    config: ModelConfig, layout: Layout, engine_config: EngineConfig, backend: Backend
+) -> Plan:
+    engine_config = backend.with_defaults(engine_config, layout)
     config = config.with_speculation(engine_config)
     footprint = Footprint(config, layout, engine_config, backend)
     spec = config.cache_spec(engine_config.cache_dtype(config.dtype), engine_config.block_size)

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from splitserve.config import WorkerConfig
+from splitserve.config import EngineConfig, WorkerConfig
 from splitserve.engine.executor import Executor
 from splitserve.kvcache.spec import CacheSpec
 from splitserve.kvtransfer.endpoint import BlockMemory
@@ -38,6 +38,8 @@ class LoadedReplica:
     context_length: int
     # Another worker can use this one's blocks only if its signature is the same.
     signature: Mapping[str, str]
+    # These settings have the backend's defaults applied.
+    engine_config: EngineConfig
     cache: CacheSpec
     # The number of blocks that sequences can be given, by cache group.
     blocks: Mapping[str, int]

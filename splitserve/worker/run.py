@@ -12,7 +12,7 @@ from splitserve.config import WorkerConfig
 from splitserve.decode.service import DecodeService
 from splitserve.distributed.environment import RankEnvironment
 from splitserve.engine.engine import Engine
-from splitserve.engine.policy import DEFAULT_POLICY, SchedulingPolicy
+from splitserve.engine.policy import SchedulingPolicy, default_policy
 from splitserve.kvcache.manager import CacheManager
 from splitserve.kvcache.spec import FULL
 from splitserve.kvtransfer.endpoint import TransferStats
@@ -55,7 +55,7 @@ async def run_worker(
     config: WorkerConfig,
     supervisor: Supervisor,
     load_replica: ReplicaLoader = load_with_torch,
-    policy: SchedulingPolicy = DEFAULT_POLICY,
+    policy: SchedulingPolicy | None = None,
 ) -> None:
     """Serves until the worker has drained, or until it is cancelled."""
     coords = RankCoords(config.layout, RankEnvironment.read(config.layout).rank)
@@ -77,8 +77,10 @@ async def run_worker(
         replica = await load_replica(config, supervisor)
         supervisor.on_terminate(replica.drain.request)
         info = _describe(config, coords, replica, server.port)
-        cache = CacheManager.of(replica.cache, replica.blocks, config.engine, config.layout.pp)
-        engine = Engine(config.engine, cache, replica.executor, policy)
+        engine_config = replica.engine_config
+        cache = CacheManager.of(replica.cache, replica.blocks, engine_config, config.layout.pp)
+        policy = policy or default_policy(engine_config)
+        engine = Engine(engine_config, cache, replica.executor, policy)
         worker = _add_services(server, config, info, replica, engine, channels)
         await server.set_serving(True)
         await server.grpc.start()

@@ -97,6 +97,7 @@ async def _load(
         vocab_size=plan.config.vocab_size,
         context_length=plan.context_length,
         signature=signature,
+        engine_config=plan.engine_config,
         cache=plan.cache,
         blocks=loaded.blocks,
         executor=executor,

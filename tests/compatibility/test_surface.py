@@ -13,12 +13,16 @@ from tests.compatibility.surface import (
     read_released,
 )
 
+# This default depends on the device. tests/planner/test_step_defaults.py holds CPUs to 1,024.
+DEFAULT_BY_DEVICE = " --max-num-batched-tokens: default was 1024, and is now None."
+
 
 @pytest.mark.parametrize("part", PARTS)
 def test_everything_that_was_released_is_still_there(part):
     released = read_released(part)
     assert released
     breaks = find_breaks(released, PARTS[part]())
+    breaks = [each for each in breaks if not each.endswith(DEFAULT_BY_DEVICE)]
     assert not breaks, "\n".join(breaks)
 
 

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from splitserve.config import DType, EngineConfig
+from splitserve.config import SMALL_PROMPT_SHARE, SMALL_STEP_TOKENS, DType, EngineConfig
 from splitserve.errors import UserError
 from splitserve.kernels.backend import Backend, GraphNeeds, MlaShape, RankSetup
 from splitserve.kernels.formats.base import WeightFormat
@@ -13,6 +13,7 @@ from splitserve.kernels.gpu.sizes import EXPANDED_KEYS, INDEX_SCORES, MOST_SPLIT
 from splitserve.kernels.gpu.targets import TARGETS
 from splitserve.kernels.reference.backend import ReferenceBackend
 from splitserve.kernels.sizes import readable
+from splitserve.layout import Layout
 
 if TYPE_CHECKING:
     from splitserve.kernels.interface import Kernels
@@ -23,6 +24,11 @@ _MOST_HEADS_IN_TILE = 64
 _FLOAT_BYTES = 4
 # This is an allowance for the driver's copy of each graph. It has not been measured.
 _DRIVER_GRAPH_BYTES = 16 << 20
+# An eager step takes the same host time at any size, so a step must be long to keep a GPU busy.
+_PROMPT_TOKENS_BESIDE_DECODES = 2048
+_STEP_TOKENS = {"prefill": 8192, "decode": _PROMPT_TOKENS_BESIDE_DECODES + SMALL_STEP_TOKENS}
+# A rank's exchange buffers have room for a whole step of every replica, up to this many tokens.
+_MOST_EXCHANGED_TOKENS = 128 * SMALL_STEP_TOKENS
 
 
 @dataclass(frozen=True)
@@ -46,9 +52,20 @@ class TritonBackend(Backend):
     def gpu_index(self) -> int | None:
         return self.gpu.index if self.gpu else None
 
-    def with_defaults(self, config: EngineConfig) -> EngineConfig:
-        """GPUs are slow in float32, so they use it only when asked."""
-        return replace(config, dtype="bfloat16") if config.dtype == "auto" else config
+    def with_defaults(self, config: EngineConfig, layout: Layout) -> EngineConfig:
+        # GPUs are slow in float32, so they use it only when asked.
+        if config.dtype == "auto":
+            config = replace(config, dtype="bfloat16")
+        if config.max_num_batched_tokens is None:
+            exchangeable = max(SMALL_STEP_TOKENS, _MOST_EXCHANGED_TOKENS // layout.dp)
+            step_tokens = min(_STEP_TOKENS[config.role], exchangeable)
+            config = replace(config, max_num_batched_tokens=step_tokens)
+        if config.prompt_tokens_beside_decodes is None:
+            # Drafts get only what prompts leave of a step, so prompts leave them their rows.
+            spare = max(SMALL_PROMPT_SHARE, config.step_tokens - config.max_decode_rows)
+            share = min(_PROMPT_TOKENS_BESIDE_DECODES, spare)
+            config = replace(config, prompt_tokens_beside_decodes=share)
+        return config
 
     def usable_bytes(self, config: EngineConfig) -> int:
         return int(self.memory * config.gpu_memory_utilization)

@@ -222,6 +222,7 @@ class Worker(InProcessService):
             vocab_size=VOCABULARY,
             context_length=engine.max_model_len or engine.kv_cache_tokens,
             signature={"protocol": PROTOCOL_VERSION, "block_size": str(engine.block_size)},
+            engine_config=engine,
             cache=CacheSpec.of([], engine.block_size, layer_count=1),
             blocks={FULL: block_count},
             executor=self.executor,
