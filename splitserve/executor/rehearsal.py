@@ -29,7 +29,7 @@ from splitserve.planner.experts import place_experts, slots_per_group
 _META = torch.device("meta")
 
 
-class _EmptyWeights(WeightReader):
+class EmptyWeights(WeightReader):
     """Has each tensor in the form that the config announces, with no data."""
 
     def __init__(self, config: ModelConfig) -> None:
@@ -53,7 +53,7 @@ def empty_model(
 ) -> Decoder:
     """Builds a model on kernels whose device is torch's `meta`."""
     collectives = Collectives(RankCoords(), _META)
-    build = BuildContext(config, shard, kernels, collectives, _EmptyWeights(config))
+    build = BuildContext(config, shard, kernels, collectives, EmptyWeights(config))
     return make_model(build, config.context_length(engine_config.max_model_len))
 
 
@@ -72,7 +72,7 @@ class ModelRehearsal:
     def run(self, kernels: Kernels[Any], longest_tile: int) -> None:
         # An MTP layer has the same shapes as the layer before it.
         config = replace(self.config, uses_mtp=False)
-        shard = self._one_layer_of_each_kind(config)
+        shard = self.one_layer_of_each_kind(config)
         model = empty_model(config, shard, self.engine_config, kernels)
         cache_dtype = self.engine_config.cache_dtype(config.dtype)
         spec = config.cache_spec(cache_dtype, self.engine_config.block_size)
@@ -93,7 +93,7 @@ class ModelRehearsal:
             scores = torch.empty(1, config.vocab_size, device=_META)
             kernels.runtime.sampling_kernel(scores, pair.float(), pair)
 
-    def _one_layer_of_each_kind(self, config: ModelConfig) -> ModelShard:
+    def one_layer_of_each_kind(self, config: ModelConfig) -> ModelShard:
         """The first short run of layers that has every kind, as a worker with no pipeline."""
         kinds = [config.layer_kind(layer) for layer in range(config.num_hidden_layers)]
         end = max(kinds.index(kind) for kind in kinds) + 1

@@ -2,7 +2,7 @@
 
 import typer
 
-from splitserve.cli.bench import kernels, serve, services, text
+from splitserve.cli.bench import kernels, serve, services, step, text
 
 app = typer.Typer(help="Measure speed.")
 for function in (
@@ -11,6 +11,7 @@ for function in (
     text.perplexity,
     text.experts,
     kernels.kernels,
+    step.step,
     services.transfer,
     services.overhead,
     services.routing,
