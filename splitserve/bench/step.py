@@ -70,7 +70,7 @@ class StubbedRank:
         if problem:
             raise UserError(f"The layout {layout} cannot work: {problem}.")
         backend = TritonBackend(memory=0)
-        engine_config = backend.with_defaults(engine_config)
+        engine_config = backend.with_defaults(engine_config, layout)
         rehearsal = ModelRehearsal(config, RankCoords(layout), engine_config)
         shard = rehearsal.one_layer_of_each_kind(config)
 

@@ -11,6 +11,7 @@ from typer import Argument, Option
 from splitserve.cli import flags
 from splitserve.config import EngineConfig
 from splitserve.errors import UserError
+from splitserve.kernels.gpu.backend import TritonBackend
 from splitserve.kernels.gpu.targets import TARGETS, find_target
 from splitserve.layout import Layout
 
@@ -37,10 +38,11 @@ def step(
     if context > config.max_position_embeddings:
         limit = config.max_position_embeddings
         raise UserError(f"--context {context} is beyond the model's {limit} positions.")
+    engine_config = TritonBackend(memory=0).with_defaults(engine_config, worker_layout)
     engine_config = replace(
         engine_config,
         max_num_seqs=max(streams, engine_config.max_num_seqs),
-        max_num_batched_tokens=max(streams, engine_config.max_num_batched_tokens),
+        max_num_batched_tokens=max(streams, engine_config.step_tokens),
     )
 
     try:
