@@ -11,8 +11,14 @@ from typing import Any, Literal, NotRequired, Self, TypedDict, Unpack
 
 import grpc
 
-from splitserve.rpc.messages import join_answers
-from splitserve.v1.router_pb2 import GenerateReply, GenerateRequest, StatusReply, StatusRequest
+from splitserve.rpc.messages import join_answers, note_progress
+from splitserve.v1.router_pb2 import (
+    GenerateReply,
+    GenerateRequest,
+    Resume,
+    StatusReply,
+    StatusRequest,
+)
 from splitserve.v1.router_pb2_grpc import RouterStub
 
 __all__ = ["AsyncClient", "Client", "Error", "Message", "Options", "Prompt", "Tool", "ToolCall"]
@@ -51,6 +57,8 @@ class Options(TypedDict, total=False):
     """GenerateRequest's fields, with JSON as Python values, and a deadline in seconds."""
 
     timeout: float
+    # To go on with a stream that was cut, repeat its request and seed, and give its replies here.
+    resume: Sequence[GenerateReply]
     model: str
     request_id: str
     cache_salt: str
@@ -126,6 +134,7 @@ class _BaseClient:
 def _make_request(prompt: Prompt, options: Options) -> GenerateRequest:
     fields: dict[str, Any] = dict(options)
     fields.pop("timeout", None)
+    fields["resume"] = _progress(options.get("resume", ()))
     if isinstance(prompt, str):
         fields["prompt"] = prompt
     elif prompt and isinstance(prompt[0], dict):
@@ -148,9 +157,21 @@ def _make_request(prompt: Prompt, options: Options) -> GenerateRequest:
     return GenerateRequest(**fields)
 
 
-def _whole_answers(replies: list[GenerateReply]) -> list[GenerateReply]:
+def _progress(replies: Sequence[GenerateReply]) -> Resume | None:
+    if not replies:
+        return None
+    # Each call that was cut began with a reply that names the model.
+    progress = Resume(failovers=sum(1 for reply in replies if reply.model))
+    for reply in replies:
+        note_progress(reply, progress)
+    return progress
+
+
+def _whole_answers(new_replies: list[GenerateReply], options: Options) -> list[GenerateReply]:
+    replies = [*options.get("resume", ()), *new_replies]
     answers = join_answers(replies)
     for answer in answers:
+        answer.fingerprint = replies[0].fingerprint
         answer.usage.CopyFrom(replies[-1].usage)
         answer.trace.CopyFrom(replies[-1].trace)
     return answers
@@ -184,7 +205,7 @@ class Client(_BaseClient):
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> list[GenerateReply]:
         """Returns the `n` whole answers. Each has the usage of them all."""
-        return _whole_answers(list(self.stream(prompt, **options)))
+        return _whole_answers(list(self.stream(prompt, **options)), options)
 
     def status(self, timeout: float = 10) -> StatusReply:
         try:
@@ -221,7 +242,7 @@ class AsyncClient(_BaseClient):
             call.cancel()
 
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> list[GenerateReply]:
-        return _whole_answers([reply async for reply in self.stream(prompt, **options)])
+        return _whole_answers([reply async for reply in self.stream(prompt, **options)], options)
 
     async def status(self, timeout: float = 10) -> StatusReply:
         try:

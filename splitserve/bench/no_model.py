@@ -47,6 +47,7 @@ class NoModel:
         return LoadedReplica(
             worker_id=WORKER_ID,
             advertised_host=config.host,
+            fingerprint="no-model",
             model_name="none",
             text=self._text,
             vocab_size=self._vocab_size,

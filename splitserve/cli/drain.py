@@ -1,5 +1,6 @@
 """`splitserve drain`."""
 
+import sys
 import time
 from typing import Annotated
 from urllib.parse import quote
@@ -19,7 +20,10 @@ def drain(
     wait: Annotated[bool, Option(help="Return only when it has left.")] = True,
 ) -> None:
     """Let a worker finish its requests, or move them, and leave."""
-    ask_gateway(gateway, f"/workers/{quote(worker, safe='')}/drain", "state", method="POST")
+    path = f"/workers/{quote(worker, safe='')}/drain"
+    reply = ask_gateway(gateway, path, "state", method="POST")
+    if "warning" in reply:
+        print(f"Warning: {reply['warning']}", file=sys.stderr)
     print(f"{worker} takes no new requests.", flush=True)
     if wait:
         while worker in _worker_ids(gateway):

@@ -28,7 +28,8 @@ def status(
 def _print_workers(cluster: dict[str, Any]) -> None:
     model = cluster["model"]
     if model:
-        print(f"Model: {model['name']}, up to {model['max_model_len']:,} tokens\n")
+        print(f"Model: {model['name']}, up to {model['max_model_len']:,} tokens")
+        print(f"Weights: {model.get('fingerprint') or 'not named by the workers'}\n")
 
     headings = "worker", "state", "layout", "transport", "running", "blocks used", "cached", "total"
     table = Table(*headings, box=None, pad_edge=False)

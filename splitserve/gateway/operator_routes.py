@@ -46,8 +46,9 @@ def add_operator_routes(app: FastAPI, routers: Routers) -> None:
 
     @app.post("/workers/{worker_id}/drain")
     async def drain(worker_id: str) -> Response:
-        await routers.ask("Drain", DrainRequest(worker_id=worker_id))
-        return JSONResponse({"id": worker_id, "state": "draining"})
+        reply = await routers.ask("Drain", DrainRequest(worker_id=worker_id))
+        warning = {"warning": reply.warning} if reply.warning else {}
+        return JSONResponse({"id": worker_id, "state": "draining"} | warning)
 
 
 def _tokens_by_layer(counts: ExpertCounts) -> dict[int, list[int]]:

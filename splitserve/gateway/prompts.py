@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from splitserve.gateway.upstream import Routers
+from splitserve.gateway.upstream import Routers, check_same_weights
 from splitserve.v1.router_pb2 import Echo, GenerateReply, GenerateRequest, Usage
 
 _ReplyQueue = asyncio.Queue[GenerateReply | Exception]
@@ -29,11 +29,15 @@ async def _merge(
     ]
     total = Usage()
     unfinished = len(requests)
+    fingerprint = ""
     try:
         while unfinished:
             reply = await queue.get()
             if isinstance(reply, Exception):
                 raise reply
+            # The prompts may have gone to different routers.
+            check_same_weights(fingerprint, reply)
+            fingerprint = fingerprint or reply.fingerprint
             if reply.HasField("usage"):
                 for field, count in reply.usage.ListFields():
                     setattr(total, field.name, getattr(total, field.name) + count)

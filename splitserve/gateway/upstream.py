@@ -1,7 +1,8 @@
 """The gateway's connections to its routers.
 
 The gateway keeps to one router until that fails, and then goes on to the next. Of each open stream
-it keeps the token ids and nothing else, which is enough to resume it through another router.
+it keeps the token ids and the weights' fingerprint. That is enough to resume the stream through
+another router that has the same weights.
 """
 
 import asyncio
@@ -17,10 +18,18 @@ from google.protobuf.message import Message
 
 from splitserve.config import Security, Timeouts
 from splitserve.gateway.errors import ApiError
-from splitserve.rpc.calls import RETRIES_KEY, VERDICT_FINAL, VERDICT_KEY, OpenCalls
+from splitserve.rpc.calls import (
+    RETRIES_KEY,
+    VERDICT_ELSEWHERE,
+    VERDICT_KEY,
+    OpenCalls,
+    OtherWeightsError,
+)
 from splitserve.rpc.channels import is_serving, open_channel
 from splitserve.rpc.lifecycle import cancel_and_wait
+from splitserve.rpc.messages import note_progress
 from splitserve.rpc.multiplex import MultiplexCaller, MultiplexedCall
+from splitserve.rpc.signature import are_other_weights
 from splitserve.telemetry.logs import log_request
 from splitserve.v1.router_pb2 import GenerateReply, GenerateRequest, Resume
 from splitserve.v1.router_pb2_grpc import RouterStub
@@ -31,6 +40,7 @@ log = logging.getLogger(__name__)
 MAX_RESUMES = 5
 
 _ROUTER_LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+_WEIGHTS_CHANGED = "weights_changed"
 _WILL_RETRY = ((RETRIES_KEY, "1"),)
 
 
@@ -83,11 +93,17 @@ class _RouterSearch:
         self._timeouts = timeouts
         self._untried = list(routers)
         self._deadline: float | None = None
+        self.failure = ApiError(503, "No router was tried.")
 
     @property
     def is_exhausted(self) -> bool:
         has_time = self._deadline is not None and time.monotonic() < self._deadline
         return not self._untried and not has_time
+
+    def note(self, failure: ApiError) -> None:
+        """Keeps the latest failure, except that other weights say more than any later loss."""
+        if self.failure.code != _WEIGHTS_CHANGED:
+            self.failure = failure
 
     def wait_for_restart(self, lost_at: float) -> None:
         """Allows time for a router that was lost then to come back, unless a deadline is set."""
@@ -161,14 +177,14 @@ class Routers:
                     async for reply in call:
                         has_replied = True
                         self._outage_began = None
-                        _record(reply, progress)
+                        note_progress(reply, progress)
                         yield reply
                         if reply.HasField("usage"):
                             return
                 raise ApiError(503, "The router ended the answer early.")
             except grpc.aio.AioRpcError as error:
-                failure = ApiError.from_rpc(error)
-                if not _may_go_elsewhere(error):
+                failure = _as_api_error(error)
+                if not _may_go_elsewhere(error, progress):
                     raise failure from None
                 self._note_failure(router, error)
 
@@ -180,15 +196,19 @@ class Routers:
                 search.wait_for_restart(lost_at=time.monotonic())
             elif self._outage_began is not None:
                 search.wait_for_restart(lost_at=self._outage_began)
+            search.note(failure)
             if progress.failovers > MAX_RESUMES or search.is_exhausted:
                 log_request(log, request.request_id, outcome="failed", code="UNAVAILABLE")
-                raise failure
+                raise search.failure
 
     async def close(self) -> None:
         for router in list(self._routers):
             await router.close()
 
     def _note_failure(self, router: _Router, error: grpc.aio.AioRpcError) -> None:
+        # Such a router is as good as any for new requests.
+        if _has_other_weights(error):
+            return
         self._demote(router)
         # A router that gave a verdict is alive, and only turned the request away.
         if _verdict(error) is None and self._outage_began is None:
@@ -203,14 +223,26 @@ def _verdict(error: grpc.aio.AioRpcError) -> str | bytes | None:
     return error.trailing_metadata().get(VERDICT_KEY)
 
 
-def _may_go_elsewhere(error: grpc.aio.AioRpcError) -> bool:
-    return error.code() in _ROUTER_LOST and _verdict(error) != VERDICT_FINAL
+def _has_other_weights(error: grpc.aio.AioRpcError) -> bool:
+    return error.code() == grpc.StatusCode.FAILED_PRECONDITION
 
 
-def _record(reply: GenerateReply, progress: Resume) -> None:
-    # Only a call's first reply names the model, and has the cached tokens.
-    if reply.model:
-        progress.cached_tokens = reply.cached_tokens
-    answer = progress.answers[reply.index]
-    answer.token_ids.extend(reply.token_ids)
-    answer.is_finished = bool(reply.finish_reason)
+def _as_api_error(error: grpc.aio.AioRpcError) -> ApiError:
+    if _has_other_weights(error):
+        return ApiError(503, error.details() or "", code=_WEIGHTS_CHANGED)
+    return ApiError.from_rpc(error)
+
+
+def _may_go_elsewhere(error: grpc.aio.AioRpcError, progress: Resume) -> bool:
+    if _has_other_weights(error) and progress.answers and not progress.fingerprint:
+        # No router could tell that the answer began on other weights than its own.
+        return False
+    verdict = _verdict(error)
+    return verdict == VERDICT_ELSEWHERE or (verdict is None and error.code() in _ROUTER_LOST)
+
+
+def check_same_weights(fingerprint: str, reply: GenerateReply) -> None:
+    """Raises ApiError for a reply that other weights made than those that began the request."""
+    if are_other_weights(fingerprint, reply.fingerprint):
+        message = str(OtherWeightsError(fingerprint, reply.fingerprint))
+        raise ApiError(503, message, code=_WEIGHTS_CHANGED)

@@ -10,7 +10,7 @@ from splitserve.config import Timeouts
 from splitserve.router.placement import Placement, Placer
 from splitserve.router.request import Job
 from splitserve.router.store import Member
-from splitserve.rpc.calls import CallError, TurnedAwayError
+from splitserve.rpc.calls import CallError, OtherWeightsError, TurnedAwayError
 from splitserve.v1.registry_pb2 import ROLE_DECODE
 
 # A request may itself be what kills its workers, so it is not offered to them all.
@@ -59,6 +59,7 @@ class Failover:
         if is_retry or self._job.is_resumed:
             deadline += self._timeouts.spare_worker
         while True:
+            self._check_weights()
             placement = self._try_to_place(answer_length, refusers)
             if placement:
                 self._current = placement.decode
@@ -70,6 +71,13 @@ class Failover:
             message = "The decode worker was lost, and no other that fits this request is ready."
             raise CallError(grpc.StatusCode.UNAVAILABLE, message)
         raise TurnedAwayError("No decode worker that fits this request is ready.")
+
+    def _check_weights(self) -> None:
+        """All of a router's workers may have been replaced since the request began."""
+        weights = self._job.model.weights
+        for member in self._placer.store.members.values():
+            if not weights.are_held_by(member.info):
+                raise OtherWeightsError(weights.fingerprint, member.info.fingerprint)
 
     def _try_to_place(self, answer_length: int, refusers: list[Member]) -> Placement | None:
         length = len(self._job.prompt) + answer_length

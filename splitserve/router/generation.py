@@ -187,6 +187,7 @@ class Generation:
             if not self.has_begun.is_set():
                 self._note_first_token(decoded)
                 reply.model = self._job.model.name
+                reply.fingerprint = self._job.model.weights.fingerprint
                 reply.cached_tokens = self.usage.cached_tokens
             self.usage.completion_tokens += len(reply.token_ids)
             if reply.finish_reason:

@@ -9,6 +9,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import replace
 from typing import Any
 
 import grpc
@@ -18,18 +19,24 @@ from splitserve.errors import UserError
 from splitserve.router.request import Model
 from splitserve.router.status import describe_workers
 from splitserve.router.store import Member, ReplicaId, Store
+from splitserve.router.weights import Weights
+from splitserve.rpc.calls import OtherWeightsError
 from splitserve.rpc.channels import ChannelPool
 from splitserve.rpc.lifecycle import cancel_and_wait
-from splitserve.rpc.signature import first_difference
+from splitserve.rpc.signature import are_other_weights, first_difference
 from splitserve.text.chat import ChatFormat
 from splitserve.text.files import TextFiles
 from splitserve.text.template import ChatTemplate
 from splitserve.text.tokenizer import Tokenizer
-from splitserve.v1.registry_pb2 import ROLE_DECODE, ModelText, ReplicaInfo
+from splitserve.v1.registry_pb2 import ROLE_DECODE, ModelText, ReplicaInfo, ReplicaLoad
 from splitserve.v1.worker_pb2 import ProbeReply, ProbeRequest
 from splitserve.v1.worker_pb2_grpc import WorkerStub
 
 log = logging.getLogger(__name__)
+
+LAST_DECODE_WARNING = (
+    "The last decode worker is draining. New requests are refused until another one joins."
+)
 
 
 class Membership:
@@ -61,14 +68,26 @@ class Membership:
         infos = (member.info for member in self._store.members.values())
         return max((info.max_model_len for info in infos if info.role == ROLE_DECODE), default=0)
 
+    @property
+    def can_decode(self) -> bool:
+        members = self._store.members.values()
+        return any(member.is_ready and member.info.role == ROLE_DECODE for member in members)
+
+    def check_weights(self, fingerprint: str) -> None:
+        """Raises if an answer that began on these weights cannot go on here."""
+        served = self.model.weights.fingerprint if self.model and self._store.members else ""
+        if are_other_weights(fingerprint, served):
+            raise OtherWeightsError(fingerprint, served)
+
     async def admit(self, member: Member, text: ModelText) -> None:
         """Raises UserError for a worker that does not match those that are here."""
         info = member.info
         if not (info.worker_id and info.block_size):
             raise UserError("A worker's first report must describe it.")
         async with self._admitting:
-            if self._store.members:
+            if self.model and self._store.members:
                 self._check_signature(info)
+                self.model = _with_fingerprint(self.model, info)
             else:
                 self.model = await asyncio.to_thread(self._load_model, info, text)
             if member.is_direct or member.id not in self._store.members:
@@ -79,6 +98,23 @@ class Membership:
     async def remove(self, member: Member) -> None:
         self._store.leave(member)
         await self.update_health()
+
+    async def note_drain(self, worker_id: str) -> None:
+        """Takes a worker out of service at once, without waiting for its replicas to report."""
+        could_decode = self.can_decode
+        for member in self._store.members.values():
+            if member.id.worker == worker_id:
+                member.load.draining = True
+        if could_decode and not self.can_decode:
+            log.warning(LAST_DECODE_WARNING)
+        await self.update_health()
+
+    async def check_for_drain(self, member: Member, load: ReplicaLoad) -> None:
+        """Call this before `load` replaces the member's."""
+        if load.draining and not member.load.draining:
+            await self.note_drain(member.id.worker)
+        # A report that was on its way when the drain began does not undo it.
+        load.draining = member.load.draining
 
     def consider_remote(self, info: ReplicaInfo) -> None:
         """Admits a replica that another router has, if it answers a probe."""
@@ -95,8 +131,7 @@ class Membership:
             if len(ready_workers) >= self._awaited_workers:
                 # From now on, one decode worker is enough.
                 self._awaited_workers = 0
-        can_decode = any(member.is_ready and member.info.role == ROLE_DECODE for member in members)
-        self._is_serving = can_decode and not self._awaited_workers and not self.is_leaving
+        self._is_serving = self.can_decode and not self._awaited_workers and not self.is_leaving
         await self._set_serving(self._is_serving)
 
     async def close(self) -> None:
@@ -135,6 +170,7 @@ class Membership:
             if not member.is_direct:
                 if reply is not None:
                     heard_at = time.monotonic()
+                    await self.check_for_drain(member, reply.load)
                     member.load = reply.load
                 elif self._is_gone(member, heard_at):
                     await self.remove(member)
@@ -169,9 +205,21 @@ class Membership:
             block_size=info.block_size,
             defaults=defaults,
             hash_lookahead=info.hash_lookahead,
+            weights=Weights.of(info),
         )
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+
+
+def _with_fingerprint(model: Model, info: ReplicaInfo) -> Model:
+    """The first worker that names its weights names the model's. Later ones must agree."""
+    served = model.weights.fingerprint
+    if are_other_weights(served, info.fingerprint):
+        raise UserError(
+            f"{info.worker_id} cannot join: its weights have the fingerprint {info.fingerprint}, "
+            f"and those served here {served}. Start all workers with the same checkpoint."
+        )
+    return model if served else replace(model, weights=Weights.of(info))

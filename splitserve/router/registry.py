@@ -39,6 +39,7 @@ class Registry(RegistryServicer):
             del first
             await send(context, JoinReply())
             async for report in request_iterator:
+                await self._membership.check_for_drain(member, report.load)
                 self._store.report(member, report.load, report.stored, report.evicted)
         except UserError as error:
             log.warning("%s", error)

@@ -2,12 +2,13 @@
 
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from splitserve.errors import InvalidRequestError
 from splitserve.kvcache.blocks import BlockHashes
 from splitserve.router.chat import RequestTools, grammar_of, read_tools, render
+from splitserve.router.weights import Weights
 from splitserve.rpc.validation import MAX_LOGPROBS, check_range, check_sampling, check_token_ids
 from splitserve.text.chat import ChatFormat
 from splitserve.text.parser import Thinking
@@ -33,6 +34,7 @@ class Model:
     # These are the sampling defaults of the model's generation_config.json.
     defaults: Mapping[str, float]
     hash_lookahead: int = 0
+    weights: Weights = field(default_factory=Weights)
 
 
 @dataclass(frozen=True)
@@ -139,8 +141,8 @@ def _check_resume(resume: Resume, answers: int, max_tokens: int, model: Model) -
         raise InvalidRequestError("Every answer in resume is finished already.")
 
 
-def _field_or(request: GenerateRequest, field: Any, default: Any) -> Any:
-    return getattr(request, field) if request.HasField(field) else default
+def _field_or(request: GenerateRequest, name: Any, default: Any) -> Any:
+    return getattr(request, name) if request.HasField(name) else default
 
 
 def make_prompt(

@@ -20,7 +20,7 @@ from splitserve.config import RouterConfig
 from splitserve.errors import InvalidRequestError
 from splitserve.router.chat import read_tools
 from splitserve.router.generation import Generation
-from splitserve.router.membership import Membership
+from splitserve.router.membership import LAST_DECODE_WARNING, Membership
 from splitserve.router.metrics import Metrics
 from splitserve.router.placement import Placer
 from splitserve.router.request import Job, Model, make_prompt, prepare
@@ -40,6 +40,7 @@ from splitserve.rpc.server import CallerGoneError, send
 from splitserve.rpc.validation import check_token_ids
 from splitserve.telemetry.logs import log_request
 from splitserve.v1 import router_pb2
+from splitserve.v1.registry_pb2 import ROLE_DECODE
 from splitserve.v1.router_pb2 import GenerateReply, GenerateRequest, StatusReply, StatusRequest
 from splitserve.v1.router_pb2_grpc import RouterServicer
 from splitserve.v1.worker_pb2 import DrainWorkerRequest
@@ -174,6 +175,7 @@ class RouterService(RouterServicer):
         )
         if model:
             reply.model.name = model.name
+            reply.model.fingerprint = model.weights.fingerprint
             reply.model.max_model_len = self._membership.max_model_len
         return reply
 
@@ -208,9 +210,9 @@ class RouterService(RouterServicer):
             await context.abort(
                 grpc.StatusCode.UNAVAILABLE, f"The worker does not answer: {error.details()}"
             )
-        for member in replicas:
-            member.load.draining = True
-        return router_pb2.DrainReply()
+        await self._membership.note_drain(request.worker_id)
+        was_last = replicas[0].info.role == ROLE_DECODE and not self._membership.can_decode
+        return router_pb2.DrainReply(warning=LAST_DECODE_WARNING if was_last else "")
 
     async def _generate(self, open_request: _OpenRequest, context: Context) -> None:
         is_new = not open_request.request.HasField("resume")
@@ -266,6 +268,7 @@ class RouterService(RouterServicer):
         return model
 
     async def _prepare(self, request: GenerateRequest) -> Job:
+        self._membership.check_weights(request.resume.fingerprint)
         model = self._model(request.model)
         max_model_len = self._membership.max_model_len
         may_need_grammar = request.json_schema or request.tools

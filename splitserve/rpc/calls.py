@@ -23,6 +23,8 @@ RETRIES_KEY = "splitserve-retries"
 # The calls to a peer are cut when it has missed this many probes in a row.
 MAX_MISSED_PROBES = 4
 
+_MAX_SHOWN_CHARACTERS = 100
+
 
 class CallError(Exception):
     """Ends a call with this status."""
@@ -35,8 +37,22 @@ class CallError(Exception):
 class TurnedAwayError(CallError):
     """This router cannot take a request now, though another might."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__(grpc.StatusCode.UNAVAILABLE, message)
+    def __init__(self, message: str, code: grpc.StatusCode = grpc.StatusCode.UNAVAILABLE) -> None:
+        super().__init__(code, message)
+
+
+class OtherWeightsError(TurnedAwayError):
+    """An answer cannot go on here, because it began on other weights.
+
+    The code is not UNAVAILABLE, after which a caller that sends no fingerprint would resume.
+    """
+
+    def __init__(self, began_on: str, served: str) -> None:
+        super().__init__(
+            f"The answer began on the weights {began_on[:_MAX_SHOWN_CHARACTERS] or '(unnamed)'}, "
+            f"and the workers now hold {served or 'others'}. Send the request again.",
+            grpc.StatusCode.FAILED_PRECONDITION,
+        )
 
 
 class OpenCalls:

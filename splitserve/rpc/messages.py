@@ -4,7 +4,7 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from splitserve.v1.router_pb2 import GenerateReply
+from splitserve.v1.router_pb2 import GenerateReply, Resume
 
 
 def to_json(message: Message) -> dict[str, Any]:
@@ -25,6 +25,17 @@ def _json_value(value: Any) -> Any:
     if isinstance(value, Message):
         return to_json(value)
     return round(value, 2) if isinstance(value, float) else value
+
+
+def note_progress(reply: GenerateReply, progress: Resume) -> None:
+    """Adds a reply to what a stream needs in order to be resumed."""
+    # Only a call's first reply names the model and its weights, and has the cached tokens.
+    if reply.model:
+        progress.cached_tokens = reply.cached_tokens
+        progress.fingerprint = progress.fingerprint or reply.fingerprint
+    answer = progress.answers[reply.index]
+    answer.token_ids.extend(reply.token_ids)
+    answer.is_finished = bool(reply.finish_reason)
 
 
 def join_replies(replies: list[GenerateReply]) -> GenerateReply:

@@ -1,4 +1,4 @@
-"""What both sides of a hand-off must agree on."""
+"""What both sides of a hand-off, and both parts of a resumed answer, must agree on."""
 
 from collections.abc import Mapping
 
@@ -16,6 +16,11 @@ def first_difference(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str 
                 f"{field} ({_shortened(theirs.get(field))} against {_shortened(ours.get(field))})"
             )
     return None
+
+
+def are_other_weights(fingerprint: str, other: str) -> bool:
+    """An empty fingerprint comes from a peer that sends none, and contradicts no other."""
+    return bool(fingerprint and other and fingerprint != other)
 
 
 def _shortened(value: str | None) -> str:

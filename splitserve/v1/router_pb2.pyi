@@ -409,10 +409,15 @@ class Resume(_message.Message):
     ANSWERS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     FAILOVERS_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
     """This is copied from the first reply, for the final usage."""
     failovers: _builtins.int
     """The caller has resumed the request this many times, this one included."""
+    fingerprint: _builtins.str
+    """This is copied from the first reply, so that the answer goes on only with the same weights.
+    If it is empty, any weights are accepted.
+    """
     @_builtins.property
     def answers(self) -> _containers.MessageMap[_builtins.int, Global___Resume.Answer]:
         """The keys are the answers' indexes."""
@@ -423,10 +428,11 @@ class Resume(_message.Message):
         answers: _abc.Mapping[_builtins.int, Global___Resume.Answer] | None = ...,
         cached_tokens: _builtins.int = ...,
         failovers: _builtins.int = ...,
+        fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers", "cached_tokens", b"cached_tokens", "failovers", b"failovers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers", "cached_tokens", b"cached_tokens", "failovers", b"failovers", "fingerprint", b"fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -558,6 +564,7 @@ class GenerateReply(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     ECHO_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
@@ -571,7 +578,9 @@ class GenerateReply(_message.Message):
     finish_reason: _common_pb2.FinishReason.ValueType
     """This is set on each answer's last reply."""
     model: _builtins.str
-    """These three are set on the call's first reply."""
+    """These four are set on the call's first reply."""
+    fingerprint: _builtins.str
+    """This names the weights. It is empty if the workers do not name theirs."""
     cached_tokens: _builtins.int
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]: ...
@@ -600,6 +609,7 @@ class GenerateReply(_message.Message):
         logprobs: _abc.Iterable[Global___TokenLogprobs] | None = ...,
         finish_reason: _common_pb2.FinishReason.ValueType = ...,
         model: _builtins.str = ...,
+        fingerprint: _builtins.str = ...,
         cached_tokens: _builtins.int = ...,
         echo: Global___Echo | None = ...,
         usage: Global___Usage | None = ...,
@@ -607,7 +617,7 @@ class GenerateReply(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["echo", b"echo", "trace", b"trace", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "echo", b"echo", "finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "model", b"model", "reasoning", b"reasoning", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "trace", b"trace", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "echo", b"echo", "fingerprint", b"fingerprint", "finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "model", b"model", "reasoning", b"reasoning", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "trace", b"trace", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -771,18 +781,22 @@ class ServedModel(_message.Message):
 
     NAME_FIELD_NUMBER: _builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     max_model_len: _builtins.int
     """A prompt and its answer together may have at most this many tokens."""
+    fingerprint: _builtins.str
+    """This names the weights. It is empty if the workers do not name theirs."""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         max_model_len: _builtins.int = ...,
+        fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_model_len", b"max_model_len", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "max_model_len", b"max_model_len", "name", b"name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -978,12 +992,17 @@ Global___DrainRequest: _TypeAlias = DrainRequest  # noqa: Y015
 class DrainReply(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    WARNING_FIELD_NUMBER: _builtins.int
+    warning: _builtins.str
+    """This is set if the drain leaves no decode worker to take requests."""
     def __init__(
         self,
+        *,
+        warning: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

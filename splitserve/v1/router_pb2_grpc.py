@@ -82,6 +82,7 @@ class RouterServicer:
         NOT_FOUND: `model` is not the served one.
         RESOURCE_EXHAUSTED: too many requests are waiting; try again shortly.
         UNAVAILABLE: no decode worker is ready, or this router is lost; go on with `resume` elsewhere.
+        FAILED_PRECONDITION: the answer began on other weights than this router's workers now hold.
         DEADLINE_EXCEEDED: no token passed for the router's --stall-timeout.
         ABORTED: worker after worker died while serving it; do not try again.
         """

@@ -39,6 +39,7 @@ class RouterStub:
     NOT_FOUND: `model` is not the served one.
     RESOURCE_EXHAUSTED: too many requests are waiting; try again shortly.
     UNAVAILABLE: no decode worker is ready, or this router is lost; go on with `resume` elsewhere.
+    FAILED_PRECONDITION: the answer began on other weights than this router's workers now hold.
     DEADLINE_EXCEEDED: no token passed for the router's --stall-timeout.
     ABORTED: worker after worker died while serving it; do not try again.
     """
@@ -65,6 +66,7 @@ class RouterAsyncStub(RouterStub):
     NOT_FOUND: `model` is not the served one.
     RESOURCE_EXHAUSTED: too many requests are waiting; try again shortly.
     UNAVAILABLE: no decode worker is ready, or this router is lost; go on with `resume` elsewhere.
+    FAILED_PRECONDITION: the answer began on other weights than this router's workers now hold.
     DEADLINE_EXCEEDED: no token passed for the router's --stall-timeout.
     ABORTED: worker after worker died while serving it; do not try again.
     """
@@ -94,6 +96,7 @@ class RouterServicer(metaclass=_abc_1.ABCMeta):
         NOT_FOUND: `model` is not the served one.
         RESOURCE_EXHAUSTED: too many requests are waiting; try again shortly.
         UNAVAILABLE: no decode worker is ready, or this router is lost; go on with `resume` elsewhere.
+        FAILED_PRECONDITION: the answer began on other weights than this router's workers now hold.
         DEADLINE_EXCEEDED: no token passed for the router's --stall-timeout.
         ABORTED: worker after worker died while serving it; do not try again.
         """

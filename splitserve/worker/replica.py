@@ -33,6 +33,8 @@ class LoadedReplica:
     # Other hosts reach this replica by this name or address.
     advertised_host: str
     model_name: str
+    # This names the weights, so that an answer is resumed only on the same ones.
+    fingerprint: str
     text: TextFiles
     vocab_size: int
     context_length: int

@@ -75,17 +75,17 @@ async def run_worker(
         stack.push_async_callback(channels.close)
 
         replica = await load_replica(config, supervisor)
-        supervisor.on_terminate(replica.drain.request)
         info = _describe(config, coords, replica, server.port)
         engine_config = replica.engine_config
         cache = CacheManager.of(replica.cache, replica.blocks, engine_config, config.layout.pp)
         policy = policy or default_policy(engine_config)
         engine = Engine(engine_config, cache, replica.executor, policy)
         worker = _add_services(server, config, info, replica, engine, channels)
+        reporter = Reporter(config, worker, engine)
+        worker.on_drain = reporter.report_soon
+        supervisor.on_terminate(worker.begin_drain)
         await server.set_serving(True)
         await server.grpc.start()
-
-        reporter = Reporter(config, worker, engine)
 
         async def announce_and_serve() -> None:
             await reporter.joined.wait()
@@ -144,6 +144,7 @@ def _describe(
         kernels=replica.kernels,
         signature=replica.signature,
         model_name=replica.model_name,
+        fingerprint=replica.fingerprint,
         vocab_size=replica.vocab_size,
         block_size=replica.cache.block_size,
         max_model_len=max_model_len,

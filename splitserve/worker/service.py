@@ -1,5 +1,6 @@
 """The Worker service, which routers call on either role: probes, drains and expert counts."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -29,9 +30,15 @@ class WorkerService(WorkerServicer):
     ) -> None:
         self.info = info
         self.text = ModelText(**asdict(replica.text))
+        # This lets routers hear of a drain at once.
+        self.on_drain: Callable[[], None] = lambda: None
         self._replica = replica
         self._engine = engine
         self._transfers = transfers
+
+    def begin_drain(self) -> None:
+        self._replica.drain.request()
+        self.on_drain()
 
     def load(self) -> ReplicaLoad:
         stats = self._engine.stats()
@@ -62,7 +69,7 @@ class WorkerService(WorkerServicer):
         return ProbeReply(load=self.load(), text=self.text if request.wants_text else None)
 
     async def Drain(self, request: DrainWorkerRequest, context: Context) -> DrainWorkerReply:
-        self._replica.drain.request()
+        self.begin_drain()
         return DrainWorkerReply()
 
     async def CountExperts(self, request: CountExpertsRequest, context: Context) -> ExpertCounts:

@@ -93,6 +93,7 @@ async def _load(
         worker_id=worker_id,
         advertised_host=host,
         model_name=checked.model_name,
+        fingerprint=signature["weights"],
         text=checked.text,
         vocab_size=plan.config.vocab_size,
         context_length=plan.context_length,

@@ -41,9 +41,11 @@ class Writer(ABC):
         self._body = body
         self._created = int(time.time())
         self._model = ""
+        self._fingerprint = ""
 
     def whole(self, replies: list[GenerateReply]) -> Json:
         self._model = replies[0].model
+        self._fingerprint = replies[0].fingerprint
         choices = [self._choice(answer, streamed=False) for answer in join_answers(replies)]
         ending = {"usage": _usage(replies[-1]), "splitserve": to_json(replies[-1].trace)}
         return self._envelope(self.whole_object, choices) | ending
@@ -63,6 +65,7 @@ class Writer(ABC):
     def _chunks(self, reply: GenerateReply) -> Iterator[Json]:
         """The stream's last chunk has the trace. With `include_usage`, it is an extra one."""
         self._model = self._model or reply.model
+        self._fingerprint = self._fingerprint or reply.fingerprint
         chunk = self._envelope(self.chunk_object, [self._choice(reply, streamed=True)])
         if reply.HasField("usage"):
             if self._body.stream_options.include_usage:
@@ -77,6 +80,7 @@ class Writer(ABC):
             "object": kind,
             "created": self._created,
             "model": self._model,
+            "system_fingerprint": self._fingerprint or None,
             "choices": choices,
         }
 

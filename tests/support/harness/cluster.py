@@ -94,11 +94,16 @@ class Harness(Client):
         """The log lines of all the services, including those that have ended."""
         return "".join(service.output for service in self._services)
 
-    def add_worker(self, role, routers=None, **engine_fields):
-        """Returns once the worker is ready. By default it joins every router."""
+    def start_worker(self, role, routers=None, weights=model.WEIGHTS, **engine_fields):
+        """Returns once a router has admitted the worker. By default it joins every router."""
         engine = replace(self._worker_config.engine, **engine_fields)
         config = replace(self._worker_config, role=role, engine=engine)
-        worker = self._start(Worker(config, routers or self.routers, self._text, self.shared))
+        routers = routers or self.routers
+        return self._start(Worker(config, routers, self._text, self.shared, weights))
+
+    def add_worker(self, role, *arguments, **options):
+        """Starts a worker, and returns once the gateway shows it as ready."""
+        worker = self.start_worker(role, *arguments, **options)
         self.wait_until_ready(worker)
         return worker
 
@@ -126,8 +131,8 @@ class Harness(Client):
         self.shared.scripts[seed] = list(tokens)
         return seed
 
-    def answer_logprobs(self, prompt, answer):
-        return model.answer_logprobs(prompt, answer)
+    def answer_logprobs(self, prompt, answer, weights=model.WEIGHTS):
+        return model.answer_logprobs(prompt, answer, weights)
 
     def _start(self, service):
         self._services.append(service)

@@ -41,7 +41,7 @@ class MadeUpExecutor:
     peers_need_step = False
     late_compiles = 0
 
-    def __init__(self, worker_id, block_count, block_size, shared):
+    def __init__(self, worker_id, block_count, block_size, shared, weights):
         self.sources = [Source(Peer(worker_id, b""), layers=range(1), offsets={FULL: 0})]
         self.pool = np.zeros((block_count, block_size), np.uint64)
         self.steps_may_run = asyncio.Event()
@@ -52,6 +52,7 @@ class MadeUpExecutor:
         self.corrupts_reads = False
         self._block_size = block_size
         self._shared = shared
+        self._weights = weights
         # The lock is fair, so overlapped steps run in the order in which they were started.
         self._device = asyncio.Lock()
         self._latest_samples = []
@@ -107,7 +108,8 @@ class MadeUpExecutor:
         samples = []
         for end, request in requests_by_end:
             script = self._shared.scripts.get(request.params.seed, ())
-            samples.append(model.sample(model.logprobs_after(entries[:end]), request, script))
+            logprobs = model.logprobs_after(entries[:end], self._weights)
+            samples.append(model.sample(logprobs, request, script))
         return samples
 
     def _append_entries(self, chunk, tokens):

@@ -6,6 +6,7 @@ wrong, reused, misplaced or missing therefore changes every later logprob.
 """
 
 from collections import Counter
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -18,6 +19,16 @@ _SCRIPT_BONUS = 1000
 _LOGIT_SPREAD = 2
 
 
+class Weights(NamedTuple):
+    # Another seed gives other logits.
+    seed: int
+    # An empty one stands for a worker that sends none.
+    fingerprint: str
+
+
+WEIGHTS = Weights(0, "made-up")
+
+
 def entries_after(previous_entry, tokens):
     """The cache entries of some tokens. Before a sequence's first token, the entry counts as 0."""
     entries = []
@@ -27,17 +38,19 @@ def entries_after(previous_entry, tokens):
     return np.array(entries, np.uint64)
 
 
-def logprobs_after(entries):
+def logprobs_after(entries, weights):
     """The distribution of the token that follows these cache entries."""
-    source = np.random.default_rng(xxhash.xxh3_64_intdigest(entries))
+    source = np.random.default_rng(xxhash.xxh3_64_intdigest(entries, seed=weights.seed))
     logits = source.normal(scale=_LOGIT_SPREAD, size=VOCABULARY)
     return logits - np.log(np.exp(logits).sum())
 
 
-def answer_logprobs(prompt, answer):
+def answer_logprobs(prompt, answer, weights=WEIGHTS):
     """Row i is the distribution at the position of `answer[i]`, computed with no cache."""
     entries = entries_after(0, prompt + answer)
-    return [logprobs_after(entries[:position]) for position in range(len(prompt), len(entries))]
+    return [
+        logprobs_after(entries[:position], weights) for position in range(len(prompt), len(entries))
+    ]
 
 
 def sample(logprobs, request, script):

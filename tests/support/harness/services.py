@@ -165,8 +165,10 @@ class Worker(InProcessService):
     that it takes from others, so prefill sees a frozen decode worker as only hung.
     """
 
-    def __init__(self, config, routers, text, shared):
+    def __init__(self, config, routers, text, shared, weights):
         super().__init__(config.role)
+        # A test may change these before a restart.
+        self.weights = weights
         relay = self._add_relay()
         self.address = relay.address
         links = [self._add_relay((RELAY_HOST, router.port)) for router in routers]
@@ -212,16 +214,23 @@ class Worker(InProcessService):
     async def _load_replica(self, config, supervisor):
         engine = config.engine
         block_count = engine.kv_cache_tokens // engine.block_size
-        self.executor = MadeUpExecutor(self.id, block_count, engine.block_size, self._shared)
+        self.executor = MadeUpExecutor(
+            self.id, block_count, engine.block_size, self._shared, self.weights
+        )
         self._shared.pools[self.id] = self.executor.pool
         return LoadedReplica(
             worker_id=self.id,
             advertised_host=RELAY_HOST,
             model_name="tiny",
+            fingerprint=self.weights.fingerprint,
             text=self._text,
             vocab_size=VOCABULARY,
             context_length=engine.max_model_len or engine.kv_cache_tokens,
-            signature={"protocol": PROTOCOL_VERSION, "block_size": str(engine.block_size)},
+            signature={
+                "protocol": PROTOCOL_VERSION,
+                "block_size": str(engine.block_size),
+                "weights": str(self.weights.seed),
+            },
             engine_config=engine,
             cache=CacheSpec.of([], engine.block_size, layer_count=1),
             blocks={FULL: block_count},
