@@ -2,10 +2,14 @@
 
 import hashlib
 import json
+import os
 import re
+import shutil
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +45,12 @@ class Compiler:
         self._store = store
         self._binary_file = "kernel.hsaco" if target.is_amd else "kernel.cubin"
         self._assembly_file = "kernel.amdgcn" if target.is_amd else "kernel.ptx"
+        # Triton builds its C launchers in its own cache, which is otherwise under the home folder.
+        is_writable = os.access(store.folder, os.W_OK)
+        folder = store.folder if is_writable else Path(_temporary_folder().name)
+        triton.knobs.cache.dir = str(folder / f"triton-{triton.__version__}-{os.getuid()}")
+        # The store replaces that cache for kernels, so what Triton may find there is not trusted.
+        triton.knobs.compilation.always_compile = True
 
     def report(self, variant: Variant) -> Report:
         entry = self._entry(variant)
@@ -65,7 +75,7 @@ class Compiler:
         )
 
     def load(self, variant: Variant) -> Run:
-        """Loads a variant onto the current device."""
+        """Loads a variant onto the current device. Several threads may do so at once."""
         entry = self._entry(variant)
         paths = {name: str(entry / name) for name in (_METADATA_FILE, self._binary_file)}
         kernel = CompiledKernel(_source(variant), paths, entry.name)
@@ -75,9 +85,15 @@ class Compiler:
         except triton.OutOfResources as error:
             raise UserError(f"The kernel {variant.name} does not fit this GPU: {error}") from None
         constants = [value for _, value in variant.constants]
+        driver = triton.runtime.driver.active
+        device = driver.get_current_device()
+        current_stream = driver.get_current_stream
+        launch = kernel.run
+        # The three that are None are for the hooks of Triton's profiler.
+        handles = (kernel.function, kernel.packed_metadata, None, None, None)
 
-        def run(grid: Grid, arguments: list[Any]) -> None:
-            kernel[grid](*arguments, *constants)
+        def run(grid: Grid, arguments: Sequence[Any]) -> None:
+            launch(*grid, current_stream(device), *handles, *arguments, *constants)
 
         return run
 
@@ -91,14 +107,19 @@ class Compiler:
 
     def _compile(self, variant: Variant, source: Any) -> Files:
         options = {"num_warps": variant.warps, "num_stages": variant.stages}
-        # Triton's own cache gets a temporary folder, because the store replaces it.
-        with tempfile.TemporaryDirectory() as scratch, triton.knobs.cache.scope():
-            triton.knobs.cache.dir = scratch
-            paths = triton.compile(source, _triton_target(self._target), options).metadata_group
-            return {
-                name: Path(paths[source.name + Path(name).suffix]).read_bytes()
-                for name in (_METADATA_FILE, self._binary_file, self._assembly_file)
-            }
+        paths = triton.compile(source, _triton_target(self._target), options).metadata_group
+        files = {
+            name: Path(paths[source.name + Path(name).suffix]).read_bytes()
+            for name in (_METADATA_FILE, self._binary_file, self._assembly_file)
+        }
+        shutil.rmtree(Path(paths[f"{source.name}.json"]).parent)
+        return files
+
+
+@cache
+def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
+    """A folder that lasts as long as the process."""
+    return tempfile.TemporaryDirectory(prefix="splitserve-triton-")
 
 
 def _number_after(label: str, text: str) -> int:

@@ -6,7 +6,8 @@ kernels come to compile while serving. Here a variant depends only on the model 
 
 import logging
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Executor
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from torch import Tensor
 log = logging.getLogger(__name__)
 
 Grid = tuple[int, ...]
-Run = Callable[[Grid, list[Any]], None]
+Run = Callable[[Grid, Sequence[Any]], None]
 
 _ELEMENT_TYPES = {
     torch.float32: "fp32",
@@ -137,14 +138,15 @@ class KernelLauncher:
         self.late_compiles = 0
         self._prepare = prepare
 
-    def add(self, variants: Iterable[Variant]) -> None:
-        for variant in variants:
-            if variant in self.variants:
-                continue
-            if self.is_sealed:
-                self.late_compiles += 1
+    def add(self, variants: Iterable[Variant], threads: Executor | None = None) -> None:
+        """Prepares the variants that are new. With `threads`, it does several at a time."""
+        new = [variant for variant in variants if variant not in self.variants]
+        if self.is_sealed:
+            self.late_compiles += len(new)
+            for variant in new:
                 log.warning("The kernel %s was not listed, and is compiled late.", variant.name)
-            self.variants[variant] = self._prepare(variant)
+        runs = threads.map(self._prepare, new) if threads else map(self._prepare, new)
+        self.variants.update(zip(new, runs, strict=True))
 
     def __call__(
         self, kernel: Any, /, grid: Grid, warps: int = 4, stages: int = 1, **arguments: Any
@@ -169,7 +171,7 @@ class KernelLauncher:
 def interpret(variant: Variant) -> Run:
     """Runs a variant on the CPU. TRITON_INTERPRET must have been set before Triton was imported."""
 
-    def run(grid: Grid, arguments: list[Any]) -> None:
+    def run(grid: Grid, arguments: Sequence[Any]) -> None:
         # Masked lanes may hold anything, so NumPy must not warn about them.
         with _INTERPRETER_LOCK, np.errstate(all="ignore"):
             variant.kernel[grid](*arguments, **dict(variant.constants))

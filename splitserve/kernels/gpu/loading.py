@@ -1,6 +1,8 @@
 """Gives a rank its Triton kernels, with every variant compiled before any weight is read."""
 
 import logging
+import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import torch
@@ -49,8 +51,11 @@ def load_kernels(gpu: Gpu | None, setup: RankSetup) -> TritonKernels:
         log.info("Loading %d kernel variants, and compiling those not cached.", len(variants))
     # Each rank starts elsewhere in the list, so that they compile side by side.
     first = len(variants) * setup.local_rank // setup.local_ranks
-    launcher.add(variants[first:] + variants[:first])
-    return TritonKernels(target, getattr(torch, setup.rehearsal.dtype), device, launcher)
+    kernels = TritonKernels(target, getattr(torch, setup.rehearsal.dtype), device, launcher)
+    cores = max(1, len(os.sched_getaffinity(0)) // setup.local_ranks)
+    with ThreadPoolExecutor(cores, initializer=kernels.runtime.enter_thread) as threads:
+        launcher.add(variants[first:] + variants[:first], threads)
+    return kernels
 
 
 def _check_free_memory(device: torch.device, setup: RankSetup) -> None:
