@@ -13,7 +13,7 @@ PROTOC = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -Ipr
 # Without cached bytecode, each of a cluster's processes would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-full chaos family-check compile-check gpu-check lint format proto install
+.PHONY: run test test-full chaos family-check compile-check gpu-check gpu-wheels lint format proto install
 
 run: $(RUNNABLE)
 	@exec $(BIN)/splitserve up $(ARGS)
@@ -34,11 +34,13 @@ family-check: $(INSTALLED)
 compile-check: $(INSTALLED)
 	$(BIN)/python -m pytest -m slow --timeout=1200 --capture=no tests/kernels $(ARGS)
 
-# It installs nothing, and uses the environment that `make` set up only if there is one.
+# It needs no network, and uses the environment that `make` set up only if there is one.
 gpu-check: CHECK_PYTHON ?= $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
 gpu-check:
-	@$(CHECK_PYTHON) -m pytest tests/gpu --confcutdir=tests/gpu -m "" -q --tb=short $(ARGS); tests=$$?; \
-		$(CHECK_PYTHON) -m splitserve.bench.gpu && exit $$tests
+	@$(CHECK_PYTHON) tests/gpu/check.py $(ARGS)
+
+gpu-wheels:
+	@$(PYTHON) tests/gpu/gather_wheels.py $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -3,17 +3,22 @@
 `make gpu-check` runs it as a module, since the command line needs libraries that it does without.
 """
 
+import os
 import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from splitserve.bench.gpu_cases import Case, R1Cases, relative_error
 from splitserve.kernels.formats.fp8_matrix import FP8
+from splitserve.kernels.gpu.kernels import TritonKernels
+from splitserve.kernels.gpu.launch import KernelLauncher
 from splitserve.kernels.gpu.local import IS_INTERPRETED, local_kernels
 from splitserve.kernels.interface import Kernels
 from splitserve.kernels.reference.kernels import ReferenceKernels
@@ -24,7 +29,8 @@ TOLERANCE = 0.015
 FP8_TOLERANCE = 0.04
 
 # The interpreter rehearses the benchmark at sizes that are this many times smaller.
-_REHEARSAL_SHRINK = 32
+_SHRINK = 32 if IS_INTERPRETED else 1
+_DTYPE = torch.float32 if IS_INTERPRETED else torch.bfloat16
 # The ceilings are measured on square matrices of this side.
 _CEILING_SIDE = 8192
 # Reading this many floats evicts everything else from the L2 cache.
@@ -60,20 +66,31 @@ def seconds(work: Callable[[], object], as_graph: bool = True) -> float:
     return float(statistics.median(times))
 
 
+@dataclass(frozen=True)
 class Ceilings:
     """The bytes and operations in a second that the card reaches in torch's copy and GEMM."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, has_fp8: bool, side: int) -> None:
-        a = torch.randn(side, side, device=device).to(dtype)
-        b = torch.randn(side, side, device=device).to(dtype)
+    bytes: float
+    operations: float
+    fp8_operations: float
+
+    @classmethod
+    def measure(cls) -> Self:
+        kernels = local_kernels(_DTYPE)
+        side = _CEILING_SIDE // _SHRINK
+        a = torch.randn(side, side, device=kernels.device).to(_DTYPE)
+        b = torch.randn(side, side, device=kernels.device).to(_DTYPE)
         source = a.repeat(8, 1)
         target = torch.empty_like(source)
-        self.bytes = 2 * source.nbytes / seconds(lambda: target.copy_(source))
-        gemm_operations = 2 * side**3
-        self.operations = gemm_operations / seconds(lambda: a @ b)
-        self.fp8_operations = self.operations
-        if has_fp8 and not IS_INTERPRETED:
-            self.fp8_operations = gemm_operations / _fp8_gemm_seconds(a, b)
+        copy_seconds = seconds(lambda: target.copy_(source))
+        gemm_seconds = seconds(lambda: a @ b)
+        has_fp8 = kernels.target.fp8 is not None and not IS_INTERPRETED
+        fp8_seconds = _fp8_gemm_seconds(a, b) if has_fp8 else gemm_seconds
+        return cls(
+            bytes=2 * source.nbytes / copy_seconds,
+            operations=2 * side**3 / gemm_seconds,
+            fp8_operations=2 * side**3 / fp8_seconds,
+        )
 
     def least_seconds(self, case: Case) -> float:
         rate = self.fp8_operations if case.is_fp8 else self.operations
@@ -113,17 +130,24 @@ def _run_case(
     return error <= (FP8_TOLERANCE if case.is_fp8 else TOLERANCE)
 
 
+def _compile_in_parallel(kernels: TritonKernels) -> None:
+    listing = TritonKernels(kernels.target, _DTYPE, kernels.device, KernelLauncher())
+    for case in R1Cases(listing, _SHRINK):
+        case.bind(listing)()
+    with ThreadPoolExecutor(os.cpu_count(), initializer=kernels.runtime.enter_thread) as threads:
+        kernels.launch.add(listing.launch.variants, threads)
+
+
 def main() -> int:
     if not (IS_INTERPRETED or torch.cuda.is_available()):
         print("torch sees no GPU.")
         return 1
+    kernels = local_kernels(_DTYPE)
+    _compile_in_parallel(kernels)
     torch.manual_seed(0)
-    dtype = torch.float32 if IS_INTERPRETED else torch.bfloat16
-    shrink = _REHEARSAL_SHRINK if IS_INTERPRETED else 1
-    kernels = local_kernels(dtype)
     has_fp8 = kernels.target.fp8 is not None
-    reference = ReferenceKernels(dtype, str(kernels.device), fp8_inputs=has_fp8)
-    ceilings = Ceilings(kernels.device, dtype, has_fp8, _CEILING_SIDE // shrink)
+    reference = ReferenceKernels(_DTYPE, str(kernels.device), fp8_inputs=has_fp8)
+    ceilings = Ceilings.measure()
     card = "A rehearsal on the CPU" if IS_INTERPRETED else torch.cuda.get_device_name()
     print(
         f"{card}. Ceilings: copy {ceilings.bytes / 1e9:.0f} GB/s, GEMM "
@@ -131,7 +155,7 @@ def main() -> int:
     )
     _print_row("", _COLUMNS)
     wrong = []
-    for case in R1Cases(kernels, shrink):
+    for case in R1Cases(kernels, _SHRINK):
         if not _run_case(case, kernels, reference, ceilings):
             wrong.append(case.name)
     print(f"\nWRONG: {'; '.join(wrong)}" if wrong else "\nEvery kernel matches the reference.")
