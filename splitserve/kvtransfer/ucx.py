@@ -1,9 +1,13 @@
-"""One-sided reads over UCX, through NIXL."""
+"""One-sided reads over UCX.
+
+UCX cannot cancel a transfer, and NIXL stops reporting on all of a peer's transfers once the peer is
+dropped. Each peer therefore has one transfer in flight at most, which carries all the reads that
+were waiting for it. A read that is still waiting has written nothing, so it can always be failed.
+"""
 
 import contextlib
-import importlib
 import importlib.util
-import os
+import logging
 import queue
 import struct
 import threading
@@ -11,43 +15,35 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from splitserve.kvtransfer.transport import Peer, Spans, TransferError, uncancellable_future
-from splitserve.kvtransfer.ucx_log import UcxLog
+from splitserve.kvtransfer.ucx_agent import Region, UcxAgent
 
-# An endpoint is the pool's address, its size and its GPU or -1, followed by NIXL's metadata.
-_POOL = struct.Struct("<QQq")
-# Polling of a read backs off from the first wait to the longest.
+log = logging.getLogger(__name__)
+
+# Polling of a transfer backs off from the first wait to the longest.
 _FIRST_POLL_SECONDS = 50e-6
 _LONGEST_POLL_SECONDS = 5e-3
 _POLL_BACKOFF = 1.2
-_IDLE_PEER_SECONDS = 10
-_PROGRESS_DELAY_MICROSECONDS = 100_000
-_DEFAULTS = {
-    # Larger segments double the speed over TCP.
-    "UCX_TCP_TX_SEG_SIZE": "256k",
-    "UCX_TCP_RX_SEG_SIZE": "256k",
-    # Without this, UCX takes SIGHUP for itself.
-    "UCX_DEBUG_SIGNO": "0",
-}
+# A peer's first byte may take this long, and any later transfer the second time. After that, reads
+# no longer wait behind it.
+_FIRST_BYTE_SECONDS = 5
+_TRANSFER_SECONDS = 30
+# An unused peer is checked this often, so that a dead one's memory is let go before it restarts.
+_CHECK_SECONDS = 0.5
+_IDLE_PEER_SECONDS = 600
 
+_ONE_BYTE = np.array([[0, 0, 1]])
+# Reading nothing sends nothing, but fails if UCX has lost the peer. Like any transfer, it ends only
+# after all that was posted before it.
+_NO_BYTES = np.array([[0, 0, 0]])
 
-@contextlib.contextmanager
-def _environment(settings: dict[str, str]) -> Iterator[None]:
-    """UCX is configured through the environment, which child processes must not inherit."""
-    before = {name: os.environ[name] for name in settings if name in os.environ}
-    os.environ.update(settings)
-    try:
-        yield
-    finally:
-        for name in settings:
-            del os.environ[name]
-        os.environ.update(before)
+# Work that waits is a generator, which yields the most seconds until it must be resumed.
+_Waiting = Iterator[float]
 
 
 def nixl_package() -> str | None:
@@ -58,133 +54,163 @@ def nixl_package() -> str | None:
     return next((name for name in names if importlib.util.find_spec(name)), None)
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Read:
     peer: Peer
     spans: Spans
     future: Future[None]
-    handle: Any = None
+
+    def fail(self, reason: object) -> None:
+        self.future.set_exception(TransferError(f"reading from {self.peer.name} failed: {reason}"))
 
 
 class UcxTransport:
     """One thread posts and polls, since posting blocks for a whole copy over shared memory."""
 
     def __init__(self, name: str, pool: Tensor, devices: str | None) -> None:
-        self._log = UcxLog.start()
-        settings = {key: value for key, value in _DEFAULTS.items() if key not in os.environ}
-        if devices:
-            settings["UCX_NET_DEVICES"] = devices
-        with _environment(settings | self._log.settings):
-            # NIXL's public wrapper fixes the progress thread's delay at 0, which spins a core.
-            self._nixl = importlib.import_module(f"{nixl_package()}._bindings")
-            config = self._nixl.nixlAgentConfig()
-            config.useProgThread = True
-            config.pthrDelay = _PROGRESS_DELAY_MICROSECONDS
-            config.useListenThread = False
-            config.syncMode = self._nixl.NIXL_THREAD_SYNC_STRICT
-            self._agent = self._nixl.nixlAgent(name, config)
-            self._backends = [self._agent.createBackend("UCX", {})]
-        self._pool = pool
-        self._gpu = pool.get_device()
-        region = (pool.data_ptr(), pool.nbytes, max(self._gpu, 0), "")
-        regions = self._nixl.nixlRegDList(self._segment(self._gpu), [region])
-        self._agent.registerMem(regions, self._backends)
-        location = _POOL.pack(pool.data_ptr(), pool.nbytes, self._gpu)
-        self.peer = Peer(name, location + self._agent.getLocalMD())
-        # This has the time at which each connected peer was last used.
-        self._connected: dict[str, float] = {}
+        package = nixl_package()
+        assert package
+        self._agent = UcxAgent(package, name, pool, devices)
+        self.peer = self._agent.peer
+        self._connections: dict[str, _Connection] = {}
         self._requests: queue.SimpleQueue[_Read | None] = queue.SimpleQueue()
         threading.Thread(target=self._run, name="ucx-read", daemon=True).start()
 
     @property
     def name(self) -> str:
-        return f"ucx/{self._log.read_lane}" if self._log.read_lane else "ucx"
+        lane = self._agent.log.read_lane
+        return f"ucx/{lane}" if lane else "ucx"
 
     def read(self, peer: Peer, spans: Spans) -> Future[None]:
         read = _Read(peer, spans, uncancellable_future())
-        self._requests.put(read)
+        if _is_inside_pool(peer, spans):
+            self._requests.put(read)
+        else:
+            read.fail("the blocks are outside its pool")
         return read.future
 
     def close(self) -> None:
         self._requests.put(None)
 
     def _run(self) -> None:
-        if self._pool.is_cuda:
-            torch.cuda.set_device(self._gpu)
-        pending: list[_Read] = []
-        wait = _FIRST_POLL_SECONDS
+        self._agent.enter_thread()
         while True:
-            try:
-                read = self._requests.get(timeout=wait if pending else None)
+            with contextlib.suppress(queue.Empty):
+                read = self._requests.get(timeout=self._seconds_until_due())
                 if read is None:
                     return
-                pending.append(read)
-                wait = _FIRST_POLL_SECONDS
-            except queue.Empty:
-                wait = min(wait * _POLL_BACKOFF, _LONGEST_POLL_SECONDS)
-            pending = [read for read in pending if not self._advance(read)]
+                if read.peer.name not in self._connections:
+                    self._connections[read.peer.name] = _Connection(self._agent, read.peer)
+                self._connections[read.peer.name].add(read)
+            for name, connection in list(self._connections.items()):
+                if not connection.advance():
+                    del self._connections[name]
 
-    def _advance(self, read: _Read) -> bool:
-        """Posts or polls a read, and returns whether it has ended.
+    def _seconds_until_due(self) -> float | None:
+        if not self._connections:
+            return None
+        due = min(connection.due for connection in self._connections.values())
+        return max(0, due - time.monotonic())
 
-        Releasing a handle does not stop its writes, so a read is kept until UCX ends it.
-        """
-        failure = None
-        try:
-            if read.handle is None:
-                status = self._post(read)
-            else:
-                status = self._agent.getXferStatus(read.handle)
-            if status == self._nixl.NIXL_IN_PROG:
-                if read.peer.name in self._connected:
-                    self._connected[read.peer.name] = time.monotonic()
-                return False
-        except Exception as error:
-            # NIXL's errors share no base class of their own.
-            failure = TransferError(f"reading from {read.peer.name} failed: {error}")
-        self._log.catch_up()
-        self._clean_up(read, disconnect=failure is not None)
-        if failure:
-            read.future.set_exception(failure)
-        else:
-            read.future.set_result(None)
+
+class _Connection:
+    """The reads from one peer, from the first until the peer is lost or has long been unused."""
+
+    def __init__(self, agent: UcxAgent, peer: Peer) -> None:
+        # This is the time at which `advance` next has something to do.
+        self.due = 0.0
+        self._agent = agent
+        self._peer = peer
+        self._waiting: list[_Read] = []
+        self._life = self._live()
+
+    def add(self, read: _Read) -> None:
+        self._waiting.append(read)
+        self.due = 0
+
+    def advance(self) -> bool:
+        """Does what is due, and returns whether the connection is still open."""
+        if time.monotonic() < self.due:
+            return True
+        seconds = next(self._life, None)
+        if seconds is None:
+            return False
+        self.due = time.monotonic() + seconds
         return True
 
-    def _post(self, read: _Read) -> Any:
-        address, size, gpu = _POOL.unpack_from(read.peer.endpoint)
-        theirs, ours, lengths = read.spans.T
-        if theirs.min() < 0 or (theirs + lengths).max() > size:
-            raise ValueError("the blocks are outside its pool")
-        if read.peer.name not in self._connected:
-            # A new peer often replaces a dead one, of which UCX would say nothing.
-            for name, used_at in list(self._connected.items()):
-                if time.monotonic() - used_at > _IDLE_PEER_SECONDS:
-                    self._disconnect(name)
-            self._agent.loadRemoteMD(read.peer.endpoint[_POOL.size :])
-        self._connected[read.peer.name] = time.monotonic()
-        local = self._descriptors(self._pool.data_ptr() + ours, lengths, self._gpu)
-        remote = self._descriptors(address + theirs, lengths, gpu)
-        read.handle = self._agent.createXferReq(
-            self._nixl.NIXL_READ, local, remote, read.peer.name, b"", self._backends
-        )
-        return self._agent.postXferReq(read.handle, b"")
+    def _live(self) -> _Waiting:
+        try:
+            self._agent.connect(self._peer)
+            # If the peer cannot be reached, this is the transfer that hangs, and it holds no block.
+            yield from self._transfer(self._agent.scratch, _ONE_BYTE, _FIRST_BYTE_SECONDS)
+            yield from self._serve_until_idle()
+        except Exception as error:
+            # The GPU can fail too, and no failure may end the thread that all peers share.
+            self._fail_waiting(error)
+        self._agent.disconnect(self._peer)
 
-    def _descriptors(self, addresses: Spans, lengths: Spans, gpu: int) -> Any:
-        rows = np.stack([addresses, lengths, np.full_like(lengths, max(gpu, 0))], axis=1)
-        return self._nixl.nixlXferDList(self._segment(gpu), rows.astype(np.uint64))
+    def _serve_until_idle(self) -> _Waiting:
+        used_at = time.monotonic()
+        while self._waiting or time.monotonic() - used_at < _IDLE_PEER_SECONDS:
+            if self._waiting:
+                yield from self._read_waiting()
+                used_at = time.monotonic()
+                continue
+            yield _CHECK_SECONDS
+            if not self._waiting:
+                yield from self._transfer(self._agent.scratch, _NO_BYTES, _TRANSFER_SECONDS)
 
-    def _segment(self, gpu: int) -> Any:
-        return self._nixl.DRAM_SEG if gpu < 0 else self._nixl.VRAM_SEG
+    def _read_waiting(self) -> _Waiting:
+        reads = self._take_waiting()
+        spans = np.concatenate([read.spans for read in reads])
+        try:
+            yield from self._transfer(self._agent.pool, spans, _TRANSFER_SECONDS)
+        except TransferError:
+            # A transfer can fail with some of its pieces still on their way.
+            with contextlib.suppress(TransferError):
+                yield from self._transfer(self._agent.scratch, _NO_BYTES, _TRANSFER_SECONDS)
+            self._waiting += reads
+            self._agent.wait_for_device()
+            raise
+        self._agent.log.catch_up()
+        for read in reads:
+            read.future.set_result(None)
 
-    def _clean_up(self, read: _Read, disconnect: bool) -> None:
-        # NIXL may have dropped a lost peer, and its handles, by itself.
-        with contextlib.suppress(Exception):
-            if read.handle is not None:
-                self._agent.releaseXferReq(read.handle)
-        if disconnect and read.handle is not None and read.peer.name in self._connected:
-            self._disconnect(read.peer.name)
+    def _transfer(self, target: Region, spans: Spans, patience: float) -> _Waiting:
+        """Runs a transfer to its end. Once it has taken `patience` seconds, waiting reads fail."""
+        silence = f"it has not answered for {patience:g} s"
+        late_at = time.monotonic() + patience
+        is_late = False
+        wait = _FIRST_POLL_SECONDS
+        with self._agent.reading(self._peer, target, spans) as handle:
+            while self._agent.is_in_flight(handle):
+                if not is_late and time.monotonic() > late_at:
+                    is_late = True
+                    log.warning(
+                        "UCX cannot read from %s: %s. If that worker is not frozen, give both "
+                        "workers --ucx-devices on a network that they share.",
+                        self._peer.name,
+                        silence,
+                    )
+                if is_late:
+                    self._fail_waiting(silence)
+                yield _CHECK_SECONDS if is_late else wait
+                wait = min(wait * _POLL_BACKOFF, _LONGEST_POLL_SECONDS)
 
-    def _disconnect(self, name: str) -> None:
-        del self._connected[name]
-        with contextlib.suppress(Exception):
-            self._agent.invalidateRemoteMD(name)
+    def _fail_waiting(self, reason: object) -> None:
+        for read in self._take_waiting():
+            read.fail(reason)
+
+    def _take_waiting(self) -> list[_Read]:
+        reads = self._waiting
+        self._waiting = []
+        return reads
+
+
+def _is_inside_pool(peer: Peer, spans: Spans) -> bool:
+    try:
+        size = Region.of_peer(peer).size
+    except struct.error:
+        return False
+    theirs, _, lengths = spans.T
+    return bool(np.all((theirs >= 0) & (theirs + lengths <= size)))

@@ -5,20 +5,23 @@ import json
 import multiprocessing
 import os
 import signal
+import time
 from concurrent import futures
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 
 from splitserve.errors import UserError
-from splitserve.kvtransfer import choose
+from splitserve.kvtransfer import choose, ucx
 from splitserve.kvtransfer.choose import choose_transport
 from splitserve.kvtransfer.transport import Peer, TransferError
-from splitserve.kvtransfer.ucx_log import UcxLog
+from tests.support.client import wait_for
 
 SIZE = 1 << 22
 LOOPBACK = "127.0.0.1"
+FIRST_BYTES = np.array([[0, 0, 8]])
 
 
 def full(*kinds):
@@ -78,10 +81,9 @@ def test_reads_land_where_asked_and_fail_once_the_owner_is_dead(pair):
 @pytest.mark.parametrize("pair", ["tcp", *full("ucx/tcp")], indirect=True)
 def test_a_read_from_a_frozen_owner_does_not_end_while_bytes_can_still_land(pair, request):
     transport, pool, peer, owner = pair
-    transport.read(peer, np.array([[0, 0, 8]])).result(30)
+    transport.read(peer, FIRST_BYTES).result(30)
     assert transport.name == request.node.callspec.params["pair"]
-    os.kill(owner.pid, signal.SIGSTOP)
-    os.waitpid(owner.pid, os.WUNTRACED)
+    freeze(owner)
     read = transport.read(peer, np.array([[0, 0, SIZE]]))
     assert not read.cancel() and futures.wait([read], 0.3).not_done
     os.kill(owner.pid, signal.SIGCONT)
@@ -96,7 +98,7 @@ def test_the_socket_transport_serves_only_readers_that_a_handoff_introduced():
     host, port, _ = json.loads(owner.peer.endpoint)
     wrong_secret = Peer("owner", json.dumps([host, port, "00" * 16]).encode())
     with contextlib.closing(owner), contextlib.closing(reader), pytest.raises(TransferError):
-        reader.read(wrong_secret, np.array([[0, 0, 8]])).result(30)
+        reader.read(wrong_secret, FIRST_BYTES).result(30)
     assert not pool.any()
 
 
@@ -108,14 +110,80 @@ def test_without_nixl_auto_falls_back_aloud_and_ucx_is_refused(monkeypatch, capl
         choose_transport("ucx", LOOPBACK, None)
 
 
-def test_the_lane_is_taken_from_the_table_for_reads():
-    log = UcxLog(None)
-    for row in [
-        "| remote memory read by ucp_get*(multi) into host memory from host |",
-        "|   0..64 | copy-out  | tcp/lo |",
-        "| 65..inf | zero-copy | 50% on rc_mlx5/mlx5_0:1 and 50% on rc_mlx5/mlx5_1:1 |",
-        "| active message by ucp_am_send* from host memory |",
-        "| 0..inf | short | tcp/lo |",
-    ]:
-        log.take(f"[1.0] [host:1 :0]   {row}")
-    assert log.read_lane == "rc_mlx5"
+def freeze(owner):
+    os.kill(owner.pid, signal.SIGSTOP)
+    os.waitpid(owner.pid, os.WUNTRACED)
+
+
+class Spy:
+    """Stands before NIXL's agent, whose own methods cannot be replaced."""
+
+    def __init__(self, transport):
+        self.real = transport._agent._agent
+        transport._agent._agent = self
+
+    def __getattr__(self, name):
+        return getattr(self.real, name)
+
+
+@pytest.mark.parametrize("pair", full("ucx"), indirect=True)
+def test_a_dead_peer_is_let_go_with_no_further_read_and_a_live_one_is_kept(pair, monkeypatch):
+    transport, _, peer, owner = pair
+    monkeypatch.setattr(ucx, "_CHECK_SECONDS", 0.01)
+    nixl = Spy(transport)
+    nixl.invalidateRemoteMD = Mock(wraps=nixl.real.invalidateRemoteMD)
+    transport.read(peer, FIRST_BYTES).result(30)
+    freeze(owner)
+    time.sleep(0.2)
+    nixl.invalidateRemoteMD.assert_not_called()
+    owner.kill()
+    wait_for(lambda: nixl.invalidateRemoteMD.called)
+    nixl.invalidateRemoteMD.assert_called_once_with(peer.name)
+
+
+@pytest.mark.parametrize("pair", full("ucx/tcp"), indirect=True)
+def test_a_failed_read_and_the_peers_other_reads_end_only_when_no_byte_can_land(pair):
+    transport, pool, peer, owner = pair
+    transport.read(peer, FIRST_BYTES).result(30)
+    nixl = Spy(transport)
+
+    def fail_once_with_bytes_on_their_way(handle, message):
+        del nixl.postXferReq
+        nixl.real.postXferReq(handle, message)
+        raise RuntimeError("a later piece could not be posted")
+
+    nixl.postXferReq = fail_once_with_bytes_on_their_way
+    freeze(owner)
+    half = SIZE // 2
+    reads = [transport.read(peer, np.array([[start, start, half]])) for start in (0, half)]
+    assert not futures.wait(reads, 0.3).done
+    os.kill(owner.pid, signal.SIGCONT)
+    assert all(isinstance(read.exception(30), TransferError) for read in reads)
+    assert torch.equal(pool[:half], pattern()[:half])
+    pool.zero_()
+    transport.read(peer, FIRST_BYTES).result(30)
+    assert pool.count_nonzero() == 8
+
+
+@pytest.mark.parametrize("pair", full("ucx/tcp"), indirect=True)
+def test_reads_from_a_silent_peer_fail_in_time_unless_they_have_begun(pair, monkeypatch, caplog):
+    transport, pool, peer, owner = pair
+    whole_pool = np.array([[0, 0, SIZE]])
+    monkeypatch.setattr(ucx, "_FIRST_BYTE_SECONDS", 0.1)
+    freeze(owner)
+    with pytest.raises(TransferError, match="has not answered"):
+        transport.read(peer, whole_pool).result(30)
+    assert "--ucx-devices" in caplog.text
+    os.kill(owner.pid, signal.SIGCONT)
+    wait_for(lambda: not transport.read(peer, FIRST_BYTES).exception(30))
+    assert pool.count_nonzero() == 8
+
+    monkeypatch.setattr(ucx, "_TRANSFER_SECONDS", 0.1)
+    freeze(owner)
+    begun = transport.read(peer, np.array([[8, 8, 8]]))
+    with pytest.raises(TransferError, match="has not answered"):
+        transport.read(peer, whole_pool).result(30)
+    assert not begun.done()
+    os.kill(owner.pid, signal.SIGCONT)
+    begun.result(30)
+    assert pool.count_nonzero() == 16
