@@ -6,6 +6,7 @@ the router's address. A service that dies before all are ready ends the cluster,
 later is restarted. Ctrl-C stops everything at once, and SIGTERM lets the open streams finish.
 """
 
+import logging
 import secrets
 import signal
 import subprocess
@@ -31,6 +32,8 @@ from splitserve.launch.launcher import Child, Launcher
 from splitserve.launch.progress import LoadingBars
 from splitserve.launch.restarts import keep_running
 from splitserve.rpc.network import listen
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,7 @@ def _check_ports(config: ClusterConfig) -> None:
 def configure_workers(config: ClusterConfig, gpus_by_worker: list[list[Gpu]]) -> list[WorkerConfig]:
     """Gives each worker its devices. Workers that share a GPU divide its memory."""
     workers_on_gpu = Counter(gpu for gpus in gpus_by_worker for gpu in gpus)
+    _warn_if_collectives_share_gpus(gpus_by_worker)
     worker_configs = []
     for (role, layout), gpus in zip(config.workers, gpus_by_worker, strict=True):
         sharing_workers = max((workers_on_gpu[gpu] for gpu in gpus), default=1)
@@ -112,6 +116,18 @@ def configure_workers(config: ClusterConfig, gpus_by_worker: list[list[Gpu]]) ->
             )
         )
     return worker_configs
+
+
+def _warn_if_collectives_share_gpus(gpus_by_worker: list[list[Gpu]]) -> None:
+    workers_on_gpu = Counter(gpu.index for gpus in gpus_by_worker if len(gpus) > 1 for gpu in gpus)
+    shared = sorted(index for index, workers in workers_on_gpu.items() if workers > 1)
+    if shared:
+        log.warning(
+            "Workers of several ranks share GPU %s. A rank that waits in a collective keeps its "
+            "GPU busy, so they may slow each other greatly. Use smaller layouts, or one worker "
+            "with --prefill none.",
+            ", ".join(map(str, shared)),
+        )
 
 
 def _find_and_check_model(

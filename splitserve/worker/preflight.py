@@ -7,6 +7,7 @@ from splitserve.checkpoint.folder import Checkpoint, open_checkpoint
 from splitserve.config import WorkerConfig
 from splitserve.distributed.environment import RankEnvironment
 from splitserve.kernels.gpu.devices import assign_gpus, choose_gpus
+from splitserve.kvtransfer.allocator import use_shareable_allocations
 from splitserve.models.config import ModelConfig
 from splitserve.planner.expert_load import Counts, read_expert_load
 from splitserve.planner.plan import Plan
@@ -30,6 +31,8 @@ def preflight(config: WorkerConfig) -> Preflight:
     runtime = config.runtime
     usable_gpus = choose_gpus(runtime.devices, runtime.kernels)
     (gpus,) = assign_gpus(usable_gpus, [environment.local_world_size])
+    if gpus and runtime.transport != "tcp":
+        use_shareable_allocations()
     host = Host(
         ranks=max(config.host_ranks or 1, environment.local_world_size),
         runtime=runtime,
