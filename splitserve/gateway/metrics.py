@@ -3,9 +3,11 @@
 from collections.abc import Iterable
 
 from prometheus_client import CollectorRegistry, generate_latest
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
+
+from splitserve.telemetry.output import dropped_lines
 
 
 class _JoinedMetrics(Collector):
@@ -26,7 +28,10 @@ class _JoinedMetrics(Collector):
                         seen_series.add(series)
                         joined.samples.append(sample)
         routers = GaugeMetricFamily("splitserve_routers", "Those that answered.", len(self._texts))
-        return [routers, *families.values()]
+        dropped = CounterMetricFamily(
+            "splitserve_gateway_dropped_log_lines", "Its output did not take them.", dropped_lines()
+        )
+        return [routers, dropped, *families.values()]
 
 
 def join_metrics(texts: list[str]) -> bytes:

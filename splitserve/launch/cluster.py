@@ -32,6 +32,7 @@ from splitserve.launch.launcher import Child, Launcher
 from splitserve.launch.progress import LoadingBars
 from splitserve.launch.restarts import keep_running
 from splitserve.rpc.network import listen
+from splitserve.telemetry.output import never_block_on_output
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +46,7 @@ class ReadyCluster:
 
 def run_cluster(config: ClusterConfig, on_ready: Callable[[ReadyCluster], None]) -> None:
     """Serves until this process gets SIGINT or SIGTERM, whose handlers it replaces."""
+    never_block_on_output()
     config = replace(config, security=_with_secret(config.security))
     _check_ports(config)
     for stop in (signal.SIGINT, signal.SIGTERM):

@@ -25,6 +25,7 @@ from splitserve.errors import UserError
 from splitserve.launch.progress import LoadingBars
 from splitserve.rpc.lifecycle import Supervisor
 from splitserve.rpc.network import allow_many_connections
+from splitserve.telemetry.output import finish_output, never_block_on_output
 
 log = logging.getLogger(__name__)
 
@@ -98,6 +99,7 @@ class LauncherSupervisor(_ProcessSupervisor):
 def run_service(
     serve: Callable[[Supervisor], Coroutine[Any, Any, None]], launcher_fd: int | None
 ) -> NoReturn:
+    never_block_on_output()
     supervisor = TerminalSupervisor() if launcher_fd is None else LauncherSupervisor(launcher_fd)
 
     async def main() -> NoReturn:
@@ -119,9 +121,11 @@ def run_service(
 
 def _exit(code: int) -> NoReturn:
     """Skips Python's shutdown, which would wait for a model step or a load to finish."""
-    if sys.stderr.isatty():
-        # A progress bar may have hidden the cursor.
-        sys.stderr.write(_SHOW_CURSOR)
-    with contextlib.suppress(OSError, RuntimeError):
+    try:
+        if sys.stderr.isatty():
+            # A progress bar may have hidden the cursor.
+            sys.stderr.write(_SHOW_CURSOR)
         sys.stderr.flush()
-    os._exit(code)
+        finish_output()
+    finally:
+        os._exit(code)

@@ -6,6 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from splitserve.telemetry.output import dropped_lines
 from splitserve.v1.common_pb2 import BlockCounts, Trace, WorkerCounters
 from splitserve.v1.router_pb2 import StatusReply, Usage
 
@@ -68,6 +69,11 @@ class Metrics(Collector):
         yield self._gauge(
             "requests_queued", "Those of them with no token yet.", status.queued_requests
         )
+        dropped = CounterMetricFamily(
+            "splitserve_dropped_log_lines", "Its output did not take them.", labels=["router"]
+        )
+        dropped.add_metric([self._router_name], dropped_lines())
+        yield dropped
         yield from _worker_metrics(status)
 
     def _histogram(self, name: str, help_text: str, *labels: str) -> Histogram:

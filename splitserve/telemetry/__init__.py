@@ -1,1 +1,1 @@
-"""Logging."""
+"""Log lines, and the output that they go to."""

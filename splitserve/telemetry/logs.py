@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 from datetime import UTC, datetime
 from urllib.parse import quote
 
@@ -9,7 +10,7 @@ from splitserve.config import LogFormat
 
 
 def set_up_logging(service: str, form: LogFormat = "text") -> None:
-    handler = logging.StreamHandler()
+    handler = _StandardErrorHandler()
     if form == "json":
         handler.setFormatter(_JsonFormatter(service))
     else:
@@ -20,11 +21,28 @@ def set_up_logging(service: str, form: LogFormat = "text") -> None:
     logger.setLevel(logging.INFO)
 
 
+def format_warning(message: str) -> str:
+    """Gives a warning the form of a log line, for a caller that must write it by itself."""
+    logger = logging.getLogger("splitserve")
+    record = logger.makeRecord(logger.name, logging.WARNING, "", 0, message, (), None)
+    return logger.handlers[0].format(record) if logger.handlers else message
+
+
 def log_request(log: logging.Logger, request_id: str, **facts: object) -> None:
     """Logs a request's outcome. Values are escaped in text, so that no id can forge a line."""
     fields = {"request": request_id, **facts}
     line = " ".join(f"{name}={quote(str(value))}" for name, value in fields.items())
     log.info("%s", line, extra={"fields": fields})
+
+
+class _StandardErrorHandler(logging.Handler):
+    """Looks up `sys.stderr` for each line, because a service puts a queue in its place."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            sys.stderr.write(f"{self.format(record)}\n")
+        except Exception:
+            self.handleError(record)
 
 
 class _JsonFormatter(logging.Formatter):

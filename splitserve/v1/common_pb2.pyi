@@ -180,6 +180,7 @@ class WorkerCounters(_message.Message):
     TRANSFERRED_BYTES_FIELD_NUMBER: _builtins.int
     DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
     ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
+    DROPPED_LOG_LINES_FIELD_NUMBER: _builtins.int
     computed_tokens: _builtins.int
     """These tokens went through the model."""
     preemptions: _builtins.int
@@ -198,6 +199,8 @@ class WorkerCounters(_message.Message):
     drafted_tokens: _builtins.int
     """These two count the draft tokens of speculative decoding, and those that were accepted."""
     accepted_tokens: _builtins.int
+    dropped_log_lines: _builtins.int
+    """The output of the replicas' first ranks did not take this many lines."""
     def __init__(
         self,
         *,
@@ -212,10 +215,11 @@ class WorkerCounters(_message.Message):
         transferred_bytes: _builtins.int = ...,
         drafted_tokens: _builtins.int = ...,
         accepted_tokens: _builtins.int = ...,
+        dropped_log_lines: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "checksum_failures", b"checksum_failures", "computed_tokens", b"computed_tokens", "drafted_tokens", b"drafted_tokens", "failed_handoffs", b"failed_handoffs", "handoffs", b"handoffs", "hit_tokens", b"hit_tokens", "late_compiles", b"late_compiles", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens", "transferred_bytes", b"transferred_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "checksum_failures", b"checksum_failures", "computed_tokens", b"computed_tokens", "drafted_tokens", b"drafted_tokens", "dropped_log_lines", b"dropped_log_lines", "failed_handoffs", b"failed_handoffs", "handoffs", b"handoffs", "hit_tokens", b"hit_tokens", "late_compiles", b"late_compiles", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens", "transferred_bytes", b"transferred_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -9,6 +9,7 @@ import grpc
 from splitserve.engine.engine import Engine
 from splitserve.kvtransfer.endpoint import TransferStats
 from splitserve.rpc.validation import check_identity
+from splitserve.telemetry.output import dropped_lines
 from splitserve.v1.common_pb2 import BlockCounts, ExpertCounts, WorkerCounters
 from splitserve.v1.registry_pb2 import ModelText, ReplicaInfo, ReplicaLoad
 from splitserve.v1.worker_pb2 import (
@@ -53,6 +54,7 @@ class WorkerService(WorkerServicer):
             failed_handoffs=self._transfers.failed_handoffs,
             checksum_failures=self._transfers.checksum_failures,
             transferred_bytes=self._transfers.transferred_bytes,
+            dropped_log_lines=dropped_lines(),
             late_compiles=self._replica.executor.late_compiles,
         )
         return ReplicaLoad(
