@@ -1,6 +1,6 @@
 """Translates between the engine's types and the messages of decode.proto."""
 
-from splitserve.engine.sampling_params import SampledToken, SamplingParams
+from splitserve.engine.sampling_params import LogitBias, SampledToken, SamplingParams
 from splitserve.v1 import decode_pb2
 
 
@@ -8,7 +8,7 @@ def sampling_params(message: decode_pb2.Sampling) -> SamplingParams:
     """The message's fields have the same names as the parameters."""
     fields = {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
     fields["stop_tokens"] = frozenset(message.stop_tokens)
-    fields["logit_bias"] = dict(message.logit_bias)
+    fields["logit_bias"] = LogitBias.of(message.logit_bias) if message.logit_bias else None
     fields["logprobs"] = message.logprobs if message.HasField("logprobs") else None
     return SamplingParams(**fields)
 

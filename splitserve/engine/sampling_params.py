@@ -1,10 +1,32 @@
 """What a sequence asks of the sampler, and what it gets back."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 _GREEDY_BELOW = 1e-5
+
+
+@dataclass(frozen=True, eq=False)
+class LogitBias:
+    """What to add to some tokens' logits.
+
+    It may cover a whole vocabulary, so it is kept as arrays, which no step has to loop over. A
+    request's answers share one, which is then pickled and uploaded once for all of them.
+    """
+
+    tokens: NDArray[np.int64]
+    values: NDArray[np.float32]
+
+    @classmethod
+    def of(cls, biases: Mapping[int, float]) -> Self:
+        # These are generators, so that a thread that runs this lets others have the GIL.
+        tokens = np.fromiter((token for token in biases), np.int64)
+        values = np.fromiter((biases[token] for token in biases), np.float32)
+        return cls(tokens, values)
 
 
 @dataclass(frozen=True)
@@ -21,7 +43,7 @@ class SamplingParams:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logit_bias: LogitBias | None = None
     # This many of the likeliest tokens are reported beside the chosen one. None reports nothing.
     logprobs: int | None = None
 

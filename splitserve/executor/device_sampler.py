@@ -29,7 +29,7 @@ class DeviceSampler:
         self._latest = torch.zeros(1, dtype=torch.int64, device=device)
 
     def start(self, logits: Tensor, requests: list[SampleRequest]) -> Callable[[], Samples]:
-        scores = _masked(_adjusted(logits, requests), requests)
+        scores = _masked(_penalised(_biased(logits, requests), requests), requests)
         tokens = self._choose(scores, requests)
         self._latest = tokens
         host_tokens = _to_host(tokens)
@@ -107,38 +107,56 @@ def _masked(scores: Tensor, requests: list[SampleRequest]) -> Tensor:
     return scores.masked_fill(bits.flatten(1)[:, :vocab_size] == 0, -torch.inf)
 
 
-def _adjusted(logits: Tensor, requests: list[SampleRequest]) -> Tensor:
-    """Applies biases, penalties and min_tokens. Few tokens have any, so the host lists them."""
+def _biased(logits: Tensor, requests: list[SampleRequest]) -> Tensor:
+    """Uploads each distinct bias once, as a row of a table. The table's first row is zeros."""
+    biases = [request.params.logit_bias for request in requests]
+    distinct = dict.fromkeys(bias for bias in biases if bias)
+    if not distinct:
+        return logits
+    vocab_size = logits.shape[1]
+    table_rows = {bias: row for row, bias in enumerate(distinct, start=1)}
+    indices = np.concatenate([row * vocab_size + bias.tokens for bias, row in table_rows.items()])
+    values = np.concatenate([bias.values for bias in table_rows])
+    table = logits.new_zeros(1 + len(table_rows), vocab_size)
+    table.view(-1).scatter_(
+        0, upload(indices, np.int64, logits.device), upload(values, np.float32, logits.device)
+    )
+    rows = upload([table_rows[bias] if bias else 0 for bias in biases], np.int64, logits.device)
+    return table.index_select(0, rows).add_(logits)
+
+
+def _penalised(logits: Tensor, requests: list[SampleRequest]) -> Tensor:
+    """Applies penalties and min_tokens. Few tokens have any, so the host lists them."""
     flat_indices = []
-    adjustments = []
+    penalties = []
     for row, request in enumerate(requests):
-        for token, adjustment in _adjustments(request).items():
+        for token, penalty in _penalties(request).items():
             flat_indices.append(row * logits.shape[1] + token)
-            adjustments.append(adjustment)
+            penalties.append(penalty)
     if not flat_indices:
         return logits
     indices = upload(flat_indices, np.int64, logits.device)
-    biases, factors, costs = upload(adjustments, np.float32, logits.device).unbind(1)
+    factors, costs = upload(penalties, np.float32, logits.device).unbind(1)
     scores = logits.clone()
-    biased = scores.view(-1)[indices] + biases
-    penalised = torch.where(biased > 0, biased / factors, biased * factors) - costs
+    affected = scores.view(-1)[indices]
+    penalised = torch.where(affected > 0, affected / factors, affected * factors) - costs
     scores.view(-1).scatter_(0, indices, penalised)
     return scores
 
 
-def _adjustments(request: SampleRequest) -> dict[int, tuple[float, float, float]]:
-    """Each affected token's logit bias, repetition factor and cost to subtract."""
+def _penalties(request: SampleRequest) -> dict[int, tuple[float, float]]:
+    """Each affected token's repetition factor and cost to subtract."""
     params = request.params
     seen = set(request.history)
     counts = Counter(request.history[request.prompt_length :])
     banned = params.stop_tokens if request.is_before_min_tokens else frozenset()
-    adjustments = {}
-    for token in {*seen, *banned, *params.logit_bias}:
+    penalties = {}
+    for token in {*seen, *banned}:
         cost = 0.0
         if token in banned:
             cost = np.inf
         elif token in counts:
             cost = params.presence_penalty + params.frequency_penalty * counts[token]
         factor = params.repetition_penalty if token in seen else 1
-        adjustments[token] = (params.logit_bias.get(token, 0), factor, cost)
-    return adjustments
+        penalties[token] = (factor, cost)
+    return penalties

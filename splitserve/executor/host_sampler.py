@@ -64,7 +64,8 @@ def _adjusted(logits: Row, request: SampleRequest) -> Row:
     if not (request.is_before_min_tokens or params.logit_bias or params.has_penalties):
         return logits
     scores = logits.copy()
-    scores[list(params.logit_bias)] += np.array(list(params.logit_bias.values()), np.float32)
+    if params.logit_bias:
+        scores[params.logit_bias.tokens] += params.logit_bias.values
     if params.has_penalties:
         history = np.array(request.history)
         seen = scores[history]

@@ -5,7 +5,8 @@ import re
 from typing import Any, NamedTuple
 
 from splitserve.errors import InvalidRequestError
-from splitserve.rpc.validation import MAX_JSON_DEPTH, MAX_SCHEMA_BYTES, MAX_TOOLS, check_range
+from splitserve.rpc import limits
+from splitserve.rpc.validation import check_range
 from splitserve.text.chat import ChatFormat, Prompt
 from splitserve.text.grammar import Grammar
 from splitserve.text.history import Message
@@ -30,7 +31,8 @@ class RequestTools(NamedTuple):
 
 def parse_object(text: str, field: str) -> dict[str, Any]:
     """Parses a JSON object of bounded size and depth. An empty text is an empty object."""
-    check_range(f"The size of {field} in bytes", len(text.encode()), 0, MAX_SCHEMA_BYTES)
+    check_range(f"The size of {field} in bytes", len(text.encode()), 0, limits.SCHEMA_BYTES.most)
+    too_deep = f"{field} is nested over {limits.SCHEMA_DEPTH.most} deep."
     try:
         value = json.loads(text or "{}")
         # Encoding the value again refuses lone surrogates and NaN.
@@ -38,17 +40,17 @@ def parse_object(text: str, field: str) -> dict[str, Any]:
     except ValueError:
         value = None
     except RecursionError:
-        raise InvalidRequestError(f"{field} is nested over {MAX_JSON_DEPTH} deep.") from None
+        raise InvalidRequestError(too_deep) from None
     if not isinstance(value, dict):
         raise InvalidRequestError(f"{field} must be a JSON object.")
     if _is_too_deep(value):
-        raise InvalidRequestError(f"{field} is nested over {MAX_JSON_DEPTH} deep.")
+        raise InvalidRequestError(too_deep)
     return value
 
 
 def _is_too_deep(value: dict[str, Any]) -> bool:
     containers: list[Any] = [value]
-    for _ in range(MAX_JSON_DEPTH):
+    for _ in range(limits.SCHEMA_DEPTH.most):
         children: list[Any] = []
         for container in containers:
             children.extend(container.values() if isinstance(container, dict) else container)
@@ -61,9 +63,8 @@ def _is_too_deep(value: dict[str, Any]) -> bool:
 def read_tools(request: GenerateRequest, chat: ChatFormat) -> RequestTools:
     if request.tool_choice not in _TOOL_CHOICES:
         raise InvalidRequestError("tool_choice must be auto, none or required.")
-    check_range("The number of tools", len(request.tools), 0, MAX_TOOLS)
-    size = sum(tool.ByteSize() for tool in request.tools)
-    check_range("The size of the tools in bytes", size, 0, MAX_SCHEMA_BYTES)
+    limits.TOOLS.check(len(request.tools))
+    limits.TOOLS_BYTES.check(sum(tool.ByteSize() for tool in request.tools))
     offered = [] if request.tool_choice == "none" else [_tool(tool) for tool in request.tools]
     if offered and not (request.messages and chat.tools):
         raise InvalidRequestError(

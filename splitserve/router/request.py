@@ -9,7 +9,8 @@ from splitserve.errors import InvalidRequestError
 from splitserve.kvcache.blocks import BlockHashes
 from splitserve.router.chat import RequestTools, grammar_of, read_tools, render
 from splitserve.router.weights import Weights
-from splitserve.rpc.validation import MAX_LOGPROBS, check_range, check_sampling, check_token_ids
+from splitserve.rpc import limits
+from splitserve.rpc.validation import check_range, check_sampling, check_token_ids
 from splitserve.text.chat import ChatFormat
 from splitserve.text.parser import Thinking
 from splitserve.text.tokenizer import Tokenizer
@@ -194,7 +195,7 @@ def _sampling(
 
     check_range("min_tokens", request.min_tokens, 0, max_tokens)
     check_range("top_k", request.top_k, -1, 2**31)
-    check_range("logprobs", request.logprobs, 0, MAX_LOGPROBS)
+    check_range("logprobs", request.logprobs, 0, limits.LOGPROBS.most)
     eos_tokens = []
     # Nothing else is allowed after a grammar's end, so the answer must then be able to stop.
     if has_grammar or not request.ignore_eos:

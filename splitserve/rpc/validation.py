@@ -6,13 +6,9 @@ from typing import Any
 import grpc
 
 from splitserve.errors import InvalidRequestError
+from splitserve.rpc import limits
 from splitserve.v1.decode_pb2 import Sampling
 from splitserve.v1.registry_pb2 import ReplicaInfo
-
-MAX_LOGPROBS = 20
-MAX_TOOLS = 128
-MAX_SCHEMA_BYTES = 256 << 10
-MAX_JSON_DEPTH = 64
 
 
 def check_range(name: str, value: float, least: float, most: float) -> None:
@@ -36,7 +32,7 @@ def check_sampling(sampling: Sampling, vocab_size: int) -> None:
     check_range("presence_penalty", sampling.presence_penalty, -2, 2)
     check_range("frequency_penalty", sampling.frequency_penalty, -2, 2)
     check_range("repetition_penalty", sampling.repetition_penalty, 0.01, 100)
-    check_range("logprobs", sampling.logprobs, 0, MAX_LOGPROBS)
+    check_range("logprobs", sampling.logprobs, 0, limits.LOGPROBS.most)
     check_token_ids(sampling.stop_tokens, vocab_size, "stop_token_ids")
     check_token_ids(sampling.logit_bias, vocab_size, "logit_bias")
     for bias in sampling.logit_bias.values():

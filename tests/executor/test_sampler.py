@@ -3,7 +3,7 @@ import pytest
 import torch
 from transformers import generation
 
-from splitserve.engine.sampling_params import SampleRequest, SamplingParams
+from splitserve.engine.sampling_params import LogitBias, SampleRequest, SamplingParams
 from splitserve.executor.host_sampler import sample
 
 LOGITS = np.array([0.5, 2.0, -1.0, 1.5, 0.0, 1.0, -3.0, 1.8], np.float32)
@@ -79,7 +79,7 @@ def test_stop_tokens_wait_for_min_tokens():
 
 
 def test_logprobs_are_the_models_own():
-    token = sampled(temperature=0.3, logit_bias={6: 100.0}, logprobs=2)
+    token = sampled(temperature=0.3, logit_bias=LogitBias.of({6: 100.0}), logprobs=2)
     expected = torch.from_numpy(LOGITS).log_softmax(-1).tolist()
     assert (token.id, token.logprob) == (6, pytest.approx(expected[6]))
     assert token.alternatives == ((1, pytest.approx(expected[1])), (7, pytest.approx(expected[7])))

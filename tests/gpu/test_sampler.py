@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from splitserve.engine.sampling_params import SampleRequest, SamplingParams
-from splitserve.executor import host_sampler
+from splitserve.engine.sampling_params import LogitBias, SampleRequest, SamplingParams
+from splitserve.executor import device_sampler, host_sampler
 from splitserve.executor.device_sampler import DeviceSampler
 from splitserve.kernels.gpu.local import local_kernels
+from splitserve.kernels.memory import upload
 from tests.support.kernels import first_by_default
 
 LOGITS = torch.tensor([0.5, 2.0, -1.0, 1.5, 0.0, 1.0, -3.0, 1.8, -9.0])
@@ -33,6 +34,20 @@ def sampled_ids(requests):
     return [token.id for token in on_device(LOGITS.repeat(len(requests), 1), requests)]
 
 
+def test_rows_that_share_a_bias_get_it_and_it_is_uploaded_once(monkeypatch):
+    uploaded_sizes = []
+
+    def counting_upload(values, dtype, device):
+        uploaded_sizes.append(len(values))
+        return upload(values, dtype, device)
+
+    monkeypatch.setattr(device_sampler, "upload", counting_upload)
+    shared = LogitBias.of({token: 12.0 * token for token in range(len(LOGITS))})
+    biases = [shared, None, LogitBias.of({2: 9.0}), shared]
+    assert sampled_ids([request(logit_bias=bias) for bias in biases]) == [8, 1, 2, 8]
+    assert max(uploaded_sizes) == len(LOGITS) + 1
+
+
 def test_greedy_rows_equal_the_hosts_with_penalties_bias_bans_and_logprobs():
     logits = torch.randn(6, 5000)
     logits[5, 4321] = torch.nan
@@ -41,7 +56,7 @@ def test_greedy_rows_equal_the_hosts_with_penalties_bias_bans_and_logprobs():
     histories = [[*tokens, tokens[1]] for tokens in best]
     settings = [
         {"logprobs": 3},
-        {"logit_bias": {4999: 9.0, best[1][0]: 1.0}, "logprobs": 0},
+        {"logit_bias": LogitBias.of({4999: 9.0, best[1][0]: 1.0}), "logprobs": 0},
         {"repetition_penalty": 3.0, "history": histories[2]},
         {
             "presence_penalty": 1.0,

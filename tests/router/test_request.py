@@ -5,7 +5,7 @@ import pytest
 from splitserve.errors import InvalidRequestError
 from splitserve.router.chat import parse_object
 from splitserve.router.request import prepare
-from splitserve.rpc.validation import MAX_JSON_DEPTH
+from splitserve.rpc.limits import SCHEMA_DEPTH
 from splitserve.v1.router_pb2 import GenerateRequest
 
 QUESTION = {"role": "user", "content": "?"}
@@ -43,6 +43,6 @@ def test_json_may_be_nested_to_the_limit_and_no_deeper():
     def nested(depth):
         return '{"a": ' + "[" * (depth - 1) + "]" * (depth - 1) + "}"
 
-    assert "a" in parse_object(nested(MAX_JSON_DEPTH), "schema")
+    assert "a" in parse_object(nested(SCHEMA_DEPTH.most), "schema")
     with pytest.raises(InvalidRequestError, match="nested"):
-        parse_object(nested(MAX_JSON_DEPTH + 1), "schema")
+        parse_object(nested(SCHEMA_DEPTH.most + 1), "schema")

@@ -77,8 +77,8 @@ def _scores(logprobs, request, script):
     answer_length = request.position - request.prompt_length
     if answer_length < len(script):
         scores[script[answer_length]] += _SCRIPT_BONUS
-    for token, bias in params.logit_bias.items():
-        scores[token] += bias
+    if params.logit_bias:
+        scores[params.logit_bias.tokens] += params.logit_bias.values
     for token, count in Counter(request.history[request.prompt_length :]).items():
         scores[token] -= params.presence_penalty + count * params.frequency_penalty
     if request.is_before_min_tokens:
