@@ -70,6 +70,13 @@ class Collectives:
             return None
         return torch.cat([share[:, :width] for share, width in zip(shares, widths, strict=True)], 1)
 
+    def gather_rows(self, x: Tensor) -> Tensor:
+        """Gives every tensor-parallel rank the rows of all, in order. Each must have as many."""
+        gathered = x.new_empty(self.coords.layout.tp, *x.shape)
+        with self._waiting("an all-gather"):
+            dist.all_gather(list(gathered), x, self._tensor_group)
+        return gathered.flatten(0, 1)
+
     def all_to_all(
         self,
         received: Tensor,

@@ -4,7 +4,6 @@ import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -16,7 +15,8 @@ from splitserve.executor.runner import ModelRunner
 from splitserve.executor.watchdog import Activity, Watchdog
 from splitserve.kvtransfer.endpoint import Source
 from splitserve.kvtransfer.mapping import plan_reads
-from splitserve.kvtransfer.transport import Spans, TransferError, Transport, uncancellable_future
+from splitserve.kvtransfer.shares import exchange_shares, own_share
+from splitserve.kvtransfer.transport import Spans, TransferError, Transport, read_all
 
 Result = TypeVar("Result")
 
@@ -27,15 +27,11 @@ class StepResult(NamedTuple):
     late_compiles: int
 
 
-@dataclass(frozen=True)
-class RankRead:
-    """How one rank's read of some blocks ended."""
+class RankRead(NamedTuple):
+    """What one rank has read from a lender."""
 
-    failure: str | None = None
-    # This rank's terms of the blocks' checksums.
-    checksums: list[int] = field(default_factory=list)
-    transport: str = ""
-    nbytes: int = 0
+    transport: str
+    nbytes: int
 
 
 class Rank:
@@ -70,42 +66,47 @@ class Rank:
             lambda: {layer: tokens.tolist() for layer, tokens in counts.items()}
         )
 
-    def read(
+    def read_share(
         self, group: str, sources: list[Source], theirs: list[int], ours: list[int]
     ) -> Future[RankRead]:
-        """Fetches this rank's piece of the blocks. It is done only once no byte can land."""
-        outcome: Future[RankRead] = uncancellable_future()
-        try:
-            planned = self._plan_reads(group, sources, theirs, ours)
-        except (TransferError, IndexError):
-            outcome.set_result(RankRead("the prefill ranks hold other layers than these"))
-            return outcome
-        reads = [
-            self._transport.read(sources[index].peer, spans) for index, spans in planned.items()
-        ]
+        """Fetches this rank's share of the blocks. It is done only once no byte can land."""
+        coords = self._runner.model.coords
+        block_bytes = len(self._runner.cache.piece(group))
+        share = own_share(len(ours), block_bytes, coords.layout.tp, coords.tp_index)
+        planned = {}
+        if share:
+            their_share = [theirs[position] for position in share]
+            our_share = [ours[position] for position in share]
+            planned = self._plan_reads(group, sources, their_share, our_share)
+        reads = [(sources[index].peer, spans) for index, spans in planned.items()]
+        return read_all(
+            self._transport, reads, lambda: RankRead(self._transport.name, len(share) * block_bytes)
+        )
 
-        def conclude() -> None:
-            # All calls run on the one checksum thread, so only one of them gets past this check.
-            if outcome.done() or not all(read.done() for read in reads):
-                return
-            errors = [read.exception() for read in reads if read.exception()]
-            if errors:
-                outcome.set_result(RankRead(str(errors[0])))
-                return
-            checksums = self._runner.checksums(group, ours)
-            nbytes = len(ours) * len(self._runner.cache.piece(group))
-            outcome.set_result(RankRead(None, checksums, self._transport.name, nbytes))
+    def exchange_shares(self, group: str, blocks: list[int]) -> Future[None]:
+        """Gives the other tensor-parallel ranks this one's share of the blocks, and takes theirs.
 
-        for read in reads:
-            read.add_done_callback(lambda _: self._checksum_thread.submit(conclude))
-        return outcome
+        It runs on the steps' thread and stream. Every rank is called in the same order, so all
+        put it between the same two steps, and it cannot cross their collectives or graphs.
+        """
+
+        def start() -> Callable[[], None]:
+            pool = self._runner.cache.pools[group]
+            exchange_shares(pool, blocks, self._runner.model.collectives)
+            return self._runtime.fence()
+
+        started = self._step_thread.submit(self._guarded, start)
+        return self._wait_thread.submit(lambda: self._guarded(started.result()))
 
     def _plan_reads(
         self, group: str, sources: list[Source], theirs: list[int], ours: list[int]
     ) -> dict[int, Spans]:
         """The spans to read from each source, as offsets in whole cache regions."""
         cache = self._runner.cache
-        held = [cache.spec.groups[group].piece(source.layers) for source in sources]
+        try:
+            held = [cache.spec.groups[group].piece(source.layers) for source in sources]
+        except IndexError:
+            raise TransferError("the prefill ranks hold other layers than these") from None
         # Starting at different copies spreads the ranks' reads, and successive reads, evenly.
         first_copy = self._runner.model.coords.rank + theirs[0]
         planned = plan_reads(held, cache.piece(group), theirs, ours, first_copy)

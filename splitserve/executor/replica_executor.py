@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import logging
 import pickle
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from itertools import count
@@ -20,8 +21,14 @@ from splitserve.executor.rank import Rank, StepResult
 from splitserve.kvtransfer.endpoint import ReadResult, Source
 from splitserve.kvtransfer.transport import TransferError, uncancellable_future
 
+log = logging.getLogger(__name__)
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+
+
+class RankError(Exception):
+    """A rank failed outside a step. This holds only text, as not every error can be pickled."""
 
 
 class ReplicaExecutor:
@@ -69,17 +76,20 @@ class ReplicaExecutor:
         return asyncio.ensure_future(self._samples(self._call_all(Rank.step, chunks, shape)))
 
     async def checksums(self, group: str, blocks: list[int]) -> list[int]:
-        terms = await self._call_all(Rank.checksums, group, blocks)
+        with _failing_the_transfer():
+            terms = await self._call_all(Rank.checksums, group, blocks)
         return _add_stages(terms[:: self._tp])
 
     async def read(
         self, group: str, sources: list[Source], theirs: list[int], ours: list[int]
     ) -> ReadResult:
-        reads = await self._call_all(Rank.read, group, sources, theirs, ours)
-        for read in reads:
-            if read.failure:
-                raise TransferError(read.failure)
-        terms = [read.checksums for read in reads]
+        with _failing_the_transfer():
+            reads = await self._call_all(Rank.read_share, group, sources, theirs, ours)
+            # Only now is it known that every rank has its share, so none can wait for a lender
+            # inside the collective.
+            if self._tp > 1:
+                await self._call_all(Rank.exchange_shares, group, ours)
+            terms = await self._call_all(Rank.checksums, group, ours)
         return ReadResult(
             checksums=[_add_stages(terms[index :: self._tp]) for index in range(self._tp)],
             transport=reads[0].transport,
@@ -102,6 +112,7 @@ class ReplicaExecutor:
         *arguments: Arguments.args,
         **keywords: Arguments.kwargs,
     ) -> asyncio.Future[list[Result]]:
+        """If any rank fails, this raises RankError, but only once every rank has answered."""
         replies = []
         if self._links:
             call_id = next(self._call_ids)
@@ -112,8 +123,9 @@ class ReplicaExecutor:
                 replies.append(reply)
                 with contextlib.suppress(OSError):
                     link.send_bytes(message)
-        own_reply = method(self._own_rank, *arguments, **keywords)
-        return asyncio.gather(*map(asyncio.wrap_future, [own_reply, *replies]))
+        own_reply = _call(partial(method, self._own_rank, *arguments, **keywords), method.__name__)
+        outcomes = asyncio.gather(*map(asyncio.wrap_future, [own_reply, *replies]))
+        return asyncio.ensure_future(_results(outcomes))
 
     def _collect_replies(self) -> None:
         with contextlib.suppress(EOFError, OSError):
@@ -135,7 +147,48 @@ def follow(rank: Rank, link: Connection) -> None:
     with contextlib.suppress(EOFError, OSError):
         while True:
             call_id, method, arguments, keywords = link.recv()
-            method(rank, *arguments, **keywords).add_done_callback(partial(reply, call_id))
+            outcome = _call(partial(method, rank, *arguments, **keywords), method.__name__)
+            outcome.add_done_callback(partial(reply, call_id))
+
+
+def _call(method: Callable[[], Future[Result]], name: str) -> Future[Result | RankError]:
+    """Calls a method of `Rank`. Any failure becomes its result, so that the caller hears of it."""
+    outcome: Future[Result | RankError] = uncancellable_future()
+
+    def fail(error: BaseException) -> None:
+        if isinstance(error, TransferError):
+            outcome.set_result(RankError(str(error)))
+        else:
+            log.error("A rank failed in %s.", name, exc_info=error)
+            outcome.set_result(RankError(f"a rank failed in {name}: {error!r}"))
+
+    def conclude(call: Future[Result]) -> None:
+        if error := call.exception():
+            fail(error)
+        else:
+            outcome.set_result(call.result())
+
+    try:
+        method().add_done_callback(conclude)
+    except Exception as error:
+        fail(error)
+    return outcome
+
+
+async def _results(pending: Awaitable[list[Any]]) -> list[Any]:
+    outcomes = await pending
+    for outcome in outcomes:
+        if isinstance(outcome, RankError):
+            raise outcome
+    return outcomes
+
+
+@contextlib.contextmanager
+def _failing_the_transfer() -> Iterator[None]:
+    try:
+        yield
+    except RankError as error:
+        raise TransferError(str(error)) from None
 
 
 def _add_stages(terms: list[list[int]]) -> list[int]:

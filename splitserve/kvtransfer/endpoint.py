@@ -19,9 +19,10 @@ class Source:
 
 @dataclass(frozen=True)
 class ReadResult:
-    # Each tensor-parallel rank reads its own copy of the blocks. These are each copy's checksums.
+    # Each tensor-parallel rank ends up with its own copy. These are each copy's checksums.
     checksums: list[list[int]]
     transport: str
+    # All the ranks together read this much from the lender.
     nbytes: int
 
 
@@ -33,7 +34,10 @@ class BlockMemory(Protocol):
         """How another worker reaches each rank."""
 
     async def checksums(self, group: str, blocks: list[int]) -> list[int]:
-        """The checksums of whole blocks, which are the same under any layout."""
+        """The checksums of whole blocks, which are the same under any layout.
+
+        It raises TransferError if a rank fails.
+        """
 
     async def read(
         self, group: str, sources: list[Source], theirs: list[int], ours: list[int]

@@ -1,14 +1,18 @@
 """What a transport does: it exposes this rank's pool and reads from other ranks' pools."""
 
+import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 # Each row of spans is an offset in the peer's pool, an offset in ours, and a number of bytes.
 Spans = NDArray[np.int64]
+
+Result = TypeVar("Result")
 
 
 class TransferError(Exception):
@@ -43,3 +47,39 @@ def uncancellable_future() -> Future[Any]:
     future: Future[Any] = Future()
     future.set_running_or_notify_cancel()
     return future
+
+
+def read_all(
+    transport: Transport, reads: list[tuple[Peer, Spans]], result: Callable[[], Result]
+) -> Future[Result]:
+    """Starts several reads. Once all have ended, the future gets a failure or `result()`."""
+    outcome: Future[Result] = uncancellable_future()
+    futures = [_start_read(transport, peer, spans) for peer, spans in reads]
+    # Each read takes one of these as it ends. The one that finds none left is the last.
+    others_to_end = threading.Semaphore(max(0, len(futures) - 1))
+
+    def conclude(_: object = None) -> None:
+        if others_to_end.acquire(blocking=False):
+            return
+        try:
+            for future in futures:
+                future.result()
+            outcome.set_result(result())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    for future in futures:
+        future.add_done_callback(conclude)
+    if not futures:
+        conclude()
+    return outcome
+
+
+def _start_read(transport: Transport, peer: Peer, spans: Spans) -> Future[None]:
+    """Returns even a failure to start as a future, since earlier reads must still be waited for."""
+    try:
+        return transport.read(peer, spans)
+    except Exception as error:
+        failed: Future[None] = Future()
+        failed.set_exception(error)
+        return failed

@@ -20,6 +20,7 @@ from splitserve.engine.engine import Engine
 from splitserve.engine.sequence import Sequence
 from splitserve.errors import InvalidRequestError
 from splitserve.kvtransfer.lender import Lender
+from splitserve.kvtransfer.transport import TransferError
 from splitserve.rpc.server import CallerGoneError, send
 from splitserve.rpc.signature import first_difference
 from splitserve.rpc.validation import check_fits, check_identity, check_token_ids
@@ -45,19 +46,25 @@ class PrefillService(PrefillServicer):
         request = (await anext(request_iterator, HandoffRequest())).open
         await self._check(request, context)
         sequence = self._new_sequence(request)
-        with suppress(CallerGoneError), self._engine.running(sequence):
-            was_read = await self._lender.lend(
-                sequence, request.first_token, request_iterator, partial(send, context)
-            )
-            if was_read:
-                log_request(
-                    log,
-                    request.request_id,
-                    event="handoff",
-                    worker=self._info.worker_id,
-                    tokens=len(sequence.tokens),
-                    cached_tokens=sequence.cached_tokens,
+        try:
+            with suppress(CallerGoneError), self._engine.running(sequence):
+                was_read = await self._lender.lend(
+                    sequence, request.first_token, request_iterator, partial(send, context)
                 )
+                if was_read:
+                    self._log_handoff(request, sequence)
+        except TransferError as error:
+            await context.abort(grpc.StatusCode.INTERNAL, str(error))
+
+    def _log_handoff(self, request: HandoffRequest.Open, sequence: Sequence) -> None:
+        log_request(
+            log,
+            request.request_id,
+            event="handoff",
+            worker=self._info.worker_id,
+            tokens=len(sequence.tokens),
+            cached_tokens=sequence.cached_tokens,
+        )
 
     async def _check(self, request: HandoffRequest.Open, context: Context) -> None:
         await check_identity(self._info, request.worker_id, context)

@@ -67,6 +67,32 @@ def corrupt_announced_blocks():
     ModelRunner.checksums = checksums_with_faults
 
 
+def break_ranks_outside_steps(role):
+    from splitserve.executor import rank
+    from splitserve.executor.runner import ModelRunner
+
+    this_rank = f"{role}-{os.environ.get('RANK', 0)}"
+
+    def failing(name, function):
+        def call(*arguments):
+            if is_on(f"fail-{name}-on-{this_rank}"):
+                raise RuntimeError(f"{name} broke")
+            return function(*arguments)
+
+        return call
+
+    exchange_shares = rank.exchange_shares
+
+    def exchange_and_corrupt(pool, blocks, collectives):
+        exchange_shares(pool, blocks, collectives)
+        if is_on(f"corrupt-exchange-on-{this_rank}"):
+            pool[blocks[0], 2] ^= 1
+
+    ModelRunner.checksums = failing("checksums", ModelRunner.checksums)
+    rank.plan_reads = failing("plan", rank.plan_reads)
+    rank.exchange_shares = exchange_and_corrupt
+
+
 def delay_steps():
     from splitserve.executor.runner import ModelRunner
 
@@ -116,6 +142,9 @@ def forward(source, target, disturb=None):
 
 
 def hold_or_flip(data):
+    if is_on("count-bytes"):
+        with fault_file("count-bytes").open("a") as counts:
+            counts.write(f"{len(data)}\n")
     if is_on("hold-bytes"):
         fault_file("bytes-are-held").touch()
         wait_while_on("hold-bytes")
@@ -154,6 +183,7 @@ if is_a_rank():
     fill_caches_with_nan()
     delay_steps()
     follow_scripts()
+    break_ranks_outside_steps("prefill" if "prefill" in sys.orig_argv else "decode")
     if "prefill" in sys.orig_argv:
         corrupt_announced_blocks()
         relay_the_tcp_transport()
