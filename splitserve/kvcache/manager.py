@@ -211,11 +211,12 @@ class CacheManager:
     @property
     def stuck_blocks(self) -> int:
         """The full group's blocks that no sequence should wait for."""
-        return sum(
-            len(quarantine.blocks)
-            for quarantine in self._quarantines
-            if quarantine.is_stuck and quarantine.group == FULL
-        )
+        return self._stuck_blocks_of(FULL)
+
+    @property
+    def stuck_share(self) -> float:
+        """The largest share of any group's pool that stuck transfers hold."""
+        return max(self._stuck_blocks_of(group) / pool.total for group, pool in self._pools.items())
 
     @property
     def capacity_tokens(self) -> int:
@@ -235,3 +236,10 @@ class CacheManager:
     def take_changes(self) -> dict[bytes, bool]:
         """The hashes that were stored (true) and evicted (false) since the last call."""
         return self._pool.take_changes()
+
+    def _stuck_blocks_of(self, group: str) -> int:
+        return sum(
+            len(quarantine.blocks)
+            for quarantine in self._quarantines
+            if quarantine.is_stuck and quarantine.group == group
+        )

@@ -1,4 +1,4 @@
-"""Plain sockets, for platforms without NIXL. Host pools are read and written in place."""
+"""Plain sockets, for platforms without NIXL."""
 
 import contextlib
 import hmac
@@ -10,62 +10,19 @@ import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from splitserve.kvtransfer.staging import HostPool, StagedPool, receive_into
 from splitserve.kvtransfer.transport import Peer, Spans, TransferError, uncancellable_future
 from splitserve.rpc.network import listen
 
 SILENCE_SECONDS = 10
 _READERS = 4
-_STAGED_BYTES = 4 << 20
 _SECRET_BYTES = 16
 # A request is the secret and a count, followed by that many pairs of an offset and a length.
 _HEADER = struct.Struct(f"<{_SECRET_BYTES}sI")
 _PAIR_BYTES = 16
 _MAX_SPANS = 1 << 20
-
-
-class _HostPool:
-    def __init__(self, pool: Tensor) -> None:
-        self._bytes = pool.view(-1).numpy().data
-
-    def send(self, connection: socket.socket, offset: int, length: int) -> None:
-        connection.sendall(self._bytes[offset : offset + length])
-
-    def receive(self, connection: socket.socket, offset: int, length: int) -> None:
-        _receive_into(connection, self._bytes[offset : offset + length])
-
-
-class StagedPool:
-    """A GPU's pool, copied through the host on a stream of its own so as not to wait for steps."""
-
-    def __init__(self, pool: Tensor) -> None:
-        self._bytes = pool.view(-1)
-        self._stream = torch.cuda.Stream(pool.device) if pool.is_cuda else None
-
-    def send(self, connection: socket.socket, offset: int, length: int) -> None:
-        for piece in self._bytes[offset : offset + length].split(_STAGED_BYTES):
-            staged = self._staging(piece)
-            self._copy(staged, piece)
-            connection.sendall(staged.numpy().data)
-
-    def receive(self, connection: socket.socket, offset: int, length: int) -> None:
-        for piece in self._bytes[offset : offset + length].split(_STAGED_BYTES):
-            staged = self._staging(piece)
-            _receive_into(connection, staged.numpy().data)
-            self._copy(piece, staged)
-
-    def _staging(self, piece: Tensor) -> Tensor:
-        if piece.is_cuda:
-            # Otherwise this thread would make itself a context on GPU 0.
-            torch.cuda.set_device(piece.device)
-        return torch.empty(len(piece), dtype=torch.uint8, pin_memory=piece.is_cuda)
-
-    def _copy(self, target: Tensor, source: Tensor) -> None:
-        with torch.cuda.stream(self._stream):
-            # This copy returns only once the bytes have landed.
-            target.copy_(source)
 
 
 class TcpTransport:
@@ -75,7 +32,7 @@ class TcpTransport:
 
     def __init__(self, name: str, pool: Tensor, host: str, advertised_host: str) -> None:
         self._size = pool.nbytes
-        self._pool = _HostPool(pool) if pool.is_cpu else StagedPool(pool)
+        self._pool = HostPool(pool) if pool.is_cpu else StagedPool(pool)
         # The pool holds users' prompts, so a reader must show what the hand-off call gave it.
         self._secret = secrets.token_bytes(_SECRET_BYTES)
         self._listener = listen(host, 0, "--host")
@@ -101,8 +58,7 @@ class TcpTransport:
             with socket.create_connection((host, port), SILENCE_SECONDS) as connection:
                 header = _HEADER.pack(bytes.fromhex(secret), len(spans))
                 connection.sendall(header + spans[:, [0, 2]].astype("<i8").tobytes())
-                for _, offset, length in spans.tolist():
-                    self._pool.receive(connection, offset, length)
+                self._pool.receive(connection, spans[:, 1:].tolist())
         except Exception as error:
             future.set_exception(TransferError(f"reading from {peer.name} failed: {error}"))
         else:
@@ -124,19 +80,10 @@ class TcpTransport:
             pairs = _receive(connection, _PAIR_BYTES * count)
             spans = np.frombuffer(pairs, "<i8").reshape(-1, 2).tolist()
             if all(0 <= offset <= offset + length <= self._size for offset, length in spans):
-                for offset, length in spans:
-                    self._pool.send(connection, offset, length)
+                self._pool.send(connection, spans)
 
 
 def _receive(connection: socket.socket, size: int) -> bytearray:
     data = bytearray(size)
-    _receive_into(connection, memoryview(data))
+    receive_into(connection, memoryview(data))
     return data
-
-
-def _receive_into(connection: socket.socket, view: memoryview) -> None:
-    while view:
-        count = connection.recv_into(view)
-        if not count:
-            raise ConnectionError("the peer closed the connection")
-        view = view[count:]
