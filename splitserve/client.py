@@ -29,6 +29,8 @@ _CHANNEL_OPTIONS = [
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.enable_http_proxy", 0),
+    # Otherwise a router that has moved is looked for at its old address for 30 s.
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),
 ]
 
 

@@ -296,6 +296,8 @@ class Timeouts:
     # An HTTP client that takes nothing from its stream for this long has vanished.
     unread_stream: float = 300
 
+    # Decode waits this long to reach a prefill worker, the lookup of its name included.
+    lease_connect: float = 4
     # Decode waits this long for prefill's next message. It is less than --stall-timeout, so that
     # there is time left to recompute the prompt.
     lease_silence: float = 240
@@ -303,6 +305,8 @@ class Timeouts:
     block_read: float = 30
     # Requests stop waiting for the blocks of an abandoned read once it has lasted this long.
     stuck_read: float = 3
+    # A worker stops once such reads have held most of its cache for this long.
+    full_quarantine: float = 60
 
     # A service that is told to leave goes on with its work for this long. Kubernetes allows 30 s.
     drain: float = 25

@@ -92,6 +92,7 @@ class Reader:
     async def _converse(
         self, call: _LeaseCall, sequence: Sequence, opening: HandoffRequest.Open
     ) -> Receipt:
+        await self._connect(call)
         await call.write(HandoffRequest(open=opening))
         accepted: HandoffReply.Accepted = await self._expect(call, "accepted")
         accepted_at = time.monotonic()
@@ -110,6 +111,15 @@ class Reader:
         await call.write(HandoffRequest(done=HandoffRequest.Done(transport=self.transport)))
         await self._expect(call, "released")
         return Receipt(accepted.cached_tokens, accepted_at, computed_at=announced_at[FULL])
+
+    async def _connect(self, call: _LeaseCall) -> None:
+        """gRPC limits each attempt to connect, but may first spend 12 s on looking up a name."""
+        seconds = self._timeouts.lease_connect
+        try:
+            async with asyncio.timeout(seconds):
+                await call.wait_for_connection()
+        except TimeoutError:
+            raise TransferError(f"prefill could not be reached in {seconds:g} s") from None
 
     async def _read_group(self, lease: _Lease, group: str, ours: BlockTable, end: int) -> float:
         """Reads a group's blocks up to number `end`. Returns when the last were announced."""

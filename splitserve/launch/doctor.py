@@ -174,11 +174,12 @@ class Checks:
                 socket_timeout=_REDIS_TIMEOUT_SECONDS,
                 socket_connect_timeout=_REDIS_TIMEOUT_SECONDS,
             )
-            client.eval(set_for_a_second, 1, "splitserve:v1:doctor")
+            # Redis Cluster refuses a script with two keys, as it would a router's.
+            client.eval(set_for_a_second, 2, "splitserve:v1:doctor", "splitserve:v1:doctor:other")
         except (redis.RedisError, ValueError) as error:
             raise UserError(
                 f"It cannot be used ({error}). Check that it runs, the URL and its password, and "
-                "that it is a primary that allows scripts."
+                "that it is a primary that allows scripts. Cluster and Sentinel are not supported."
             ) from None
         return Finding("ok", "it takes writes and scripts")
 

@@ -174,6 +174,7 @@ class RedisStore(MemoryStore):
                     log.warning("Redis is not usable (%s). Routing goes on from memory.", reason)
                 was_reachable = False
                 self._forget_shared_state()
+                await self._disconnect()
                 await asyncio.sleep(_INTERVALS_AFTER_FAILURE * interval)
             else:
                 if not was_reachable:
@@ -189,6 +190,12 @@ class RedisStore(MemoryStore):
     async def close(self) -> None:
         with contextlib.suppress(RedisError, OSError):
             await self._redis.aclose()
+
+    async def _disconnect(self) -> None:
+        """A primary that becomes a replica keeps its connections, while its address moves on."""
+        with contextlib.suppress(RedisError, OSError):
+            async with asyncio.timeout(self._timeouts.redis_sync):
+                await self._redis.connection_pool.disconnect()
 
     def _key(self, *parts: str) -> str:
         return self._prefix + ":".join(parts)

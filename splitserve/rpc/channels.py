@@ -53,6 +53,8 @@ def channel_options(timeouts: Timeouts) -> GrpcOptions:
         ("grpc.min_reconnect_backoff_ms", _CONNECT_MS),
         ("grpc.initial_reconnect_backoff_ms", _FIRST_RECONNECT_MS),
         ("grpc.max_reconnect_backoff_ms", longest_reconnect_ms),
+        # Otherwise a peer that has moved is looked for at its old address for 30 s.
+        ("grpc.dns_min_time_between_resolutions_ms", longest_reconnect_ms),
         # Otherwise the services of one process would share their connections to a peer.
         ("grpc.use_local_subchannel_pool", 1),
     ]

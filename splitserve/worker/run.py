@@ -17,6 +17,7 @@ from splitserve.kvcache.manager import CacheManager
 from splitserve.kvcache.spec import FULL
 from splitserve.kvtransfer.endpoint import TransferStats
 from splitserve.kvtransfer.lender import Lender
+from splitserve.kvtransfer.quarantine import enforce_quarantine_cap
 from splitserve.kvtransfer.reader import Reader
 from splitserve.layout import RankCoords
 from splitserve.prefill.service import PrefillService
@@ -95,6 +96,7 @@ async def run_worker(
         await run_until_first(
             drain_when_asked(replica.drain, engine, config.timeouts, reporter.report_soon),
             engine.run(),
+            enforce_quarantine_cap(cache, config.timeouts),
             announce_and_serve(),
             *map(reporter.stay_joined, config.routers),
         )

@@ -18,7 +18,7 @@ HOST = "127.0.0.1"
 
 def open_pool(kind, name, pool):
     # This makes a rehearsal on the CPU take a GPU's path.
-    tcp._HostPool = tcp.StagedPool
+    tcp.HostPool = tcp.StagedPool
     # Reading a value waits until the device has filled the pool.
     pool.sum().item()
     return choose_transport(kind, HOST, None).open(name, pool, HOST, HOST)
@@ -42,7 +42,7 @@ def test_blocks_arrive_whole_with_their_checksums(kind, monkeypatch):
     if kind == "ucx" and not nixl_package():
         pytest.skip("needs NIXL")
     # `open_pool` replaces this, and monkeypatch will put it back.
-    monkeypatch.setattr(tcp, "_HostPool", tcp._HostPool)
+    monkeypatch.setattr(tcp, "HostPool", tcp.HostPool)
     kernels = local_kernels(torch.float32)
     context = multiprocessing.get_context("spawn")
     reader_end, owner_end = context.Pipe()

@@ -9,7 +9,9 @@ import pytest
 from splitserve.config import Timeouts
 from splitserve.router.redis_store import RedisStore
 from splitserve.router.store import Booking, Member, MemoryStore
+from splitserve.rpc.lifecycle import cancel_and_wait
 from splitserve.v1.registry_pb2 import ReplicaInfo, ReplicaLoad
+from tests.support.harness.relay import Relay
 from tests.support.site import RedisServer
 
 LOAD = ReplicaLoad()
@@ -177,3 +179,31 @@ def test_syncing_stops_at_whatever_moment_it_is_cancelled(runner, server):
         await store.close()
 
     runner.run(check())
+
+
+def test_the_store_follows_its_address_when_the_primary_becomes_a_replica(runner, server):
+    """The relay stands for a proxy or a service's address, which only new connections follow."""
+
+    async def wait_until_published(redis_server):
+        async with asyncio.timeout(15):
+            while not redis_server.client.exists("splitserve:v1:test:member:w/0"):
+                await asyncio.sleep(0.01)
+
+    async def check(new_primary):
+        relay = Relay()
+        await relay.listen(("127.0.0.1", server.port))
+        store = RedisStore(f"redis://{relay.address}", "test", Timeouts(redis_sync_interval=0.01))
+        store.join(Member(ReplicaInfo(worker_id="w"), LOAD))
+        syncing = asyncio.create_task(store.run())
+        try:
+            await wait_until_published(server)
+            relay._target = ("127.0.0.1", new_primary.port)
+            server.client.replicaof("127.0.0.1", new_primary.port)
+            await wait_until_published(new_primary)
+        finally:
+            await cancel_and_wait([syncing])
+            await store.close()
+            await relay.close()
+
+    with contextlib.closing(RedisServer()) as new_primary:
+        runner.run(check(new_primary))
