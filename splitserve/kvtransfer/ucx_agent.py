@@ -21,6 +21,9 @@ _DEFAULTS = {
     # Larger segments double the speed over TCP.
     "UCX_TCP_TX_SEG_SIZE": "256k",
     "UCX_TCP_RX_SEG_SIZE": "256k",
+    # UCX otherwise connects with a blocking call. If it has picked an interface that drops packets,
+    # that stops the reads from all peers for two minutes.
+    "UCX_TCP_CONN_NB": "y",
     # Without this, UCX takes SIGHUP for itself.
     "UCX_DEBUG_SIGNO": "0",
 }

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import re
 import subprocess
 import sys
@@ -12,10 +11,10 @@ import pytest
 
 from tests.support.client import random_prompt
 from tests.support.cluster import COMMAND, RealModelClient, Service
+from tests.support.hosts import ADDRESSES, on_host, two_hosts
 
 pytestmark = pytest.mark.full
 
-ADDRESSES = ["10.213.0.1", "10.213.0.2"]
 ROUTER_FLAG = f"--router={ADDRESSES[0]}:50051"
 WORKER_FLAGS = [
     ROUTER_FLAG,
@@ -26,27 +25,11 @@ WORKER_FLAGS = [
 ]
 
 
-def ip(arguments):
-    subprocess.run(["ip", *arguments.split()], check=True, capture_output=True)
-
-
 @pytest.fixture
 def hosts():
     """For each host, the command prefix that runs a program on it."""
-    names = [f"splitserve-{os.getpid()}-{index}" for index in range(2)]
-    with contextlib.ExitStack() as stack:
-        try:
-            for name in names:
-                ip(f"netns add {name}")
-                stack.callback(ip, f"netns delete {name}")
-            ip(f"-n {names[0]} link add wire type veth peer wire netns {names[1]}")
-        except (OSError, subprocess.CalledProcessError) as error:
-            pytest.skip(f"needs root and iproute2 to make network namespaces: {error}")
-        for name, address in zip(names, ADDRESSES, strict=True):
-            ip(f"-n {name} address add {address}/24 dev wire")
-            ip(f"-n {name} link set wire up")
-            ip(f"-n {name} link set lo up")
-        yield [["ip", "netns", "exec", name] for name in names]
+    with two_hosts() as names:
+        yield [on_host(name) for name in names]
 
 
 def torchrun(node):
