@@ -11,6 +11,7 @@ import pytest
 
 from tests.support.client import random_prompt, transferred_tokens, wait_for
 from tests.support.harness import Harness
+from tests.support.harness.network import RELAY_HOST
 
 SERVE_AND_LIST_IMPORTS = """
 import sys
@@ -56,16 +57,19 @@ def test_restarted_services_serve_at_their_old_addresses_and_leave_no_socket_beh
         connections = psutil.Process().net_connections()
         return {socket.laddr for socket in connections if socket.status == psutil.CONN_LISTEN}
 
+    def sockets_of_services():
+        return {address for address in listening_sockets() if address.ip != RELAY_HOST}
+
     before = listening_sockets()
     with Harness() as harness:
         workers = harness.add_workers("prefill", "decode")
-        running = listening_sockets()
+        running = sockets_of_services()
         for service in [harness.gateway, *harness.routers, *workers]:
             service.kill()
             service.start()
         for worker in workers:
             harness.wait_until_ready(worker)
-        assert listening_sockets() == running
+        assert sockets_of_services() == running
         wait_for(lambda: harness.post([5]).status_code == 200)
     assert listening_sockets() == before
 

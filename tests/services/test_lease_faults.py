@@ -120,3 +120,18 @@ def test_clients_that_leave_at_random_moments_leak_nothing():
     with Harness(kv_cache_tokens=768) as harness, harness.slow_steps():
         harness.add_workers("prefill", "decode")
         abandon_requests(harness)
+
+
+def test_prefill_frees_the_blocks_that_it_has_lent_to_a_frozen_decode_worker():
+    def pinned_blocks():
+        return harness.workers("prefill")[0]["kv_blocks"]["in_use"]
+
+    with (
+        serving(ping_interval=0.1, server_ping=1.5) as (harness, _, decode),
+        decode.holding_reads(),
+        harness.open_request(prompt=PROMPT),
+    ):
+        wait_for(lambda: decode.executor.reads_in_flight)
+        assert wait_for(pinned_blocks) == PROMPT_BLOCKS
+        with decode.frozen():
+            wait_for(lambda: pinned_blocks() == 0)

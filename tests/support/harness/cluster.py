@@ -19,6 +19,7 @@ from tests.support.client import FIRST_SCRIPT_SEED, Client, wait_for
 from tests.support.harness import model
 from tests.support.harness.executor import SharedState
 from tests.support.harness.logs import capturing_logs
+from tests.support.harness.network import routing_through_relays
 from tests.support.harness.services import Gateway, Router, Worker
 from tests.support.harness.text import text_files
 
@@ -60,6 +61,7 @@ class Harness(Client):
         self._services = []
         with contextlib.ExitStack() as self._stack:
             self._stack.enter_context(capturing_logs())
+            self._stack.enter_context(routing_through_relays())
             router_config = RouterConfig(routing=routing, timeouts=timeouts)
             self.routers = [self._start(Router(router_config)) for _ in range(routers)]
             addresses = tuple(self.router_addresses)

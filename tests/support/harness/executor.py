@@ -26,12 +26,18 @@ class SharedState:
 
     # Each step takes at least this long.
     step_seconds: float = 0
+    # So does each read of blocks.
+    read_seconds: float = 0
     # A worker that computes this token crashes.
     crash_token: int | None = None
     # The tokens that the model says, by the request's seed.
     scripts: dict[int, list[int]] = field(default_factory=dict)
-    # The cache memory of each living worker, by its id.
-    pools: dict[str, np.ndarray] = field(default_factory=dict)
+    # The executor of each living worker, by its id.
+    executors: dict[str, "MadeUpExecutor"] = field(default_factory=dict)
+
+
+def flip_a_bit(blocks):
+    blocks[0, 0] ^= np.uint64(1)
 
 
 class MadeUpExecutor:
@@ -49,7 +55,11 @@ class MadeUpExecutor:
         self.reads_may_land = asyncio.Event()
         self.reads_may_land.set()
         self.reads_in_flight = 0
-        self.corrupts_reads = False
+        self.is_awake = asyncio.Event()
+        self.is_awake.set()
+        self.damage = None
+        # This counts the sequences of the step that is running.
+        self.sequences_in_step = 0
         self._block_size = block_size
         self._shared = shared
         self._weights = weights
@@ -72,23 +82,29 @@ class MadeUpExecutor:
     async def read(self, group, sources, theirs, ours):
         """A read that was held copies what the lender's blocks contain when it is released."""
         self.reads_in_flight += 1
+        await asyncio.sleep(self._shared.read_seconds)
         await self.reads_may_land.wait()
+        lender_id = sources[0].peer.name
+        if lender := self._shared.executors.get(lender_id):
+            await lender.is_awake.wait()
         self.reads_in_flight -= 1
-        their_pool = self._shared.pools.get(sources[0].peer.name)
-        if their_pool is None:
+        if lender_id not in self._shared.executors:
             raise TransferError("the lender is gone")
-        self.pool[ours] = their_pool[theirs]
-        if self.corrupts_reads:
-            self.pool[ours[0], 0] ^= np.uint64(1)
+        blocks = lender.pool[theirs]
+        if self.damage:
+            self.damage(blocks)
+        self.pool[ours] = blocks
         checksums = await self.checksums(group, ours)
         return ReadResult([checksums], TRANSPORT, nbytes=self.pool[ours].nbytes)
 
     async def _step(self, chunks):
         async with self._device:
+            self.sequences_in_step = len(chunks)
             await asyncio.sleep(self._shared.step_seconds)
             await self.steps_may_run.wait()
             samples = [sample for chunk in chunks for sample in self._compute(chunk)]
             self._latest_samples = samples
+            self.sequences_in_step = 0
             return samples
 
     def _compute(self, chunk):

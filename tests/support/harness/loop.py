@@ -11,6 +11,7 @@ import threading
 import weakref
 
 _CALL_SECONDS = 60
+_THREAD_NAME = "services"
 
 # A task inherits this from the one that made it, and so does work that it hands to a thread.
 CURRENT_PROCESS = contextvars.ContextVar("process", default=None)
@@ -19,8 +20,9 @@ CURRENT_PROCESS = contextvars.ContextVar("process", default=None)
 class Process:
     """Stands for a service's operating-system process: all the tasks that descend from `main`."""
 
-    def __init__(self, name, log, main):
+    def __init__(self, name, log, interface, main):
         self.name = name
+        self.interface = interface
         # Its log lines are appended to this list.
         self.log = log
         self.is_killed = False
@@ -50,12 +52,14 @@ class Process:
 
 
 class ServiceLoop(asyncio.SelectorEventLoop):
-    def run(self, coroutine):
+    def run(self, coroutine, seconds=_CALL_SECONDS):
         """Runs a coroutine for another thread, and returns its result."""
-        return asyncio.run_coroutine_threadsafe(coroutine, self).result(_CALL_SECONDS)
+        return asyncio.run_coroutine_threadsafe(coroutine, self).result(seconds)
 
     def call(self, function, *arguments):
-        """Calls a function on the loop for another thread, and returns its result."""
+        """Calls a function on the loop from any thread, and returns its result."""
+        if threading.current_thread().name == _THREAD_NAME:
+            return function(*arguments)
 
         async def call_on_loop():
             return function(*arguments)
@@ -94,7 +98,7 @@ class ServiceLoop(asyncio.SelectorEventLoop):
 def service_loop():
     """Starts the loop at first use. It runs until the test process ends."""
     loop = ServiceLoop()
-    threading.Thread(target=loop.run_forever, name="services", daemon=True).start()
+    threading.Thread(target=loop.run_forever, name=_THREAD_NAME, daemon=True).start()
     return loop
 
 

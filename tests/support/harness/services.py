@@ -2,6 +2,7 @@
 
 A service is started, and runs until it is killed, has drained or fails. Starting it again gives it
 a new life at the same address. Its public methods are for the test's threads, and block until done.
+On the services' own loop, await `start_on_loop` and `kill_on_loop` in place of `start` and `kill`.
 """
 
 import asyncio
@@ -21,9 +22,9 @@ from splitserve.worker.replica import LoadedReplica
 from splitserve.worker.run import run_worker
 from tests.support.checkpoints import VOCABULARY
 from tests.support.client import wait_for
-from tests.support.harness.executor import TRANSPORT, CrashError, MadeUpExecutor
+from tests.support.harness.executor import TRANSPORT, CrashError, MadeUpExecutor, flip_a_bit
 from tests.support.harness.loop import Process, service_loop
-from tests.support.harness.relay import RELAY_HOST, SERVICE_HOST, Relay
+from tests.support.harness.network import RELAY_HOST, SERVICE_HOST, Interface
 
 
 class InProcessService:
@@ -32,8 +33,8 @@ class InProcessService:
         # The exception with which the service stopped by itself after it was ready, if any.
         self.failure = None
         self._loop = service_loop()
+        self._interface = self._loop.call(Interface)
         self._log = []
-        self._relays = []
         self._process = None
 
     @property
@@ -50,11 +51,11 @@ class InProcessService:
 
     def start(self):
         """Ends any earlier life. Returns once the service is ready, or raises why it is not."""
-        self._loop.run(self._start())
+        self._loop.run(self.start_on_loop())
 
     def kill(self):
         """Has the effect of SIGKILL: peers see their connections drop, and nothing is logged."""
-        self._loop.run(self._kill())
+        self._loop.run(self.kill_on_loop())
 
     def terminate(self):
         """Has the effect of SIGTERM, which begins a drain."""
@@ -67,50 +68,43 @@ class InProcessService:
     @contextlib.contextmanager
     def frozen(self):
         """Has the effect of SIGSTOP for a `with` block: not even pings are answered."""
-        with self.hung(), self._on_relays(Relay.pause):
+        with self.hung(), self._switched_on(self._interface.set_paused):
             yield
 
     def disconnected(self):
         """Drops and refuses the service's connections for a `with` block, while it runs on."""
-        return self._on_relays(Relay.cut)
+        return self._switched_on(self._interface.set_cut)
 
     def close(self):
         if self._process:
             self.kill()
-        for relay in self._relays:
-            self._loop.run(relay.close())
+        self._loop.run(self._interface.close())
 
-    async def _serve(self, supervisor):
-        raise NotImplementedError
-
-    def _add_relay(self, target=None):
-        relay = Relay()
-        self._loop.run(relay.listen(target))
-        self._relays.append(relay)
-        return relay
-
-    async def _start(self):
+    async def start_on_loop(self):
         # A service that ended by itself may have left tasks behind, as a process cannot.
         if self._process:
-            await self._kill()
-        for relay in self._relays:
-            relay.resume()
+            await self.kill_on_loop()
+        self._interface.set_paused(False)
+        self._interface.set_cut(False)
         self._supervisor = InProcessSupervisor()
-        self._process = Process(self.name, self._log, self._serve(self._supervisor))
+        main_routine = self._serve(self._supervisor)
+        self._process = Process(self.name, self._log, self._interface, main_routine)
         main = self._process.main
         await asyncio.wait([main, self._supervisor.address], return_when=asyncio.FIRST_COMPLETED)
         if main.done():
             main.result()
         main.add_done_callback(self._note_failure)
 
+    async def kill_on_loop(self):
+        self._interface.set_cut(True)
+        await self._process.kill()
+
+    async def _serve(self, supervisor):
+        raise NotImplementedError
+
     def _note_failure(self, main):
         if not main.cancelled():
             self.failure = self.failure or main.exception()
-
-    async def _kill(self):
-        for relay in self._relays:
-            relay.cut()
-        await self._process.kill()
 
     @contextlib.contextmanager
     def _during(self, begin, end):
@@ -120,12 +114,8 @@ class InProcessService:
         finally:
             self._loop.call(end)
 
-    @contextlib.contextmanager
-    def _on_relays(self, fault):
-        with contextlib.ExitStack() as stack:
-            for relay in self._relays:
-                stack.enter_context(self._during(partial(fault, relay), relay.resume))
-            yield
+    def _switched_on(self, switch):
+        return self._during(partial(switch, True), partial(switch, False))
 
 
 class Gateway(InProcessService):
@@ -142,8 +132,8 @@ class Gateway(InProcessService):
     async def _serve(self, supervisor):
         await run_gateway(self._config, supervisor)
 
-    async def _start(self):
-        await super()._start()
+    async def start_on_loop(self):
+        await super().start_on_loop()
         # A restart takes the port that the first start picked.
         self._config = replace(self._config, port=int(self.url.rpartition(":")[2]))
 
@@ -151,32 +141,25 @@ class Gateway(InProcessService):
 class Router(InProcessService):
     def __init__(self, config):
         super().__init__("router")
-        relay = self._add_relay()
-        self.address = relay.address
-        self.port = relay.port
-        self._config = replace(config, host=SERVICE_HOST, grpc_port=relay.port)
+        self.address = self._interface.address
+        self.port = self._interface.port
+        self._config = replace(config, host=SERVICE_HOST, grpc_port=self.port)
 
     async def _serve(self, supervisor):
         await run_router(self._config, supervisor)
 
 
 class Worker(InProcessService):
-    """Its relays carry the calls to it and its reports to routers. They do not carry the leases
-    that it takes from others, so prefill sees a frozen decode worker as only hung.
-    """
-
     def __init__(self, config, routers, text, shared, weights):
         super().__init__(config.role)
         # A test may change these before a restart.
         self.weights = weights
-        relay = self._add_relay()
-        self.address = relay.address
-        links = [self._add_relay((RELAY_HOST, router.port)) for router in routers]
+        self.address = self._interface.address
         self._config = replace(
             config,
             host=SERVICE_HOST,
-            grpc_port=relay.port,
-            routers=tuple(link.address for link in links),
+            grpc_port=self._interface.port,
+            routers=tuple(router.address for router in routers),
         )
         self._text = text
         self._shared = shared
@@ -195,13 +178,20 @@ class Worker(InProcessService):
         return self._during(gate.clear, gate.set)
 
     @contextlib.contextmanager
-    def corrupting_reads(self):
-        """One bit of each of this worker's reads is flipped on the way."""
-        self.executor.corrupts_reads = True
+    def frozen(self):
+        """Reads of its blocks wait too, as they do over TCP, and land when it wakes."""
+        gate = self.executor.is_awake
+        with super().frozen(), self._during(gate.clear, gate.set):
+            yield
+
+    @contextlib.contextmanager
+    def corrupting_reads(self, damage=flip_a_bit):
+        """`damage` changes the blocks of each of this worker's reads, in place, on their way."""
+        self.executor.damage = damage
         try:
             yield
         finally:
-            self.executor.corrupts_reads = False
+            self.executor.damage = None
 
     async def _serve(self, supervisor):
         self.id = f"{self.name}-{secrets.token_hex(4)}"
@@ -209,7 +199,7 @@ class Worker(InProcessService):
             with contextlib.suppress(CrashError):
                 await run_worker(self._config, supervisor, self._load_replica)
         finally:
-            self._shared.pools.pop(self.id, None)
+            self._shared.executors.pop(self.id, None)
 
     async def _load_replica(self, config, supervisor):
         engine = config.engine
@@ -217,7 +207,7 @@ class Worker(InProcessService):
         self.executor = MadeUpExecutor(
             self.id, block_count, engine.block_size, self._shared, self.weights
         )
-        self._shared.pools[self.id] = self.executor.pool
+        self._shared.executors[self.id] = self.executor
         return LoadedReplica(
             worker_id=self.id,
             advertised_host=RELAY_HOST,
