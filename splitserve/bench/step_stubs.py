@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import cycle
@@ -54,7 +54,7 @@ class Tracer(TorchDispatchMode):
         self.trace: Trace | None = None
 
     def prepare(self, variant: Variant) -> Run:
-        def run(grid: Grid, arguments: list[Any]) -> None:
+        def run(grid: Grid, arguments: Sequence[Any]) -> None:
             if self.trace:
                 launch = TritonLaunch(variant.kernel, math.prod(grid), list(arguments))
                 self.trace.triton.append(launch)
@@ -122,15 +122,15 @@ def replaying(calls: list[TorchCall]) -> Iterator[None]:
     results = defaultdict(list)
     for call in calls:
         results[call.operator].append(call.result)
-    library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    library = torch.library.Library("aten", "IMPL")
     try:
         with warnings.catch_warnings(action="ignore"):
             for operator, in_order in results.items():
                 kernel = _answering(cycle(in_order))
-                library.impl(operator, kernel, "Meta", allow_override=True)  # type: ignore[no-untyped-call]
+                library.impl(operator, kernel, "Meta", allow_override=True)
         yield
     finally:
-        library._destroy()  # type: ignore[no-untyped-call]
+        library._destroy()
 
 
 def _answering(results: Iterator[Any]) -> Callable[..., Any]:

@@ -11,7 +11,6 @@ from splitserve.router.redis_store import RedisStore
 from splitserve.router.store import Booking, Member, MemoryStore
 from splitserve.rpc.lifecycle import cancel_and_wait
 from splitserve.v1.registry_pb2 import ReplicaInfo, ReplicaLoad
-from tests.support.harness.relay import Relay
 from tests.support.site import RedisServer
 
 LOAD = ReplicaLoad()
@@ -189,21 +188,32 @@ def test_the_store_follows_its_address_when_the_primary_becomes_a_replica(runner
             while not redis_server.client.exists("splitserve:v1:test:member:w/0"):
                 await asyncio.sleep(0.01)
 
+    async def copy(reader, writer):
+        with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+            while data := await reader.read(1 << 16):
+                writer.write(data)
+
     async def check(new_primary):
-        relay = Relay()
-        await relay.listen(("127.0.0.1", server.port))
-        store = RedisStore(f"redis://{relay.address}", "test", Timeouts(redis_sync_interval=0.01))
+        primary = server
+
+        async def relay(from_store, to_store):
+            from_redis, to_redis = await asyncio.open_connection("127.0.0.1", primary.port)
+            await asyncio.gather(copy(from_store, to_redis), copy(from_redis, to_store))
+
+        listener = await asyncio.start_server(relay, "127.0.0.1", 0)
+        url = f"redis://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
+        store = RedisStore(url, "test", Timeouts(redis_sync_interval=0.01))
         store.join(Member(ReplicaInfo(worker_id="w"), LOAD))
         syncing = asyncio.create_task(store.run())
         try:
             await wait_until_published(server)
-            relay._target = ("127.0.0.1", new_primary.port)
+            primary = new_primary
             server.client.replicaof("127.0.0.1", new_primary.port)
             await wait_until_published(new_primary)
         finally:
             await cancel_and_wait([syncing])
             await store.close()
-            await relay.close()
+            listener.close()
 
     with contextlib.closing(RedisServer()) as new_primary:
         runner.run(check(new_primary))

@@ -13,7 +13,7 @@ from splitserve.v1.decode_pb2_grpc import DecodeStub
 from tests.support.client import random_prompt
 from tests.support.dns import DnsServer
 from tests.support.harness import SHORT_TIMEOUTS, Harness
-from tests.support.harness.relay import RELAY_HOST
+from tests.support.harness.network import RELAY_HOST
 
 # Nothing of the harness listens here.
 OLD_HOST = "127.0.0.4"

@@ -50,6 +50,8 @@ class RedisServer:
 
     def start(self):
         flags = ["--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
+        # A replica would otherwise write its primary's data to the working directory.
+        flags += ["--repl-diskless-load", "swapdb"]
         self.process = subprocess.Popen(["redis-server", *flags], stdout=subprocess.DEVNULL)
         wait_for(self._is_listening)
 
