@@ -192,7 +192,8 @@ class RoutingConfig:
     """How a router names the model, places requests and sheds load."""
 
     served_model_name: Annotated[
-        str | None, Flag("The model's name in the API.", default_text="MODEL")
+        list[str] | None,
+        Flag("A name in the API. If repeated, replies give the first.", default_text="MODEL"),
     ] = None
     chat_template: Annotated[
         str | None, Flag("A Jinja file, or a template itself, to replace the model's.")

@@ -23,8 +23,8 @@ from splitserve.cli import (
     worker,
 )
 from splitserve.cli.bench import commands as bench
+from splitserve.cli.variables import add_variables
 from splitserve.errors import UserError
-from splitserve.launch.command_line import variable_name
 from splitserve.telemetry.logs import set_up_logging
 
 _EXIT_BAD_USAGE = 2
@@ -81,18 +81,8 @@ def build_command() -> Any:
     """Builds the `splitserve` command, with a variable for every flag of its subcommands."""
     root: Any = typer.main.get_command(app)
     for subcommand in root.commands.values():
-        _add_variables(subcommand)
+        add_variables(subcommand)
     return root
-
-
-def _add_variables(command: Any) -> None:
-    """Lets every flag come from SPLITSERVE_ and its name, whichever command it belongs to."""
-    for parameter in command.params:
-        if not getattr(parameter, "hidden", False):
-            longest_spelling = max(parameter.opts, key=len)
-            parameter.envvar = variable_name(longest_spelling)
-    for subcommand in getattr(command, "commands", {}).values():
-        _add_variables(subcommand)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

@@ -76,6 +76,8 @@ def _command_line(
             environment[variable_name(flag)] = value
         elif value is True:
             arguments.append(flag)
+        elif isinstance(value, list):
+            arguments += [f"{flag}={item}" for item in value]
         else:
             arguments.append(f"{flag}={value}")
     return CommandLine(command, arguments + extra_arguments, environment)

@@ -197,8 +197,11 @@ class Membership:
         defaults = dict(text.sampling_defaults)
         eos_tokens = list(text.eos_token_ids)
         files = TextFiles(text.tokenizer_json, template, special_tokens, eos_tokens, defaults)
+        given_names = dict.fromkeys(filter(None, self._routing.served_model_name or []))
+        name, *other_names = given_names or [info.model_name]
         return Model(
-            name=self._routing.served_model_name or info.model_name,
+            name=name,
+            other_names=tuple(other_names),
             tokenizer=Tokenizer(files),
             chat=ChatFormat(ChatTemplate(template, special_tokens)),
             vocab_size=info.vocab_size,

@@ -36,6 +36,8 @@ class Model:
     defaults: Mapping[str, float]
     hash_lookahead: int = 0
     weights: Weights = field(default_factory=Weights)
+    # Requests may also ask for the model by these names.
+    other_names: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -175,6 +175,7 @@ class RouterService(RouterServicer):
         )
         if model:
             reply.model.name = model.name
+            reply.model.other_names.extend(model.other_names)
             reply.model.fingerprint = model.weights.fingerprint
             reply.model.max_model_len = self._membership.max_model_len
         return reply
@@ -262,7 +263,7 @@ class RouterService(RouterServicer):
         model = self._membership.model
         if not (model and self._membership.max_model_len):
             raise TurnedAwayError("No decode worker is ready.")
-        if name not in ("", model.name):
+        if name not in ("", model.name, *model.other_names):
             message = f"The model {name[:200]!r} is not served here; {model.name!r} is."
             raise CallError(grpc.StatusCode.NOT_FOUND, message)
         return model

@@ -1,11 +1,13 @@
 """How flags and their variables are read."""
 
 import json
+import socket
 
 import pytest
 from typer import BadParameter
 
 from splitserve.cli.flags import VllmFlags, parse_count
+from splitserve.config import DEFAULT_GRPC_PORT, DEFAULT_PORT
 from splitserve.errors import UserError
 from splitserve.layout import Layout
 from tests.support.cluster import run
@@ -51,3 +53,51 @@ def test_a_flag_comes_from_its_variable_unless_it_is_given(checkpoints):
 
     assert planned_layouts() == ["tp=2", "dp=2"]
     assert planned_layouts("--decode=tp=4") == ["tp=4"]
+
+
+@pytest.fixture
+def config_of(monkeypatch):
+    """Gives the config that a service's command would start with."""
+    started = []
+    monkeypatch.setattr(
+        "splitserve.launch.process.run_service", lambda serve, _: started.append(serve.args[0])
+    )
+
+    def start(*arguments, **variables):
+        result = run_in_process(*arguments, variables=variables)
+        assert result.returncode == 0, result.stderr
+        return started.pop()
+
+    return start
+
+
+def test_the_variables_that_kubernetes_sets_for_a_service_are_not_taken_for_ports(config_of):
+    link = "tcp://127.0.0.1:9000"
+    assert config_of("gateway", SPLITSERVE_PORT=link).port == DEFAULT_PORT
+    assert config_of("router", SPLITSERVE_GRPC_PORT=link).grpc_port == DEFAULT_GRPC_PORT
+    assert config_of("gateway", SPLITSERVE_PORT="9000").port == 9000
+    assert "--port" in run_in_process("gateway", variables={"SPLITSERVE_PORT": "http"}).stderr
+
+
+def test_plan_takes_the_workers_list_of_devices_to_mean_gpus(checkpoints):
+    def plan(*flags, **variables):
+        arguments = ["plan", checkpoints["v3"], "--device-memory=80GiB", "--json", *flags]
+        return json.loads(run_in_process(*arguments, variables=variables).stdout)
+
+    assert plan(SPLITSERVE_DEVICES="0,1") == plan("--devices=gpu")
+    assert plan(SPLITSERVE_DEVICES="cpu") == plan("--devices=cpu") != plan("--devices=gpu")
+
+
+def test_chat_takes_the_first_of_the_workers_routers():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        result = run_in_process("chat", "hi", variables={"SPLITSERVE_ROUTER": f"{address} other"})
+    assert f"No router answers at {address}." in result.stderr
+
+
+def test_each_served_model_name_counts_and_the_variable_holds_one(config_of):
+    repeated = config_of("router", "--served-model-name=a", "--served-model-name=b")
+    assert repeated.routing.served_model_name == ["a", "b"]
+    spaced = config_of("router", SPLITSERVE_SERVED_MODEL_NAME="my model")
+    assert spaced.routing.served_model_name == ["my model"]

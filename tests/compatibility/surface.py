@@ -63,6 +63,9 @@ def _changed_properties(name, released, current):
         # A list, of choices or spellings for example, may grow.
         if isinstance(before, list) and isinstance(after, list):
             is_kept = all(item in after for item in before)
+        elif key == "repeatable":
+            # A flag may become repeatable.
+            is_kept = after or not before
         else:
             is_kept = before == after
         if not is_kept:

@@ -36,7 +36,11 @@ WORKER = WorkerConfig(
 ROUTER = RouterConfig(
     grpc_port=0,
     inner_port=0,
-    routing=RoutingConfig(chat_template="{{ a }} --b", redis="redis://:hidden@127.0.0.1:7004"),
+    routing=RoutingConfig(
+        served_model_name=["a b", "c"],
+        chat_template="{{ a }} --b",
+        redis="redis://:hidden@127.0.0.1:7004",
+    ),
     security=KEYS,
 )
 GATEWAY = GatewayConfig(routers=ROUTERS, port=0, security=KEYS)

@@ -160,7 +160,7 @@ def test_the_routers_own_model_name_and_template_replace_the_workers(run_with_ro
         assert model.name == "alias"
         assert model.chat.render([{"role": "user", "content": "?"}], [], {}).text == "the router's"
 
-    routing = RoutingConfig(served_model_name="alias", chat_template="the router's")
+    routing = RoutingConfig(served_model_name=["alias"], chat_template="the router's")
     run_with_router(check, routing=routing)
 
 

@@ -64,13 +64,13 @@ def _add_routes(app: FastAPI, routers: Routers) -> None:
     async def models() -> Response:
         model = (await routers.ask("Status", StatusRequest())).model
         entry = {
-            "id": model.name,
             "object": "model",
             "created": started_at,
             "owned_by": "splitserve",
             "max_model_len": model.max_model_len,
         }
-        return JSONResponse({"object": "list", "data": [entry] if model.name else []})
+        names = [model.name, *model.other_names] if model.name else []
+        return JSONResponse({"object": "list", "data": [{"id": name} | entry for name in names]})
 
 
 def _read_authorization(headers: Mapping[bytes, bytes]) -> bytes | None:
