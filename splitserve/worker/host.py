@@ -1,10 +1,7 @@
 """This machine's cores and memory, container limits included, and each rank's share of them."""
 
-import contextlib
-import math
 import os
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import psutil
 
@@ -16,8 +13,7 @@ from splitserve.layout import Layout
 from splitserve.models.config import ModelConfig
 from splitserve.planner.advice import checked_plan
 from splitserve.planner.plan import Plan
-
-_CGROUP = Path("/sys/fs/cgroup")
+from splitserve.worker import cgroup
 
 
 def usable_cores() -> int:
@@ -27,17 +23,11 @@ def usable_cores() -> int:
         cores = os.cpu_count() or 1
     # Two threads on one core share its arithmetic units and gain nothing.
     cores = min(cores, psutil.cpu_count(logical=False) or cores)
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = (_CGROUP / "cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    return cores
+    return min([cores, *cgroup.core_limits()])
 
 
 def available_memory() -> int:
-    available = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError):
-        available = min(available, int((_CGROUP / "memory.max").read_text()))
-    return available
+    return min([psutil.virtual_memory().available, *cgroup.memory_left()])
 
 
 @dataclass(frozen=True)
