@@ -1,6 +1,7 @@
 """Reads recorded traffic: Mooncake traces and ShareGPT conversations."""
 
 import json
+import logging
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -12,10 +13,13 @@ from typing import Any, TypeVar
 from splitserve.errors import UserError
 from splitserve.text.jsonfile import read_text
 
+log = logging.getLogger(__name__)
+
 # Each hash in a Mooncake trace stands for this many tokens.
 TRACE_BLOCK_TOKENS = 512
 
 _BETWEEN_RECORDS = re.compile(r"[\s,]*")
+_ASKERS = ("human", "user")
 
 Record = TypeVar("Record")
 
@@ -55,18 +59,34 @@ def _parse_arrival(record: Any) -> Arrival:
 def read_sharegpt(path: Path) -> list[tuple[str, str]]:
     """Returns the first question of each conversation that has one, with its answer."""
     expected = "conversations, each turn with from and value"
-    exchanges = [pair for pair in _read_records(path, _parse_first_exchange, expected) if pair]
+    firsts = list(_read_records(path, _parse_first_exchange, expected))
+    exchanges = [pair for pair in firsts if pair]
     if not exchanges:
-        raise UserError(f"{path} has no question with an answer.")
+        speakers = " or ".join(_ASKERS)
+        raise UserError(f"{path} has no question from a speaker named {speakers} with an answer.")
+    if len(exchanges) < len(firsts):
+        log.warning(
+            "Skipping %d of the %d conversations in %s, which have no question with an answer.",
+            len(firsts) - len(exchanges),
+            len(firsts),
+            path,
+        )
     return exchanges
 
 
 def _parse_first_exchange(record: Any) -> tuple[str, str] | None:
-    turns = [(turn["from"], turn["value"].strip()) for turn in record["conversations"]]
-    for (speaker, question), (_, answer) in pairwise(turns):
-        if speaker in ("human", "user") and question and answer:
+    turns = [_parse_turn(turn) for turn in record["conversations"] or []]
+    for (speaker, question), (next_speaker, answer) in pairwise(turns):
+        if speaker in _ASKERS and next_speaker not in _ASKERS and question and answer:
             return question, answer
     return None
+
+
+def _parse_turn(turn: Any) -> tuple[str, str]:
+    """Scraped conversations have nulls where a message was lost."""
+    speaker = turn["from"] or ""
+    text = turn["value"] or ""
+    return speaker.strip().lower(), text.strip()
 
 
 def _read_records(path: Path, parse: Callable[[Any], Record], expected: str) -> Iterator[Record]:

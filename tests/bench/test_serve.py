@@ -59,6 +59,23 @@ def test_a_bad_record_is_named_by_its_line(tmp_path, read, records, form):
         read(path)
 
 
+def test_sharegpt_speakers_have_any_case_and_lost_messages_are_skipped_and_counted(
+    tmp_path, caplog
+):
+    conversations = [
+        [("HUMAN", "one?"), ("GPT", "1")],
+        [("human", "two?"), ("gpt", None)],
+        [("system", "Count."), ("User", "three"), ("User", "three?"), ("Assistant", "3")],
+    ]
+    records = [
+        {"conversations": [{"from": speaker, "value": text} for speaker, text in turns]}
+        for turns in conversations
+    ]
+    path = save(tmp_path / "chats", [*records, {"conversations": None}])
+    assert read_sharegpt(path) == [("one?", "1"), ("three?", "3")]
+    assert "Skipping 2 of the 4 conversations" in caplog.text
+
+
 def test_a_scaled_trace_keeps_its_shared_prefixes(tmp_path):
     file = save(tmp_path / "trace", TRACE)
     (lane,) = Workload("mooncake", file, time_scale=0.5, length_scale=1 / 32).lanes()
