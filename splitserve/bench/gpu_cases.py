@@ -9,6 +9,7 @@ from torch import Tensor
 
 from splitserve.engine.step import Chunk
 from splitserve.executor.batches import make_attention_metadata
+from splitserve.kernels.expert_map import ExpertMap
 from splitserve.kernels.formats.fp8 import FP8_BLOCK
 from splitserve.kernels.formats.fp8_matrix import FP8, Fp8Matrix, encode_entries
 from splitserve.kernels.formats.matrix import Matrix
@@ -197,7 +198,9 @@ class R1Cases:
 
             def call() -> Tensor:
                 out = torch.zeros_like(x)
-                kernels.add_experts(out, x, chosen, weights, gate_up, down)
+                kernels.add_experts(
+                    out, x, chosen, weights, gate_up, down, chosen.numel() // _RANKS
+                )
                 return out
 
             return call
@@ -229,13 +232,14 @@ class R1Cases:
         x = self._random(self._shrunk(tokens), self._hidden)
         matrices = self._matrices(1, _GATE.experts, self._hidden, is_fp8=False)
         bias = self._random(_GATE.experts).float() / 10
+        expert_map = ExpertMap([list(range(_GATE.experts))], local_group=0, device=self._device)
 
         def bind(kernels: Kernels[Any]) -> Call:
             weight = kernels.pack(matrices)
 
             def call() -> Tensor:
-                _, expert_weights = kernels.route(x, weight, bias, _GATE)
-                return expert_weights.sort().values
+                choices = kernels.route(x, weight, bias, _GATE, expert_map, is_padding=None)
+                return choices.weights.sort().values
 
             return call
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from splitserve.engine.sampling_params import SampleRequest, SamplingParams
 from splitserve.engine.step import Chunk
 from splitserve.executor.runner import ModelRunner
+from splitserve.kernels.activations import Activations, unquantised
 from splitserve.kernels.cpu import library
 from splitserve.kernels.cpu.kernels import CpuKernels
 from splitserve.kernels.cpu.weight import PackedWeight
@@ -67,8 +68,8 @@ class TimedKernels(CpuKernels):
         super().__init__(instruction_set, dtype, threads)
         self.work: defaultdict[str, Work] = defaultdict(Work)
 
-    def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
-        return self._dense(super().linear, x, weight)
+    def linear(self, x: Activations, weight: PackedWeight) -> Tensor:
+        return self._dense(super().linear, unquantised(x), weight)
 
     def linear_per_head(self, x: Tensor, weight: PackedWeight) -> Tensor:
         return self._dense(super().linear_per_head, x, weight)
@@ -76,11 +77,12 @@ class TimedKernels(CpuKernels):
     def add_experts(
         self,
         out: Tensor,
-        x: Tensor,
+        x: Activations,
         chosen: Tensor,
         weights: Tensor,
         gate_up: PackedWeight,
         down: PackedWeight,
+        expected_choices: int | None = None,
     ) -> None:
         start = time.perf_counter()
         super().add_experts(out, x, chosen, weights, gate_up, down)

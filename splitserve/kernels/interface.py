@@ -11,6 +11,8 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from splitserve.kernels.activations import Activations
+from splitserve.kernels.expert_map import Choices, ExpertMap
 from splitserve.kernels.formats.matrix import Matrix
 from splitserve.kernels.gate import Gate
 from splitserve.kernels.runtime import Runtime
@@ -94,8 +96,14 @@ class Kernels(Protocol[Weight]):
 
     def weight_bytes(self, weight: Weight) -> int: ...
 
-    def linear(self, x: Tensor, weight: Weight) -> Tensor:
+    def quantise(self, x: Activations, weight: Weight) -> Activations:
+        """Returns x as `Quantised` if a product with this weight can be in FP8, or unchanged."""
+
+    def linear(self, x: Activations, weight: Weight) -> Tensor:
         """Returns x [T, inputs] @ weight.T or, for a gated weight, silu(gate) * up."""
+
+    def mlp(self, x: Activations, gate_up: Weight, down: Weight) -> Tensor:
+        """`linear` with a gated weight, and then with another."""
 
     def linear_per_head(self, x: Tensor, weight: Weight) -> Tensor:
         """Takes [T, H, inputs] to [T, H, outputs], with one matrix for each head."""
@@ -104,6 +112,11 @@ class Kernels(Protocol[Weight]):
         self, x: Tensor, weight: Tensor, eps: float, addend: Tensor | None = None
     ) -> Tensor:
         """Adds `addend` to x in place, then returns x normalised. `weight` is float32."""
+
+    def rms_norm_for_fp8(
+        self, x: Tensor, weight: Tensor, eps: float, addend: Tensor | None = None
+    ) -> Activations:
+        """`rms_norm` ahead of products with FP8 weights. It may round its result for them too."""
 
     def rope_and_cache(
         self,
@@ -196,13 +209,31 @@ class Kernels(Protocol[Weight]):
     def sinkhorn(self, squares: Tensor, iterations: int, eps: float) -> None:
         """Normalises the columns of [T, n, n] float32 in place, then rows and columns in turn."""
 
-    def route(self, x: Tensor, weight: Weight, bias: Tensor, gate: Gate) -> tuple[Tensor, Tensor]:
-        """Returns each token's experts (int32) and their weights (float32), both [T, top k]."""
+    def route(
+        self,
+        x: Activations,
+        weight: Weight,
+        bias: Tensor,
+        gate: Gate,
+        expert_map: ExpertMap,
+        is_padding: Tensor | None,
+    ) -> Choices:
+        """Chooses each token's experts, and then places and counts them as `expert_map` does."""
 
     def add_experts(
-        self, out: Tensor, x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Weight, down: Weight
+        self,
+        out: Tensor,
+        x: Activations,
+        chosen: Tensor,
+        weights: Tensor,
+        gate_up: Weight,
+        down: Weight,
+        expected_choices: int | None = None,
     ) -> None:
-        """Adds the chosen experts' weighted outputs to `out`. A choice of -1 adds nothing."""
+        """Adds the chosen experts' weighted outputs to `out`. A choice of -1 adds nothing.
+
+        `expected_choices` is about how many are not -1, if not all. It changes only the speed.
+        """
 
     def checksums(self, pool: Tensor, blocks: Tensor, first_word: int) -> Tensor:
         """Returns one int64 for each of the listed rows of `pool`, [blocks, bytes] uint8.

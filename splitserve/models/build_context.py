@@ -8,6 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from splitserve.distributed.collectives import Collectives
+from splitserve.kernels.activations import Activations
+from splitserve.kernels.formats.fp8 import FP8_FORMAT
 from splitserve.kernels.formats.matrix import Matrix
 from splitserve.kernels.interface import Kernels
 from splitserve.models.config import ModelConfig
@@ -35,6 +37,12 @@ class BuildContext:
         weight = self.kernels.pack(matrices, groups, gated, limit)
         self.weight_bytes += self.kernels.weight_bytes(weight)
         return weight
+
+    @property
+    def input_norm(self) -> Callable[..., Activations]:
+        """The kernels' RMS norm for what the model's projections take."""
+        is_fp8 = self.config.weight_format == FP8_FORMAT.name
+        return self.kernels.rms_norm_for_fp8 if is_fp8 else self.kernels.rms_norm
 
     def keep(self, tensor: Tensor) -> Tensor:
         """Moves a tensor to the device as it is."""

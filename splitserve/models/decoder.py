@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from splitserve.distributed.expert_exchange import ExpertExchange
+from splitserve.kernels.activations import Activations
 from splitserve.kernels.interface import Kernels
 from splitserve.kvcache.storage import KvCache
 from splitserve.models.batch import Batch
@@ -31,7 +32,7 @@ class Attention(Protocol):
 
     def __init__(self, build: BuildContext, layer: int) -> None: ...
 
-    def write_cache(self, x: Tensor, metadata: Any, cache: KvCache, batch: Batch) -> Any:
+    def write_cache(self, x: Activations, metadata: Any, cache: KvCache, batch: Batch) -> Any:
         """Caches the tokens' entries, and returns their queries in any form that `attend` takes.
 
         `metadata` is whatever the family's `Decoder.attention_metadata` returned.
@@ -58,6 +59,7 @@ class DecoderLayer:
         self.config = build.config
         self.kernels = build.kernels
         self.collectives = build.collectives
+        self.input_norm = build.input_norm
         self.attention_norm = build.vector(f"{prefix}.input_layernorm.weight")
         self.feed_forward_norm = build.vector(f"{prefix}.post_attention_layernorm.weight")
         self.feed_forward: FeedForward | MixtureOfExperts
@@ -70,7 +72,7 @@ class DecoderLayer:
         self, residual: Tensor, update: Tensor | None, metadata: Any, cache: KvCache, batch: Batch
     ) -> Any:
         """Runs as much of the layer as its cache entries need, and returns the queries."""
-        x = self.kernels.rms_norm(residual, self.attention_norm, self.config.rms_norm_eps, update)
+        x = self.input_norm(residual, self.attention_norm, self.config.rms_norm_eps, update)
         return self.attention.write_cache(x, metadata, cache, batch)
 
     def compute_update(
@@ -79,7 +81,7 @@ class DecoderLayer:
         """Runs the rest of the layer, and returns what is yet to be added to the residual."""
         eps = self.config.rms_norm_eps
         update = self._all_reduce(self.attention.attend(queries, cache, batch))
-        x = self.kernels.rms_norm(residual, self.feed_forward_norm, eps, update)
+        x = self.input_norm(residual, self.feed_forward_norm, eps, update)
         return self._all_reduce(self.feed_forward(x, batch))
 
     def _all_reduce(self, term: Tensor) -> Tensor:
@@ -173,7 +175,7 @@ class Decoder:
     def expert_counts(self) -> dict[int, Tensor]:
         """The tokens routed to each expert so far, by layer."""
         return {
-            layer.index: layer.feed_forward.token_counts
+            layer.index: layer.feed_forward.expert_map.token_counts
             for layer in self.layers
             if isinstance(layer.feed_forward, MixtureOfExperts)
         }

@@ -8,9 +8,11 @@ from torch.testing import assert_close
 
 from splitserve.engine.step import Chunk
 from splitserve.executor.batches import make_attention_metadata
-from splitserve.kernels.formats.fp8 import fp8_entry_bytes
+from splitserve.kernels.expert_map import ExpertMap
+from splitserve.kernels.formats.fp8 import FP8_BLOCK, fp8_entry_bytes
 from splitserve.kernels.formats.fp8_matrix import FP8, decode_entries, quantised
 from splitserve.kernels.gpu.local import IS_INTERPRETED, local_kernels, local_target
+from splitserve.kernels.gpu.tiling import dense_tiling
 from splitserve.kernels.sizes import ceil_div
 from tests.support.family_kernels import CHECKS, Comparison
 from tests.support.kernels import (
@@ -33,23 +35,29 @@ FP8_FORMS = ["e4m3", "e4m3fnuz", None] if IS_INTERPRETED else list(dict.fromkeys
 MANY_EXPERTS_GATE = replace(GATES["group-limited"], experts=160, top_k=6, groups=8, top_groups=3)
 
 both_types = first_by_default("dtype", [torch.float32, NARROW])
-weight_forms = first_by_default("form", [*FP8_FORMS, "plain"])
+weight_forms = first_by_default("form", [*FP8_FORMS, "widened", "plain"])
 cache_types = first_by_default("stored", [torch.bfloat16, FP8])
 
 
 class Pair(Comparison):
-    """The Triton kernels beside the reference. The form "plain" means unquantised weights."""
+    """The Triton kernels beside the reference. The form "plain" means unquantised weights.
+
+    The form "widened" is the card's own, in tiles that do not round their inputs. In the other
+    forms of FP8 every tile rounds them.
+    """
 
     def __init__(self, dtype=torch.float32, form="plain", **target_changes):
-        fp8 = CARD_FP8 if form == "plain" else form
+        fp8 = CARD_FP8 if form in ("plain", "widened") else form
+        rounds_inputs = form not in ("plain", "widened", None)
+        target_changes = {"most_widened_rows": 0 if rounds_inputs else 128} | target_changes
         self.weight_type = dtype if form == "plain" else FP8
-        self.uses_fp8_tensor_cores = form not in ("plain", None) and not IS_INTERPRETED
+        self.uses_fp8_tensor_cores = rounds_inputs and not IS_INTERPRETED
         tolerance = 2e-5 if dtype == torch.float32 else 2 * torch.finfo(dtype).eps
         if self.uses_fp8_tensor_cores:
             # Those cores add in about 14 bits.
             tolerance = max(tolerance, 2e-3)
         kernels = local_kernels(dtype, replace(local_target(), fp8=fp8, **target_changes))
-        super().__init__(kernels, tolerance, fp8_inputs=fp8 is not None)
+        super().__init__(kernels, tolerance, fp8_inputs=rounds_inputs)
 
     def weights(self, groups, outputs, inputs, gated=False, first=27, step=0):
         matrices = random_matrices(
@@ -66,12 +74,73 @@ class Pair(Comparison):
     [(17, 97, 131, 27), (0, 7, 5, 27), (1, 7, 5, 27), (131, 144, 320, 64), (5, 256, 256, 128)],
 )
 def test_linear(dtype, form, gated, rows, outputs, inputs, first):
-    pair = Pair(dtype, form)
+    # With one processor, every product fills the card, and so takes the tile that suits its rows.
+    pair = Pair(dtype, form, processors=1)
     weight = pair.weights(1, outputs, inputs, gated=gated, first=first)
     x = pair.random(rows, inputs + 16)[:, 16:]
     pair.agree(
         pair.tested.linear(x, weight.tested), pair.reference.linear(x.float(), weight.reference)
     )
+
+
+@both_types
+@weight_forms
+@first_by_default("rows", [20, 3, 70])
+def test_a_product_whose_inputs_are_split_among_programs(dtype, form, rows):
+    pair = Pair(dtype, form, processors=40)
+    weight = pair.weights(1, 40, 1200, gated=True)
+    shape = weight.tested.form.shape
+    assert dense_tiling(pair.tested.target, shape, rows, FP8_BLOCK).splits > 2
+    # A second product would go wrong if the first had left its counters set.
+    for _ in range(2):
+        x = pair.random(rows, 1200)
+        actual = pair.tested.linear(x, weight.tested)
+        pair.agree(actual, pair.reference.linear(x.float(), weight.reference))
+    assert torch.equal(pair.tested.linear(x, weight.tested), actual)
+
+
+@pytest.mark.skipif(IS_INTERPRETED, reason="only a GPU runs programs at the same time")
+@pytest.mark.parametrize("rows", [1, 48, 200])
+def test_programs_that_share_a_result_give_the_same_bits_in_every_run(rows):
+    pair = Pair(NARROW, "widened", most_widened_rows=local_target().most_widened_rows)
+    gate_up = pair.weights(1, 256, 7168, gated=True, first=0).tested
+    down = pair.weights(1, 7168, 256, first=0).tested
+    inputs = [pair.random(rows, 7168) for _ in range(2)]
+    expected = [pair.tested.mlp(x, gate_up, down) for x in inputs]
+    # The inputs alternate, so a sum that is read too early holds the other's numbers.
+    results = [pair.tested.mlp(inputs[run % 2], gate_up, down) for run in range(2000)]
+    assert all(torch.equal(result, expected[run % 2]) for run, result in enumerate(results))
+
+
+@both_types
+@first_by_default("form", FP8_FORMS)
+@first_by_default(("rows", "processors"), [(20, 16), (140, 1)], ids=["split", "whole"])
+def test_a_gated_product_rounds_its_result_as_a_separate_launch_would(
+    dtype, form, rows, processors
+):
+    pair = Pair(dtype, form, processors=processors)
+    gate_up = pair.weights(1, 150, 256, gated=True, first=0).tested
+    down = pair.weights(1, 40, 150, first=0).tested
+    x = pair.random(rows, 256)
+    apart = pair.tested.linear(pair.tested.linear(x, gate_up), down)
+    assert torch.equal(pair.tested.mlp(x, gate_up, down), apart)
+
+
+@pytest.mark.skipif(not CARD_FP8, reason="the card has no FP8")
+@both_types
+def test_a_norm_rounds_its_result_only_for_more_rows_than_a_tile_widens(dtype):
+    pair = Pair(dtype, CARD_FP8, most_widened_rows=16)
+    following = pair.weights(1, 8, 300, first=0).tested
+    weight = torch.rand(300).to(DEVICE)
+    x = pair.random(17, 300)
+    plain = pair.tested.rms_norm(x, weight, 1e-3)
+    assert torch.equal(pair.tested.rms_norm_for_fp8(x[:16], weight, 1e-3), plain[:16])
+
+    fused = pair.tested.rms_norm_for_fp8(x, weight, 1e-3)
+    apart = pair.tested.quantise(plain, following)
+    assert torch.equal(fused.values, plain)
+    assert torch.equal(fused.codes.view(torch.uint8), apart.codes.view(torch.uint8))
+    assert torch.equal(fused.scales, apart.scales)
 
 
 @weight_forms
@@ -189,33 +258,63 @@ def test_route_agrees_and_sends_nan_to_experts_that_exist(gate, inputs):
     weight = pair.weights(1, gate.experts, inputs)
     x = pair.random(12, inputs)
     bias = random_bias(gate).to(DEVICE)
-    assert_close(
-        pair.tested.route(x, weight.tested, bias, gate),
-        pair.reference.route(x, weight.reference, bias, gate),
-    )
-    chosen, _ = pair.tested.route(x[:2] * torch.nan, weight.tested, bias, gate)
+
+    def route(kernels, weight, x):
+        expert_map = ExpertMap([list(range(gate.experts))], local_group=0, device=DEVICE)
+        return kernels.route(x, weight, bias, gate, expert_map, is_padding=None)
+
+    assert_close(route(pair.tested, weight.tested, x), route(pair.reference, weight.reference, x))
+    chosen = route(pair.tested, weight.tested, x[:2] * torch.nan).slots
     assert 0 <= chosen.min() <= chosen.max() < gate.experts
+
+
+@pytest.mark.parametrize("local_group", [1, None])
+def test_the_gate_places_and_counts_choices_but_not_those_of_padding(local_group):
+    pair = Pair()
+    gate = GATES["group-limited"]
+    weight = pair.weights(1, gate.experts, 50)
+    bias = random_bias(gate).to(DEVICE)
+    # The first experts of each group have a second copy in the other.
+    evens = list(range(0, gate.experts, 2))
+    odds = list(range(1, gate.experts, 2))
+    placement = [evens + odds[:3], odds + evens[:3]]
+    tested_map = ExpertMap(placement, local_group, DEVICE)
+    reference_map = ExpertMap(placement, local_group, DEVICE)
+    for is_padding in (None, torch.arange(6, device=DEVICE) >= 4):
+        x = pair.random(6, 50)
+        assert_close(
+            pair.tested.route(x, weight.tested, bias, gate, tested_map, is_padding),
+            pair.reference.route(x, weight.reference, bias, gate, reference_map, is_padding),
+        )
+    assert torch.equal(tested_map.token_counts, reference_map.token_counts)
+    assert tested_map.token_counts.sum() == (6 + 4) * gate.top_k
 
 
 @first_by_default(
     ("dtype", "form"),
-    [(NARROW, "plain"), *((torch.float32, form) for form in ["plain", *FP8_FORMS])],
+    [(NARROW, "plain"), *((torch.float32, form) for form in ["plain", "widened", *FP8_FORMS])],
 )
-@first_by_default("tokens", [70, 0, 1])
-def test_experts_some_of_which_are_empty(dtype, form, tokens):
+@first_by_default(
+    ("tokens", "expected_choices"),
+    [(70, 1), (70, None), (0, None), (1, None)],
+    ids=["more than expected", "many", "none", "one"],
+)
+def test_experts_some_of_which_are_empty(dtype, form, tokens, expected_choices):
     pair = Pair(dtype, form)
     if pair.uses_fp8_tensor_cores:
         # A sum that differs can round a whole FP8 step apart before the second product.
         pair.tolerance = 2e-2
     gate_up = pair.weights(6, 23, 150, gated=True)
-    down = pair.weights(6, 150, 23)
+    down = pair.weights(6, 150, 23, first=27 if expected_choices else 0)
     x = pair.random(tokens, 150)
     weights = torch.rand(tokens, 2).to(DEVICE)
     actual = pair.random(tokens, 150)
     expected = actual.float().clone()
     experts_with_gaps = torch.tensor([0, 1, -1, 4], dtype=torch.int32)
     chosen = experts_with_gaps[torch.rand(tokens, 4).topk(2).indices].to(DEVICE)
-    pair.tested.add_experts(actual, x, chosen, weights, gate_up.tested, down.tested)
+    pair.tested.add_experts(
+        actual, x, chosen, weights, gate_up.tested, down.tested, expected_choices
+    )
     pair.reference.add_experts(
         expected, x.float(), chosen, weights, gate_up.reference, down.reference
     )

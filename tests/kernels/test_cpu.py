@@ -164,14 +164,15 @@ def test_route(native, gate):
     x = torch.randn(100, 50)
     bias = random_bias(gate)
     agree(
-        native.route(x, weight.tested, bias, gate), reference.route(x, weight.reference, bias, gate)
+        native.choose_experts(x, weight.tested, bias, gate),
+        reference.choose_experts(x, weight.reference, bias, gate),
     )
 
 
 @pytest.mark.parametrize("gate", GATES.values(), ids=GATES)
 def test_nan_is_routed_to_experts_that_exist(native, gate):
     weight = random_weight(native, 1, 20, 50).tested
-    chosen, _ = native.route(torch.full((2, 50), torch.nan), weight, torch.zeros(20), gate)
+    chosen, _ = native.choose_experts(torch.full((2, 50), torch.nan), weight, torch.zeros(20), gate)
     assert 0 <= chosen.min() <= chosen.max() < 20
 
 

@@ -23,7 +23,7 @@ from splitserve.executor.runner import ModelRunner
 from splitserve.kernels.formats.fp8_matrix import quantised
 from splitserve.kernels.gpu.backend import TritonBackend
 from splitserve.kernels.gpu.loading import list_variants, listing_kernels
-from splitserve.kernels.gpu.local import local_kernels
+from splitserve.kernels.gpu.local import local_kernels, local_target
 from splitserve.kernels.gpu.targets import TARGETS
 from splitserve.kernels.sizes import GIB
 from splitserve.kvcache.blocks import blocks_for
@@ -157,7 +157,8 @@ def test_fp8_weights_and_activations_match_transformers_quantising_the_same_way(
     folder, dequantised = fp8_checkpoints
     prompts = [random_prompt(2, seed) for seed in range(7)]
     engine_config = replace(ENGINE_CONFIG, enforce_eager=True)
-    runner = device_runner(open_checkpoint(folder), local_kernels(torch.float32), engine_config)
+    kernels = local_kernels(torch.float32, replace(local_target(), most_widened_rows=0))
+    runner = device_runner(open_checkpoint(folder), kernels, engine_config)
     chunks = [Chunk(prompt, 0, [block], SAMPLE) for block, prompt in enumerate(prompts)]
     actual = runner.model.forward(runner.make_batch(chunks), runner.cache).log_softmax(1)
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from splitserve.errors import UserError
-from splitserve.models.layers.feed_forward import ExpertMap
+from splitserve.kernels.expert_map import ExpertMap
 from splitserve.models.registry import read_config
 from splitserve.planner.expert_load import read_expert_load
 from splitserve.planner.experts import group_loads, place_experts, slots_per_group

@@ -10,6 +10,7 @@ from ctypes import byref
 import torch
 from torch import Tensor
 
+from splitserve.kernels.activations import Activations, unquantised
 from splitserve.kernels.cpu import library
 from splitserve.kernels.cpu.arguments import (
     cache_struct,
@@ -29,11 +30,12 @@ from splitserve.kernels.formats.plain import PLAIN_FORMATS
 from splitserve.kernels.gate import Gate
 from splitserve.kernels.interface import AttentionMetadata, Compression
 from splitserve.kernels.memory import Arena
+from splitserve.kernels.unfused import UnfusedKernels
 
 _WORD_BYTES = 4
 
 
-class CpuKernels:
+class CpuKernels(UnfusedKernels[PackedWeight]):
     activation_dtype = torch.float32
     device = torch.device("cpu")
 
@@ -98,7 +100,8 @@ class CpuKernels:
     def weight_bytes(self, weight: PackedWeight) -> int:
         return weight.memory.nbytes
 
-    def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
+    def linear(self, x: Activations, weight: PackedWeight) -> Tensor:
+        x = unquantised(x)
         rows = x.shape[0]
         y = torch.empty(rows, weight.outputs)
         group_stride = 0
@@ -334,7 +337,7 @@ class CpuKernels:
         )
         return out
 
-    def route(
+    def choose_experts(
         self, x: Tensor, weight: PackedWeight, bias: Tensor, gate: Gate
     ) -> tuple[Tensor, Tensor]:
         tokens = x.shape[0]
@@ -354,17 +357,18 @@ class CpuKernels:
     def add_experts(
         self,
         out: Tensor,
-        x: Tensor,
+        x: Activations,
         chosen: Tensor,
         weights: Tensor,
         gate_up: PackedWeight,
         down: PackedWeight,
+        expected_choices: int | None = None,
     ) -> None:
         tokens, top_k = chosen.shape
         self.runtime.library.add_experts(
             gate_up.address,
             down.address,
-            dense_address(x),
+            dense_address(unquantised(x)),
             tokens,
             top_k,
             dense_address(chosen, torch.int32),

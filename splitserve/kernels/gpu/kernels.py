@@ -1,14 +1,26 @@
 """The kernel interface on Triton. No call waits for the device."""
 
 from dataclasses import replace
+from functools import cache
 
 import torch
 from torch import Tensor
 from triton import next_power_of_2
 
+from splitserve.kernels.activations import Activations, Quantised
+from splitserve.kernels.formats.fp8 import FP8_BLOCK
 from splitserve.kernels.formats.matrix import Matrix
 from splitserve.kernels.gpu.attention import Attention
-from splitserve.kernels.gpu.launch import KernelLauncher, Offset, Size, Stride
+from splitserve.kernels.gpu.experts import Experts
+from splitserve.kernels.gpu.launch import (
+    CallSite,
+    KernelLauncher,
+    Offset,
+    Size,
+    Stride,
+    TensorForm,
+    form_of,
+)
 from splitserve.kernels.gpu.products import Products
 from splitserve.kernels.gpu.runtime import CudaRuntime, TritonRuntime
 from splitserve.kernels.gpu.source import rows, sampling
@@ -38,15 +50,20 @@ class TritonKernels:
         runtime_type = CudaRuntime if device.type == "cuda" else TritonRuntime
         self.runtime = runtime_type(device, launch, self.sample)
 
-        products = Products(launch, target)
+        products = Products(launch, target, dtype, device)
+        experts = Experts(launch, products, device)
+        self._products = products
+        self._norm_site = cache(self._bind_norm)
         sparse = SparseAttention(launch)
         self.attention = Attention(launch, target, products)
         # The operations are bound one by one, so that a vendor's kernel can replace any of them.
         self.pack = WeightPacker(target, dtype, device).pack
         self.linear = products.linear
         self.linear_per_head = products.linear_per_head
-        self.route = products.route
-        self.add_experts = products.add_experts
+        self.mlp = products.mlp
+        self.quantise = products.quantise
+        self.route = experts.route
+        self.add_experts = experts.add_experts
         self.rope_and_cache = self.attention.rope_and_cache
         self.absorbed_attention = self.attention.absorbed
         self.expanded_attention = self.attention.expanded
@@ -65,23 +82,52 @@ class TritonKernels:
         self, x: Tensor, weight: Tensor, eps: float, addend: Tensor | None = None
     ) -> Tensor:
         out = x.new_empty(x.shape)
-        padded_width = next_power_of_2(x.shape[1])
-        self.launch(
-            rows.rms_norm,
-            grid=(len(x),),
-            warps=4 if padded_width <= _NARROW_NORM_WIDTH else 8,
-            x=x,
-            x_stride=Stride(x.stride(0)),
-            addend=addend,
-            addend_stride=Stride(0 if addend is None else addend.stride(0)),
+        self._normalise(x, weight, eps, addend, out, in_fp8=None)
+        return out
+
+    def rms_norm_for_fp8(
+        self, x: Tensor, weight: Tensor, eps: float, addend: Tensor | None = None
+    ) -> Activations:
+        out = x.new_empty(x.shape)
+        in_fp8 = self._products.fp8_beside(out)
+        self._normalise(x, weight, eps, addend, out, in_fp8)
+        return in_fp8 or out
+
+    def _normalise(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        eps: float,
+        addend: Tensor | None,
+        out: Tensor,
+        in_fp8: Quantised | None,
+    ) -> None:
+        tokens, width = x.shape
+        addend_form = None if addend is None else form_of(addend)
+        self._norm_site(form_of(x), addend_form, width, eps, in_fp8 is None)(
+            (tokens, 1, 1),
+            x,
+            addend,
             # The launcher tells the compiler of alignment only for tensors that have rows.
-            weight=weight[None],
-            out=out,
+            weight[None],
+            out,
+            in_fp8.codes if in_fp8 else None,
+            in_fp8.scales if in_fp8 else None,
+        )
+
+    def _bind_norm(
+        self, x: TensorForm, addend: TensorForm | None, width: int, eps: float, _is_plain: bool
+    ) -> CallSite:
+        padded_width = max(FP8_BLOCK, next_power_of_2(width))
+        return self.launch.bind(
+            rows.rms_norm,
+            warps=4 if padded_width <= _NARROW_NORM_WIDTH else 8,
+            x_stride=Stride(x.strides[0]),
+            addend_stride=Stride(addend.strides[0] if addend else 0),
             eps=eps,
-            WIDTH=x.shape[1],
+            WIDTH=width,
             WIDTH2=padded_width,
         )
-        return out
 
     def sinkhorn(self, squares: Tensor, iterations: int, eps: float) -> None:
         side = squares.shape[1]

@@ -2,6 +2,9 @@
 
 Triton's own launcher compiles again for counts that are 1 or a multiple of 16, which is how
 kernels come to compile while serving. Here a variant depends only on the model and the tile.
+
+Finding a call's variant takes several times as long as launching it. So each operation of a decode
+step binds a `CallSite` once for each form of its tensors, and then only passes what changes.
 """
 
 import logging
@@ -24,6 +27,7 @@ _ELEMENT_TYPES = {
     torch.float32: "fp32",
     torch.bfloat16: "bf16",
     torch.float16: "fp16",
+    torch.bool: "u1",
     torch.uint8: "u8",
     torch.float8_e4m3fn: "fp8e4nv",
     torch.float8_e4m3fnuz: "fp8e4b8",
@@ -32,7 +36,7 @@ _ELEMENT_TYPES = {
 }
 
 # These types hold indices and counts. The others hold the numbers that a kernel computes on.
-_INDEX_TYPES = (torch.int32, torch.int64)
+_INDEX_TYPES = (torch.bool, torch.int32, torch.int64)
 _TILE_SIDES = ("M", "N", "K")
 
 # The interpreter keeps its state in globals, so only one thread may be in it.
@@ -92,6 +96,20 @@ class Variant(NamedTuple):
         return " ".join(part for part in [self.kernel.__name__, data_types, tile, gated] if part)
 
 
+class TensorForm(NamedTuple):
+    """All that a variant and its strides may take from a tensor that a caller passed in."""
+
+    dtype: torch.dtype
+    strides: tuple[int, ...]
+    misalignment: int
+
+
+def form_of(tensor: Tensor) -> TensorForm:
+    # This skips the constructor's Python, which would double the cost.
+    fields = (tensor.dtype, tensor.stride(), tensor.storage_offset() % 16)
+    return tuple.__new__(TensorForm, fields)
+
+
 def _type_of(value: Any) -> ArgumentType | None:
     if value is None:
         return None
@@ -148,24 +166,48 @@ class KernelLauncher:
         runs = threads.map(self._prepare, new) if threads else map(self._prepare, new)
         self.variants.update(zip(new, runs, strict=True))
 
+    def bind(self, kernel: Any, /, warps: int = 4, stages: int = 1, **fixed: Any) -> "CallSite":
+        """`fixed` names the kernel's last arguments, which are the same in every call."""
+        return CallSite(self, kernel, warps, stages, fixed)
+
     def __call__(
         self, kernel: Any, /, grid: Grid, warps: int = 4, stages: int = 1, **arguments: Any
     ) -> None:
         """Launches a kernel, all of whose arguments are given by name. An empty grid is skipped."""
-        if not all(grid):
-            return
-        run_time_names, constant_names = _parameters(kernel)
-        assert len(arguments) == len(run_time_names) + len(constant_names)
-        values = [arguments[name] for name in run_time_names]
-        constants = tuple([(name, arguments[name]) for name in constant_names])
-        variant = Variant(kernel, tuple(map(_type_of, values)), constants, warps, stages)
-        run = self.variants.get(variant)
-        if run is None:
+        self.bind(kernel, warps, stages, **arguments)((*grid, 1, 1)[:3])
+
+    def runner(self, variant: Variant) -> Run:
+        if variant not in self.variants:
             self.add([variant])
-            run = self.variants[variant]
-        # Triton takes a grid of three sides, and plain integers in place of Size, Offset or Stride.
-        plain_values = [int(value) if isinstance(value, int) else value for value in values]
-        run((*grid, 1, 1)[:3], plain_values)
+        return self.variants[variant]
+
+
+class CallSite:
+    """Its first call finds the variant. Later calls must pass tensors of the same forms."""
+
+    def __init__(
+        self, launcher: KernelLauncher, kernel: Any, warps: int, stages: int, fixed: dict[str, Any]
+    ) -> None:
+        run_time_names, constant_names = _parameters(kernel)
+        changing_count = len(run_time_names) + len(constant_names) - len(fixed)
+        values = [fixed[name] for name in run_time_names[changing_count:]]
+        constants = tuple([(name, fixed[name]) for name in constant_names])
+        self._launcher = launcher
+        # This lacks the types of the arguments that change.
+        self._variant = Variant(kernel, tuple(map(_type_of, values)), constants, warps, stages)
+        # Triton takes plain integers in place of Size, Offset or Stride.
+        self._fixed = tuple([int(value) if isinstance(value, int) else value for value in values])
+        self._run: Run | None = None
+
+    def __call__(self, grid: Grid, *changing: Any) -> None:
+        """`grid` has three sides, and `changing` are the kernel's first arguments."""
+        if 0 in grid:
+            return
+        if self._run is None:
+            types = (*map(_type_of, changing), *self._variant.types)
+            assert len(types) == len(_parameters(self._variant.kernel)[0])
+            self._run = self._launcher.runner(self._variant._replace(types=types))
+        self._run(grid, changing + self._fixed)
 
 
 def interpret(variant: Variant) -> Run:

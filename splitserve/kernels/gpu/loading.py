@@ -13,6 +13,7 @@ from splitserve.kernels.gpu.compiler import Compiler
 from splitserve.kernels.gpu.devices import Gpu
 from splitserve.kernels.gpu.kernels import TritonKernels
 from splitserve.kernels.gpu.launch import KernelLauncher, Variant, interpret
+from splitserve.kernels.gpu.sizes import EXPANDED_KEYS
 from splitserve.kernels.gpu.store import KernelStore
 from splitserve.kernels.gpu.targets import Target, find_target
 from splitserve.kernels.sizes import readable
@@ -27,7 +28,7 @@ def listing_kernels(target: Target, dtype: torch.dtype) -> TritonKernels:
 
 def list_variants(target: Target, rehearsal: Rehearsal) -> list[Variant]:
     kernels = listing_kernels(target, getattr(torch, rehearsal.dtype))
-    rehearsal.run(kernels, longest_tile=max(tile.m for tile in kernels.target.tiles.products))
+    rehearsal.run(kernels, longest_tile=EXPANDED_KEYS)
     return list(kernels.launch.variants)
 
 

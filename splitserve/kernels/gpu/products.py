@@ -1,233 +1,286 @@
-"""Launches the matrix products, and the steps around the experts' ones."""
+"""Launches the matrix products, and rounds their inputs to FP8."""
 
-from dataclasses import replace
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from triton import next_power_of_2
 
+from splitserve.kernels.activations import Activations, Quantised, unquantised
 from splitserve.kernels.formats.fp8 import FP8_BLOCK
-from splitserve.kernels.gate import Gate
-from splitserve.kernels.gpu.launch import KernelLauncher, Size, Stride
-from splitserve.kernels.gpu.source import experts, matmul
-from splitserve.kernels.gpu.targets import Target, Tile
-from splitserve.kernels.gpu.weight import FNUZ_GAIN, GpuWeight
+from splitserve.kernels.gpu.launch import (
+    CallSite,
+    KernelLauncher,
+    Size,
+    Stride,
+    TensorForm,
+    form_of,
+)
+from splitserve.kernels.gpu.source import matmul
+from splitserve.kernels.gpu.targets import ProductTile, Target
+from splitserve.kernels.gpu.tiling import (
+    SPLIT_PROGRAMS_PER_PROCESSOR,
+    Tiling,
+    dense_tiling,
+    expert_tiling,
+)
+from splitserve.kernels.gpu.weight import FP8_TYPES, GpuWeight, WeightForm
 from splitserve.kernels.sizes import ceil_div
 
-_FP8_TYPES = {"e4m3": torch.float8_e4m3fn, "e4m3fnuz": torch.float8_e4m3fnuz}
-# The kernels that sort choices and combine results take this many numbers at a time.
-_STEP = 1024
 # One program rounds this many runs of a token's inputs to FP8.
 _SPANS_PER_PROGRAM = 8
-# A gate's inputs are divided into parts of a multiple of this length.
-_GATE_PART_UNIT = 128
+# A counter serves 16 rows by 128 outputs or more, so these are enough for a billion outputs.
+_SPAN_COUNTERS = 1 << 19
+_REMEMBERED_TILINGS = 4096
 
 
-class _SortedChoices(NamedTuple):
+class SortedChoices(NamedTuple):
     # These are the numbers of choices of each expert that the rank holds.
     counts: Tensor
     # These are the indices of the choices, expert by expert.
     order: Tensor
+    # About this many of the choices fall on this rank.
+    expected: int
 
 
 class Products:
-    def __init__(self, launch: KernelLauncher, target: Target) -> None:
+    """Its calls must all go to one stream at a time, because they share scratch."""
+
+    def __init__(
+        self, launch: KernelLauncher, target: Target, dtype: torch.dtype, device: torch.device
+    ) -> None:
         self._launch = launch
         self._target = target
+        self._dtype = dtype
+        self._device = device
+        self._fp8_type = FP8_TYPES[target.fp8] if target.fp8 else None
 
-    def linear(self, x: Tensor, weight: GpuWeight) -> Tensor:
+        split_programs = 2 * SPLIT_PROGRAMS_PER_PROCESSOR * target.processors
+        largest = max(
+            (tile.m * tile.n for tile in target.tiles.products if tile.splits_inputs), default=0
+        )
+        self._partial_sums = torch.empty(split_programs, largest, device=device)
+        self._split_counters = torch.zeros(split_programs, dtype=torch.int32, device=device)
+        self._span_counters = self._split_counters.new_zeros(_SPAN_COUNTERS)
+
+        self._dense_tiling = lru_cache(_REMEMBERED_TILINGS)(self._tile_dense_product)
+        self._expert_tiling = lru_cache(_REMEMBERED_TILINGS)(self._tile_expert_product)
+        self._dense_site = cache(self._bind_dense)
+        self._expert_site = cache(self._bind_experts)
+        self._quantise_site = cache(self._bind_quantise)
+
+    def linear(self, x: Activations, weight: GpuWeight) -> Tensor:
         if weight.scales is None and not weight.gated:
             # The vendor's library is better tuned for a plain product.
-            return torch.nn.functional.linear(x, weight.values[0])
-        quantised, scales = self._quantise(x, weight)
-        return self._grouped(quantised[:, None], weight, x.dtype, scales)[:, 0]
+            return torch.nn.functional.linear(unquantised(x), weight.first_matrix)
+        return unquantised(self._linear(x, weight, following=None))
+
+    def mlp(self, x: Activations, gate_up: GpuWeight, down: GpuWeight) -> Tensor:
+        return self.linear(self._linear(x, gate_up, following=down), down)
 
     def linear_per_head(self, x: Tensor, weight: GpuWeight) -> Tensor:
-        return self._grouped(x, weight, x.dtype)
+        rows, groups, _ = x.shape
+        out = x.new_empty(rows, groups, weight.form.outputs)
+        self._multiply(x, None, weight, out)
+        return out
 
-    def route(
-        self, x: Tensor, weight: GpuWeight, bias: Tensor, gate: Gate
-    ) -> tuple[Tensor, Tensor]:
-        logit_parts = self._gate_logit_parts(x, weight)
-        chosen = torch.empty(len(x), gate.top_k, dtype=torch.int32, device=x.device)
-        weights = torch.empty_like(chosen, dtype=torch.float32)
-        group_size = gate.experts // gate.groups
-        self._launch(
-            experts.gate,
-            grid=(len(x),),
-            warps=1,
-            logit_parts=logit_parts,
-            bias=bias,
-            chosen=chosen,
-            weights=weights,
-            scale=float(gate.scale),
-            PARTS=logit_parts.shape[1],
-            GROUPS=gate.groups,
-            GROUP_SIZE=group_size,
-            TOP_K=gate.top_k,
-            TOP_GROUPS=gate.top_groups,
-            GROUP_SCORE_TERMS=gate.group_score_terms,
-            SCORING=gate.scoring,
-            NORMALISE=gate.normalize,
-            GROUPS2=next_power_of_2(gate.groups),
-            GROUP_SIZE2=next_power_of_2(group_size),
-            TOP_K2=next_power_of_2(gate.top_k),
-        )
-        return chosen, weights
+    def float32_linear(self, x: Tensor, weight: GpuWeight) -> Tensor:
+        """A product whose result is not rounded, as a gate's logits must not be."""
+        out = x.new_empty(x.shape[0], weight.form.outputs, dtype=torch.float32)
+        self._multiply(x, None, weight, out)
+        return out
 
-    def add_experts(
+    def expert_mlp(
         self,
-        out: Tensor,
-        x: Tensor,
-        chosen: Tensor,
-        weights: Tensor,
+        x: Activations,
         gate_up: GpuWeight,
         down: GpuWeight,
-    ) -> None:
-        if not len(x):
-            return
-        top_k = chosen.shape[1]
-        width = out.shape[1]
-        chosen = chosen.flatten()
-        choices = self._sort_choices(chosen, held_experts=len(down.values))
-        inner = self._multiply_by_expert(x, gate_up, choices, choices_per_row=top_k)
-        results = self._multiply_by_expert(inner, down, choices, choices_per_row=1)
-        self._launch(
-            experts.combine,
-            grid=(len(x), ceil_div(width, _STEP)),
-            out=out,
-            out_stride=Stride(out.stride(0)),
-            results=results,
-            chosen=chosen,
-            weights=weights.flatten(),
-            width=Size(width),
-            TOP_K=top_k,
-            N=_STEP,
-        )
-
-    def _grouped(
-        self, x: Tensor, weight: GpuWeight, dtype: torch.dtype, x_scales: Tensor | None = None
+        choices: SortedChoices,
+        top_k: int,
     ) -> Tensor:
-        """Takes [T, groups, inputs] to [T, groups, outputs]. With `x_scales`, x is in FP8."""
-        rows, groups, _ = x.shape
-        tile = self._tile(rows)
-        out = torch.empty(rows, groups, weight.outputs, dtype=dtype, device=x.device)
-        self._launch(
-            matmul.matmul,
-            grid=(ceil_div(rows, tile.m), ceil_div(weight.rows, tile.n), groups),
-            x=x,
-            x_stride=Stride(x.stride(0)),
-            # A single group's stride is arbitrary, and must not make a variant of its own.
-            x_group_stride=Stride(x.stride(1) if groups > 1 else 0),
-            x_scales=x_scales,
-            out=out,
-            out_stride=Stride(out.stride(0)),
-            rows=rows,
-            **weight.arguments(None if x_scales is None else x.dtype),
-            **self._tile_arguments(weight, tile),
-        )
+        """Returns a row for each choice: its token's row of x, through its expert."""
+        inner = self._multiply_by_expert(x, gate_up, choices, top_k, following=down)
+        return unquantised(self._multiply_by_expert(inner, down, choices, 1, following=None))
+
+    def quantise(self, x: Activations, weight: GpuWeight) -> Activations:
+        """The scales follow the runs of the weight's first group, which the others must share."""
+        form = weight.form
+        if not form.is_fp8 or self._fp8_type is None:
+            return x
+        if isinstance(x, Quantised) and not form.has_phases:
+            return x
+        values = unquantised(x)
+        rows = values.shape[0]
+        out = self._new_quantised(values, form.spans)
+        grid = (rows, ceil_div(form.spans, _SPANS_PER_PROGRAM), 1)
+        site = self._quantise_site(form_of(values), form)
+        site(grid, values, out.codes, out.scales, weight.phases)
         return out
 
-    def _gate_logit_parts(self, x: Tensor, weight: GpuWeight) -> Tensor:
-        """Returns partial sums of a gate's logits, [T, parts, E] float32.
+    def fp8_beside(self, values: Tensor) -> Quantised | None:
+        """Room for these rows in FP8, unless a product with so few would only widen them again."""
+        rows, width = values.shape
+        if self._fp8_type is None or rows <= self._target.most_widened_rows:
+            return None
+        return self._new_quantised(values, ceil_div(width, FP8_BLOCK))
 
-        A gate has few rows, so its inputs are divided too, to give the device enough programs.
-        """
-        inputs = x.shape[1]
-        parts = next((count for count in (8, 4, 2) if inputs % (_GATE_PART_UNIT * count) == 0), 1)
-        values = weight.values[0].unflatten(1, (parts, -1)).transpose(0, 1)
-        x_parts = x.unflatten(1, (parts, inputs // parts))
-        return self._grouped(x_parts, replace(weight, values=values), torch.float32)
+    def _new_quantised(self, values: Tensor, spans: int) -> Quantised:
+        codes = values.new_empty(values.shape, dtype=self._fp8_type)
+        return Quantised(
+            codes, values.new_empty(values.shape[0], spans, dtype=torch.float32), values
+        )
 
-    def _sort_choices(self, chosen: Tensor, held_experts: int) -> _SortedChoices:
-        counts = chosen.new_empty(held_experts)
-        order = chosen.new_empty(len(chosen))
-        self._launch(
-            experts.count_choices,
-            grid=(held_experts,),
-            chosen=chosen,
-            counts=counts,
-            choices=len(chosen),
-            STEP=_STEP,
+    def _operands(
+        self, x: Activations, weight: GpuWeight, tile: ProductTile
+    ) -> tuple[Tensor, Tensor | None]:
+        """x as the tile takes it, with its scales if that is in FP8."""
+        is_only_in_fp8 = isinstance(x, Quantised) and x.values is None
+        if is_only_in_fp8 or self._is_in_fp8(weight.form, tile):
+            quantised = self.quantise(x, weight)
+            assert isinstance(quantised, Quantised)
+            return quantised.codes, quantised.scales
+        return unquantised(x), None
+
+    def _is_in_fp8(self, form: WeightForm, tile: ProductTile) -> bool:
+        gains = tile.m > self._target.most_widened_rows
+        return gains and form.is_fp8 and self._fp8_type is not None
+
+    def _new_result(self, rows: int, form: WeightForm, quantised: bool) -> Activations:
+        out = torch.empty(rows, form.outputs, dtype=self._dtype, device=self._device)
+        return self._new_quantised(out, ceil_div(form.outputs, FP8_BLOCK)) if quantised else out
+
+    def _linear(
+        self, x: Activations, weight: GpuWeight, following: GpuWeight | None
+    ) -> Activations:
+        """The result is also rounded to FP8 if the `following` product will want that."""
+        rows = unquantised(x).shape[0]
+        quantised = following is not None and self._takes_fused_fp8(
+            following.form, self._dense_tiling(following.form, rows).tile
         )
-        self._launch(
-            experts.sort_choices,
-            grid=(held_experts,),
-            chosen=chosen,
-            counts=counts,
-            order=order,
-            choices=len(chosen),
-            EXPERTS2=next_power_of_2(held_experts),
-            STEP=_STEP,
+        out = self._new_result(rows, weight.form, quantised)
+        operand, scales = self._operands(x, weight, self._dense_tiling(weight.form, rows).tile)
+        self._multiply(operand, scales, weight, out)
+        return out
+
+    def _takes_fused_fp8(self, form: WeightForm, tile: ProductTile) -> bool:
+        """A kernel that rounds its own result starts a run at the first output."""
+        return self._is_in_fp8(form, tile) and not form.has_phases
+
+    def _multiply(
+        self, x: Tensor, x_scales: Tensor | None, weight: GpuWeight, out: Activations
+    ) -> None:
+        rows = x.shape[0]
+        tile, grid, splits = self._dense_tiling(weight.form, rows)
+        values, codes, code_scales = _parts(out)
+        site = self._dense_site(form_of(x), weight.form, tile, values.dtype, codes is not None)
+        site(
+            grid,
+            x,
+            x_scales,
+            values,
+            codes,
+            code_scales,
+            *weight.tensors(None if x_scales is None else x.dtype),
+            self._partial_sums if tile.splits_inputs else None,
+            self._split_counters,
+            self._span_counters,
+            rows,
+            splits,
         )
-        return _SortedChoices(counts, order)
 
     def _multiply_by_expert(
-        self, x: Tensor, weight: GpuWeight, choices: _SortedChoices, choices_per_row: int
-    ) -> Tensor:
-        """Returns a row for each choice: its row of x times its expert's matrix."""
-        held_experts = len(choices.counts)
-        choice_count = len(choices.order)
-        tile = self._tile(choice_count // held_experts)
-        # Whatever the routing, each expert has at most one tile that is not full.
-        row_tiles = min(choice_count, choice_count // tile.m + held_experts)
-        out = x.new_empty(choice_count, weight.outputs)
-        x, x_scales = self._quantise(x, weight)
-        self._launch(
-            matmul.expert_matmul,
-            grid=(ceil_div(weight.rows, tile.n), row_tiles),
-            x=x,
-            x_stride=Stride(x.stride(0)),
-            x_scales=x_scales,
-            out=out,
-            order=choices.order,
-            counts=choices.counts,
-            experts=held_experts,
-            choices_per_row=choices_per_row,
-            EXPERTS2=next_power_of_2(held_experts),
-            **weight.arguments(None if x_scales is None else x.dtype),
-            **self._tile_arguments(weight, tile),
+        self,
+        x: Activations,
+        weight: GpuWeight,
+        choices: SortedChoices,
+        choices_per_row: int,
+        following: GpuWeight | None,
+    ) -> Activations:
+        form = weight.form
+        choice_count = choices.order.shape[0]
+        tile, grid, _ = self._expert_tiling(form, choice_count, choices.expected)
+        quantised = following is not None and self._takes_fused_fp8(following.form, tile)
+        out = self._new_result(choice_count, form, quantised)
+        operand, scales = self._operands(x, weight, tile)
+        self._expert_site(form_of(operand), form, tile, quantised)(
+            grid,
+            operand,
+            scales,
+            *_parts(out),
+            *weight.tensors(None if scales is None else operand.dtype),
+            choices.order,
+            choices.counts,
+            self._span_counters,
+            choices_per_row,
         )
         return out
 
-    def _quantise(self, x: Tensor, weight: GpuWeight) -> tuple[Tensor, Tensor | None]:
-        """Returns x in FP8 with its scales, or x itself if the product is not in FP8.
+    def _tile_dense_product(self, form: WeightForm, rows: int) -> Tiling:
+        tiling = dense_tiling(self._target, form.shape, rows, FP8_BLOCK if form.is_fp8 else None)
+        _check_span_counters(form, row_tiles=tiling.grid[0])
+        return tiling
 
-        The scales follow the runs of the weight's first group, which its other groups must share.
-        """
-        if not weight.is_fp8 or self._target.fp8 is None:
-            return x, None
-        codes = torch.empty(x.shape, dtype=torch.uint8, device=x.device)
-        scales = torch.empty(len(x) * weight.spans, dtype=torch.float32, device=x.device)
-        self._launch(
+    def _tile_expert_product(self, form: WeightForm, choices: int, expected: int) -> Tiling:
+        tiling = expert_tiling(self._target, form.shape, choices, expected)
+        _check_span_counters(form, row_tiles=choices // tiling.tile.m + form.shape.groups)
+        return tiling
+
+    def _bind_dense(
+        self, x: TensorForm, form: WeightForm, tile: ProductTile, *_result: object
+    ) -> CallSite:
+        """`_result` tells apart the sites whose results have other types."""
+        return self._launch.bind(
+            matmul.matmul,
+            x_stride=Stride(x.strides[0]),
+            # A single group's stride is arbitrary, and must not make a variant of its own.
+            x_group_stride=Stride(x.strides[1] if form.shape.groups > 1 else 0),
+            **self._tile_arguments(form, tile),
+        )
+
+    def _bind_experts(
+        self, x: TensorForm, form: WeightForm, tile: ProductTile, *_result: object
+    ) -> CallSite:
+        return self._launch.bind(
+            matmul.expert_matmul,
+            x_stride=Stride(x.strides[0]),
+            experts=form.shape.groups,
+            EXPERTS2=next_power_of_2(form.shape.groups),
+            **self._tile_arguments(form, tile),
+        )
+
+    def _bind_quantise(self, x: TensorForm, form: WeightForm) -> CallSite:
+        return self._launch.bind(
             matmul.quantise,
-            grid=(len(x), ceil_div(weight.spans, _SPANS_PER_PROGRAM)),
-            x=x,
-            x_stride=Stride(x.stride(0)),
-            out=codes,
-            scales=scales,
-            phases=weight.phases,
-            inputs=Size(x.shape[1]),
-            spans=weight.spans,
-            PHASE_UNIT=weight.phase_unit,
-            GAIN=FNUZ_GAIN if self._target.fp8 == "e4m3fnuz" else 1.0,
+            x_stride=Stride(x.strides[0]),
+            inputs=Size(form.shape.inputs),
+            spans=form.spans,
+            PHASE_UNIT=form.phase_unit,
             SPANS=_SPANS_PER_PROGRAM,
         )
-        return codes.view(_FP8_TYPES[self._target.fp8]), scales
 
-    def _tile(self, rows: int) -> Tile:
-        tiles = self._target.tiles.products
-        return next((tile for tile in tiles if rows <= tile.m), tiles[-1])
-
-    def _tile_arguments(self, weight: GpuWeight, tile: Tile) -> dict[str, Any]:
+    def _tile_arguments(self, form: WeightForm, tile: ProductTile) -> dict[str, Any]:
         # A card without FP8 widens such weights by moving their bits.
         fp8_format = self._target.fp8 or "bits"
-        return {
+        step_inputs = FP8_BLOCK if form.is_fp8 else tile.k
+        return form.arguments() | {
             "warps": tile.warps,
             "stages": tile.stages,
-            "FORMAT": "e2m1" if weight.is_fp4 else fp8_format,
+            "FORMAT": "e2m1" if form.is_fp4 else fp8_format,
+            "RAGGED": form.has_phases or form.shape.inputs % step_inputs != 0,
             "M": tile.m,
             "N": tile.n,
-            "K": FP8_BLOCK if weight.is_fp8 else tile.k,
+            "K": step_inputs,
+            "PIPE": tile.stages if tile.pipe else None,
         }
+
+
+def _parts(out: Activations) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """A result's values, and its FP8 codes and their scales if it has those."""
+    if isinstance(out, Quantised):
+        return unquantised(out), out.codes, out.scales
+    return out, None, None
+
+
+def _check_span_counters(form: WeightForm, row_tiles: int) -> None:
+    assert not form.gated or row_tiles * ceil_div(form.outputs, FP8_BLOCK) <= _SPAN_COUNTERS

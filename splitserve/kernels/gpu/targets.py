@@ -13,20 +13,36 @@ from splitserve.errors import UserError
 class Tile(NamedTuple):
     """How much of a kernel's work one program does."""
 
-    # A tile has this many token rows, heads or queries.
+    # A tile has this many heads or queries.
     m: int
-    # It has this many weight rows or keys.
+    # It has this many keys.
+    n: int
+    warps: int
+    stages: int
+
+
+class ProductTile(NamedTuple):
+    # A tile has this many token rows.
+    m: int
+    # It has this many weight rows.
     n: int
     warps: int
     stages: int
     # A product takes this many inputs at a time. With FP8 weights it takes a whole run of 128.
     k: int = 64
+    pipe: bool = False
+
+    @property
+    def splits_inputs(self) -> bool:
+        """Whether programs may share a tile. Larger ones have no registers to spare for that."""
+        return self.m * self.n <= 64 * 64
 
 
 @dataclass(frozen=True)
 class Tiles:
-    # A product uses the first tile that has room for its rows, or else the last.
-    products: tuple[Tile, ...]
+    # These are in order of size. `tiling` chooses among them.
+    products: tuple[ProductTile, ...]
+    experts: tuple[ProductTile, ...]
     # Absorbed attention uses the last tile that its heads fill, or else the first.
     absorbed: tuple[Tile, ...]
     absorbed_fp8: tuple[Tile, ...]
@@ -43,6 +59,8 @@ class Target:
     # The card multiplies in this form of FP8, if in any.
     fp8: Literal["e4m3", "e4m3fnuz", None]
     tiles: Tiles
+    # Tiles of this many rows or fewer gain nothing from FP8 inputs, so they widen the weights.
+    most_widened_rows: int = 16
 
     @property
     def is_amd(self) -> bool:
@@ -51,9 +69,14 @@ class Target:
 
 _HOPPER = Tiles(
     products=(
-        Tile(m=16, n=32, k=128, warps=4, stages=5),
-        Tile(m=64, n=64, warps=4, stages=4),
-        Tile(m=128, n=128, warps=8, stages=3),
+        ProductTile(m=16, n=64, k=128, warps=4, stages=4),
+        ProductTile(m=64, n=64, warps=4, stages=4),
+        ProductTile(m=128, n=128, warps=8, stages=3),
+    ),
+    experts=(
+        ProductTile(m=16, n=64, k=128, warps=4, stages=4),
+        ProductTile(m=64, n=64, warps=4, stages=4),
+        ProductTile(m=128, n=128, warps=8, stages=3),
     ),
     absorbed=(Tile(m=16, n=32, warps=4, stages=5), Tile(m=64, n=32, warps=8, stages=5)),
     absorbed_fp8=(Tile(m=16, n=32, warps=8, stages=5), Tile(m=64, n=32, warps=8, stages=2)),
@@ -67,9 +90,14 @@ _AMPERE = replace(
 )
 _SMALL = Tiles(
     products=(
-        Tile(m=16, n=32, k=128, warps=4, stages=4),
-        Tile(m=64, n=64, warps=4, stages=3),
-        Tile(m=128, n=128, warps=8, stages=2),
+        ProductTile(m=16, n=32, k=128, warps=4, stages=4),
+        ProductTile(m=64, n=64, warps=4, stages=3),
+        ProductTile(m=128, n=128, warps=8, stages=2),
+    ),
+    experts=(
+        ProductTile(m=16, n=32, k=128, warps=4, stages=4),
+        ProductTile(m=64, n=64, warps=4, stages=3),
+        ProductTile(m=128, n=128, warps=8, stages=2),
     ),
     absorbed=(Tile(m=16, n=32, warps=4, stages=2),),
     absorbed_fp8=(Tile(m=16, n=32, warps=8, stages=2),),
@@ -77,9 +105,14 @@ _SMALL = Tiles(
 )
 _AMD = Tiles(
     products=(
-        Tile(m=16, n=32, k=128, warps=2, stages=2),
-        Tile(m=64, n=64, warps=4, stages=2),
-        Tile(m=128, n=128, warps=8, stages=2),
+        ProductTile(m=16, n=32, k=128, warps=2, stages=2),
+        ProductTile(m=64, n=64, warps=4, stages=2),
+        ProductTile(m=128, n=128, warps=8, stages=2),
+    ),
+    experts=(
+        ProductTile(m=16, n=32, k=128, warps=2, stages=2),
+        ProductTile(m=64, n=64, warps=4, stages=2),
+        ProductTile(m=128, n=128, warps=8, stages=2),
     ),
     absorbed=(Tile(m=16, n=32, warps=4, stages=1),),
     absorbed_fp8=(Tile(m=16, n=16, warps=4, stages=1),),
@@ -87,7 +120,14 @@ _AMD = Tiles(
 )
 # Float32 has no tensor cores and twice the bytes. It is for checking, on any card.
 FLOAT32_TILES = Tiles(
-    products=(Tile(m=16, n=32, k=32, warps=4, stages=2), Tile(m=32, n=64, k=32, warps=4, stages=2)),
+    products=(
+        ProductTile(m=16, n=32, k=32, warps=4, stages=2),
+        ProductTile(m=32, n=64, k=32, warps=4, stages=2),
+    ),
+    experts=(
+        ProductTile(m=16, n=32, k=32, warps=4, stages=2),
+        ProductTile(m=32, n=64, k=32, warps=4, stages=2),
+    ),
     absorbed=(Tile(m=16, n=16, warps=8, stages=1),),
     absorbed_fp8=(Tile(m=16, n=16, warps=8, stages=1),),
     expanded=Tile(m=32, n=16, warps=4, stages=1),

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import gcd, inf
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from splitserve.kernels.formats.matrix import Matrix
 from splitserve.kernels.formats.plain import PLAIN_FORMATS
 from splitserve.kernels.gpu.launch import Size, Stride
 from splitserve.kernels.gpu.targets import Target
+from splitserve.kernels.gpu.tiling import ProductShape
 from splitserve.kernels.sizes import ceil_div
 
 # Phases that are multiples of this are counted in it, so the compiler sees that loads are aligned.
@@ -24,7 +26,42 @@ _ALIGNED_PHASE_UNIT = 16
 # These bits mean -0 in e4m3, but NaN in AMD's e4m3fnuz.
 _NEGATIVE_ZERO = 0x80
 # Any other bits mean half as much in e4m3fnuz, so its scales are this much larger.
-FNUZ_GAIN = 2.0
+_FNUZ_GAIN = 2.0
+FP8_TYPES = {"e4m3": torch.float8_e4m3fn, "e4m3fnuz": torch.float8_e4m3fnuz}
+
+
+class WeightForm(NamedTuple):
+    """All that a product's launch takes from a weight, but for addresses. Layers share forms."""
+
+    shape: ProductShape
+    outputs: int
+    dtype: torch.dtype
+    is_fp8: bool
+    is_fp4: bool
+    gated: bool
+    limit: float
+    row_stride: int
+    group_stride: int
+    # These are the numbers of scales along a row and in a group.
+    spans: int
+    group_scales: int
+    row_run: int
+    has_phases: bool
+    phase_unit: int
+
+    def arguments(self) -> dict[str, Any]:
+        return {
+            "w_stride": Stride(self.row_stride),
+            "w_group_stride": Stride(self.group_stride),
+            "scale_group_stride": self.group_scales,
+            "spans": self.spans,
+            "outputs": Size(self.outputs),
+            "inputs": Size(self.shape.inputs),
+            "GATED": self.gated,
+            "LIMIT": self.limit if self.limit < inf else None,
+            "PHASE_UNIT": self.phase_unit,
+            "ROW_RUN": self.row_run,
+        }
 
 
 @dataclass(frozen=True)
@@ -38,59 +75,55 @@ class GpuWeight:
     limit: float
     scales: Tensor | None = None  # [groups, rows / row_run, spans]
     row_run: int = 1
-    # Phases are counted in units of `phase_unit`.
+    # Phases are counted in units of `phase_unit`. There are none if all would be zero.
     phases: Tensor | None = None  # [groups] int32
     phase_unit: int = _ALIGNED_PHASE_UNIT
 
-    @property
-    def is_fp8(self) -> bool:
-        return self.format is FP8_FORMAT
-
-    @property
-    def is_fp4(self) -> bool:
-        return self.format is FP4_FORMAT
-
-    @property
-    def rows(self) -> int:
-        return self.values.shape[1]
+    @cached_property
+    def form(self) -> WeightForm:
+        groups, rows, stored_inputs = self.values.shape
+        is_fp4 = self.format is FP4_FORMAT
+        return WeightForm(
+            shape=ProductShape(groups, rows, 2 * stored_inputs if is_fp4 else stored_inputs),
+            outputs=rows // 2 if self.gated else rows,
+            dtype=self.values.dtype,
+            is_fp8=self.format is FP8_FORMAT,
+            is_fp4=is_fp4,
+            gated=self.gated,
+            limit=self.limit,
+            row_stride=self.values.stride(1),
+            group_stride=self.values.stride(0),
+            spans=0 if self.scales is None else self.scales.shape[2],
+            group_scales=0 if self.scales is None else self.scales[0].numel(),
+            row_run=self.row_run,
+            has_phases=self.phases is not None,
+            phase_unit=self.phase_unit,
+        )
 
     @property
     def outputs(self) -> int:
-        return self.rows // 2 if self.gated else self.rows
-
-    @property
-    def inputs(self) -> int:
-        stored = self.values.shape[2]
-        return 2 * stored if self.is_fp4 else stored
-
-    @property
-    def spans(self) -> int:
-        """The number of scales along a row."""
-        return 0 if self.scales is None else self.scales.shape[2]
+        return self.form.outputs
 
     @property
     def nbytes(self) -> int:
         return self.values.nbytes + (0 if self.scales is None else self.scales.nbytes)
 
-    def arguments(self, fp8_type: torch.dtype | None) -> dict[str, Any]:
-        """The weight's arguments to a product. One that is in FP8 sees the bytes as `fp8_type`."""
-        values = self.values if fp8_type is None else self.values.view(fp8_type)
-        scales = None if self.scales is None else self.scales.view(-1)
-        return {
-            "w": values,
-            "w_stride": Stride(values.stride(1)),
-            "w_group_stride": Stride(values.stride(0)),
-            "w_scales": scales,
-            "scale_group_stride": 0 if scales is None else len(scales) // len(values),
-            "phases": self.phases,
-            "spans": self.spans,
-            "outputs": Size(self.outputs),
-            "inputs": Size(self.inputs),
-            "GATED": self.gated,
-            "LIMIT": self.limit if self.limit < inf else None,
-            "PHASE_UNIT": self.phase_unit,
-            "ROW_RUN": self.row_run,
-        }
+    @cached_property
+    def first_matrix(self) -> Tensor:
+        return self.values[0]
+
+    def tensors(self, fp8_type: torch.dtype | None) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The values, scales and phases. A product in FP8 sees the bytes as `fp8_type`."""
+        values = self.values if fp8_type is None else self._fp8_views[fp8_type]
+        return values, self._flat_scales, self.phases
+
+    @cached_property
+    def _fp8_views(self) -> dict[torch.dtype, Tensor]:
+        return {dtype: self.values.view(dtype) for dtype in FP8_TYPES.values()}
+
+    @cached_property
+    def _flat_scales(self) -> Tensor | None:
+        return None if self.scales is None else self.scales.view(-1)
 
 
 class WeightPacker:
@@ -127,11 +160,10 @@ class WeightPacker:
                     f"The Triton kernels have no {matrix.format.name} format."
                 )
         assert weight is not None
-        if weight.is_fp8:
+        if weight.format is FP8_FORMAT:
             return self._with_fp8_scales(weight, scales, phases, row_run)
-        if weight.is_fp4:
-            zeros = torch.zeros(groups, dtype=torch.int32, device=self._device)
-            return replace(weight, scales=torch.stack(scales), phases=zeros)
+        if weight.format is FP4_FORMAT:
+            return replace(weight, scales=torch.stack(scales))
         return weight
 
     def _allocate(
@@ -152,13 +184,13 @@ class WeightPacker:
         self, weight: GpuWeight, row_scales: list[Tensor], phases: list[int], row_run: int
     ) -> GpuWeight:
         """Keeps only one row of scales for each run of rows that share them."""
-        spans = ceil_div(weight.inputs + max(phases), FP8_BLOCK)
+        spans = ceil_div(weight.form.shape.inputs + max(phases), FP8_BLOCK)
         if weight.gated:
             # The up rows must begin a run.
             row_run = gcd(row_run, weight.outputs)
         scales = torch.stack([each[::row_run, :spans] for each in row_scales])
         if self._is_fnuz:
-            scales = scales * FNUZ_GAIN
+            scales = scales * _FNUZ_GAIN
         is_aligned = all(phase % _ALIGNED_PHASE_UNIT == 0 for phase in phases)
         phase_unit = _ALIGNED_PHASE_UNIT if is_aligned else 1
         phases_in_units = torch.tensor(phases, dtype=torch.int32) // phase_unit
@@ -166,6 +198,6 @@ class WeightPacker:
             weight,
             scales=scales.to(self._device),
             row_run=row_run,
-            phases=phases_in_units.to(self._device),
+            phases=phases_in_units.to(self._device) if any(phases) else None,
             phase_unit=phase_unit,
         )

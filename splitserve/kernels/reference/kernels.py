@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from splitserve.kernels.activations import Activations, unquantised
 from splitserve.kernels.cpu.sizes import KEYS_AT_ONCE
 from splitserve.kernels.formats.fp8_matrix import (
     Fp8Matrix,
@@ -21,6 +22,7 @@ from splitserve.kernels.gate import Gate
 from splitserve.kernels.interface import CHECKSUM_FACTOR, AttentionMetadata, Compression
 from splitserve.kernels.runtime import Runtime
 from splitserve.kernels.torch_ops import gate_scores, read_slots, rotated, write_slots
+from splitserve.kernels.unfused import UnfusedKernels
 
 _WORD_MASK = 0xFFFFFFFF
 
@@ -49,7 +51,7 @@ class PlainWeight:
         return functional.silu(gate.clamp(max=self.limit)) * up.clamp(-self.limit, self.limit)
 
 
-class ReferenceKernels:
+class ReferenceKernels(UnfusedKernels[PlainWeight]):
     name = "reference"
 
     def __init__(self, dtype: torch.dtype, device: str = "cpu", fp8_inputs: bool = False) -> None:
@@ -82,8 +84,8 @@ class ReferenceKernels:
     def weight_bytes(self, weight: PlainWeight) -> int:
         return sum(matrix.nbytes for matrix in weight.matrices)
 
-    def linear(self, x: Tensor, weight: PlainWeight) -> Tensor:
-        return weight.apply(x)
+    def linear(self, x: Activations, weight: PlainWeight) -> Tensor:
+        return weight.apply(unquantised(x))
 
     def linear_per_head(self, x: Tensor, weight: PlainWeight) -> Tensor:
         return torch.einsum("thi,hoi->tho", x, weight.whole(x.dtype))
@@ -249,7 +251,7 @@ class ReferenceKernels:
             dim = 1 if step % 2 == 0 else 2
             squares /= squares.sum(dim, keepdim=True) + eps
 
-    def route(
+    def choose_experts(
         self, x: Tensor, weight: PlainWeight, bias: Tensor, gate: Gate
     ) -> tuple[Tensor, Tensor]:
         scores = gate_scores(weight.apply(x.float()), gate)
@@ -269,12 +271,14 @@ class ReferenceKernels:
     def add_experts(
         self,
         out: Tensor,
-        x: Tensor,
+        x: Activations,
         chosen: Tensor,
         weights: Tensor,
         gate_up: PlainWeight,
         down: PlainWeight,
+        expected_choices: int | None = None,
     ) -> None:
+        x = unquantised(x)
         for expert in set(chosen.flatten().tolist()) - {-1}:
             tokens, choices = torch.where(chosen == expert)
             result = down.apply(gate_up.apply(x[tokens], expert), expert)

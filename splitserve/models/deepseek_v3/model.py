@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from splitserve.kernels.activations import Activations
 from splitserve.kernels.formats.matrix import Matrix, join_rows
 from splitserve.kernels.interface import AttentionMetadata
 from splitserve.kvcache.storage import KvCache
@@ -30,6 +31,7 @@ class MlaAttention:
         assert isinstance(config, DeepseekV3Config)
         heads = build.shard.coords.tensor_share(config.num_attention_heads)
         self.kernels = build.kernels
+        self.input_norm = build.input_norm
         self.layer = layer
         self.scale = config.softmax_scale
         self.heads = len(heads)
@@ -76,7 +78,7 @@ class MlaAttention:
         self.key_absorb = pack_per_head(key_rows, transposed=True)
         self.value_up = pack_per_head(value_rows)
 
-    def write_cache(self, x: Tensor, cos_sin: Tensor, cache: KvCache, batch: Batch) -> Any:
+    def write_cache(self, x: Activations, cos_sin: Tensor, cache: KvCache, batch: Batch) -> Any:
         q, _ = self._project_and_cache(x, cos_sin, cache, batch)
         return q
 
@@ -84,18 +86,18 @@ class MlaAttention:
         return self._attend(q, cache, batch, selection=None)
 
     def _project_and_cache(
-        self, x: Tensor, cos_sin: Tensor, cache: KvCache, batch: Batch
-    ) -> tuple[Tensor, Tensor]:
+        self, x: Activations, cos_sin: Tensor, cache: KvCache, batch: Batch
+    ) -> tuple[Tensor, Activations]:
         """Caches the entries. Returns the queries, [T, H, nope + rope], and their low-rank form."""
         kernels = self.kernels
         entries = cache.entries(LATENT_ENTRY, self.layer)
         projected = kernels.linear(x, self.q_and_kv)
         q = projected[:, : self.q_width]
-        q_low_rank = q
+        q_low_rank: Activations = q
         if self.q_up is not None:
-            q_low_rank = kernels.rms_norm(q, self.q_norm, LATENT_NORM_EPS)
+            q_low_rank = self.input_norm(q, self.q_norm, LATENT_NORM_EPS)
             q = kernels.linear(q_low_rank, self.q_up)
-        q = q.view(x.shape[0], self.heads, self.qk_head_dim)
+        q = q.view(q.shape[0], self.heads, self.qk_head_dim)
         kv = projected[:, self.q_width :]
         kernels.rope_and_cache(q, kv, self.kv_norm, LATENT_NORM_EPS, cos_sin, entries, batch.slots)
         return q, q_low_rank

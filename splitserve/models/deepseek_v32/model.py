@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from splitserve.kernels.activations import Activations, unquantised
 from splitserve.kernels.torch_ops import rotated, write_slots
 from splitserve.kvcache.storage import KvCache
 from splitserve.models.batch import Batch
@@ -35,7 +36,7 @@ class SparseMlaAttention(MlaAttention):
         self.key_norm_weight = build.vector(f"{prefix}.k_norm.weight")
         self.key_norm_bias = build.vector(f"{prefix}.k_norm.bias")
 
-    def write_cache(self, x: Tensor, cos_sin: Tensor, cache: KvCache, batch: Batch) -> Any:
+    def write_cache(self, x: Activations, cos_sin: Tensor, cache: KvCache, batch: Batch) -> Any:
         """Returns the queries together with what the indexer needs to make its own."""
         key = self.kernels.linear(x, self.indexer_k_proj).float()
         weight = self.key_norm_weight
@@ -43,7 +44,7 @@ class SparseMlaAttention(MlaAttention):
         keys = cache.entries(INDEXER_KEY_ENTRY, self.layer)
         write_slots(keys, batch.slots, _indexer_rope(key, cos_sin))
         q, q_low_rank = self._project_and_cache(x, cos_sin, cache, batch)
-        return q, q_low_rank, x, cos_sin
+        return q, unquantised(q_low_rank), unquantised(x), cos_sin
 
     def attend(self, queries: Any, cache: KvCache, batch: Batch) -> Tensor:
         q, q_low_rank, x, cos_sin = queries

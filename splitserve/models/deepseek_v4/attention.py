@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from splitserve.kernels.activations import Activations, unquantised
 from splitserve.kernels.formats.matrix import join_rows
 from splitserve.kernels.interface import AttentionMetadata, Compression
 from splitserve.kernels.torch_ops import rotate_ends, write_slots
@@ -159,15 +160,20 @@ class CompressedAttention:
         self.o_up = build.pack([read(f"{prefix}.o_b_proj.weight", columns=rows_of(groups, width))])
 
     def write_cache(
-        self, x: Tensor, metadata: DeepseekV4Metadata | None, cache: KvCache, batch: Batch
+        self,
+        activations: Activations,
+        metadata: DeepseekV4Metadata | None,
+        cache: KvCache,
+        batch: Batch,
     ) -> Any:
         """Returns the input, the low-rank queries and the metadata. An idle replica has only x."""
+        x = unquantised(activations)
         if metadata is None:
             return x, None, None
         kernels = self.kernels
         q_width = self.config.q_lora_rank
         eps = self.config.rms_norm_eps
-        projected = kernels.linear(x, self.q_and_kv)
+        projected = kernels.linear(activations, self.q_and_kv)
         kv = kernels.rms_norm(projected[:, q_width:], self.kv_norm, eps)
         rotate_ends(kv[:, None], metadata.compress_cos_sin if self.ratio else metadata.cos_sin)
         write_slots(cache.entries(WINDOW_ENTRY, self.layer), metadata.window_slots[:, 0], kv)

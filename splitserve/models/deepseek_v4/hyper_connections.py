@@ -89,6 +89,6 @@ class HyperConnectedLayer(DecoderLayer):
         self._attention_hc.write(residual, hc_logits, update)
 
         x, hc_logits = self._feed_forward_hc.read(residual)
-        x = self.kernels.rms_norm(x, self.feed_forward_norm, self.config.rms_norm_eps)
-        update = self._all_reduce(self.feed_forward(x, batch))
+        normalised = self.input_norm(x, self.feed_forward_norm, self.config.rms_norm_eps)
+        update = self._all_reduce(self.feed_forward(normalised, batch))
         self._feed_forward_hc.write(residual, hc_logits, update)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from splitserve.kernels.activations import Activations
 from splitserve.kernels.formats.matrix import join_rows
 from splitserve.kernels.torch_ops import rotate_ends
 from splitserve.kvcache.storage import KvCache
@@ -64,7 +65,7 @@ class GroupedQueryAttention:
         return torch.cat([qk_order, v_order])
 
     def write_cache(
-        self, x: Tensor, metadata: LlamaMetadata, cache: KvCache, batch: Batch
+        self, x: Activations, metadata: LlamaMetadata, cache: KvCache, batch: Batch
     ) -> Tensor:
         kv_heads = self.kv_heads
         projected = self.kernels.linear(x, self.qkv_proj)

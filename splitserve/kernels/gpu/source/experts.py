@@ -12,12 +12,21 @@ def _argmax(values, indices, past_end):
 
 @triton.jit
 def gate(
-    logit_parts,
+    all_logits,
     bias,
-    chosen,
+    is_padding,
+    marked_tokens,
+    first_copies,
+    copy_counts,
+    group_of_copy,
+    slot_of_copy,
+    turn,
+    token_counts,
+    groups,
+    slots,
     weights,
+    local_group,
     scale,
-    PARTS: tl.constexpr,
     GROUPS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -29,19 +38,17 @@ def gate(
     GROUP_SIZE2: tl.constexpr,
     TOP_K2: tl.constexpr,
 ):
-    """Chooses a token's experts and their weights. Grid: tokens.
+    """Chooses a token's experts, and places and counts them as `ExpertMap` does. Grid: tokens.
 
-    Its logits come as PARTS partial sums, each over GROUPS x GROUP_SIZE experts.
+    `is_padding` is read for the first `marked_tokens` tokens. Without `groups`, only the choices
+    of `local_group` keep their slots.
     """
     token = tl.program_id(0).to(tl.int64)
     group = tl.arange(0, GROUPS2)
     member = tl.arange(0, GROUP_SIZE2)[None, :]
     expert = group[:, None] * GROUP_SIZE + member
     exists = (group[:, None] < GROUPS) & (member < GROUP_SIZE)
-    logits = tl.zeros((GROUPS2, GROUP_SIZE2), tl.float32)
-    for part in tl.static_range(PARTS):
-        part_logits = logit_parts + (token * PARTS + part) * (GROUPS * GROUP_SIZE)
-        logits += tl.load(part_logits + expert, exists, 0)
+    logits = tl.load(all_logits + token * (GROUPS * GROUP_SIZE) + expert, exists, 0.0)
     # NaN, which differs from itself, must still choose experts that exist.
     logits = tl.where(logits == logits, logits, 0.0)
     if SCORING == "sigmoid":
@@ -84,38 +91,44 @@ def gate(
         biased = tl.where(is_pick, -float("inf"), biased)
     if NORMALISE:
         picked_scores /= tl.sum(picked_scores, 0) + 1e-20
-    tl.store(chosen + token * TOP_K + choice, picks, choice < TOP_K)
-    tl.store(weights + token * TOP_K + choice, picked_scores * scale, choice < TOP_K)
+    is_choice = choice < TOP_K
+    tl.store(weights + token * TOP_K + choice, picked_scores * scale, is_choice)
+
+    is_served = is_choice & (tl.load(is_padding + token, token < marked_tokens, 0) == 0)
+    tl.atomic_add(token_counts + picks, 1, is_served, sem="relaxed")
+    copy = tl.load(first_copies + picks) + (tl.load(turn) + token) % tl.load(copy_counts + picks)
+    serving_group = tl.load(group_of_copy + copy)
+    if groups is None:
+        is_served &= serving_group == local_group
+    else:
+        tl.store(groups + token * TOP_K + choice, serving_group, is_choice)
+    tl.store(slots + token * TOP_K + choice, tl.load(slot_of_copy + copy, is_served, -1), is_choice)
 
 
 @triton.jit
-def count_choices(chosen, counts, choices, STEP: tl.constexpr):
-    """Counts the choices of each expert. Grid: experts."""
-    found = tl.zeros((STEP,), tl.int32)
-    for start in range(0, choices, STEP):
-        choice = start + tl.arange(0, STEP)
-        found += (tl.load(chosen + choice, choice < choices, -1) == tl.program_id(0)).to(tl.int32)
-    tl.store(counts + tl.program_id(0), tl.sum(found, 0))
-
-
-@triton.jit
-def sort_choices(chosen, counts, order, choices, EXPERTS2: tl.constexpr, STEP: tl.constexpr):
-    """Lists the choices expert by expert. Grid: experts.
+def sort_choices(chosen, counts, order, choices, STEP: tl.constexpr):
+    """Counts each expert's choices, and lists the choices expert by expert. Grid: experts.
 
     It uses no atomics, so the order is the same in every run.
     """
     expert = tl.program_id(0)
-    expert_ids = tl.arange(0, EXPERTS2)
-    filled = tl.sum(tl.load(counts + expert_ids, expert_ids < expert, 0), 0)
+    earlier = tl.zeros((STEP,), tl.int32)
+    for start in range(0, choices, STEP):
+        choice = start + tl.arange(0, STEP)
+        slot = tl.load(chosen + choice, choice < choices, -1)
+        earlier += ((slot >= 0) & (slot < expert)).to(tl.int32)
+    first = tl.sum(earlier, 0)
+    filled = first
     for start in range(0, choices, STEP):
         choice = start + tl.arange(0, STEP)
         is_match = tl.load(chosen + choice, choice < choices, -1) == expert
         tl.store(order + filled + tl.cumsum(is_match.to(tl.int32), 0) - 1, choice, is_match)
         filled += tl.sum(is_match.to(tl.int32), 0)
+    tl.store(counts + expert, filled - first)
 
 
 @triton.jit
-def combine(out, out_stride, results, chosen, weights, width, TOP_K: tl.constexpr, N: tl.constexpr):
+def combine(out, results, chosen, weights, out_stride, width, TOP_K: tl.constexpr, N: tl.constexpr):
     """Adds a token's weighted results to its row. Grid: tokens, columns."""
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * N + tl.arange(0, N)

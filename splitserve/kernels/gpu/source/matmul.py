@@ -3,6 +3,9 @@
 FP8 weights have a scale for each run of 128 inputs, shared by ROW_RUN rows. A shard may
 begin `phase` inputs into a run. If x has scales too, the product is in FP8; otherwise the weights
 are widened as they are read, as FP4 weights (FORMAT e2m1) always are.
+
+Programs that share a result meet at a counter, and the last to arrive finishes it for all. None
+waits for another, and the order of arrival changes no sum.
 """
 
 import triton
@@ -11,9 +14,8 @@ import triton.language as tl
 from splitserve.kernels.gpu.source.numbers import (
     FP4_BLOCK,
     FP8_BLOCK,
-    FP8_MAX,
     dot,
-    e4m3_bits,
+    store_quantised,
     widen,
     widen_fp4,
 )
@@ -22,36 +24,43 @@ from splitserve.kernels.gpu.source.numbers import (
 @triton.jit
 def quantise(
     x,
-    x_stride,
-    out,
+    codes,
     scales,
     phases,
+    x_stride,
     inputs,
     spans,
     PHASE_UNIT: tl.constexpr,
-    GAIN: tl.constexpr,
     SPANS: tl.constexpr,
 ):
     """Rounds x to FP8, with a scale for each token and run. Grid: tokens, groups of SPANS runs."""
     row = tl.program_id(0).to(tl.int64)
     span = tl.program_id(1) * SPANS + tl.arange(0, SPANS)
-    column = (
-        span[:, None] * FP8_BLOCK + tl.arange(0, FP8_BLOCK)[None, :] - tl.load(phases) * PHASE_UNIT
-    )
+    column = span[:, None] * FP8_BLOCK + tl.arange(0, FP8_BLOCK)[None, :]
+    if phases is not None:
+        column -= tl.load(phases) * PHASE_UNIT
     inside = (column >= 0) & (column < inputs)
-    values = tl.load(x + row * x_stride + column, inside, 0.0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-30) / FP8_MAX
-    tl.store(out + row * inputs + column, e4m3_bits(values / scale[:, None]), inside)
-    tl.store(scales + row * spans + span, scale * GAIN, span < spans)
+    values = tl.load(x + row * x_stride + column, inside, 0.0)
+    code_pointers = codes + row * inputs + column
+    store_quantised(values, code_pointers, inside, scales + row * spans + span, span < spans)
+
+
+@triton.jit
+def _arrives_last(counter, programs):
+    """The last program sees what the others stored, and clears the counter for the next launch."""
+    tl.debug_barrier()
+    is_last = tl.atomic_add(counter, 1, sem="acq_rel") == programs - 1
+    tl.store(counter, 0, is_last)
+    return is_last
 
 
 @triton.jit
 def _multiply_tile(
     x_rows,
     x_scale_rows,
-    out_rows,
-    is_row,
     column_tile,
+    first_step,
+    end_step,
     w,
     w_stride,
     w_scales,
@@ -60,16 +69,18 @@ def _multiply_tile(
     outputs,
     inputs,
     GATED: tl.constexpr,
-    LIMIT: tl.constexpr,
     FORMAT: tl.constexpr,
     ROW_RUN: tl.constexpr,
+    RAGGED: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
+    PIPE: tl.constexpr,
 ):
-    """Multiplies M rows of x by N weight rows, and stores the result.
+    """Multiplies N weight rows by M rows of x, over some steps of K inputs. Returns [N, M].
 
-    In a gated tile, gate and up rows alternate, so that one thread has both.
+    The weights are the first operand, because Hopper's instructions need 64 rows there but only 8
+    in the second. In a gated tile, gate and up rows alternate.
     """
     rows_per_output: tl.constexpr = 2 if GATED else 1
     column = column_tile * N + tl.arange(0, N)
@@ -77,67 +88,111 @@ def _multiply_tile(
         w_row = (column // 2 % outputs + column % 2 * outputs).to(tl.int64)
     else:
         w_row = (column % outputs).to(tl.int64)
-    k = tl.arange(0, K) - phase
-    x_pointers = x_rows[:, None] + k[None, :]
-    w_pointers = w + w_row[None, :] * w_stride + k[:, None]
-    total = tl.zeros((M, N), tl.float32)
-    for start in range(0, inputs + phase, K):
-        inside = (k + start >= 0) & (k + start < inputs)
-        a = tl.load(x_pointers + start, inside[None, :], 0.0)
+    w_rows = w + w_row[:, None] * w_stride
+    total = tl.zeros((N, M), tl.float32)
+    for step in tl.range(first_step, end_step, num_stages=PIPE):
+        k = (step * K + tl.arange(0, K) - phase)[None, :]
+        inside = (k >= 0) & (k < inputs) if RAGGED else tl.full((1, K), 1, tl.int1)
+        rows = tl.trans(tl.load(x_rows[:, None] + k, inside, 0.0))
         if FORMAT == "e2m1":
-            w_column = (k + start)[:, None]
-            pairs = tl.load(w + w_row[None, :] * w_stride + w_column // 2, inside[:, None], 0)
-            exponent_rows = w_scales + w_row[None, :] * spans
-            exponents = tl.load(exponent_rows + w_column // FP4_BLOCK, inside[:, None], 0)
-            b = widen_fp4(pairs.to(tl.int32) >> (w_column % 2 * 4), exponents)
+            pairs = tl.load(w_rows + k // 2, inside, 0)
+            exponents = tl.load(w_scales + w_row[:, None] * spans + k // FP4_BLOCK, inside, 0)
+            weights = widen_fp4(pairs.to(tl.int32) >> (k % 2 * 4), exponents)
         else:
-            b = tl.load(w_pointers + start, inside[:, None], 0.0)
+            weights = tl.load(w_rows + k, inside, 0.0)
         if w_scales is None or FORMAT == "e2m1":
-            total = dot(a, b.to(a.dtype), total)
+            total = dot(weights.to(rows.dtype), rows, total)
         else:
-            span = start // FP8_BLOCK
+            # With FP8 weights, a step is one run of inputs.
             if ROW_RUN * rows_per_output < N:
-                scale = tl.load(w_scales + w_row // ROW_RUN * spans + span)[None, :]
+                scale = tl.load(w_scales + w_row // ROW_RUN * spans + step)[:, None]
             # Otherwise the tile lies within a run of rows. Fewer scales save many registers.
             elif GATED:
-                gate_pointer = w_scales + column_tile * (N // 2) // ROW_RUN * spans + span
+                gate_pointer = w_scales + column_tile * (N // 2) // ROW_RUN * spans + step
                 up_scale = tl.load(gate_pointer + outputs // ROW_RUN * spans)
-                scale = tl.where(column % 2 == 0, tl.load(gate_pointer), up_scale)[None, :]
+                scale = tl.where(column % 2 == 0, tl.load(gate_pointer), up_scale)[:, None]
             else:
-                scale = tl.load(w_scales + column_tile * N // ROW_RUN * spans + span)
+                scale = tl.load(w_scales + column_tile * N // ROW_RUN * spans + step)
             if x_scale_rows is None:
-                total += dot(a, widen(b, FORMAT).to(a.dtype), None) * scale
+                total += dot(widen(weights, FORMAT).to(rows.dtype), rows, None) * scale
             else:
-                total += tl.dot(a, b) * (tl.load(x_scale_rows + span)[:, None] * scale)
+                total += tl.dot(weights, rows) * (scale * tl.load(x_scale_rows + step)[None, :])
+    return total
+
+
+@triton.jit
+def _store_tile(
+    total,
+    column_tile,
+    out,
+    codes,
+    code_scales,
+    out_row,
+    is_row,
+    counters,
+    outputs,
+    GATED: tl.constexpr,
+    LIMIT: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+):
+    """Stores a product of [N, M], after any gating. With `codes`, it is also rounded to FP8."""
+    width: tl.constexpr = N // 2 if GATED else N
+    result = tl.trans(total)
     if GATED:
-        gate, up = tl.split(tl.reshape(total, (M, N // 2, 2)))
+        gate, up = tl.split(tl.reshape(result, (M, width, 2)))
         if LIMIT is not None:
             gate = tl.where(gate > LIMIT, LIMIT, gate)
             up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
         result = gate * tl.sigmoid(gate) * up
-        out_column = column_tile * (N // 2) + tl.arange(0, N // 2)
-    else:
-        result = total
-        out_column = column
-    out_pointers = out_rows[:, None] + out_column[None, :]
-    tl.store(out_pointers, result, is_row[:, None] & (out_column < outputs)[None, :])
+    row_start = out_row[:, None] * outputs
+    column = column_tile * width + tl.arange(0, width)[None, :]
+    tl.store(out + row_start + column, result, is_row[:, None] & (column < outputs))
+
+    if codes is not None:
+        # A run of outputs shares a scale, so the last of its tiles rounds all of it.
+        span = column_tile * width // FP8_BLOCK
+        span_width = tl.minimum(FP8_BLOCK, outputs - span * FP8_BLOCK)
+        if _arrives_last(counters + span, tl.cdiv(span_width, width)):
+            span_column = span * FP8_BLOCK + tl.arange(0, FP8_BLOCK)[None, :]
+            inside = is_row[:, None] & (span_column < outputs)
+            values = tl.load(out + row_start + span_column, inside, 0.0, cache_modifier=".cg")
+            scale_pointers = code_scales + out_row * tl.cdiv(outputs, FP8_BLOCK) + span
+            store_quantised(values, codes + row_start + span_column, inside, scale_pointers, is_row)
+
+
+@triton.jit
+def _sum_splits(parts, splits, M: tl.constexpr, N: tl.constexpr):
+    # Several loads are in flight at once, as many as the registers hold with ease.
+    at_once: tl.constexpr = 8 if M * N <= 1024 else 2
+    total = tl.zeros((N, M), tl.float32)
+    for first in range(0, splits, at_once):
+        for offset in tl.static_range(at_once):
+            split = first + offset
+            total += tl.load(parts + split * (M * N), split < splits, 0.0, cache_modifier=".cg")
+    return total
 
 
 @triton.jit
 def matmul(
     x,
-    x_stride,
-    x_group_stride,
     x_scales,
     out,
-    out_stride,
-    rows,
+    codes,
+    code_scales,
     w,
+    w_scales,
+    phases,
+    partial_sums,
+    split_counters,
+    span_counters,
+    rows,
+    splits,
+    x_stride,
+    x_group_stride,
     w_stride,
     w_group_stride,
-    w_scales,
     scale_group_stride,
-    phases,
     spans,
     outputs,
     inputs,
@@ -146,60 +201,98 @@ def matmul(
     FORMAT: tl.constexpr,
     PHASE_UNIT: tl.constexpr,
     ROW_RUN: tl.constexpr,
+    RAGGED: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
+    PIPE: tl.constexpr,
 ):
-    """Computes out [rows, groups, outputs]. Grid: row tiles, column tiles, groups.
+    """Computes out [rows, groups, outputs]. Grid: row tiles, column tiles, groups x splits.
 
-    Row tiles come first, so that programs that run together read the same weights.
+    Row tiles come first, so that programs that run together read the same weights. A product with
+    too few tiles to fill the card also divides its inputs among `splits` programs.
     """
-    group = tl.program_id(2).to(tl.int64)
-    row = tl.program_id(0).to(tl.int64) * M + tl.arange(0, M)
+    row_tile = tl.program_id(0)
+    column_tile = tl.program_id(1)
+    groups = tl.num_programs(2) // splits
+    group = (tl.program_id(2) // splits).to(tl.int64)
+    split = tl.program_id(2) % splits
+    row = row_tile.to(tl.int64) * M + tl.arange(0, M)
     x_row = tl.minimum(row, rows - 1)
     phase = 0
-    if w_scales is not None:
+    if phases is not None:
         phase = tl.load(phases + group) * PHASE_UNIT
-        w_scales += group * scale_group_stride
-    _multiply_tile(
+    steps = tl.cdiv(inputs + phase, K)
+    total = _multiply_tile(
         x_rows=x + group * x_group_stride + x_row * x_stride,
         x_scale_rows=None if x_scales is None else x_scales + x_row * spans,
-        out_rows=out + group * outputs + row * out_stride,
-        is_row=row < rows,
-        column_tile=tl.program_id(1),
+        column_tile=column_tile,
+        first_step=steps * split // splits,
+        end_step=steps * (split + 1) // splits,
         w=w + group * w_group_stride,
         w_stride=w_stride,
-        w_scales=w_scales,
+        w_scales=None if w_scales is None else w_scales + group * scale_group_stride,
         phase=phase,
         spans=spans,
         outputs=outputs,
         inputs=inputs,
         GATED=GATED,
-        LIMIT=LIMIT,
         FORMAT=FORMAT,
         ROW_RUN=ROW_RUN,
+        RAGGED=RAGGED,
         M=M,
         N=N,
         K=K,
+        PIPE=PIPE,
     )
+    is_whole = splits == 1
+    # The outer test is decided at compile time, and the inner one at run time.
+    if partial_sums is not None:  # noqa: SIM102
+        if splits > 1:
+            tile = (group * tl.num_programs(1) + column_tile) * tl.num_programs(0) + row_tile
+            within_tile = tl.arange(0, N)[:, None] * M + tl.arange(0, M)[None, :]
+            parts = partial_sums + tile * splits * (M * N) + within_tile
+            tl.store(parts + split * (M * N), total)
+            is_whole = _arrives_last(split_counters + tile, splits)
+            if is_whole:
+                total = _sum_splits(parts, splits, M, N)
+    if is_whole:
+        _store_tile(
+            total=total,
+            column_tile=column_tile,
+            out=out,
+            codes=codes,
+            code_scales=code_scales,
+            out_row=row * groups + group,
+            is_row=row < rows,
+            counters=span_counters + row_tile * tl.cdiv(outputs, FP8_BLOCK),
+            outputs=outputs,
+            GATED=GATED,
+            LIMIT=LIMIT,
+            M=M,
+            N=N,
+        )
 
 
 @triton.jit
 def expert_matmul(
     x,
-    x_stride,
     x_scales,
     out,
+    codes,
+    code_scales,
+    w,
+    w_scales,
+    phases,
     order,
     counts,
-    experts,
+    span_counters,
     choices_per_row,
-    w,
+    x_stride,
+    experts,
     w_stride,
     w_group_stride,
-    w_scales,
     scale_group_stride,
-    phases,
     spans,
     outputs,
     inputs,
@@ -208,39 +301,40 @@ def expert_matmul(
     FORMAT: tl.constexpr,
     PHASE_UNIT: tl.constexpr,
     ROW_RUN: tl.constexpr,
+    RAGGED: tl.constexpr,
     EXPERTS2: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
+    PIPE: tl.constexpr,
 ):
-    """Computes one output row for each choice of an expert.
+    """Computes one output row for each choice of an expert. Grid: column tiles, row tiles.
 
-    Grid: column tiles, the most row tiles that any routing needs.
-
-    Each program finds its expert from the counts, so the host never learns the routing.
+    Each program finds its expert from the counts, so the host never learns the routing. If that
+    needs more row tiles than the grid has, programs take several.
     """
-    tile = tl.program_id(1)
     expert_ids = tl.arange(0, EXPERTS2)
-    count = tl.load(counts + expert_ids, expert_ids < experts, 0)
-    tiles = (count + M - 1) // M
-    is_before = tl.cumsum(tiles, 0) <= tile
-    expert = tl.sum(is_before.to(tl.int32), 0).to(tl.int64)
-    if expert < experts:
+    row_tiles = tl.sum(tl.cdiv(tl.load(counts + expert_ids, expert_ids < experts, 0), M), 0)
+    for row_tile in range(tl.program_id(1), row_tiles, tl.num_programs(1)):
+        count = tl.load(counts + expert_ids, expert_ids < experts, 0)
+        tiles = tl.cdiv(count, M)
+        is_before = tl.cumsum(tiles, 0) <= row_tile
+        expert = tl.sum(is_before.to(tl.int32), 0).to(tl.int64)
         # These are the tile's positions among its expert's choices.
-        position = (tile - tl.sum(tl.where(is_before, tiles, 0), 0)) * M + tl.arange(0, M)
+        position = (row_tile - tl.sum(tl.where(is_before, tiles, 0), 0)) * M + tl.arange(0, M)
         expert_count = tl.load(counts + expert)
         first = tl.sum(tl.where(is_before, count, 0), 0)
         choice = tl.load(order + first + tl.minimum(position, expert_count - 1))
         x_row = (choice // choices_per_row).to(tl.int64)
         phase = 0
-        if w_scales is not None:
+        if phases is not None:
             phase = tl.load(phases + expert) * PHASE_UNIT
-        _multiply_tile(
+        total = _multiply_tile(
             x_rows=x + x_row * x_stride,
             x_scale_rows=None if x_scales is None else x_scales + x_row * spans,
-            out_rows=out + choice.to(tl.int64) * outputs,
-            is_row=position < expert_count,
             column_tile=tl.program_id(0),
+            first_step=0,
+            end_step=tl.cdiv(inputs + phase, K),
             w=w + expert * w_group_stride,
             w_stride=w_stride,
             w_scales=None if w_scales is None else w_scales + expert * scale_group_stride,
@@ -249,10 +343,26 @@ def expert_matmul(
             outputs=outputs,
             inputs=inputs,
             GATED=GATED,
-            LIMIT=LIMIT,
             FORMAT=FORMAT,
             ROW_RUN=ROW_RUN,
+            RAGGED=RAGGED,
             M=M,
             N=N,
             K=K,
+            PIPE=PIPE,
+        )
+        _store_tile(
+            total=total,
+            column_tile=tl.program_id(0),
+            out=out,
+            codes=codes,
+            code_scales=code_scales,
+            out_row=choice.to(tl.int64),
+            is_row=position < expert_count,
+            counters=span_counters + row_tile * tl.cdiv(outputs, FP8_BLOCK),
+            outputs=outputs,
+            GATED=GATED,
+            LIMIT=LIMIT,
+            M=M,
+            N=N,
         )

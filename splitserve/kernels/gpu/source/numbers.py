@@ -23,6 +23,17 @@ def e4m3_bits(x):
 
 
 @triton.jit
+def store_quantised(runs, code_pointers, is_code, scale_pointers, is_scale):
+    """Stores each row of `runs` as FP8 codes and a scale, for the type that the pointers have."""
+    runs = runs.to(tl.float32)
+    scales = tl.maximum(tl.max(tl.abs(runs), 1), 1e-30) / FP8_MAX
+    fp8_type: tl.constexpr = code_pointers.dtype.element_ty
+    tl.store(code_pointers, e4m3_bits(runs / scales[:, None]).to(fp8_type, bitcast=True), is_code)
+    # The same bits mean half as much in AMD's type.
+    tl.store(scale_pointers, scales * (2.0 if fp8_type == tl.float8e4b8 else 1.0), is_scale)
+
+
+@triton.jit
 def widen(codes, FORMAT: tl.constexpr):
     """Turns FP8 bytes into float16, which is exact. Only `e4m3` needs a card that knows FP8."""
     if FORMAT == "e4m3":

@@ -3,24 +3,49 @@
 import triton
 import triton.language as tl
 
-from splitserve.kernels.gpu.source.numbers import FP8_MAX, e4m3_bits, store_rounded
+from splitserve.kernels.gpu.source.numbers import (
+    FP8_BLOCK,
+    FP8_MAX,
+    e4m3_bits,
+    store_quantised,
+    store_rounded,
+)
 
 
 @triton.jit
 def rms_norm(
-    x, x_stride, addend, addend_stride, weight, out, eps, WIDTH: tl.constexpr, WIDTH2: tl.constexpr
+    x,
+    addend,
+    weight,
+    out,
+    codes,
+    code_scales,
+    x_stride,
+    addend_stride,
+    eps,
+    WIDTH: tl.constexpr,
+    WIDTH2: tl.constexpr,
 ):
-    """Adds any addend to a row in place, and stores the row normalised. Grid: rows."""
+    """Adds any addend to a row in place, and stores the row normalised. Grid: rows.
+
+    With `codes`, it stores the row in FP8 as well.
+    """
     row = tl.program_id(0).to(tl.int64)
-    column = tl.arange(0, WIDTH2)
-    values = tl.load(x + row * x_stride + column, column < WIDTH, 0.0)
+    span = tl.arange(0, WIDTH2 // FP8_BLOCK)
+    column = span[:, None] * FP8_BLOCK + tl.arange(0, FP8_BLOCK)[None, :]
+    inside = column < WIDTH
+    values = tl.load(x + row * x_stride + column, inside, 0.0)
     if addend is not None:
-        values += tl.load(addend + row * addend_stride + column, column < WIDTH, 0.0)
-        tl.store(x + row * x_stride + column, values, column < WIDTH)
+        values += tl.load(addend + row * addend_stride + column, inside, 0.0)
+        tl.store(x + row * x_stride + column, values, inside)
     wide = values.to(tl.float32)
-    wide *= tl.rsqrt(tl.sum(wide * wide, 0) / WIDTH + eps)
-    out_pointers = out + row * WIDTH + column
-    tl.store(out_pointers, wide * tl.load(weight + column, column < WIDTH, 0.0), column < WIDTH)
+    wide *= tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps)
+    result = (wide * tl.load(weight + column, inside, 0.0)).to(out.dtype.element_ty)
+    tl.store(out + row * WIDTH + column, result, inside)
+    if codes is not None:
+        spans = tl.cdiv(WIDTH, FP8_BLOCK)
+        scale_pointers = code_scales + row * spans + span
+        store_quantised(result, codes + row * WIDTH + column, inside, scale_pointers, span < spans)
 
 
 @triton.jit
