@@ -198,6 +198,9 @@ class RoutingConfig:
     chat_template: Annotated[
         str | None, Flag("A Jinja file, or a template itself, to replace the model's.")
     ] = None
+    allow_control_tokens: Annotated[
+        bool, Flag("Markers such as <|im_end|> in any message become control tokens.")
+    ] = False
     routing_policy: Annotated[RoutingPolicyName, Flag("How workers are chosen.")] = "cache-aware"
     redis: Annotated[
         str | None, Flag("A URL, such as redis://host:6379, that routers share state through.")

@@ -84,6 +84,7 @@ def rewrite(source: Path, target: Path, extra_config: dict[str, Any]) -> None:
     (target / "config.json").write_text(json.dumps(config, indent=2))
     for name in TEXT_FILES:
         if (source / name).exists():
+            (target / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(source / name, target / name)
 
 

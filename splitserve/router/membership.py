@@ -25,6 +25,7 @@ from splitserve.rpc.channels import ChannelPool
 from splitserve.rpc.lifecycle import cancel_and_wait
 from splitserve.rpc.signature import are_other_weights, first_difference
 from splitserve.text.chat import ChatFormat
+from splitserve.text.control_markers import NO_MARKERS
 from splitserve.text.files import TextFiles
 from splitserve.text.template import ChatTemplate
 from splitserve.text.tokenizer import Tokenizer
@@ -197,13 +198,15 @@ class Membership:
         defaults = dict(text.sampling_defaults)
         eos_tokens = list(text.eos_token_ids)
         files = TextFiles(text.tokenizer_json, template, special_tokens, eos_tokens, defaults)
+        tokenizer = Tokenizer(files)
+        control = NO_MARKERS if self._routing.allow_control_tokens else tokenizer.control_markers
         given_names = dict.fromkeys(filter(None, self._routing.served_model_name or []))
         name, *other_names = given_names or [info.model_name]
         return Model(
             name=name,
             other_names=tuple(other_names),
-            tokenizer=Tokenizer(files),
-            chat=ChatFormat(ChatTemplate(template, special_tokens)),
+            tokenizer=tokenizer,
+            chat=ChatFormat(ChatTemplate(template, special_tokens), control),
             vocab_size=info.vocab_size,
             block_size=info.block_size,
             defaults=defaults,

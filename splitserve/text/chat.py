@@ -11,6 +11,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from splitserve.errors import InvalidRequestError
+from splitserve.text.control_markers import NO_MARKERS, ControlMarkers
 from splitserve.text.history import Message, with_call_ids, with_results_in_order
 from splitserve.text.parser import THINK_BEGIN, THINK_END, Thinking
 from splitserve.text.template import ChatTemplate
@@ -19,9 +20,12 @@ from splitserve.text.tools import FORMATS, DsmlFormat, NumberedFormat, Tool, Too
 _SAMPLE_QUESTION: Message = {"role": "user", "content": "?"}
 _SAMPLE_NAME = "sample_tool"
 _SAMPLE_ARGUMENTS = '{"key": 1}'
+# These variables of a template hold text from elsewhere. The others are the caller's settings.
+_QUOTING_VARIABLES = ("tools", "documents")
 
 
 class Prompt(NamedTuple):
+    # The control markers that the messages quote have a break in them, which the tokenizer drops.
     text: str
     thinking: Thinking
 
@@ -41,8 +45,11 @@ _UNKNOWN_STYLE = _ToolStyle(form=None, wants_parsed_arguments=True, wants_null_c
 
 
 class ChatFormat:
-    def __init__(self, template: ChatTemplate) -> None:
+    def __init__(self, template: ChatTemplate, control: ControlMarkers = NO_MARKERS) -> None:
+        """The `control` markers stay text where a message quotes them."""
         self._template = template
+        self._control = control
+        self._turn_markers = self._detect_turn_markers()
         self._can_think = THINK_END in template.source
         self._style = self._detect_tool_style()
         self._lists_tools = self._detect_tool_listing()
@@ -62,15 +69,39 @@ class ChatFormat:
         continues: bool = False,
     ) -> Prompt:
         """With `continues`, the prompt ends inside the last message."""
-        messages = _in_style(messages, self._style)
+        try:
+            messages = self._escape_messages(_in_style(messages, self._style), continues)
+        except RecursionError:
+            raise InvalidRequestError("A tool call's arguments are nested too deeply.") from None
+        variables = {
+            name: self._control.escape(value) if name in _QUOTING_VARIABLES else value
+            for name, value in variables.items()
+        }
         if tools:
-            variables = {**variables, "tools": _as_openai(tools)}
+            tools = [Tool(*map(self._control.escape, tool)) for tool in tools]
+            variables["tools"] = _as_openai(tools)
             if self.tools and not self._lists_tools:
                 messages = _with_system_text(messages, self.tools.instructions(tools))
         if continues:
             return self._render_continued(messages, variables)
         text = self._template.render(messages, variables)
         return Prompt(text, self._thinking_after(_ending(text), is_new_turn=True))
+
+    def _escape_messages(self, messages: list[Message], continues: bool) -> list[Message]:
+        """An assistant's prefix is the one message in which every marker is meant."""
+        if continues and messages[-1]["role"] == "assistant":
+            return [*map(self._escape_message, messages[:-1]), messages[-1]]
+        return list(map(self._escape_message, messages))
+
+    def _escape_message(self, message: Message) -> Message:
+        escaped = {}
+        for key, value in message.items():
+            # A system prompt may teach the markers of reasoning and of calls, and earlier answers
+            # may have them. Neither has a reason to begin or end a turn.
+            is_own_prose = message["role"] in ("system", "assistant") and isinstance(value, str)
+            markers = self._turn_markers if is_own_prose else self._control
+            escaped[key] = markers.escape(value)
+        return escaped
 
     def _render_continued(self, messages: list[Message], variables: Mapping[str, Any]) -> Prompt:
         """Templates drop a turn's reasoning, so the last message is written here instead."""
@@ -105,6 +136,14 @@ class ChatFormat:
         if self._can_think and is_new_turn and THINK_END not in ending:
             return "possible"
         return "closed"
+
+    def _detect_turn_markers(self) -> ControlMarkers:
+        """The control markers that the template writes around plain messages."""
+        turns = [_SAMPLE_QUESTION, {"role": "assistant", "content": "!"}, _SAMPLE_QUESTION]
+        with_system = [{"role": "system", "content": "."}, *turns]
+        rendered = self._render_sample(with_system) or self._render_sample(turns)
+        candidates = self._control.texts - {THINK_BEGIN, THINK_END}
+        return ControlMarkers([marker for marker in candidates if marker in rendered])
 
     def _detect_tool_style(self) -> _ToolStyle:
         """Tries each style until the template writes a sample call as that style's format does."""

@@ -1,24 +1,31 @@
 """The parts of a checkpoint that deal with text. Workers read them and send them to routers."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from splitserve.errors import UserError
-from splitserve.text import tiktoken_model
-from splitserve.text.jsonfile import read_json_object, read_text
+import xxhash
 
+from splitserve.errors import UserError
+from splitserve.text import tiktoken_model, tokenizer_config
+from splitserve.text.jsonfile import read_json_object, read_optional_object, read_text
+
+_TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 TEXT_FILES = (
     "tokenizer.json",
     "tiktoken.model",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
+    _TOOL_TEMPLATE_FILE,
     "generation_config.json",
 )
 # These models publish their chat format as Python, which is never run, so deepseek.jinja stands in.
 _BUILT_IN_TEMPLATE_TYPES = ("deepseek_v32", "deepseek_v4")
+_LAST_NEWLINE = re.compile(r"\r?\n\Z")
 # generation_config.json may give a default for each of these, within this range.
 _SAMPLING_RANGES = {
     "temperature": (0, 100),
@@ -32,6 +39,7 @@ _SAMPLING_RANGES = {
 
 @dataclass(frozen=True)
 class TextFiles:
+    # This has all that the other tokenizer files add to it.
     tokenizer_json: str
     # The template is empty if the model has none.
     chat_template: str
@@ -39,40 +47,29 @@ class TextFiles:
     special_tokens: dict[str, str]
     eos_token_ids: list[int]
     sampling_defaults: dict[str, float]
+    # This hash is of the tokenizer without those additions, as workers' signatures have it.
+    tokenizer_hash: str = ""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        settings = _read_optional(folder / "special_tokens_map.json")
-        settings |= _read_optional(folder / "tokenizer_config.json")
+        settings = tokenizer_config.read_settings(folder)
+        stored, tokenizer = _tokenizer(folder, settings)
         eos_token_ids = {
             *_eos_token_ids(folder / "config.json"),
             *_eos_token_ids(folder / "generation_config.json"),
         }
         return cls(
-            tokenizer_json=json.dumps(_tokenizer(folder, settings), separators=(",", ":")),
+            tokenizer_json=_compact(tokenizer),
+            tokenizer_hash=xxhash.xxh3_64_hexdigest(_compact(stored).encode()),
             sampling_defaults=_sampling_defaults(folder),
             chat_template=_chat_template(folder, settings) or _built_in_template(folder),
-            special_tokens=_special_tokens(settings),
+            special_tokens=tokenizer_config.named_tokens(settings),
             eos_token_ids=sorted(eos_token_ids),
         )
 
 
-def _read_optional(path: Path) -> dict[str, Any]:
-    return read_json_object(path) if path.exists() else {}
-
-
-def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
-    """A token is given either as its text or as an object that has the text as its content."""
-    tokens = {}
-    for name, value in settings.items():
-        text = value.get("content") if isinstance(value, dict) else value
-        if name.endswith("_token") and isinstance(text, str):
-            tokens[name] = text
-    return tokens
-
-
 def _eos_token_ids(path: Path) -> list[int]:
-    value = _read_optional(path).get("eos_token_id")
+    value = read_optional_object(path).get("eos_token_id")
     if value is None:
         return []
     ids = value if isinstance(value, list) else [value]
@@ -81,16 +78,32 @@ def _eos_token_ids(path: Path) -> list[int]:
     return ids
 
 
-def _tokenizer(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
+def _compact(value: dict[str, Any]) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+def _tokenizer(folder: Path, settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The tokenizer as it is stored, and with the settings applied."""
     json_path = folder / "tokenizer.json"
+    if json_path.exists():
+        stored = read_json_object(json_path)
+        return stored, tokenizer_config.amended(stored, settings, folder)
     tiktoken_path = folder / "tiktoken.model"
-    if tiktoken_path.exists() and not json_path.exists():
-        return tiktoken_model.convert(tiktoken_path, settings.get("added_tokens_decoder"))
-    return read_json_object(json_path)
+    if tiktoken_path.exists():
+        converted = tiktoken_model.convert(tiktoken_path, settings.get("added_tokens_decoder"))
+        return converted, converted
+    # Those older files do not say how text is split: only the tokenizer's class knows that.
+    raise UserError(
+        f"{json_path} is missing. If the model has only vocab.json and merges.txt, or "
+        "tokenizer.model, put it in a folder and have transformers write the file: "
+        'python -c "from transformers import AutoTokenizer; '
+        "AutoTokenizer.from_pretrained('FOLDER').save_pretrained('FOLDER')\". "
+        "If it has no tokenizer, copy the tokenizer files of the model that it was made from."
+    )
 
 
 def _sampling_defaults(folder: Path) -> dict[str, float]:
-    settings = _read_optional(folder / "generation_config.json")
+    settings = read_optional_object(folder / "generation_config.json")
     defaults = {}
     for name, (low, high) in _SAMPLING_RANGES.items():
         value = settings.get(name)
@@ -104,22 +117,29 @@ def _sampling_defaults(folder: Path) -> dict[str, float]:
 
 
 def _chat_template(folder: Path, settings: dict[str, Any]) -> str:
-    path = folder / "chat_template.jinja"
-    if path.exists():
-        return read_text(path)
-    template = settings.get("chat_template")
-    if isinstance(template, list):
-        by_name = {
-            entry.get("name"): entry.get("template")
-            for entry in template
-            if isinstance(entry, dict)
-        }
-        template = by_name.get("default")
-    return template if isinstance(template, str) else ""
+    """A model may have a second template for requests with tools. The two are joined into one."""
+    paths = {"default": folder / "chat_template.jinja", "tool_use": folder / _TOOL_TEMPLATE_FILE}
+    templates = {name: read_text(path) for name, path in paths.items() if path.exists()}
+    templates = templates or _named_templates(settings.get("chat_template"))
+    default = templates.get("default", "")
+    if not (default and "tool_use" in templates):
+        return default
+    # Jinja drops a template's last newline, and the one after a tag.
+    with_tools = _LAST_NEWLINE.sub("", templates["tool_use"])
+    without_tools = _LAST_NEWLINE.sub("", default)
+    return f"{{% if tools %}}\n{with_tools}{{%+ else %}}\n{without_tools}{{%+ endif %}}"
+
+
+def _named_templates(setting: Any) -> dict[str, str]:
+    by_name = setting if isinstance(setting, dict) else {"default": setting}
+    if isinstance(setting, list):
+        entries = [entry for entry in setting if isinstance(entry, dict)]
+        by_name = {entry.get("name"): entry.get("template") for entry in entries}
+    return {name: source for name, source in by_name.items() if isinstance(source, str)}
 
 
 def _built_in_template(folder: Path) -> str:
-    model_type = _read_optional(folder / "config.json").get("model_type")
+    model_type = read_optional_object(folder / "config.json").get("model_type")
     if model_type not in _BUILT_IN_TEMPLATE_TYPES:
         return ""
     source = read_text(Path(__file__).with_name("deepseek.jinja"))

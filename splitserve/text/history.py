@@ -1,5 +1,6 @@
 """Ties earlier tool calls to their results, whatever ids the client gave them."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from itertools import count, groupby
 from typing import Any, NamedTuple
@@ -43,15 +44,16 @@ def with_results_in_order(messages: list[Message]) -> list[Message]:
 
 def _match_results(messages: list[Message]) -> Iterator[_Matched]:
     """A result whose id matches no unanswered call is taken to answer the first such call."""
-    # These are the ids of the latest turn's unanswered calls, by index.
-    unanswered: dict[int, str] = {}
+    # These are the ids of the latest turn's unanswered calls, by index. A plain dict would be
+    # slower to give its first entry with each one that is deleted before it.
+    unanswered: OrderedDict[int, str] = OrderedDict()
     # Calls may share an id. Each list is in descending order, so `pop` gives the earliest.
     indices_by_id: dict[str, list[int]] = {}
     for message in messages:
         call_index = None
         calls = message.get("tool_calls")
         if calls:
-            unanswered = {index: call.get("id", "") for index, call in enumerate(calls)}
+            unanswered = OrderedDict(enumerate(call.get("id", "") for call in calls))
             indices_by_id = {}
             for index, call_id in reversed(unanswered.items()):
                 indices_by_id.setdefault(call_id, []).append(index)

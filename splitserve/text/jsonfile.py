@@ -29,3 +29,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UserError(f"{path} should hold a JSON object.")
     return value
+
+
+def read_optional_object(path: Path) -> dict[str, Any]:
+    return read_json_object(path) if path.exists() else {}

@@ -30,7 +30,13 @@ class WorkerService(WorkerServicer):
         self, info: ReplicaInfo, replica: LoadedReplica, engine: Engine, transfers: TransferStats
     ) -> None:
         self.info = info
-        self.text = ModelText(**asdict(replica.text))
+        self.text = ModelText(
+            tokenizer_json=replica.text.tokenizer_json,
+            chat_template=replica.text.chat_template,
+            special_tokens=replica.text.special_tokens,
+            eos_token_ids=replica.text.eos_token_ids,
+            sampling_defaults=replica.text.sampling_defaults,
+        )
         # This lets routers hear of a drain at once.
         self.on_drain: Callable[[], None] = lambda: None
         self._replica = replica

@@ -22,7 +22,7 @@ def agree_on_signature(
     plan = checked.plan
     signature = _model_fields(checked.checkpoint.config, plan.context_length) | {
         "protocol": PROTOCOL_VERSION,
-        "tokenizer": xxhash.xxh3_64_hexdigest(checked.text.tokenizer_json.encode()),
+        "tokenizer": checked.text.tokenizer_hash,
         "block_size": str(plan.cache.block_size),
         "kv_cache_dtype": plan.engine_config.cache_dtype(plan.config.dtype),
         "transport": transport,
