@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from splitserve.errors import InvalidRequestError
 from splitserve.router.request import Job
@@ -12,10 +13,33 @@ from splitserve.v1.common_pb2 import (
     FINISH_REASON_LENGTH,
     FINISH_REASON_STOP,
     FINISH_REASON_TOOL_CALLS,
+    FINISH_REASON_UNSPECIFIED,
     FinishReason,
 )
 from splitserve.v1.decode_pb2 import DecodeReply, Scores
 from splitserve.v1.router_pb2 import Echo, GenerateReply, Logprob, Resume, TokenLogprobs
+
+
+@dataclass(slots=True)
+class _Delta:
+    """What some tokens add to an answer. A message would copy its whole text for each piece."""
+
+    text: list[str] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
+    # These are by the index of the call. A call that began in an earlier reply has no name here.
+    names: dict[int, str] = field(default_factory=dict)
+    arguments: dict[int, list[str]] = field(default_factory=dict)
+    finish_reason: "FinishReason.ValueType" = FINISH_REASON_UNSPECIFIED
+
+    def write_to(self, reply: GenerateReply) -> None:
+        reply.text = "".join(self.text)
+        reply.reasoning = "".join(self.reasoning)
+        reply.finish_reason = self.finish_reason
+        for index, pieces in self.arguments.items():
+            call = reply.tool_calls.add(index=index, arguments="".join(pieces))
+            if index in self.names:
+                call.id = f"call_{secrets.token_hex(12)}"
+                call.name = self.names[index]
 
 
 class Answer:
@@ -45,6 +69,7 @@ class Answer:
         if self._job.wants_no_tokens:
             reply.finish_reason = FINISH_REASON_LENGTH
             return reply
+        delta = _Delta()
         last_position = len(decoded.tokens) - 1
         for position, token in enumerate(decoded.tokens):
             self.tokens.append(token)
@@ -52,14 +77,15 @@ class Answer:
             if decoded.scores:
                 reply.logprobs.append(self._logprobs(token, decoded.scores[position]))
             if position == last_position and decoded.finish_reason:
-                self._add_last_token(reply, token, decoded.finish_reason)
+                self._add_last_token(delta, token, decoded.finish_reason)
             else:
-                self._add_token(reply, token)
-            if reply.finish_reason:
-                reply.text += self._stops.rest()
+                self._add_token(delta, token)
+            if delta.finish_reason:
+                delta.text.append(self._stops.rest())
                 break
-        if self._tool_calls and reply.finish_reason == FINISH_REASON_STOP:
-            reply.finish_reason = FINISH_REASON_TOOL_CALLS
+        if self._tool_calls and delta.finish_reason == FINISH_REASON_STOP:
+            delta.finish_reason = FINISH_REASON_TOOL_CALLS
+        delta.write_to(reply)
         return reply
 
     def echo(self, scores: Iterable[Scores]) -> Echo:
@@ -79,58 +105,54 @@ class Answer:
         if replayed.finish_reason and not earlier.is_finished:
             raise InvalidRequestError("A resumed answer already contains a stop string.")
 
-    def _add_token(self, reply: GenerateReply, token: int) -> None:
+    def _add_token(self, delta: _Delta, token: int) -> None:
         was_reasoning = self._parser.part is AnswerPart.REASONING
-        self._add_pieces(reply, self._parser.push(self._detokenizer.push(token)))
+        self._add_pieces(delta, self._parser.push(self._detokenizer.push(token)))
         if was_reasoning and self._parser.part is AnswerPart.REASONING:
             self.reasoning_tokens += 1
 
-    def _add_last_token(
-        self, reply: GenerateReply, token: int, reason: "FinishReason.ValueType"
-    ) -> None:
+    def _add_last_token(self, delta: _Delta, token: int, reason: "FinishReason.ValueType") -> None:
         # A stop token is no part of the text.
         if reason != FINISH_REASON_STOP:
-            self._add_token(reply, token)
+            self._add_token(delta, token)
         held_back = [*self._parser.push(self._detokenizer.rest()), *self._parser.rest()]
-        self._add_pieces(reply, held_back)
-        reply.finish_reason = reply.finish_reason or reason
+        self._add_pieces(delta, held_back)
+        delta.finish_reason = delta.finish_reason or reason
 
-    def _add_pieces(self, reply: GenerateReply, pieces: Iterable[Piece]) -> None:
+    def _add_pieces(self, delta: _Delta, pieces: Iterable[Piece]) -> None:
         for part, text in pieces:
-            if reply.finish_reason:
+            if delta.finish_reason:
                 return
             if part is AnswerPart.REASONING:
-                reply.reasoning += text
+                delta.reasoning.append(text)
                 self._awaits_text_after_reasoning = True
             elif part is AnswerPart.TEXT:
-                self._add_text(reply, text)
+                self._add_text(delta, text)
             elif part is AnswerPart.NAME:
-                self._begin_tool_call(reply, name=text)
+                self._begin_tool_call(delta, name=text)
             elif part is AnswerPart.ARGUMENTS:
-                # The call may have begun in an earlier reply.
-                if not reply.tool_calls:
-                    reply.tool_calls.add(index=self._tool_calls - 1)
-                reply.tool_calls[-1].arguments += text
+                delta.arguments.setdefault(self._tool_calls - 1, []).append(text)
             elif self._job.single_tool_call:
                 # The only other piece is the end of a tool call.
-                reply.finish_reason = FINISH_REASON_STOP
+                delta.finish_reason = FINISH_REASON_STOP
 
-    def _add_text(self, reply: GenerateReply, text: str) -> None:
+    def _add_text(self, delta: _Delta, text: str) -> None:
         if self._awaits_text_after_reasoning:
             stripped = text.lstrip()
-            reply.text += text.removesuffix(stripped)
+            delta.text.append(text.removesuffix(stripped))
             text = stripped
             self._awaits_text_after_reasoning = not text
         may_stop = len(self.tokens) > self._job.sampling.min_tokens
-        reply.text += self._stops.push(text, may_stop)
+        delta.text.append(self._stops.push(text, may_stop))
         if self._stops.matched is not None:
-            reply.finish_reason = FINISH_REASON_STOP
+            delta.finish_reason = FINISH_REASON_STOP
 
-    def _begin_tool_call(self, reply: GenerateReply, name: str) -> None:
+    def _begin_tool_call(self, delta: _Delta, name: str) -> None:
         # A stop string cannot span a tool call, so the text that was held back is let go.
-        reply.text += self._stops.rest()
+        delta.text.append(self._stops.rest())
         self._stops = StopStrings(self._job.stops)
-        reply.tool_calls.add(index=self._tool_calls, id=f"call_{secrets.token_hex(12)}", name=name)
+        delta.names[self._tool_calls] = name
+        delta.arguments[self._tool_calls] = []
         self._tool_calls += 1
 
     def _logprobs(self, token: int, scores: Scores) -> TokenLogprobs:

@@ -1,17 +1,23 @@
 """Turns tokens into text as they arrive, holding back half-finished characters."""
 
+import codecs
 from collections.abc import Collection
 
+from splitserve.text.scanner import take_joined
 from splitserve.text.tokenizer import Tokenizer
 
-# Text that ends in the middle of a character decodes to this.
-_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
-# The first new token is decoded behind this many of the prompt's tokens.
+# Bytes that are no character decode to this.
+_INVALID = "\N{REPLACEMENT CHARACTER}"
+# Text that does not end in a proper character is held for at most this many tokens.
+_MAX_HELD_TOKENS = 32
+# The first new token is spaced as it would be behind the latest of this many prompt tokens.
 _PROMPT_CONTEXT = 4
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Detokenizer:
-    """Decodes new tokens behind the ones before, since a token's spacing can depend on those."""
+    """Each token is decoded once, so its cost does not depend on those before it."""
 
     def __init__(
         self,
@@ -24,28 +30,32 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_tokens if skip_special_tokens else frozenset()
         self._markers = markers
-        # The context's text has been given out already, and the held tokens' text has not.
-        self._context = prompt[-_PROMPT_CONTEXT:]
-        if self._decode(self._context).endswith(_UNFINISHED):
-            self._context = []
-        self._context_length = len(self._decode(self._context))
-        self._held: list[int] = []
+        context = [token for token in prompt[-_PROMPT_CONTEXT:] if self._is_written(token)]
+        self._previous = context[-1] if context else None
+        self._utf8 = _Utf8Decoder(errors="replace")
+        self._held: list[str] = []
 
     def push(self, token: int) -> str:
-        """Returns the new text, which is empty while a character is unfinished."""
-        self._held.append(token)
-        text = self.rest()
-        if not text or text.endswith(_UNFINISHED):
+        """Returns the new text, which is empty while a character is unfinished.
+
+        A router that resumes an answer takes this text as sent already, so all routers of a
+        cluster must hold back the same.
+        """
+        if not self._is_written(token):
             return ""
-        self._context = self._held
-        self._held = []
-        self._context_length = len(self._decode(self._context))
-        return text
+        text = self._utf8.decode(self._tokenizer.bytes_after(self._previous, token))
+        self._previous = token
+        self._held.append(text)
+        unfinished_bytes, _ = self._utf8.getstate()
+        if (unfinished_bytes or text.endswith(_INVALID)) and len(self._held) < _MAX_HELD_TOKENS:
+            return ""
+        return take_joined(self._held)
 
     def rest(self) -> str:
-        """What is held back, for when no more tokens will come."""
-        return self._decode(self._context + self._held)[self._context_length :]
+        """Gives out what is held back, for when no more tokens will come."""
+        return take_joined(self._held) + self._utf8.decode(b"", final=True)
 
-    def _decode(self, tokens: list[int]) -> str:
-        kept = [token for token in tokens if token not in self._skipped or token in self._markers]
-        return self._tokenizer.decode(kept, skip_special_tokens=False)
+    def _is_written(self, token: int) -> bool:
+        """A model may have more logits than its tokenizer has tokens."""
+        is_skipped = token in self._skipped and token not in self._markers
+        return token < self._tokenizer.size and not is_skipped

@@ -1,21 +1,20 @@
 """DSML, in which DeepSeek-V3.2 and V4 write a call's arguments: one tag for each parameter."""
 
 import json
-import re
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-from splitserve.text.stops import start_of_partial
+from splitserve.text.scanner import Scanner, take_joined
 
 MARK = "｜DSML｜"
 VALUE_END = f"</{MARK}parameter>"
-_VALUE_BEGIN = re.compile(
-    f'<{MARK}parameter name="(?P<name>[^"]*)"(?: string="(?P<is_string>true|false)")?>'
-)
+_NAME_BEGIN = f'<{MARK}parameter name="'
+# These may follow a parameter's name, and each says whether its value is a string.
+_TAG_ENDS = {'">': False, '" string="false">': False, '" string="true">': True}
 
 
 def value_begin(name: str, is_string: bool) -> str:
-    return f'<{MARK}parameter name="{name}" string="{json.dumps(is_string)}">'
+    return f'{_NAME_BEGIN}{name}" string="{json.dumps(is_string)}">'
 
 
 def write(arguments: dict[str, Any]) -> str:
@@ -36,8 +35,9 @@ class ArgumentsDelta(NamedTuple):
     is_stray: bool = False
 
 
-# A reader is between parameters, in a string parameter, in a JSON one, or passing text unchanged.
-_State = Literal["between", "string", "json", "verbatim"]
+# A reader has seen only spaces, or is between parameters, in a tag's name or its end, in a string
+# parameter, in a JSON one, or passing text unchanged.
+_State = Literal["start", "between", "name", "tag_end", "string", "json", "verbatim"]
 
 
 class ParameterReader:
@@ -48,51 +48,111 @@ class ParameterReader:
     """
 
     def __init__(self) -> None:
-        self._held = ""
-        self._state: _State = "between"
+        self._scanner = Scanner()
+        # This text has been read, but cannot be given out yet.
+        self._held: list[str] = []
+        self._name: list[str] = []
+        self._state: _State = "start"
         self._has_opened_object = False
 
     def push(self, text: str) -> Iterator[ArgumentsDelta]:
-        self._held += text
-        if not self._has_opened_object and self._held.lstrip().startswith("{"):
-            self._held = self._held.lstrip()
-            self._state = "verbatim"
-            self._has_opened_object = True
-        while self._state != "verbatim":
-            if self._state == "between":
-                tag = _VALUE_BEGIN.search(self._held)
-                if not tag:
-                    break
-                yield from self._begin_value(tag)
-            else:
-                end = self._held.find(VALUE_END)
-                if end < 0:
-                    break
-                yield from self._release(end, skip=len(VALUE_END))
-                yield from self._end_value()
-        if self._state == "string":
-            yield from self._release(start_of_partial(self._held, VALUE_END))
-        elif self._state == "verbatim":
-            yield from self._release(len(self._held.rstrip()))
+        self._scanner.unread += text
+        while True:
+            state = self._state
+            yield from self._read()
+            if self._state == state:
+                return
 
     def rest(self, is_whole: bool) -> Iterator[ArgumentsDelta]:
         """Ends the call. One that was cut off stays open, so no client takes it for a whole one."""
+        if self._state in ("name", "tag_end"):
+            self._held += [_NAME_BEGIN, *self._name]
+        if self._state in ("start", "name", "tag_end"):
+            self._state = "between"
+        self._held.append(self._scanner.read_all())
         if self._state == "json" and not is_whole:
             self._state = "verbatim"
         if self._state == "verbatim":
-            self._held = self._held.rstrip()
-        yield from self._release(len(self._held))
+            self._held = [take_joined(self._held).rstrip()]
+        yield from self._release()
         if is_whole and self._state != "verbatim":
             yield from self._end_value()
             yield ArgumentsDelta("}" if self._has_opened_object else "{}")
 
-    def _begin_value(self, tag: re.Match[str]) -> Iterator[ArgumentsDelta]:
-        yield from self._release(tag.start(), skip=len(tag.group()))
-        is_string = tag["is_string"] == "true"
+    def _read(self) -> Iterator[ArgumentsDelta]:
+        """Reads until the state changes, or until more text is needed."""
+        match self._state:
+            case "start":
+                self._read_start()
+            case "between":
+                self._read_until_tag()
+            case "name":
+                self._read_name()
+            case "tag_end":
+                yield from self._read_tag_end()
+            case "string" | "json":
+                yield from self._read_value()
+            case "verbatim":
+                yield from self._read_verbatim()
+
+    def _read_start(self) -> None:
+        self._held.append(self._scanner.read_spaces())
+        if self._scanner.unread.startswith("{"):
+            self._held.clear()
+            self._state = "verbatim"
+        elif self._scanner.unread:
+            self._state = "between"
+
+    def _read_until_tag(self) -> None:
+        text, marker = self._scanner.read_until([_NAME_BEGIN])
+        self._held.append(text)
+        if marker:
+            self._state = "name"
+
+    def _read_name(self) -> None:
+        name, quote, after = self._scanner.read_all().partition('"')
+        self._name.append(name)
+        if quote:
+            self._scanner.unread = quote + after
+            self._state = "tag_end"
+
+    def _read_tag_end(self) -> Iterator[ArgumentsDelta]:
+        unread = self._scanner.unread
+        for tag_end, is_string in _TAG_ENDS.items():
+            if unread.startswith(tag_end):
+                self._scanner.unread = unread.removeprefix(tag_end)
+                yield from self._begin_value(take_joined(self._name), is_string)
+                return
+        if not any(tag_end.startswith(unread) for tag_end in _TAG_ENDS):
+            # This was no tag, but a real one may have begun in its name.
+            self._held.append(_NAME_BEGIN)
+            self._scanner.unread = take_joined(self._name) + unread
+            self._state = "between"
+
+    def _read_value(self) -> Iterator[ArgumentsDelta]:
+        text, marker = self._scanner.read_until([VALUE_END])
+        self._held.append(text)
+        if marker or self._state == "string":
+            yield from self._release()
+        if marker:
+            yield from self._end_value()
+
+    def _read_verbatim(self) -> Iterator[ArgumentsDelta]:
+        """Spaces wait until more text follows, as those at the end are no part of the JSON."""
+        text = self._scanner.read_all()
+        stripped = text.rstrip()
+        if stripped:
+            self._held.append(stripped)
+            yield from self._release()
+        self._held.append(text.removeprefix(stripped))
+
+    def _begin_value(self, name: str, is_string: bool) -> Iterator[ArgumentsDelta]:
+        self._state = "between"
+        yield from self._release()
         self._state = "string" if is_string else "json"
         separator = ", " if self._has_opened_object else "{"
         quote = '"' if is_string else ""
-        yield ArgumentsDelta(f"{separator}{_to_json(tag['name'])}: {quote}")
+        yield ArgumentsDelta(f"{separator}{_to_json(name)}: {quote}")
         self._has_opened_object = True
 
     def _end_value(self) -> Iterator[ArgumentsDelta]:
@@ -100,10 +160,9 @@ class ParameterReader:
             yield ArgumentsDelta('"')
         self._state = "between"
 
-    def _release(self, length: int, skip: int = 0) -> Iterator[ArgumentsDelta]:
-        """Gives out the first `length` held characters, and drops the `skip` after them."""
-        text = self._held[:length]
-        self._held = self._held[length + skip :]
+    def _release(self) -> Iterator[ArgumentsDelta]:
+        """Gives out the held text, as belonging to the present state."""
+        text = take_joined(self._held)
         if self._state == "json":
             yield ArgumentsDelta(text.strip() if _is_json(text) else _to_json(text))
         elif self._state == "between":

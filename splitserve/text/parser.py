@@ -12,7 +12,7 @@ from enum import Enum, auto
 from typing import Literal
 
 from splitserve.text.dsml import ArgumentsDelta, ParameterReader
-from splitserve.text.stops import start_of_partial
+from splitserve.text.scanner import Scanner, take_joined
 from splitserve.text.tools import DsmlFormat, ToolFormat
 
 THINK_BEGIN = "<think>"
@@ -40,12 +40,16 @@ _FIRST_PARTS = {
     "possible": AnswerPart.UNDECIDED,
     "closed": AnswerPart.TEXT,
 }
+# A name, and any text between calls, are held until they are whole.
+_WHOLE_PARTS = (AnswerPart.BETWEEN_CALLS, AnswerPart.NAME)
 
 
 class AnswerParser:
     def __init__(self, thinking: Thinking, tools: ToolFormat | None) -> None:
         self.part = _FIRST_PARTS[thinking]
-        self._held = ""
+        self._scanner = Scanner()
+        # This text has been read, but cannot be given out yet.
+        self._held: list[str] = []
         self._tools = tools
         self._transitions = _transitions(tools)
         # This is set while the parser is in the arguments of a DSML call.
@@ -53,33 +57,32 @@ class AnswerParser:
 
     def push(self, text: str) -> Iterator[Piece]:
         # Most tokens are plain text with no marker to look for, so that case is kept short.
-        if text and self.part is AnswerPart.TEXT and not (self._tools or self._held):
+        if text and self.part is AnswerPart.TEXT and not self._tools:
             yield AnswerPart.TEXT, text
             return
-        self._held += text
+        self._scanner.unread += text
         if self.part is AnswerPart.UNDECIDED and not self._decide_on_reasoning():
             return
-        while found := self._first_marker():
-            index, marker = found
-            yield from self._release(index)
+        while True:
+            before, marker = self._scanner.read_until(self._transitions[self.part])
+            self._held.append(before)
+            if marker or self.part not in _WHOLE_PARTS:
+                yield from self._release()
+            if not marker:
+                return
             if self.part is AnswerPart.ARGUMENTS:
                 yield from self._end_dsml_arguments(is_whole=True)
                 yield AnswerPart.BETWEEN_CALLS, ""
             elif self.part is AnswerPart.NAME and isinstance(self._tools, DsmlFormat):
                 self._dsml_reader = ParameterReader()
-            self._held = self._held[len(marker) :]
             self.part = self._transitions[self.part][marker]
-        # A name, and any text between calls, are held until they are whole.
-        if self.part not in (AnswerPart.BETWEEN_CALLS, AnswerPart.NAME):
-            markers = self._transitions[self.part]
-            partials = (start_of_partial(self._held, marker) for marker in markers)
-            yield from self._release(min(partials, default=len(self._held)))
 
     def rest(self) -> Iterator[Piece]:
         """Gives out what is held, at the end. A call that was cut off in its name becomes text."""
         if self.part in (AnswerPart.UNDECIDED, AnswerPart.NAME):
             self.part = AnswerPart.TEXT
-        yield from self._release(len(self._held))
+        self._held.append(self._scanner.read_all())
+        yield from self._release()
         yield from self._end_dsml_arguments(is_whole=False)
 
     def _end_dsml_arguments(self, is_whole: bool) -> Iterator[Piece]:
@@ -89,27 +92,21 @@ class AnswerParser:
 
     def _decide_on_reasoning(self) -> bool:
         """Returns whether enough has come to tell if the answer opens with reasoning."""
-        opening = self._held.lstrip()
+        self._held.append(self._scanner.read_spaces())
+        opening = self._scanner.unread
         if opening.startswith(THINK_BEGIN):
-            self._held = opening.removeprefix(THINK_BEGIN)
+            self._held.clear()
+            self._scanner.unread = opening.removeprefix(THINK_BEGIN)
             self.part = AnswerPart.REASONING
         elif not THINK_BEGIN.startswith(opening):
+            # The spaces may be the lead of a tool call.
+            self._scanner.unread = take_joined(self._held) + opening
             self.part = AnswerPart.TEXT
         return self.part is not AnswerPart.UNDECIDED
 
-    def _first_marker(self) -> tuple[int, str] | None:
-        """The index and the text of the earliest held marker that ends the present part."""
-        first = None
-        for marker in self._transitions[self.part]:
-            index = self._held.find(marker)
-            if index >= 0 and (first is None or (index, marker) < first):
-                first = (index, marker)
-        return first
-
-    def _release(self, length: int) -> Iterator[Piece]:
-        """Gives out the first `length` held characters, as belonging to the present part."""
-        text = self._held[:length]
-        self._held = self._held[length:]
+    def _release(self) -> Iterator[Piece]:
+        """Gives out the held text, as belonging to the present part."""
+        text = take_joined(self._held)
         if self._dsml_reader:
             yield from map(_as_piece, self._dsml_reader.push(text))
         elif self._tools and self.part is AnswerPart.NAME:

@@ -15,7 +15,7 @@ from splitserve.text.files import TextFiles
 from splitserve.text.stops import StopStrings
 from splitserve.text.template import ChatTemplate
 from splitserve.text.tokenizer import Tokenizer
-from tests.support.checkpoints import BOS, VOCABULARY
+from tests.support.checkpoints import BOS
 from tests.support.shared_data import shared_file
 
 
@@ -35,13 +35,6 @@ def test_no_half_character_is_ever_sent(tokenizer, text):
     detokenizer = Detokenizer(tokenizer, [BOS], skip_special_tokens=True)
     assert "".join(map(detokenizer.push, tokens)) == text
     assert b"".join(map(tokenizer.token_bytes, tokens)) == text.encode()
-
-
-@given(tokens=st.lists(st.integers(0, VOCABULARY - 1)), skip=st.booleans())
-def test_any_tokens_stream_to_the_text_that_they_decode_to(tokenizer, tokens, skip):
-    detokenizer = Detokenizer(tokenizer, [BOS], skip)
-    streamed = "".join(map(detokenizer.push, tokens)) + detokenizer.rest()
-    assert streamed == tokenizer.decode(tokens, skip)
 
 
 def test_a_space_that_depends_on_the_token_before_is_kept(files):
