@@ -297,6 +297,9 @@ class Timeouts:
     router_call: float = 15
     # A router that takes longer than this to give its metrics is left out of them.
     router_metrics: float = 3
+    # An HTTP connection stays open this long after a response. That is longer than clients and
+    # load balancers keep theirs, because a request that is sent just as it closes is lost.
+    idle_connection: float = 75
     # An HTTP client that takes nothing from its stream for this long has vanished.
     unread_stream: float = 300
 

@@ -28,6 +28,7 @@ class HttpServer(uvicorn.Server):
             ws="none",
             # Uvicorn declares whole seconds, and works with any number.
             timeout_graceful_shutdown=config.timeouts.drain,  # type: ignore[arg-type]
+            timeout_keep_alive=config.timeouts.idle_connection,  # type: ignore[arg-type]
         )
         super().__init__(settings)
 
