@@ -169,6 +169,12 @@ def _progress(replies: Sequence[GenerateReply]) -> Resume | None:
     return progress
 
 
+def _raise_unless_whole(error: grpc.RpcError, last_reply: GenerateReply) -> None:
+    """A router can be lost after the reply that has the usage, which leaves nothing to resume."""
+    if not last_reply.HasField("usage"):
+        raise Error(error.code(), error.details()) from None
+
+
 def _whole_answers(new_replies: list[GenerateReply], options: Options) -> list[GenerateReply]:
     replies = [*options.get("resume", ()), *new_replies]
     answers = join_answers(replies)
@@ -198,10 +204,12 @@ class Client(_BaseClient):
     ) -> Generator[GenerateReply, None, None]:
         """Yields replies as they come. Closing the generator cancels the request."""
         call = self._call_generate(prompt, options)
+        reply = GenerateReply()
         try:
-            yield from call
+            for reply in call:
+                yield reply
         except grpc.RpcError as error:
-            raise Error(error.code(), error.details()) from None
+            _raise_unless_whole(error, reply)
         finally:
             call.cancel()
 
@@ -235,11 +243,12 @@ class AsyncClient(_BaseClient):
         self, prompt: Prompt, **options: Unpack[Options]
     ) -> AsyncGenerator[GenerateReply]:
         call = self._call_generate(prompt, options)
+        reply = GenerateReply()
         try:
             async for reply in call:
                 yield reply
         except grpc.RpcError as error:
-            raise Error(error.code(), error.details()) from None
+            _raise_unless_whole(error, reply)
         finally:
             call.cancel()
 

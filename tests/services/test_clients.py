@@ -5,12 +5,15 @@ import json
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
 import pytest
 
 from splitserve.client import AsyncClient, Client, Error
+from splitserve.v1.router_pb2 import GenerateReply
+from splitserve.v1.router_pb2_grpc import RouterServicer, add_RouterServicer_to_server
 from tests.support.client import of_each_choice
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -50,6 +53,37 @@ def test_a_deadline_or_a_closed_stream_cancels_and_errors_have_their_codes(serve
             assert failure.value.code == code
     served.wait_until_clean()
     assert served.status()["requests"]["cancelled"] == cancelled_before + 2
+
+
+def test_a_router_that_is_lost_after_its_last_reply_is_no_error():
+    class DyingRouter(RouterServicer):
+        def Generate(self, request, context):
+            usage = {} if request.prompt == "whole" else None
+            yield GenerateReply(text="Hi", usage=usage)
+            context.abort(grpc.StatusCode.UNAVAILABLE, "lost")
+
+    def ask(address, prompt):
+        with Client(address) as client:
+            return client.generate(prompt)
+
+    def ask_with_asyncio(address, prompt):
+        async def generate():
+            async with AsyncClient(address) as client:
+                return await client.generate(prompt)
+
+        return asyncio.run(generate())
+
+    server = grpc.server(ThreadPoolExecutor(1))
+    add_RouterServicer_to_server(DyingRouter(), server)
+    address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    server.start()
+    try:
+        for generate in (ask, ask_with_asyncio):
+            assert generate(address, "whole")[0].text == "Hi"
+            with pytest.raises(Error, match="lost"):
+                generate(address, "cut short")
+    finally:
+        server.stop(None).wait()
 
 
 def test_the_python_example_runs_without_torch(served):
