@@ -1,6 +1,7 @@
 """Chooses the decode workers of one request, at first and each time that one is lost."""
 
 import asyncio
+import math
 import time
 from collections.abc import Iterator
 
@@ -22,7 +23,8 @@ _SPARE_WORKER_POLL_SECONDS = 0.05
 
 class Failover:
     def __init__(self, job: Job, placer: Placer, timeouts: Timeouts) -> None:
-        self.lost_workers: set[str] = set()
+        # This has the time at which each worker was lost, by its id.
+        self.lost_workers: dict[str, float] = {}
         self._job = job
         self._placer = placer
         self._timeouts = timeouts
@@ -30,8 +32,29 @@ class Failover:
         # A request's answers stay together on this replica, where the prompt is cached.
         self._current: Member | None = None
 
+    async def should_give_up(self) -> bool:
+        """Waits to see whether the lost workers live, before the request is blamed for them.
+
+        A router that has been frozen or cut off loses its calls to all workers at once.
+        """
+        timeouts = self._timeouts
+        deadline = time.monotonic() + timeouts.reconnect + timeouts.probe_interval + timeouts.probe
+        while self._has_lost_too_many:
+            if time.monotonic() >= deadline:
+                return True
+            await asyncio.sleep(_SPARE_WORKER_POLL_SECONDS)
+            self._forget_survivors()
+        return False
+
+    def _forget_survivors(self) -> None:
+        for member in self._placer.store.members.values():
+            worker_id = member.id.worker
+            if member.probed_at > self.lost_workers.get(worker_id, math.inf):
+                del self.lost_workers[worker_id]
+                self._lost_since_last_token.discard(worker_id)
+
     @property
-    def should_give_up(self) -> bool:
+    def _has_lost_too_many(self) -> bool:
         return (
             len(self._lost_since_last_token) >= MAX_LOSSES_WITHOUT_A_TOKEN
             or len(self.lost_workers) >= MAX_LOSSES
@@ -45,7 +68,7 @@ class Failover:
         for member in self._placer.store.members.values():
             if member.id.worker == worker_id:
                 member.is_healthy = False
-        self.lost_workers.add(worker_id)
+        self.lost_workers[worker_id] = time.monotonic()
         self._lost_since_last_token.add(worker_id)
 
     def place_beside_the_others(self) -> Placement:

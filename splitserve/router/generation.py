@@ -101,7 +101,7 @@ class Generation:
                 refusers.append(member)
             else:
                 self._failover.note_loss(member.id.worker)
-                if self._failover.should_give_up:
+                if await self._failover.should_give_up():
                     break
         raise CallError(
             grpc.StatusCode.ABORTED,

@@ -165,7 +165,10 @@ class Membership:
         heard_at = time.monotonic()
         while self._store.members.get(member.id) is member or member.calls:
             await asyncio.sleep(self._timeouts.probe_interval)
+            sent_at = time.monotonic()
             reply = await self._probe(member.info)
+            if reply is not None:
+                member.probed_at = sent_at
             member.is_healthy = reply is not None
             member.calls.note_probe(was_answered=reply is not None)
             if not member.is_direct:

@@ -1,5 +1,6 @@
 """What routers know: members, their cached blocks, booked load and hit counts."""
 
+import math
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
@@ -38,6 +39,8 @@ class Member:
     # A direct member reports to this router. A remote one is known only through another router.
     is_direct: bool = True
     is_healthy: bool = True
+    # The latest probe that the replica answered was sent at this time, by `time.monotonic`.
+    probed_at: float = -math.inf
     booked_here: Booking = field(default_factory=Booking)
     booked_elsewhere: Booking = field(default_factory=Booking)
     # The prefix index has the hashes of the blocks that the replica has reported as cached.

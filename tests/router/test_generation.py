@@ -68,7 +68,7 @@ def run_request(model, replicas_by_worker, dies, answers=1):
         placer=Placer(store, "cache-aware"),
         channels=channels,
         metrics=Metrics("router", read_status=None),
-        timeouts=Timeouts(),
+        timeouts=Timeouts(reconnect=0, probe_interval=0, probe=0.1),
         send=lambda reply: asyncio.sleep(0),
     )
     with contextlib.suppress(CallError):

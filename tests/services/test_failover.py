@@ -1,11 +1,14 @@
 """Losing and draining workers, and a lone router, in the middle of requests."""
 
 import contextlib
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 
+from splitserve.router.failover import MAX_LOSSES_WITHOUT_A_TOKEN
+from splitserve.rpc.channels import ChannelPool
 from tests.support.client import cached_tokens, random_prompt, wait_for
 from tests.support.cluster import run
 from tests.support.failover import disturb_a_stream
@@ -123,6 +126,21 @@ def test_a_request_that_kills_workers_is_stopped_after_three(harness):
     assert "not tried again" in response.json()["error"]["message"]
     harness.matches([5, 6])
     wait_for(lambda: len([worker for worker in decodes if worker.is_running]) == 1)
+
+
+def test_a_request_is_not_blamed_for_lost_calls_to_workers_that_live(monkeypatch):
+    """A router that wakes from a freeze finds its connections to all workers broken."""
+    call = ChannelPool.call
+    with Harness() as harness, socket.socket() as refusing:
+        harness.add_workers(*["decode"] * MAX_LOSSES_WITHOUT_A_TOKEN)
+        refusing.bind(("127.0.0.1", 0))
+        broken = [f"127.0.0.1:{refusing.getsockname()[1]}"] * MAX_LOSSES_WITHOUT_A_TOKEN
+
+        def call_over_a_broken_connection(pool, address, *arguments):
+            return call(pool, broken.pop() if broken else address, *arguments)
+
+        monkeypatch.setattr(ChannelPool, "call", call_over_a_broken_connection)
+        assert harness.matches(PROMPT)["splitserve"]["failovers"] == MAX_LOSSES_WITHOUT_A_TOKEN
 
 
 def test_a_stream_with_no_spare_waits_for_one(harness, decodes):
