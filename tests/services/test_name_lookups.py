@@ -1,16 +1,19 @@
 """Peers whose names are looked up slowly, or lead to an old address."""
 
 import asyncio
+import contextlib
 import time
 from dataclasses import replace
 
 import grpc
+import pytest
 
+from splitserve.client import Client, Error
 from splitserve.config import Security, Timeouts
 from splitserve.rpc.channels import is_serving, open_channel
 from splitserve.v1.decode_pb2 import DecodeRequest, PrefillOffer, Sampling
 from splitserve.v1.decode_pb2_grpc import DecodeStub
-from tests.support.client import random_prompt
+from tests.support.client import random_prompt, wait_for
 from tests.support.dns import DnsServer
 from tests.support.harness import SHORT_TIMEOUTS, Harness
 from tests.support.harness.network import RELAY_HOST
@@ -50,3 +53,19 @@ def test_a_router_that_dns_is_late_to_follow_is_found_while_streams_still_wait_f
 
     with Harness() as harness, DnsServer(OLD_HOST) as dns:
         asyncio.run(find_router(dns, harness.routers[0].port))
+
+
+def test_the_python_client_finds_a_router_that_dns_is_late_to_follow():
+    def find_router():
+        with contextlib.suppress(Error):
+            return client.status().workers
+
+    with Harness() as harness, DnsServer(OLD_HOST) as dns:
+        harness.add_worker("decode")
+        with Client(dns.target(harness.routers[0].port)) as client:
+            with pytest.raises(Error):
+                client.status()
+            assert dns.answers
+            dns.address = RELAY_HOST
+            # Left to itself, gRPC would look the name up again only after 30 s.
+            wait_for(find_router, Timeouts.spare_router)
