@@ -57,7 +57,8 @@ class MadeUpExecutor:
         self.reads_in_flight = 0
         self.is_awake = asyncio.Event()
         self.is_awake.set()
-        self.damage = None
+        # This is given the blocks of each read before they land, and may change them.
+        self.on_the_way = lambda blocks: None
         # This counts the sequences of the step that is running.
         self.sequences_in_step = 0
         self._block_size = block_size
@@ -91,8 +92,7 @@ class MadeUpExecutor:
         if lender_id not in self._shared.executors:
             raise TransferError("the lender is gone")
         blocks = lender.pool[theirs]
-        if self.damage:
-            self.damage(blocks)
+        self.on_the_way(blocks)
         self.pool[ours] = blocks
         checksums = await self.checksums(group, ours)
         return ReadResult([checksums], TRANSPORT, nbytes=self.pool[ours].nbytes)

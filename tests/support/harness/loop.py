@@ -10,6 +10,8 @@ import functools
 import threading
 import weakref
 
+import uvloop
+
 _CALL_SECONDS = 60
 _THREAD_NAME = "services"
 
@@ -36,10 +38,14 @@ class Process:
     def suspend(self):
         if self.postponed is None:
             self.postponed = []
+            service_loop().count_suspended(1)
 
     def resume(self):
-        postponed = self.postponed or []
+        if self.postponed is None:
+            return
+        postponed = self.postponed
         self.postponed = None
+        service_loop().count_suspended(-1)
         for schedule in postponed:
             schedule()
 
@@ -51,7 +57,9 @@ class Process:
         await _cancel(list(self.tasks))
 
 
-class ServiceLoop(asyncio.SelectorEventLoop):
+class ServiceLoop(uvloop.Loop):
+    _suspended = 0
+
     def run(self, coroutine, seconds=_CALL_SECONDS):
         """Runs a coroutine for another thread, and returns its result."""
         return asyncio.run_coroutine_threadsafe(coroutine, self).result(seconds)
@@ -74,12 +82,19 @@ class ServiceLoop(asyncio.SelectorEventLoop):
             task.process = process
         return task
 
-    def call_soon(self, callback, *arguments, context=None):
+    def count_suspended(self, change):
+        """While no process is suspended, callbacks take uvloop's own and much faster path."""
+        self._suspended += change
+        self.call_soon = self._call_soon_or_postpone if self._suspended else super().call_soon
+
+    def _call_soon_or_postpone(self, callback, *arguments, context=None):
         """Every step of a task is scheduled here, along with the task's context."""
         process = None if context is None else context.get(CURRENT_PROCESS)
         if process is None or process.postponed is None:
             return super().call_soon(callback, *arguments, context=context)
-        schedule = functools.partial(self.call_soon, callback, *arguments, context=context)
+        schedule = functools.partial(
+            self._call_soon_or_postpone, callback, *arguments, context=context
+        )
         process.postponed.append(schedule)
         return asyncio.Handle(callback, arguments, self, context)
 
@@ -105,7 +120,8 @@ def service_loop():
 def _process_at_fault(error_context):
     """The process whose callback or task failed with nobody to catch the exception, if any."""
     if "handle" in error_context:
-        return error_context["handle"]._context.get(CURRENT_PROCESS)
+        # uvloop reports a callback's error from within the callback's own context.
+        return CURRENT_PROCESS.get()
     return getattr(error_context.get("future"), "process", None)
 
 

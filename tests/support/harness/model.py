@@ -5,6 +5,7 @@ prefix. The logits after a token are drawn from a hash of all the entries up to 
 wrong, reused, misplaced or missing therefore changes every later logprob.
 """
 
+import functools
 from collections import Counter
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ from tests.support.checkpoints import VOCABULARY
 # A scripted token gets this much added to its score, which outweighs any other.
 _SCRIPT_BONUS = 1000
 _LOGIT_SPREAD = 2
+# A test that checks an answer needs the same random numbers as the worker that has just made it.
+_REMEMBERED_DRAWS = 4096
 
 
 class Weights(NamedTuple):
@@ -40,8 +43,12 @@ def entries_after(previous_entry, tokens):
 
 def logprobs_after(entries, weights):
     """The distribution of the token that follows these cache entries."""
-    source = np.random.default_rng(xxhash.xxh3_64_intdigest(entries, seed=weights.seed))
-    logits = source.normal(scale=_LOGIT_SPREAD, size=VOCABULARY)
+    return _logprobs_from(xxhash.xxh3_64_intdigest(entries, seed=weights.seed))
+
+
+@functools.lru_cache(_REMEMBERED_DRAWS)
+def _logprobs_from(digest):
+    logits = np.random.default_rng(digest).normal(scale=_LOGIT_SPREAD, size=VOCABULARY)
     return logits - np.log(np.exp(logits).sum())
 
 
@@ -66,7 +73,8 @@ def sample(logprobs, request, script):
         token = _choose(scores, request)
     if request.params.logprobs is None:
         return SampledToken(token)
-    likeliest = np.argsort(-logprobs)[: request.params.logprobs].tolist()
+    count = request.params.logprobs
+    likeliest = np.argsort(-logprobs)[:count].tolist() if count else []
     alternatives = tuple((other, float(logprobs[other])) for other in likeliest)
     return SampledToken(token, float(logprobs[token]), alternatives)
 
@@ -92,10 +100,19 @@ def _scores(logprobs, request, script):
 
 def _choose(scores, request):
     params = request.params
-    if params.is_greedy:
-        return int(scores.argmax())
     if 0 < params.top_k < VOCABULARY:
         scores[scores < np.sort(scores)[-params.top_k]] = -np.inf
+    temperature = 0 if params.is_greedy else params.temperature
+    return draw(scores, temperature, params.seed, request.position)
+
+
+def draw(scores, temperature, seed, position):
+    if not temperature:
+        return int(scores.argmax())
     # Adding Gumbel noise and taking the largest score is the same as sampling from the softmax.
-    noise = np.random.default_rng([params.seed, request.position]).gumbel(size=VOCABULARY)
-    return int((scores / params.temperature + noise).argmax())
+    return int((scores / temperature + _noise(seed, position)).argmax())
+
+
+@functools.lru_cache(_REMEMBERED_DRAWS)
+def _noise(seed, position):
+    return np.random.default_rng([seed, position]).gumbel(size=VOCABULARY)

@@ -19,7 +19,6 @@ from tests.support.harness.loop import CURRENT_PROCESS
 RELAY_HOST = "127.0.0.2"
 SERVICE_HOST = "127.0.0.3"
 
-_BUFFER = memoryview(bytearray(1 << 16))
 _OPEN_CHANNEL = grpc.aio.insecure_channel
 _INTERFACES_BY_ADDRESS = {}
 
@@ -115,7 +114,7 @@ class _Relay:
             service.update()
 
 
-class _Side(asyncio.BufferedProtocol):
+class _Side(asyncio.Protocol):
     """One of a relayed connection's two sockets. What it reads is written to the other."""
 
     def __init__(self, relay):
@@ -123,8 +122,12 @@ class _Side(asyncio.BufferedProtocol):
         self.is_full = False
         self.is_lost = False
         self._relay = relay
+        # These bytes came while the relay was paused, or before the other socket existed.
+        self._unsent = b""
 
     def update(self):
+        if self.transport.is_closing():
+            return
         ends = self._relay.ends
         if any(end.is_cut for end in ends):
             self.transport.abort()
@@ -132,7 +135,15 @@ class _Side(asyncio.BufferedProtocol):
             self.transport.pause_reading()
         elif self.other.is_lost:
             self.transport.close()
-        elif self.other.is_full:
+        else:
+            self._forward()
+
+    def _forward(self):
+        unsent = self._unsent
+        self._unsent = b""
+        if unsent and not self.other.transport.is_closing():
+            self.other.transport.write(unsent)
+        if self.other.is_full:
             self.transport.pause_reading()
         else:
             self.transport.resume_reading()
@@ -140,7 +151,6 @@ class _Side(asyncio.BufferedProtocol):
     def connection_made(self, transport):
         self.transport = transport
         self._relay.sides.add(self)
-        self.update()
 
     def connection_lost(self, error):
         self.is_lost = True
@@ -148,11 +158,9 @@ class _Side(asyncio.BufferedProtocol):
         if self.other:
             self.other.update()
 
-    def get_buffer(self, size_hint):
-        return _BUFFER
-
-    def buffer_updated(self, byte_count):
-        self.other.transport.write(bytes(_BUFFER[:byte_count]))
+    def data_received(self, data):
+        self._unsent += data
+        self.update()
 
     def pause_writing(self):
         self.is_full = True

@@ -46,6 +46,12 @@ class InProcessService:
         """The log lines of all its lives."""
         return "".join(self._log)
 
+    def take_output(self):
+        """Returns the log lines so far, and forgets them."""
+        output = self.output
+        self._log.clear()
+        return output
+
     def expect(self, pattern):
         return wait_for(lambda: re.search(pattern, self.output))
 
@@ -166,6 +172,7 @@ class Worker(InProcessService):
         # Each life has a new id and a new executor, with an empty cache.
         self.id = None
         self.executor = None
+        self.damage = None
 
     def holding_steps(self):
         """No step finishes during a `with` block."""
@@ -187,11 +194,11 @@ class Worker(InProcessService):
     @contextlib.contextmanager
     def corrupting_reads(self, damage=flip_a_bit):
         """`damage` changes the blocks of each of this worker's reads, in place, on their way."""
-        self.executor.damage = damage
+        self.damage = damage
         try:
             yield
         finally:
-            self.executor.damage = None
+            self.damage = None
 
     async def _serve(self, supervisor):
         self.id = f"{self.name}-{secrets.token_hex(4)}"
@@ -201,12 +208,17 @@ class Worker(InProcessService):
         finally:
             self._shared.executors.pop(self.id, None)
 
+    def _damage_if_told(self, blocks):
+        if self.damage:
+            self.damage(blocks)
+
     async def _load_replica(self, config, supervisor):
         engine = config.engine
         block_count = engine.kv_cache_tokens // engine.block_size
         self.executor = MadeUpExecutor(
             self.id, block_count, engine.block_size, self._shared, self.weights
         )
+        self.executor.on_the_way = self._damage_if_told
         self._shared.executors[self.id] = self.executor
         return LoadedReplica(
             worker_id=self.id,
