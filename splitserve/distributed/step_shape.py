@@ -9,3 +9,5 @@ class StepShape(NamedTuple):
     tokens: int
     has_prompts: bool
     wants_logits: bool
+    # A graph would attend to these prompts more slowly than an eager step does.
+    has_long_prompts: bool = False

@@ -1,7 +1,8 @@
 """What a sequence asks of the sampler, and what it gets back."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Protocol, Self
 
 import numpy as np
@@ -51,12 +52,17 @@ class SamplingParams:
     def is_greedy(self) -> bool:
         return self.temperature < _GREEDY_BELOW
 
-    @property
+    @cached_property
+    def penalties(self) -> tuple[float, float, float]:
+        return self.repetition_penalty, self.presence_penalty, self.frequency_penalty
+
+    @cached_property
     def has_penalties(self) -> bool:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
 
-@dataclass(frozen=True)
+# Every step makes one of these for each sequence, and a frozen class is much slower to make.
+@dataclass(slots=True)
 class SampleRequest:
     """A request for one token, from one row of logits."""
 
@@ -64,12 +70,42 @@ class SampleRequest:
     # The new token will have this position in its sequence.
     position: int
     prompt_length: int
-    # The sequence's tokens so far. The list is empty unless there are penalties.
+    # This is empty unless there are penalties. It is the sequence's own list of tokens, which goes
+    # on growing, so only the first `known_tokens` of it count.
     history: list[int]
     # A bit mask of the tokens that may be chosen, lowest bit first. None allows all.
     allowed: bytes | None = None
     # For prompt logprobs, the token to score in place of choosing one.
     given: int | None = None
+    # With penalties, these tokens lie between the known ones and the new one. They are drafts or,
+    # with overlap scheduling, a placeholder for that sample of the previous step.
+    tail: tuple[int, ...] = ()
+    pending_sample: int | None = None
+    # This is the `admission` of the request's chunk.
+    admission: int | None = None
+
+    @property
+    def known_tokens(self) -> int:
+        return self.position - len(self.tail)
+
+    @property
+    def adjusts_logits(self) -> bool:
+        """Whether it has penalties, a logit bias, or stop tokens that are still banned."""
+        params = self.params
+        return params.has_penalties or params.logit_bias is not None or self.is_before_min_tokens
+
+    def earlier_tokens(self) -> list[int]:
+        """All the tokens that penalties count. A pending one must have been resolved."""
+        assert self.pending_sample is None
+        return self.history[: self.known_tokens] + list(self.tail)
+
+    def resolved(self, latest: "Samples") -> Self:
+        """Puts in the token that was pending, from the previous step's samples."""
+        if self.pending_sample is None:
+            return self
+        token = latest[self.pending_sample]
+        # After a failed sample the placeholder stays, and the scheduler drops the result.
+        return replace(self, tail=(token.id,) if token else self.tail, pending_sample=None)
 
     @property
     def is_before_min_tokens(self) -> bool:

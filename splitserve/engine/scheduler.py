@@ -9,7 +9,7 @@ deadlock. `SchedulingPolicy` makes the choices, and `CacheManager` owns the bloc
 import math
 from collections import deque
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import count, islice
 
 from splitserve.config import EngineConfig
 from splitserve.engine.executor import ExecutorTraits
@@ -19,6 +19,9 @@ from splitserve.engine.sequence import FinishReason, Sequence, State
 from splitserve.engine.speculation import Speculator
 from splitserve.engine.step import Chunk, Step
 from splitserve.kvcache.manager import CacheManager
+
+# Ranks keep tables by these numbers, so no two admissions in a process may share one.
+_ADMISSIONS = count()
 
 
 @dataclass
@@ -98,12 +101,9 @@ class Scheduler:
         # A preemption must be able to choose among all sequences, so none may be in flight.
         if self._cache.is_exhausted:
             return False
-        # A grammar or a penalty needs the previous sample, so such a sequence could join only every
+        # A grammar needs the previous sample on the host, so its sequence could join only every
         # other overlapped step, and would run at half speed. The next step waits for it instead.
-        return not any(
-            sequence.samples_from_history and sequence.has_pending_token
-            for sequence in self._admitted
-        )
+        return not any(sequence.guide and sequence.has_pending_token for sequence in self._admitted)
 
     def schedule(self) -> Step | None:
         """Plans the next step: first a token for each decoding sequence, then prompts."""
@@ -212,6 +212,7 @@ class Scheduler:
         self._waiting.remove(sequence)
         self._admitted.append(sequence)
         sequence.allocation = self._cache.reserve(match, length, sequence.input_tokens, fill_end)
+        sequence.admission = next(_ADMISSIONS)
         sequence.state = State.RUNNING if fill_end is None else State.RECEIVING
         if sequence.cached_tokens is None:
             sequence.cached_tokens = match.tokens

@@ -61,6 +61,8 @@ class Sequence:
     state: State = State.WAITING
     finish_reason: FinishReason | None = None
     allocation: Allocation | None = None
+    # The number of the admission that gave it those blocks.
+    admission: int | None = None
     # This many leading tokens have valid cache entries.
     computed: int = 0
     # This many tokens after those are in steps that have not come back.
@@ -115,11 +117,6 @@ class Sequence:
             and self.state is not State.FINISHED
             and self.mask_position < len(self.tokens)
         )
-
-    @property
-    def samples_from_history(self) -> bool:
-        """Whether its next sample request cannot be made until its last token is known."""
-        return self.guide is not None or (self.sampling is not None and self.sampling.has_penalties)
 
     @property
     def is_scoring_prompt(self) -> bool:

@@ -12,9 +12,13 @@ from splitserve.kvcache.manager import CacheManager
 _PLACEHOLDER_TOKEN = 0
 
 
-@dataclass(frozen=True)
+# Every step makes one of these for each sequence, and a frozen class is much slower to make.
+@dataclass(slots=True)
 class Chunk:
-    """Consecutive tokens of one sequence, with all that a rank needs to compute them."""
+    """Consecutive tokens of one sequence, with all that a rank needs to compute them.
+
+    `executor/step_codec.py` lists its fields and those of its requests, to send them to ranks.
+    """
 
     tokens: list[int]
     # The position of the first token.
@@ -33,6 +37,9 @@ class Chunk:
     windows: Mapping[str, BlockTable] = field(default_factory=dict)
     # With overlap scheduling, the chunk's one token is this sample of the previous step.
     pending_sample: int | None = None
+    # Chunks with the same number are of one sequence, whose `blocks` have only grown in between.
+    # That lets a rank keep what it has of the sequence. Without a number, nothing is kept.
+    admission: int | None = None
 
     @property
     def end(self) -> int:
@@ -73,10 +80,9 @@ class Step:
 
     def add_pending(self, sequence: Sequence) -> None:
         """Adds the token that the step in flight is sampling for a sequence."""
-        assert sequence.sampling
-        position = len(sequence.tokens) + 1
-        sample = SampleRequest(sequence.sampling, position, sequence.prompt_length, [])
-        self._add(sequence, [_PLACEHOLDER_TOKEN], sample, pending_sample=sequence.sample_index)
+        tokens = [_PLACEHOLDER_TOKEN]
+        sample = _sample_request(sequence, tokens, sequence.sample_index)
+        self._add(sequence, tokens, sample, pending_sample=sequence.sample_index)
 
     def add_prompt(self, sequence: Sequence, max_tokens: int) -> None:
         """Adds the next chunk of a prompt, if any of it is not in flight yet.
@@ -122,6 +128,7 @@ class Step:
             next_token=next_token,
             windows=allocation.windows,
             pending_sample=pending_sample,
+            admission=sequence.admission,
         )
         self.sequences.append(sequence)
         self.chunks.append(chunk)
@@ -131,14 +138,20 @@ class Step:
         sequence.sample_index = self.sample_count - 1
 
 
-def _sample_request(sequence: Sequence, drafts: list[int]) -> SampleRequest:
-    """A request for the token that follows a sequence and these drafts."""
-    assert sequence.sampling
-    history = sequence.tokens + drafts if sequence.sampling.has_penalties else []
-    position = len(sequence.tokens) + len(drafts)
-    return SampleRequest(
-        sequence.sampling, position, sequence.prompt_length, history, sequence.mask
-    )
+def _sample_request(
+    sequence: Sequence, tail: list[int], pending_sample: int | None = None
+) -> SampleRequest:
+    """A request for the token that follows a sequence and a tail of drafts, or a pending token."""
+    params = sequence.sampling
+    assert params
+    position = len(sequence.tokens) + len(tail)
+    request = SampleRequest(params, position, sequence.prompt_length, [], sequence.mask)
+    request.admission = sequence.admission
+    if params.has_penalties:
+        request.history = sequence.tokens
+        request.tail = tuple(tail)
+        request.pending_sample = pending_sample
+    return request
 
 
 def _score_requests(sequence: Sequence, start: int, end: int) -> tuple[SampleRequest, ...]:

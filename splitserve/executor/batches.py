@@ -1,6 +1,7 @@
 """Turns a step's chunks into the tensors that a model takes."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -10,12 +11,17 @@ from numpy.typing import NDArray
 from splitserve.distributed.step_shape import StepShape
 from splitserve.engine.sampling_params import SampleRequest
 from splitserve.engine.step import Chunk
+from splitserve.executor.block_tables import BlockTables, padded_rows
 from splitserve.kernels.interface import AttentionMetadata
 from splitserve.kernels.memory import upload
 from splitserve.kvcache.blocks import BlockTable
 from splitserve.kvcache.spec import CacheSpec
 from splitserve.models.batch import Batch
 from splitserve.models.decoder import Decoder
+
+# In a graph, each token of a prompt reads its context by itself. With more pairs of a query and a
+# key than this, the attention that an eager step has for prompts saves more than the graph would.
+_MOST_REPLAYED_PAIRS = 1 << 22
 
 
 class BatchLayout:
@@ -58,7 +64,14 @@ class BatchLayout:
             if chunk.pending_sample is not None
         }
 
-    def batch(self, shape: StepShape, spec: CacheSpec, device: torch.device) -> Batch:
+    def batch(
+        self,
+        shape: StepShape,
+        spec: CacheSpec,
+        device: torch.device,
+        tables: BlockTables | None = None,
+    ) -> Batch:
+        """Without `tables`, the block tables are uploaded whole."""
         ordered = self.absorbed + self.expanded
         size = spec.block_size
         tokens = [token for chunk in ordered for token in chunk.tokens]
@@ -70,14 +83,15 @@ class BatchLayout:
         window_tables = {}
         if self.absorbed:
             for group in spec.sliding:
-                tables = window_rows([chunk.window(group.name) for chunk in self.absorbed])
-                window_tables[group.name] = upload(tables, np.int32, device)
+                rows = window_rows([chunk.window(group.name) for chunk in self.absorbed])
+                window_tables[group.name] = upload(rows, np.int32, device)
+        metadata_of = partial(make_attention_metadata, device=device, tables=tables)
         return Batch(
             tokens=upload(tokens, np.int64, device),
             positions=upload(_positions(ordered), np.int32, device),
             slots=upload(slots, np.int64, device),
-            absorbed=make_attention_metadata(self.absorbed, device) if self.absorbed else None,
-            expanded=make_attention_metadata(self.expanded, device) if self.expanded else None,
+            absorbed=metadata_of(self.absorbed) if self.absorbed else None,
+            expanded=metadata_of(self.expanded) if self.expanded else None,
             logit_rows=upload(self.logit_rows(), np.int64, device),
             step_shape=shape,
             window_tables=window_tables,
@@ -91,10 +105,13 @@ def lay_out(chunks: list[Chunk], model: Decoder) -> BatchLayout:
 
 
 def shape_of(chunks: list[Chunk]) -> StepShape:
+    prompts = [chunk for chunk in chunks if len(chunk.tokens) > 1 + chunk.draft_count]
+    pairs = sum(len(chunk.tokens) * chunk.end for chunk in prompts)
     return StepShape(
         tokens=sum(len(chunk.tokens) for chunk in chunks),
-        has_prompts=any(len(chunk.tokens) > 1 + chunk.draft_count for chunk in chunks),
+        has_prompts=bool(prompts),
         wants_logits=any(chunk.sample or chunk.inner_samples for chunk in chunks),
+        has_long_prompts=pairs > _MOST_REPLAYED_PAIRS,
     )
 
 
@@ -102,12 +119,14 @@ def sample_requests_of(chunks: list[Chunk]) -> list[SampleRequest]:
     return [request for chunk in chunks for request in chunk.sample_requests]
 
 
-def make_attention_metadata(chunks: list[Chunk], device: torch.device) -> AttentionMetadata:
+def make_attention_metadata(
+    chunks: list[Chunk], device: torch.device, tables: BlockTables | None = None
+) -> AttentionMetadata:
     query_counts = tuple(len(chunk.tokens) for chunk in chunks)
     lengths = tuple(chunk.end for chunk in chunks)
     sequence_of = [index for index, chunk in enumerate(chunks) for _ in chunk.tokens]
     return AttentionMetadata(
-        block_tables=upload(padded_rows([chunk.blocks for chunk in chunks]), np.int32, device),
+        block_tables=(tables or BlockTables(device)).gather(chunks),
         query_starts=upload([0, *accumulate(query_counts)], np.int32, device),
         sequence_of=upload(sequence_of, np.int32, device),
         positions=upload(_positions(chunks), np.int32, device),
@@ -115,13 +134,6 @@ def make_attention_metadata(chunks: list[Chunk], device: torch.device) -> Attent
         lengths=lengths,
         query_counts=query_counts,
     )
-
-
-def padded_rows(rows: list[list[int]]) -> NDArray[np.int32]:
-    array = np.zeros((len(rows), max(map(len, rows))), np.int32)
-    for padded, row in zip(array, rows, strict=True):
-        padded[: len(row)] = row
-    return array
 
 
 def window_rows(tables: list[BlockTable]) -> NDArray[np.int32]:

@@ -1,6 +1,5 @@
 """Samples a whole step on the device, by the rules of `host_sampler`. Nothing waits for it."""
 
-from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,9 +8,13 @@ import torch
 from torch import Tensor
 
 from splitserve.engine.sampling_params import SampledToken, SampleRequest, Samples, SamplingParams
+from splitserve.executor.device_penalties import DevicePenalties, copy_samples
 from splitserve.kernels.memory import upload
-from splitserve.kernels.runtime import SamplingKernel
+from splitserve.kernels.runtime import Runtime
 from splitserve.kernels.sizes import ceil_div
+
+# `_kernel_settings` gives this many for each row.
+_SETTINGS = 4
 
 
 class _Logprobs(NamedTuple):
@@ -23,13 +26,17 @@ class _Logprobs(NamedTuple):
 class DeviceSampler:
     """Every tensor-parallel rank samples, so each has the tokens that the next step takes in."""
 
-    def __init__(self, kernel: SamplingKernel, device: torch.device) -> None:
-        self._kernel = kernel
+    def __init__(self, runtime: Runtime, sequences: int, vocab_size: int) -> None:
+        assert runtime.sampling_kernel
+        assert runtime.penalty_kernel
+        device = runtime.device
+        self._kernel = runtime.sampling_kernel
         self._device = device
+        self._penalties = DevicePenalties(runtime.penalty_kernel, device, sequences, vocab_size)
         self._latest = torch.zeros(1, dtype=torch.int64, device=device)
 
     def start(self, logits: Tensor, requests: list[SampleRequest]) -> Callable[[], Samples]:
-        scores = _masked(_penalised(_biased(logits, requests), requests), requests)
+        scores = _masked(self._penalties.apply(logits, requests, self._latest), requests)
         tokens = self._choose(scores, requests)
         self._latest = tokens
         host_tokens = _to_host(tokens)
@@ -39,17 +46,29 @@ class DeviceSampler:
         return lambda: _collect(requests, host_tokens, is_valid, logprobs)
 
     def fill_pending(self, tokens: Tensor, rows: dict[int, int]) -> None:
-        targets, sources = upload([list(rows), list(rows.values())], np.int64, self._device)
-        tokens.index_copy_(0, targets, self._latest.index_select(0, sources))
+        copy_samples(tokens, rows, self._latest)
+
+    def chooser(self, params: list[SamplingParams]) -> Callable[[Tensor, Tensor], Tensor]:
+        settings, seeds = self._upload_params(params)
+
+        def choose(scores: Tensor, positions: Tensor) -> Tensor:
+            return self._kernel(scores, settings, torch.stack([seeds, positions], 1))
+
+        return choose
+
+    def _upload_params(self, params: list[SamplingParams]) -> tuple[Tensor, Tensor]:
+        """The kernel's settings and the seeds."""
+        settings = [setting for each in params for setting in _kernel_settings(each)]
+        seeds = np.array([each.seed for each in params], np.uint64).view(np.int64)
+        return (
+            upload(settings, np.float32, self._device).view(len(params), _SETTINGS),
+            upload(seeds, np.int64, self._device),
+        )
 
     def _choose(self, scores: Tensor, requests: list[SampleRequest]) -> Tensor:
-        settings = [_kernel_settings(request.params) for request in requests]
-        seeds = np.array([(each.params.seed, each.position) for each in requests], np.uint64)
-        tokens = self._kernel(
-            scores,
-            upload(settings, np.float32, self._device),
-            upload(seeds.view(np.int64), np.int64, self._device),
-        )
+        choose = self.chooser([request.params for request in requests])
+        positions = [request.position for request in requests]
+        tokens = choose(scores, upload(positions, np.int64, self._device))
         given = {row: each.given for row, each in enumerate(requests) if each.given is not None}
         if given:
             rows, values = upload([list(given), list(given.values())], np.int64, self._device)
@@ -105,58 +124,3 @@ def _masked(scores: Tensor, requests: list[SampleRequest]) -> Tensor:
     shifts = torch.arange(8, dtype=torch.uint8, device=scores.device)
     bits = (packed.view(-1, mask_bytes, 1) >> shifts) & 1
     return scores.masked_fill(bits.flatten(1)[:, :vocab_size] == 0, -torch.inf)
-
-
-def _biased(logits: Tensor, requests: list[SampleRequest]) -> Tensor:
-    """Uploads each distinct bias once, as a row of a table. The table's first row is zeros."""
-    biases = [request.params.logit_bias for request in requests]
-    distinct = dict.fromkeys(bias for bias in biases if bias)
-    if not distinct:
-        return logits
-    vocab_size = logits.shape[1]
-    table_rows = {bias: row for row, bias in enumerate(distinct, start=1)}
-    indices = np.concatenate([row * vocab_size + bias.tokens for bias, row in table_rows.items()])
-    values = np.concatenate([bias.values for bias in table_rows])
-    table = logits.new_zeros(1 + len(table_rows), vocab_size)
-    table.view(-1).scatter_(
-        0, upload(indices, np.int64, logits.device), upload(values, np.float32, logits.device)
-    )
-    rows = upload([table_rows[bias] if bias else 0 for bias in biases], np.int64, logits.device)
-    return table.index_select(0, rows).add_(logits)
-
-
-def _penalised(logits: Tensor, requests: list[SampleRequest]) -> Tensor:
-    """Applies penalties and min_tokens. Few tokens have any, so the host lists them."""
-    flat_indices = []
-    penalties = []
-    for row, request in enumerate(requests):
-        for token, penalty in _penalties(request).items():
-            flat_indices.append(row * logits.shape[1] + token)
-            penalties.append(penalty)
-    if not flat_indices:
-        return logits
-    indices = upload(flat_indices, np.int64, logits.device)
-    factors, costs = upload(penalties, np.float32, logits.device).unbind(1)
-    scores = logits.clone()
-    affected = scores.view(-1)[indices]
-    penalised = torch.where(affected > 0, affected / factors, affected * factors) - costs
-    scores.view(-1).scatter_(0, indices, penalised)
-    return scores
-
-
-def _penalties(request: SampleRequest) -> dict[int, tuple[float, float]]:
-    """Each affected token's repetition factor and cost to subtract."""
-    params = request.params
-    seen = set(request.history)
-    counts = Counter(request.history[request.prompt_length :])
-    banned = params.stop_tokens if request.is_before_min_tokens else frozenset()
-    penalties = {}
-    for token in {*seen, *banned}:
-        cost = 0.0
-        if token in banned:
-            cost = np.inf
-        elif token in counts:
-            cost = params.presence_penalty + params.frequency_penalty * counts[token]
-        factor = params.repetition_penalty if token in seen else 1
-        penalties[token] = (factor, cost)
-    return penalties

@@ -1,39 +1,56 @@
-"""Multi-token prediction (MTP): after each step, updates the MTP layer's cache and drafts."""
+"""Multi-token prediction (MTP): after each step, updates the MTP layer's cache and drafts.
 
-from dataclasses import dataclass, replace
+The step's samples stay on the device. Which drafts they accept, and so where drafting goes on, is
+worked out there too, so the host waits for nothing until it collects the step.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from splitserve.distributed.step_shape import StepShape
-from splitserve.engine.sampling_params import SampleRequest, Samples, SamplingParams
+from splitserve.engine.sampling_params import SampleRequest, Samples
 from splitserve.engine.step import Chunk
-from splitserve.executor.batches import lay_out, sample_requests_of
-from splitserve.executor.sampler import make_sampler
+from splitserve.executor.batches import BatchLayout
+from splitserve.executor.block_tables import BlockTables, slots_at
+from splitserve.executor.graphs import DecodeGraphs, DraftPass
+from splitserve.executor.sampler import Sampler
 from splitserve.kernels.memory import upload
 from splitserve.kvcache.storage import KvCache
+from splitserve.models.batch import Batch
 from splitserve.models.decoder import Decoder
 
+# No sample equals this, so a draft that a sequence does not have is never accepted.
+_NO_DRAFT = -1
+# The row at a position predicts the token this many positions on.
+_PREDICTED_DISTANCE = 2
 
-@dataclass
-class _Draft:
-    """One sequence's drafts so far, and the MTP layer's next row for it."""
 
-    params: SamplingParams
-    blocks: list[int]
-    # The next row takes in this token at this position.
-    token: int
+class QueuedStep(NamedTuple):
+    """A step whose model pass and sampling have been queued."""
+
+    layout: BatchLayout
+    shape: StepShape
+    # A step that was replayed has none, as its inputs are in the graphs' static buffers.
+    batch: Batch | None
+
+
+class _Drafting(NamedTuple):
+    """A chunk that gets drafts."""
+
+    chunk: Chunk
+    request: SampleRequest
+    # These are the row, the position and the sample of its last token that is not a draft.
+    row: int
     position: int
-    # Its input state is this row of the states that the pass before gave.
-    state_row: int
-    # This sample of the step will carry the drafts.
     sample_index: int
-    tokens: tuple[int, ...] = ()
-
-    def next_chunk(self) -> Chunk:
-        # The row at a position predicts the token two positions on.
-        request = SampleRequest(self.params, self.position + 2, 0, [])
-        return Chunk([self.token], self.position, self.blocks, request)
+    # Its blocks have no room after this position.
+    last_position: int
 
 
 class MtpDrafter:
@@ -43,104 +60,138 @@ class MtpDrafter:
         self._model = model
         self._cache = cache
         self._count = count
+        self._device = model.kernels.device
         self._states = model.keep_final_states(step_tokens)
-        self._sampler = make_sampler(model.kernels.runtime)
+        self._draft_numbers = torch.arange(count, device=self._device)
 
-    def follow(self, chunks: list[Chunk], samples: Samples, shape: StepShape) -> Samples:
-        """Returns a step's samples, with drafts on each sequence's last accepted one."""
-        shifted = []
-        drafts = []
-        end = 0
-        for chunk, first_row in zip(chunks, lay_out(chunks, self._model).first_rows, strict=True):
-            end += len(chunk.sample_requests)
-            first_sample = end - chunk.draft_count - 1
-            sampled = samples[first_sample:end] if chunk.sample else []
-            shifted.append(_shifted(chunk, sampled))
-            draft = _first_draft(chunk, sampled, first_row, first_sample)
-            if draft:
-                drafts.append(draft)
+    def follow(
+        self, step: QueuedStep, sampler: Sampler, tables: BlockTables, graphs: DecodeGraphs | None
+    ) -> Callable[[Samples], Samples]:
+        """Queues the MTP layer's passes. The result puts drafts on the step's finished samples."""
+        successors, drafting = self._plan(step.layout, sampler)
+        self._catch_up(step, successors, graphs)
+        # Replicas that share experts make every pass, with or without rows of their own.
+        is_needed = bool(drafting) or self._model.coords.layout.dp > 1
+        if not (step.shape.wants_logits and is_needed):
+            return lambda samples: samples
 
-        rows = sum(len(chunk.tokens) for chunk in shifted)
-        self._predict(shifted, self._states[:rows], shape._replace(wants_logits=False))
-        if shape.wants_logits:
-            self._extend(drafts, shape)
+        chunks = [_one_row(each) for each in drafting]
+        run_pass = graphs.load_drafting(chunks, step.shape) if graphs else None
+        if run_pass is None:
+            batch = BatchLayout(chunks).batch(step.shape, self._cache.spec, self._device, tables)
+            run_pass = partial(self._run_eagerly, batch)
+        guesses = self._draft(drafting, successors, run_pass, sampler)
+        return partial(_with_drafts, drafting, guesses.to("cpu", non_blocking=True))
 
-        samples = list(samples)
-        for draft in drafts:
-            token = samples[draft.sample_index]
-            assert token
-            samples[draft.sample_index] = replace(token, drafts=draft.tokens)
-        return samples
+    def _plan(self, layout: BatchLayout, sampler: Sampler) -> tuple[Tensor, list[_Drafting]]:
+        """The token that follows each of the step's rows, and the chunks that get drafts."""
+        successors = [0] * sum(len(chunk.tokens) for chunk in layout.chunks)
+        sample_of_row = {}
+        drafting = []
+        sample_count = 0
+        for chunk, first_row in zip(layout.chunks, layout.first_rows, strict=True):
+            known = len(chunk.tokens) - chunk.draft_count
+            successors[first_row : first_row + known] = [*chunk.tokens[1:known], chunk.next_token]
+            sample_count += len(chunk.sample_requests)
+            if chunk.sample is None:
+                continue
+            row = first_row + known - 1
+            sample_index = sample_count - chunk.draft_count - 1
+            for offset in range(chunk.draft_count + 1):
+                sample_of_row[row + offset] = sample_index + offset
+            # A sequence with a grammar verifies no drafts.
+            if chunk.sample.allowed is None:
+                position = chunk.start + known - 1
+                last = len(chunk.blocks) * self._cache.spec.block_size - 1
+                drafting.append(_Drafting(chunk, chunk.sample, row, position, sample_index, last))
+        uploaded = upload(successors, np.int64, self._device)
+        sampler.fill_pending(uploaded, sample_of_row)
+        return uploaded, drafting
 
-    def _extend(self, drafts: list[_Draft], shape: StepShape) -> None:
-        """Adds a token to each draft in each pass, for as long as its blocks have room."""
-        states = self._states
-        block_size = self._cache.spec.block_size
+    def _catch_up(self, step: QueuedStep, successors: Tensor, graphs: DecodeGraphs | None) -> None:
+        """Caches the MTP layer's entries for all of the step's rows."""
+        if step.batch is None:
+            assert graphs
+            graphs.replay_catch_up(successors, step.shape)
+            return
+        batch = replace(
+            step.batch,
+            tokens=successors,
+            logit_rows=step.batch.logit_rows[:0],
+            step_shape=step.shape._replace(wants_logits=False),
+        )
+        self._model.predict(batch, self._cache, self._states[: len(successors)])
+
+    def _draft(
+        self, drafting: list[_Drafting], successors: Tensor, run_pass: DraftPass, sampler: Sampler
+    ) -> Tensor:
+        """Returns [sequences, count] drafts. Those past the end of the blocks mean nothing."""
+        rows, positions, last_positions = self._last_accepted(drafting, successors)
+        tokens = successors[rows]
+        states = self._states[rows]
+        choose = sampler.chooser([each.request.params for each in drafting])
+        guesses = []
         for _ in range(self._count):
-            drafts = [draft for draft in drafts if draft.position < len(draft.blocks) * block_size]
-            # Replicas that share experts make every pass, with or without rows of their own.
-            if not drafts and self._model.coords.layout.dp == 1:
-                return
-            chunks = [draft.next_chunk() for draft in drafts]
-            rows = upload([draft.state_row for draft in drafts], np.int64, states.device)
-            logits, states = self._predict(chunks, states[rows], shape)
-            guesses = self._sample(logits, chunks)
-            for row, (draft, guess) in enumerate(zip(drafts, guesses, strict=True)):
-                draft.token = guess.id if guess else 0
-                draft.position += 1
-                draft.state_row = row
-                draft.tokens += (draft.token,)
+            logits, next_states = run_pass(tokens, positions, states)
+            guess = tokens
+            if drafting:
+                assert logits is not None
+                guess = choose(logits, positions + _PREDICTED_DISTANCE)
+            guesses.append(guess)
+            # A row with no room left repeats its pass, which writes the same entry again.
+            has_room = positions < last_positions
+            tokens = torch.where(has_room, guess, tokens)
+            states = torch.where(has_room[:, None], next_states, states)
+            positions = torch.minimum(positions + 1, last_positions)
+        return torch.stack(guesses, 1)
 
-    def _predict(
-        self, chunks: list[Chunk], states: Tensor, shape: StepShape
+    def _last_accepted(
+        self, drafting: list[_Drafting], successors: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Each sequence's row and position of its last accepted token, and its last position."""
+        facts: list[int] = []
+        for each in drafting:
+            chunk = each.chunk
+            facts += (each.row, each.position, each.last_position)
+            facts += chunk.tokens[len(chunk.tokens) - chunk.draft_count :]
+            facts += [_NO_DRAFT] * (self._count - chunk.draft_count)
+        uploaded = upload(facts, np.int64, self._device).view(len(drafting), 3 + self._count)
+        rows, positions, last_positions = uploaded[:, :3].unbind(1)
+        checked_rows = (rows[:, None] + self._draft_numbers).clamp(max=len(successors) - 1)
+        is_right = successors[checked_rows] == uploaded[:, 3:]
+        accepted = is_right.long().cumprod(1).sum(1)
+        return rows + accepted, positions + accepted, last_positions
+
+    def _run_eagerly(
+        self, batch: Batch, tokens: Tensor, positions: Tensor, states: Tensor
     ) -> tuple[Tensor | None, Tensor]:
-        batch = lay_out(chunks, self._model).batch(shape, self._cache.spec, states.device)
+        # An idle replica's batch has no rows to move.
+        if batch.absorbed:
+            metadata = replace(batch.absorbed, positions=positions.int())
+            batch = replace(
+                batch,
+                tokens=tokens,
+                positions=metadata.positions,
+                slots=slots_at(metadata.block_tables, positions, self._cache.spec.block_size),
+                absorbed=metadata,
+            )
         return self._model.predict(batch, self._cache, states)
 
-    def _sample(self, logits: Tensor | None, chunks: list[Chunk]) -> Samples:
-        if logits is None:
-            return []
-        collect = self._sampler.start(logits, sample_requests_of(chunks))
-        self._model.kernels.runtime.fence()()
-        return collect()
+
+def _one_row(drafting: _Drafting) -> Chunk:
+    """A sequence's row in a drafting pass. Each pass sets its token and its position."""
+    chunk = drafting.chunk
+    return Chunk([0], drafting.position, chunk.blocks, drafting.request, admission=chunk.admission)
 
 
-def _shifted(chunk: Chunk, sampled: Samples) -> Chunk:
-    """The MTP layer's input for a chunk: at each position, the token that follows it."""
-    known = len(chunk.tokens) - chunk.draft_count
-    new_tokens = [token.id if token else 0 for token in sampled] or [chunk.next_token]
-    return replace(chunk, tokens=chunk.tokens[1:known] + new_tokens, sample=None, inner_samples=())
-
-
-def _first_draft(
-    chunk: Chunk, sampled: Samples, first_row: int, first_sample: int
-) -> _Draft | None:
-    """Where drafting starts for a chunk: at its last accepted token, unless it has a grammar."""
-    if chunk.sample is None or chunk.sample.allowed is not None:
-        return None
-    accepted = chunk.accepted(sampled)
-    last = accepted[-1]
-    if last is None:
-        return None
-    accepted_drafts = len(accepted) - 1
-    offset = len(chunk.tokens) - chunk.draft_count - 1 + accepted_drafts
-    return _Draft(
-        params=_draft_params(chunk.sample.params),
-        blocks=chunk.blocks,
-        token=last.id,
-        position=chunk.start + offset,
-        state_row=first_row + offset,
-        sample_index=first_sample + accepted_drafts,
-    )
-
-
-def _draft_params(params: SamplingParams) -> SamplingParams:
-    """Drafts get the noise that the real sample will have, so more of them are accepted."""
-    return SamplingParams(
-        max_tokens=1,
-        seed=params.seed,
-        temperature=params.temperature,
-        top_k=params.top_k,
-        top_p=params.top_p,
-        min_p=params.min_p,
-    )
+def _with_drafts(drafting: list[_Drafting], guesses: Tensor, samples: Samples) -> Samples:
+    """Puts each sequence's drafts on its last accepted sample."""
+    samples = list(samples)
+    for each, drafts in zip(drafting, guesses.tolist(), strict=True):
+        first = each.sample_index
+        accepted = each.chunk.accepted(samples[first : first + each.chunk.draft_count + 1])
+        accepted_drafts = len(accepted) - 1
+        room = each.last_position + 1 - (each.position + accepted_drafts)
+        if token := accepted[-1]:
+            samples[first + accepted_drafts] = replace(token, drafts=tuple(drafts[:room]))
+    return samples

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -17,7 +18,7 @@ class HostSampler:
 
     def start(self, logits: Tensor, requests: list[SampleRequest]) -> Callable[[], Samples]:
         rows = zip(logits.numpy(), requests, strict=True)
-        samples = [sample(row, request) for row, request in rows]
+        samples = [sample(row, request.resolved(self._latest)) for row, request in rows]
         self._latest = samples
         return lambda: samples
 
@@ -28,6 +29,27 @@ class HostSampler:
             # After a failed sample the placeholder stays, and the scheduler drops the result.
             if token:
                 ids[row] = token.id
+
+    def chooser(self, params: list[SamplingParams]) -> Callable[[Tensor, Tensor], Tensor]:
+        draft_params = list(map(_draft_params, params))
+
+        def choose(logits: Tensor, positions: Tensor) -> Tensor:
+            rows = zip(logits.numpy(), draft_params, positions.tolist(), strict=True)
+            guesses = [sample(row, SampleRequest(each, at, 0, [])) for row, each, at in rows]
+            return torch.tensor([guess.id if guess else 0 for guess in guesses])
+
+        return choose
+
+
+def _draft_params(params: SamplingParams) -> SamplingParams:
+    return SamplingParams(
+        max_tokens=1,
+        seed=params.seed,
+        temperature=params.temperature,
+        top_k=params.top_k,
+        top_p=params.top_p,
+        min_p=params.min_p,
+    )
 
 
 def sample(logits: Row, request: SampleRequest) -> SampledToken | None:
@@ -61,13 +83,13 @@ def _adjusted(logits: Row, request: SampleRequest) -> Row:
         mask = np.frombuffer(request.allowed, np.uint8)
         is_allowed = np.unpackbits(mask, count=len(logits), bitorder="little")
         logits = np.where(is_allowed, logits, np.float32(-np.inf))
-    if not (request.is_before_min_tokens or params.logit_bias or params.has_penalties):
+    if not request.adjusts_logits:
         return logits
     scores = logits.copy()
     if params.logit_bias:
         scores[params.logit_bias.tokens] += params.logit_bias.values
     if params.has_penalties:
-        history = np.array(request.history)
+        history = np.array(request.earlier_tokens())
         seen = scores[history]
         penalty = params.repetition_penalty
         scores[history] = np.where(seen > 0, seen / penalty, seen * penalty)

@@ -139,7 +139,7 @@ class RankLoader:
         sizes = self.plan.footprint.graph_sizes
         if sizes:
             graphs = DecodeGraphs(model, cache, sizes, self.plan.context_length)
-        return ModelRunner(model, cache, graphs, drafter)
+        return ModelRunner(model, cache, graphs, drafter, engine_config.max_num_seqs)
 
     def _run_trial_step(self, rank: Rank, cache: KvCache) -> None:
         chunks = _worst_case_step(self.plan.engine_config)
@@ -168,7 +168,11 @@ def _worst_case_step(config: EngineConfig) -> list[Chunk]:
         length = len(split(config.step_tokens, config.max_decode_rows, row))
         start = 2 * length
         blocks = [0] * blocks_for(start + length, config.block_size)
-        sample = SampleRequest(SamplingParams(max_tokens=1), start + length, 1, [])
+        end = start + length
+        sample = SampleRequest(SamplingParams(max_tokens=1), end, 1, [])
+        if row == 0:
+            # One penalty is enough to make the sampler take the memory that all would need.
+            sample = SampleRequest(SamplingParams(1, presence_penalty=1), end, 1, [0] * end)
         chunks.append(Chunk([0] * length, start, blocks, sample))
     return chunks
 

@@ -65,8 +65,8 @@ class Lockstep:
                 self._store.delete_key(self._wake_key)
         except RuntimeError as error:
             self._watchdog.lost_peer(PeerLostError(f"agreeing on a step failed: {error}"))
-        tokens, has_prompts, wants_logits = values.tolist()
-        return StepShape(tokens, bool(has_prompts), bool(wants_logits))
+        tokens, *flags = values.tolist()
+        return StepShape(tokens, *map(bool, flags))
 
     @property
     def _wake_key(self) -> str:

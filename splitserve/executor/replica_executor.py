@@ -18,6 +18,7 @@ from splitserve.engine.step import Chunk
 from splitserve.executor.batches import shape_of
 from splitserve.executor.lockstep import Lockstep
 from splitserve.executor.rank import Rank, StepResult
+from splitserve.executor.step_codec import StepDecoder, StepEncoder
 from splitserve.kvtransfer.endpoint import ReadResult, Source
 from splitserve.kvtransfer.transport import TransferError, uncancellable_future
 
@@ -46,6 +47,7 @@ class ReplicaExecutor:
         sources: list[Source],
         traits: ExecutorTraits,
         lockstep: Lockstep | None,
+        max_num_seqs: int,
     ) -> None:
         self.sources = sources
         self.traits = traits
@@ -54,6 +56,7 @@ class ReplicaExecutor:
         self._links = links
         self._tp = tp
         self._lockstep = lockstep
+        self._encoder = StepEncoder(max_num_seqs)
         self._call_ids = count()
         self._unanswered: dict[tuple[int, Connection], Future[Any]] = {}
         if links:
@@ -73,7 +76,11 @@ class ReplicaExecutor:
             shape = await self._lockstep.agree(shape)
         if not shape.tokens:
             return None
-        return asyncio.ensure_future(self._samples(self._call_all(Rank.step, chunks, shape)))
+        replies = []
+        if self._links:
+            replies = self._call_others(Rank.step, self._encoder.encode(chunks), shape)
+        results = _gathered([_call(partial(self._own_rank.step, chunks, shape), "step"), *replies])
+        return asyncio.ensure_future(self._samples(results))
 
     async def checksums(self, group: str, blocks: list[int]) -> list[int]:
         with _failing_the_transfer():
@@ -113,19 +120,23 @@ class ReplicaExecutor:
         **keywords: Arguments.kwargs,
     ) -> asyncio.Future[list[Result]]:
         """If any rank fails, this raises RankError, but only once every rank has answered."""
-        replies = []
-        if self._links:
-            call_id = next(self._call_ids)
-            message = pickle.dumps((call_id, method, arguments, keywords))
-            for link in self._links:
-                reply = uncancellable_future()
-                self._unanswered[call_id, link] = reply
-                replies.append(reply)
-                with contextlib.suppress(OSError):
-                    link.send_bytes(message)
+        replies = self._call_others(method, *arguments, **keywords) if self._links else []
         own_reply = _call(partial(method, self._own_rank, *arguments, **keywords), method.__name__)
-        outcomes = asyncio.gather(*map(asyncio.wrap_future, [own_reply, *replies]))
-        return asyncio.ensure_future(_results(outcomes))
+        return _gathered([own_reply, *replies])
+
+    def _call_others(
+        self, method: Callable[..., object], *arguments: object, **keywords: object
+    ) -> list[Future[Any]]:
+        call_id = next(self._call_ids)
+        message = pickle.dumps((call_id, method, arguments, keywords))
+        replies = []
+        for link in self._links:
+            reply = uncancellable_future()
+            self._unanswered[call_id, link] = reply
+            replies.append(reply)
+            with contextlib.suppress(OSError):
+                link.send_bytes(message)
+        return replies
 
     def _collect_replies(self) -> None:
         with contextlib.suppress(EOFError, OSError):
@@ -139,6 +150,7 @@ class ReplicaExecutor:
 def follow(rank: Rank, link: Connection) -> None:
     """Runs the first rank's calls on one of the others, until their link breaks."""
     sending = threading.Lock()
+    decoder = StepDecoder()
 
     def reply(call_id: int, result: Future[Any]) -> None:
         with sending, contextlib.suppress(OSError):
@@ -147,6 +159,9 @@ def follow(rank: Rank, link: Connection) -> None:
     with contextlib.suppress(EOFError, OSError):
         while True:
             call_id, method, arguments, keywords = link.recv()
+            if method is Rank.step:
+                encoded, shape = arguments
+                arguments = (decoder.decode(encoded), shape)
             outcome = _call(partial(method, rank, *arguments, **keywords), method.__name__)
             outcome.add_done_callback(partial(reply, call_id))
 
@@ -173,6 +188,11 @@ def _call(method: Callable[[], Future[Result]], name: str) -> Future[Result | Ra
     except Exception as error:
         fail(error)
     return outcome
+
+
+def _gathered(replies: list[Future[Any]]) -> asyncio.Future[list[Any]]:
+    outcomes = asyncio.gather(*map(asyncio.wrap_future, replies))
+    return asyncio.ensure_future(_results(outcomes))
 
 
 async def _results(pending: Awaitable[list[Any]]) -> list[Any]:

@@ -6,11 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from splitserve.config import EngineConfig
 from splitserve.distributed.step_shape import StepShape
 from splitserve.engine.sampling_params import Samples
 from splitserve.engine.step import Chunk
 from splitserve.executor.batches import BatchLayout, lay_out, sample_requests_of, shape_of
-from splitserve.executor.drafter import MtpDrafter
+from splitserve.executor.block_tables import BlockTables
+from splitserve.executor.drafter import MtpDrafter, QueuedStep
 from splitserve.executor.graphs import DecodeGraphs
 from splitserve.executor.sampler import make_sampler
 from splitserve.kernels.memory import upload
@@ -26,6 +28,7 @@ class ModelRunner:
         cache: KvCache,
         graphs: DecodeGraphs | None = None,
         drafter: MtpDrafter | None = None,
+        max_num_seqs: int = EngineConfig.max_num_seqs,
     ) -> None:
         self.model = model
         self.cache = cache
@@ -33,10 +36,11 @@ class ModelRunner:
         self._graphs = graphs
         self._drafter = drafter
         self._runtime = model.kernels.runtime
-        self._sampler = make_sampler(self._runtime)
+        self._sampler = make_sampler(self._runtime, max_num_seqs, model.config.vocab_size)
+        self._tables = BlockTables(self.device, max_num_seqs)
 
     def run(self, chunks: list[Chunk], shape: StepShape | None = None) -> Samples:
-        """Runs a step to its end. Only a rank that samples gets any tokens."""
+        """Runs a step to its end. Only the last stage's first rank gets any tokens."""
         return self.start(chunks, shape)()
 
     def start(self, chunks: list[Chunk], shape: StepShape | None = None) -> Callable[[], Samples]:
@@ -44,10 +48,10 @@ class ModelRunner:
         shape = shape or shape_of(chunks)
         self.model.collectives.pulse += 1
         with torch.inference_mode(), self._runtime.running_step(is_short=not shape.has_prompts):
-            collect = self._sample(self._forward(chunks, shape), chunks)
-            if self._drafter:
-                collect = _known(self._drafter.follow(chunks, self._after_device(collect)(), shape))
-        return self._after_device(collect)
+            step, logits = self._forward(chunks, shape)
+            collect = self._with_drafts(step, self._sample(logits, chunks))
+        # The other ranks sample only to have the tokens on their devices.
+        return self._after_device(list if self.model.coords.tp_index else collect)
 
     def checksums(self, group: str, blocks: list[int]) -> list[int]:
         """This rank's terms of the checksums of some complete blocks."""
@@ -61,15 +65,15 @@ class ModelRunner:
     def make_batch(self, chunks: list[Chunk]) -> Batch:
         return lay_out(chunks, self.model).batch(shape_of(chunks), self.cache.spec, self.device)
 
-    def _forward(self, chunks: list[Chunk], shape: StepShape) -> Tensor | None:
+    def _forward(self, chunks: list[Chunk], shape: StepShape) -> tuple[QueuedStep, Tensor | None]:
         if self._graphs and self._graphs.can_run(shape):
             layout = BatchLayout(chunks)
             self._fill_pending(self._graphs.load(chunks, shape), layout)
-            return self._graphs.replay(layout, shape)
+            return QueuedStep(layout, shape, None), self._graphs.replay(layout, shape)
         layout = lay_out(chunks, self.model)
-        batch = layout.batch(shape, self.cache.spec, self.device)
+        batch = layout.batch(shape, self.cache.spec, self.device, self._tables)
         self._fill_pending(batch.tokens, layout)
-        return self.model.forward(batch, self.cache)
+        return QueuedStep(layout, shape, batch), self.model.forward(batch, self.cache)
 
     def _fill_pending(self, tokens: Tensor, layout: BatchLayout) -> None:
         rows = layout.pending_rows()
@@ -79,8 +83,16 @@ class ModelRunner:
     def _sample(self, logits: Tensor | None, chunks: list[Chunk]) -> Callable[[], Samples]:
         requests = sample_requests_of(chunks)
         if logits is None or not requests:
-            return _known([])
+            return list
         return self._sampler.start(logits, requests)
+
+    def _with_drafts(
+        self, step: QueuedStep, collect: Callable[[], Samples]
+    ) -> Callable[[], Samples]:
+        if self._drafter is None:
+            return collect
+        add_drafts = self._drafter.follow(step, self._sampler, self._tables, self._graphs)
+        return lambda: add_drafts(collect())
 
     def _after_device(self, collect: Callable[[], Samples]) -> Callable[[], Samples]:
         """Makes `collect` wait for all that has been queued on the device so far."""
@@ -91,7 +103,3 @@ class ModelRunner:
             return collect()
 
         return wait_and_collect
-
-
-def _known(samples: Samples) -> Callable[[], Samples]:
-    return lambda: samples

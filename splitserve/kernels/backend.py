@@ -39,6 +39,7 @@ class GraphNeeds:
     static_row_bytes: int
     # Everything that one row computes, in all layers.
     computed_row_bytes: int
+    graphs_per_size: int
 
 
 class Rehearsal(Protocol):

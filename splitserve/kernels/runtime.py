@@ -12,6 +12,17 @@ Work = Callable[[], None]
 # This takes float32 scores [rows, vocabulary], each row's temperature, min-p, top-k and top-p, and
 # each row's seed and position. It returns the chosen tokens.
 SamplingKernel = Callable[[Tensor, Tensor, Tensor], Tensor]
+# This takes float32 logits [rows, vocabulary], and returns them with biases, penalties and bans.
+# Its other arguments are:
+# - int32 marks and float32 biases, both [sequences, vocabulary];
+# - int64 requests [rows, 2 + n]: a row's sequence, whether stop tokens are banned, and n generated
+#   tokens that the marks lack. A sequence or a token of -1 is none;
+# - float32 penalties [rows, 3]: for repetition, presence and frequency.
+PenaltyKernel = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+# A token's mark is the sum of these. The last is added each time that the token was generated.
+IN_PROMPT = 1
+IS_STOP = 2
+GENERATED = 4
 
 
 class Runtime:
@@ -21,8 +32,9 @@ class Runtime:
     is_asynchronous = False
     # A collective returns before its peers have joined it.
     queues_collectives = False
-    # Without this, logits are sampled on the host.
+    # Without these, logits are sampled on the host.
     sampling_kernel: SamplingKernel | None = None
+    penalty_kernel: PenaltyKernel | None = None
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

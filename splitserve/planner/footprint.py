@@ -26,6 +26,10 @@ _MTP_HIDDEN_COPIES = 6
 _NUMBERS_PER_CHOICE = 8
 # Sampling holds this many copies of the logits.
 _LOGIT_COPIES = 3
+# The block tables that are kept grow by doubling, and a step gathers a copy of its own.
+_TABLE_COPIES = 3
+# With an MTP layer, each size has a graph for the step, one to catch up and one to draft.
+_MTP_GRAPHS_PER_SIZE = 3
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,7 @@ class Footprint:
             self.config.hidden_size * self._activation_bytes,
             self.config.num_experts_per_tok,
             self.engine_config.step_tokens,
-            self.engine_config.max_decode_rows,
+            self._most_short_rows,
         )
 
     @property
@@ -96,22 +100,28 @@ class Footprint:
 
     def workspace(self, coords: RankCoords) -> int:
         """An upper bound for one step at any context, with the graphs."""
-        return self._step(coords, self.engine_config.step_tokens) + self.graphs(coords)
+        step = self._step(coords, self.engine_config.step_tokens)
+        return step + self.graphs(coords) + self._kept_for_sequences(coords)
 
     def graphs(self, coords: RankCoords) -> int:
         if not self.graph_sizes:
             return 0
         config = self.config
-        static_numbers = blocks_for(self._context, self.engine_config.block_size)
+        table_numbers = blocks_for(self._context, self.engine_config.block_size)
+        static_numbers = (1 + _TABLE_COPIES) * table_numbers
         static_numbers += config.residual_width
         if coords.is_last_stage:
             static_numbers += config.vocab_size
         # A row's logits are computed, and then copied to the static output.
         logit_bytes = 2 * _WORD_BYTES * config.vocab_size
+        computed_row_bytes = config.layer_count * self._token_bytes(coords) + logit_bytes
+        if config.uses_mtp:
+            computed_row_bytes += self._token_bytes(coords) + logit_bytes
         needs = GraphNeeds(
             step_bytes=partial(self._step, coords),
             static_row_bytes=_WORD_BYTES * static_numbers,
-            computed_row_bytes=config.layer_count * self._token_bytes(coords) + logit_bytes,
+            computed_row_bytes=computed_row_bytes,
+            graphs_per_size=_MTP_GRAPHS_PER_SIZE if config.uses_mtp else 1,
         )
         return self.backend.graph_bytes(self.graph_sizes, needs)
 
@@ -136,6 +146,18 @@ class Footprint:
     @property
     def _context(self) -> int:
         return self.config.context_length(self.engine_config.max_model_len)
+
+    @property
+    def _most_short_rows(self) -> int:
+        """The most rows of a step that only decodes or is replayed. All of them get logits."""
+        return max([self.engine_config.max_decode_rows, *self.graph_sizes])
+
+    def _kept_for_sequences(self, coords: RankCoords) -> int:
+        """The block tables, and a device sampler's token counts and logit biases."""
+        numbers = _TABLE_COPIES * blocks_for(self._context, self.engine_config.block_size)
+        if coords.is_last_stage and self.backend.samples_on_device:
+            numbers += 2 * self.config.vocab_size
+        return self.engine_config.max_num_seqs * _WORD_BYTES * numbers
 
     def _layer(self, coords: RankCoords, layer: int) -> int:
         config = self.config
@@ -179,7 +201,7 @@ class Footprint:
             largest_matrix = config.hidden_size * self._token_numbers(coords)
             total += self.backend.dequantising_bytes(largest_matrix)
         if coords.is_last_stage:
-            logits = self.engine_config.max_decode_rows * config.vocab_size
+            logits = self._most_short_rows * config.vocab_size
             total += _LOGIT_COPIES * _WORD_BYTES * logits
         return total
 

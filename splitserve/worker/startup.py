@@ -87,7 +87,13 @@ async def _load(
 
     lockstep = None if lockstep_group is None else Lockstep(world, lockstep_group, watchdog)
     executor = ReplicaExecutor(
-        loaded.rank, links, coords.layout.tp, loaded.sources, _traits(plan), lockstep
+        loaded.rank,
+        links,
+        coords.layout.tp,
+        loaded.sources,
+        _traits(plan),
+        lockstep,
+        plan.engine_config.max_num_seqs,
     )
     return LoadedReplica(
         worker_id=worker_id,

@@ -1,10 +1,13 @@
 """Seeded random arrivals, transfers and cancels, under every way of scheduling."""
 
+import pickle
 import random
+from dataclasses import replace
 
 import pytest
 
 from splitserve.engine.sequence import FinishReason, State
+from splitserve.executor.step_codec import StepDecoder, StepEncoder
 from tests.support.scheduling import BLOCK, World, next_token
 
 ARRIVALS = 30
@@ -39,7 +42,7 @@ def add_random_sequence(world, source, stems):
         fill_end=fill_end,
         min_uncached=source.choice([0, 6]),
         stop_tokens=frozenset(source.choice([[], [], [2]])),
-        presence_penalty=1 if source.random() < 0.1 else 0,
+        presence_penalty=1 if source.random() < 0.3 else 0,
     )
     if fill_end is None and source.random() < 0.3:
         sequence.prompt_scores = []
@@ -54,6 +57,15 @@ def end_some_leases(world, source, live):
             world.fill(sequence, source.randint(0, sequence.fill_offer.end))
         elif sequence.state is State.RECEIVING and chance < 0.4:
             world.fill(sequence, sequence.fill_offer.end)
+
+
+def with_known_history(chunk):
+    """Leaves out the tokens that a chunk's sequence has gained since its requests were made."""
+    requests = [
+        request and replace(request, history=request.history[: request.known_tokens])
+        for request in (chunk.sample, *chunk.inner_samples)
+    ]
+    return replace(chunk, sample=requests[0], inner_samples=tuple(requests[1:]))
 
 
 def check_answer(sequence):
@@ -81,6 +93,8 @@ def test_random_traffic_loses_no_block_and_no_token(seed, mode):
     in_flight = []
     cancelled = set()
     tables = []
+    encoder = StepEncoder(world.config.max_num_seqs)
+    decoder = StepDecoder()
     for _ in range(20_000):
         live = [sequence for sequence in world.sequences if sequence.state is not State.FINISHED]
         has_arrivals = len(world.sequences) < ARRIVALS
@@ -94,11 +108,12 @@ def test_random_traffic_loses_no_block_and_no_token(seed, mode):
             scheduler.remove(victim)
         end_some_leases(world, source, live)
         if scheduler.can_schedule(len(in_flight)) and (step := scheduler.schedule()):
-            for request in (chunk.sample for chunk in step.chunks if chunk.sample):
-                history_length = request.position if request.params.has_penalties else 0
-                assert len(request.history) == history_length
+            received = decoder.decode(pickle.loads(pickle.dumps(encoder.encode(step.chunks))))
+            assert list(map(with_known_history, received)) == list(
+                map(with_known_history, step.chunks)
+            )
             in_flight.append(step)
-            tables += [(chunk.blocks, list(chunk.blocks)) for chunk in step.chunks]
+            tables += [(chunk.blocks, list(chunk.blocks)) for chunk in step.chunks + received]
         if in_flight and source.random() < 0.7:
             world.finish(in_flight.pop(0))
         world.check_ownership()

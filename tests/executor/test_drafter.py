@@ -12,6 +12,7 @@ from splitserve.engine.scheduler import Scheduler
 from splitserve.engine.sequence import Sequence
 from splitserve.engine.speculation import PromptLookup
 from splitserve.executor.drafter import MtpDrafter
+from splitserve.executor.graphs import DecodeGraphs
 from splitserve.executor.runner import ModelRunner
 from splitserve.kvcache.block_pool import BlockPool
 from splitserve.kvcache.blocks import BlockHashes
@@ -29,12 +30,16 @@ SAMPLINGS = [
 
 
 class Engine:
-    def __init__(self, model, drafts):
+    def __init__(self, model, drafts, graph_sizes=None, step_tokens=40):
         plain = load(model, uses_mtp=drafts > 0)
         drafter = MtpDrafter(plain.model, plain.cache, drafts, 40) if drafts else None
-        self.runner = ModelRunner(plain.model, plain.cache, drafter=drafter)
-        config = EngineConfig(max_num_seqs=8, max_num_batched_tokens=40, speculative_tokens=drafts)
-        cache = CacheManager(16, BlockPool(64))
+        graphs = DecodeGraphs(plain.model, plain.cache, graph_sizes, 128) if graph_sizes else None
+        self.runner = ModelRunner(plain.model, plain.cache, graphs, drafter)
+        config = EngineConfig(
+            max_num_seqs=8, max_num_batched_tokens=step_tokens, speculative_tokens=drafts
+        )
+        # The last block is left for the rows that pad a graph.
+        cache = CacheManager(16, BlockPool(63))
         traits = ExecutorTraits(uses_mtp=True)
         self.scheduler = Scheduler(config, cache, FirstComeFirstServed(), traits)
 
@@ -52,9 +57,12 @@ class Engine:
         return sequences
 
 
-def test_drafts_are_transformers_cold_cached_and_after_a_fork_at_a_blocks_end(tmp_path):
+@pytest.mark.parametrize("graph_sizes", [None, [2, 4, 8]], ids=["eager", "replayed"])
+def test_drafts_are_transformers_cold_cached_and_after_a_fork_at_a_blocks_end(
+    tmp_path, graph_sizes
+):
     model, donor = with_mtp(tmp_path)
-    engine = Engine(model, 3)
+    engine = Engine(model, 3, graph_sizes)
     prompt = random_prompt(70, "mtp")
     for tokens, hit in [(prompt, 0), (prompt, 64), ([*prompt[:48], 7, 8], 32)]:
         (sequence,) = engine.run([tokens], [{}])
@@ -62,6 +70,33 @@ def test_drafts_are_transformers_cold_cached_and_after_a_fork_at_a_blocks_end(tm
         for made, token in enumerate(sequence.output[:12], len(tokens) + 1):
             expected = reference_drafts(model, donor, sequence.tokens[:made], 3)
             assert token.drafts and list(token.drafts) == expected[: len(token.drafts)]
+
+
+def test_drafts_after_accepted_ones_equal_those_made_with_none_to_verify(tmp_path):
+    """At this temperature the shared noise decides many samples, so some drafts are accepted."""
+    model, _ = with_mtp(tmp_path)
+    prompts = [random_prompt(length, 0) for length in (9, 30)]
+    samplings = [{"temperature": 2.0, "seed": seed} for seed in (1, 2)]
+    verifying = Engine(model, 3, graph_sizes=[2, 4, 8])
+    sequences = verifying.run(prompts, samplings)
+    stats = verifying.scheduler.stats()
+    assert 0 < stats.accepted_tokens < stats.drafted_tokens
+
+    # With a step of one token there is no room to verify a draft, so every token gets its own.
+    for sequence, prompt, sampling in zip(sequences, prompts, samplings, strict=True):
+        (expected,) = Engine(model, 3, step_tokens=1).run([prompt], [sampling])
+        assert sequence.tokens == expected.tokens
+        for token, alone in zip(sequence.output, expected.output, strict=True):
+            assert token.drafts == alone.drafts or not token.drafts
+
+
+def test_drafting_stops_at_the_end_of_a_sequences_blocks_and_spoils_no_entry(tmp_path):
+    model, donor = with_mtp(tmp_path)
+    (sequence,) = Engine(model, 3).run([random_prompt(15, "end")], [{}])
+    assert [len(token.drafts) for token in sequence.output[:2]] == [2, 3]
+    for made, token in enumerate(sequence.output[:2], 16):
+        expected = reference_drafts(model, donor, sequence.tokens[:made], len(token.drafts))
+        assert list(token.drafts) == expected
 
 
 @pytest.mark.parametrize(("drafts", "least", "most"), [("wrong", 0, 0), ("right", 0.5, 0.99)])

@@ -45,9 +45,9 @@ CONFIG = replace(
 PROMPTS = [random.Random(length).choices(range(512), k=length) for length in (1, 15, 40)]
 
 
-def write_checkpoint(folder, is_fp8):
+def write_checkpoint(folder, is_fp8, config=CONFIG):
     tensors = {}
-    for name, shape in expected_tensors(CONFIG).items():
+    for name, shape in expected_tensors(config).items():
         is_matrix = len(shape) == 2
         tensors[name] = torch.randn(shape) / shape[-1] ** 0.5 if is_matrix else torch.ones(shape)
         if is_fp8 and may_be_quantised(name):
@@ -55,7 +55,7 @@ def write_checkpoint(folder, is_fp8):
             tensors[name] = (tensors[name] * 256).to(torch.float8_e4m3fn)
             tensors[f"{name}_scale_inv"] = torch.full(blocks, 1 / 256)
     save_file(tensors, folder / "model.safetensors")
-    return open_checkpoint(folder, CONFIG)
+    return open_checkpoint(folder, config)
 
 
 def reference_logprob(model, tokens):
@@ -90,7 +90,8 @@ def test_answers_match_the_reference_and_nothing_compiles_late(
         enforce_eager=eager,
     )
     runner = device_runner(checkpoint, local_kernels(getattr(torch, dtype)), engine_config)
-    answers = generate(runner, engine_config, PROMPTS, lengths=[5, 3, 4])
+    params = [SamplingParams(length, logprobs=1) for length in (5, 3, 4)]
+    answers = generate(runner, engine_config, PROMPTS, params).answers
     assert runner.model.kernels.runtime.late_compiles == 0
 
     reference = ReferenceKernels(torch.float32)

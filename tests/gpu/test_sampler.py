@@ -1,10 +1,13 @@
 """The device's sampler against the host's, which is tested against transformers."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
-from splitserve.engine.sampling_params import LogitBias, SampleRequest, SamplingParams
-from splitserve.executor import device_sampler, host_sampler
+from splitserve.engine.sampling_params import LogitBias, SampledToken, SampleRequest, SamplingParams
+from splitserve.executor import device_penalties, host_sampler
+from splitserve.executor.device_penalties import DevicePenalties
 from splitserve.executor.device_sampler import DeviceSampler
 from splitserve.kernels.gpu.local import local_kernels
 from splitserve.kernels.memory import upload
@@ -22,7 +25,7 @@ def request(position=1, prompt_length=0, history=(), allowed=None, given=None, *
 
 def on_device(logits, requests):
     kernels = local_kernels(torch.float32)
-    sampler = DeviceSampler(kernels.sample, kernels.device)
+    sampler = DeviceSampler(kernels.runtime, *logits.shape)
     collect = sampler.start(logits.to(kernels.device), requests)
     wait = kernels.runtime.fence()
     wait()
@@ -41,11 +44,47 @@ def test_rows_that_share_a_bias_get_it_and_it_is_uploaded_once(monkeypatch):
         uploaded_sizes.append(len(values))
         return upload(values, dtype, device)
 
-    monkeypatch.setattr(device_sampler, "upload", counting_upload)
+    monkeypatch.setattr(device_penalties, "upload", counting_upload)
     shared = LogitBias.of({token: 12.0 * token for token in range(len(LOGITS))})
     biases = [shared, None, LogitBias.of({2: 9.0}), shared]
     assert sampled_ids([request(logit_bias=bias) for bias in biases]) == [8, 1, 2, 8]
-    assert max(uploaded_sizes) == len(LOGITS) + 1
+    assert uploaded_sizes.count(len(LOGITS)) == 2
+
+
+def test_kept_counts_follow_a_sequence_through_rejected_drafts_and_the_loss_of_its_row():
+    kernels = local_kernels(torch.float32)
+    penalties = DevicePenalties(kernels.runtime.penalty_kernel, kernels.device, 2, len(LOGITS))
+    params = SamplingParams(
+        max_tokens=9,
+        min_tokens=2,
+        stop_tokens=frozenset({0, 3}),
+        presence_penalty=0.3,
+        frequency_penalty=0.2,
+        repetition_penalty=1.5,
+        logit_bias=LogitBias.of({2: 4.0}),
+    )
+    latest = torch.tensor([5, 1], device=kernels.device)
+
+    def check(admission, history, tails, pending_sample=None):
+        requests = [
+            SampleRequest(
+                params, len(history) + len(tail), 2, history, None, None, tail, pending_sample
+            )
+            for tail in tails
+        ]
+        requests = [request(), *(replace(each, admission=admission) for each in requests)]
+        logits = LOGITS.repeat(len(requests), 1).to(kernels.device)
+        scores = penalties.apply(logits, requests, latest).cpu()
+        for row, each in zip(scores, requests, strict=True):
+            resolved = each.resolved([SampledToken(5), SampledToken(1)])
+            expected = host_sampler._adjusted(LOGITS.numpy(), resolved)
+            torch.testing.assert_close(row, torch.from_numpy(expected))
+
+    check(1, [1, 6], tails=[(), (7,), (7, 7)])
+    check(1, [1, 6, 7, 3], tails=[(0,)], pending_sample=1)
+    check(2, [4, 4, 4], tails=[()])
+    check(3, [8, 0], tails=[()])
+    check(1, [1, 6, 7, 3, 1], tails=[()])
 
 
 def test_greedy_rows_equal_the_hosts_with_penalties_bias_bans_and_logprobs():

@@ -134,7 +134,7 @@ def compile_for(folder, model, target, *flags):
 @pytest.mark.full
 def test_r1_on_sm_90_fits_uses_wgmma_and_never_spills(tmp_path):
     kernels = compile_for(tmp_path, "r1", "sm_90", "--layout=dp=32")
-    assert len({kernel["name"].split()[0] for kernel in kernels}) == 15
+    assert len({kernel["name"].split()[0] for kernel in kernels}) == 16
 
 
 @pytest.mark.full

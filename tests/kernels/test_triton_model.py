@@ -2,13 +2,10 @@
 
 import random
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from splitserve.bench.random_model import BENCH_CONFIG
 from splitserve.checkpoint.folder import open_checkpoint
@@ -48,56 +45,6 @@ GPU_CONFIG = replace(BENCH_CONFIG, weight_format="fp8", expert_format="fp8", num
 SAMPLE = SampleRequest(SamplingParams(max_tokens=1), 0, 0, [])
 
 
-class GraphStandIn(TorchDispatchMode):
-    """Stands in for a CUDA graph: it repeats operations on the same memory, and runs no Python."""
-
-    def __init__(self, launcher):
-        super().__init__()
-        self._launcher = launcher
-        # Each entry is a call, and the tensors that its results go to.
-        self._entries = []
-        # The interpreter's own use of torch is not recorded.
-        self._is_in_kernel = False
-
-    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
-        call = partial(operation, *arguments, **(keywords or {}))
-        result = call()
-        if self._is_in_kernel:
-            return result
-        results = tree_leaves(result)
-        assert all(torch.is_tensor(each) for each in results), "the host read data"
-        is_view = (
-            operation.is_view and results[0].untyped_storage() is arguments[0].untyped_storage()
-        )
-        if not is_view and "empty" not in operation.name():
-            self._entries.append((call, results))
-        return result
-
-    def capture(self, work):
-        entries = []
-        self._entries = entries
-        variants = self._launcher.variants
-        self._launcher.variants = {
-            variant: partial(self._record_launch, run) for variant, run in variants.items()
-        }
-        with self:
-            work()
-        self._launcher.variants = variants
-
-        def replay():
-            for call, results in entries:
-                for old, new in zip(results, tree_leaves(call()), strict=False):
-                    old.copy_(new)
-
-        return replay
-
-    def _record_launch(self, run, grid, arguments):
-        self._is_in_kernel = True
-        run(grid, arguments)
-        self._is_in_kernel = False
-        self._entries.append((partial(run, grid, arguments), []))
-
-
 @pytest.mark.parametrize(
     "kind",
     [
@@ -113,11 +60,11 @@ def test_a_model_generates_through_replayed_graphs_and_matches_transformers(tmp_
         changes |= {"compress_ratios": [128, 4], "num_hash_layers": 1, "compress_rate_hca": 20}
     folder = make_checkpoint(tmp_path, kind, **changes)
     kernels = local_kernels(torch.float32)
-    kernels.runtime.capture = GraphStandIn(kernels.launch).capture
     runner = device_runner(open_checkpoint(folder), kernels, ENGINE_CONFIG)
     prompts = [random_prompt(length, "triton") for length in (15, 2, 53)]
     lengths = [6, 4, 3]
-    answers = generate(runner, ENGINE_CONFIG, prompts, lengths)
+    params = [SamplingParams(length, logprobs=1) for length in lengths]
+    answers = generate(runner, ENGINE_CONFIG, prompts, params).answers
 
     for prompt, answer in zip(prompts, answers, strict=True):
         rows = reference_logprobs(folder, prompt + [token.id for token in answer])
@@ -264,7 +211,8 @@ def test_the_plan_has_the_gpus_weights_and_graphs():
     plan = make_plan(GPU_CONFIG, Layout(), engine_config, backend)
     model = model_without_data(GPU_CONFIG, engine_config, TARGETS["sm_90"])
     assert plan.ranks[0].weight_bytes == model.weight_bytes
-    assert plan.footprint.graph_sizes == [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 100]
+    sizes = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 100, 128, 132]
+    assert plan.footprint.graph_sizes == sizes
 
     eager = make_plan(GPU_CONFIG, Layout(), replace(engine_config, enforce_eager=True), backend)
     graph_bytes = plan.ranks[0].workspace_bytes - eager.ranks[0].workspace_bytes

@@ -84,6 +84,23 @@ def test_replayed_decode_steps_match_transformers(family):
     assert [token.logprob for token in sampled] == pytest.approx(best_logprobs, abs=TOLERANCE)
 
 
+def test_a_replayed_chunk_of_ten_prompt_tokens_matches_transformers(family):
+    folder, expected = family
+    blocks = list(range(20))
+    sample = SampleRequest(SamplingParams(1, logprobs=1), 0, 0, [])
+    eager = load(folder)
+    graphs = DecodeGraphs(eager.model, eager.cache, [12], len(blocks) * BLOCK_SIZE)
+    runner = ModelRunner(eager.model, eager.cache, graphs)
+    # The chunk crosses the end of a block, and of a group that V4 compresses.
+    start = 247
+    runner.run([Chunk(TOKENS[:start], 0, blocks, None)])
+
+    runner.model.forward = None
+    sampled = runner.run([Chunk(TOKENS[start : start + 10], start, blocks, sample, (sample,) * 9)])
+    best_logprobs = expected[start : start + 10].amax(1).tolist()
+    assert [token.logprob for token in sampled] == pytest.approx(best_logprobs, abs=TOLERANCE)
+
+
 @pytest.mark.parametrize("kind", ["v3", "v4", "granite"])
 def test_transformers_own_names_and_fused_experts_are_the_same_weights(tmp_path, kind):
     usual = make_checkpoint(tmp_path / "usual", kind, stored=torch.float32)

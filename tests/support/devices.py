@@ -1,25 +1,29 @@
 """The GPU engine in this process. It needs only torch and Triton, as `make gpu-check` uses it."""
 
 import contextlib
+import gc
+from typing import NamedTuple
 
 import torch
 
 from splitserve.checkpoint.weights import CheckpointReader
 from splitserve.engine.executor import ExecutorTraits
 from splitserve.engine.policy import FirstComeFirstServed
-from splitserve.engine.sampling_params import SamplingParams
-from splitserve.engine.scheduler import Scheduler
+from splitserve.engine.scheduler import Scheduler, SchedulerStats
 from splitserve.engine.sequence import Sequence
+from splitserve.executor.drafter import MtpDrafter
 from splitserve.executor.graphs import DecodeGraphs
 from splitserve.executor.rehearsal import ModelRehearsal
 from splitserve.executor.runner import ModelRunner
 from splitserve.kernels.gpu.backend import TritonBackend
 from splitserve.kernels.gpu.loading import list_variants
-from splitserve.kvcache.block_pool import BlockPool
+from splitserve.kernels.reference.kernels import ReferenceKernels
 from splitserve.kvcache.manager import CacheManager
+from splitserve.kvcache.spec import FULL
 from splitserve.kvcache.storage import KvCache
 from splitserve.layout import RankCoords
 from splitserve.models.build import whole_model
+from tests.support.graph_stand_in import GraphStandIn
 
 BLOCK_SIZE = 16
 BLOCKS = 32
@@ -27,19 +31,37 @@ CONTEXT = 512
 
 
 def device_runner(checkpoint, kernels, engine_config):
-    """The cache starts full of NaN, so reading an unwritten entry shows."""
-    config = checkpoint.config
-    rehearsal = ModelRehearsal(config, RankCoords(), engine_config)
+    rehearsal = ModelRehearsal(checkpoint.config, RankCoords(), engine_config)
     kernels.launch.add(list_variants(kernels.target, rehearsal))
     kernels.runtime.finish_loading()
+    if kernels.device.type == "cpu":
+        kernels.runtime.capture = GraphStandIn(kernels.launch).capture
+    # Collecting an earlier test's graph in the middle of a capture would spoil that capture.
+    gc.collect()
+    sizes = TritonBackend(memory=0).graph_sizes(engine_config, ranks=1)
+    return _runner(checkpoint, kernels, engine_config, sizes)
+
+
+def reference_runner(checkpoint, engine_config):
+    """Plain torch on the CPU, with no graphs, and with the host's sampler."""
+    return _runner(checkpoint, ReferenceKernels(torch.float32), engine_config, sizes=[])
+
+
+def _runner(checkpoint, kernels, engine_config, sizes):
+    """The cache starts full of NaN, so reading an unwritten entry shows."""
+    config = checkpoint.config
     model = whole_model(config, kernels, CheckpointReader(checkpoint), CONTEXT)
     spec = config.cache_spec(engine_config.cache_dtype(config.dtype), BLOCK_SIZE)
     # The rows that pad a graph use one spare block.
-    cache = KvCache(spec, range(config.num_hidden_layers), BLOCKS + 1, kernels.runtime.allocate)
+    cache = KvCache(spec, range(config.layer_count), BLOCKS + 1, kernels.runtime.allocate)
     cache.region.fill_(0xFF)
-    sizes = TritonBackend(memory=0).graph_sizes(engine_config, ranks=1)
+    drafter = None
+    if config.uses_mtp:
+        drafter = MtpDrafter(
+            model, cache, engine_config.speculative_tokens, engine_config.step_tokens
+        )
     graphs = DecodeGraphs(model, cache, sizes, CONTEXT) if sizes else None
-    return ModelRunner(model, cache, graphs)
+    return ModelRunner(model, cache, graphs, drafter, engine_config.max_num_seqs)
 
 
 @contextlib.contextmanager
@@ -55,24 +77,37 @@ def no_waiting_for(device):
         torch.cuda.set_sync_debug_mode("default")
 
 
-def generate(runner, engine_config, prompts, lengths):
-    """Each step is started before the last is collected, as in a worker."""
-    cache = CacheManager(BLOCK_SIZE, BlockPool(BLOCKS))
-    traits = ExecutorTraits(supports_overlap=True)
+class Generated(NamedTuple):
+    answers: list
+    stats: SchedulerStats
+    # This many steps were started while the one before was still in flight.
+    overlapped_steps: int
+
+    @property
+    def tokens(self):
+        return [[token.id for token in answer] for answer in self.answers]
+
+
+def generate(runner, engine_config, prompts, params, blocks=BLOCKS):
+    """Each step is started before the last is collected, where a worker would do so."""
+    cache = CacheManager.of(runner.cache.spec, {FULL: blocks}, engine_config)
+    traits = ExecutorTraits(supports_overlap=True, uses_mtp=runner.model.config.uses_mtp)
     scheduler = Scheduler(engine_config, cache, FirstComeFirstServed(), traits)
     sequences = []
-    for prompt, length in zip(prompts, lengths, strict=True):
-        params = SamplingParams(length, logprobs=1)
-        sequences.append(Sequence(list(prompt), cache.new_hashes(""), params, len(prompt)))
+    for prompt, sampling in zip(prompts, params, strict=True):
+        sequences.append(Sequence(list(prompt), cache.new_hashes(""), sampling, len(prompt)))
         scheduler.add(sequences[-1])
     in_flight = []
+    overlapped_steps = 0
     while in_flight or not all(sequence.finish_reason for sequence in sequences):
         step = scheduler.schedule() if scheduler.can_schedule(len(in_flight)) else None
         if step:
+            overlapped_steps += len(in_flight)
             with no_waiting_for(runner.device):
                 in_flight.append((step, runner.start(step.chunks)))
         else:
             step, collect = in_flight.pop(0)
             scheduler.update(step, collect())
-    assert [len(sequence.output) for sequence in sequences] == lengths
-    return [sequence.output for sequence in sequences]
+    answers = [sequence.output for sequence in sequences]
+    assert list(map(len, answers)) == [sampling.max_tokens for sampling in params]
+    return Generated(answers, scheduler.stats(), overlapped_steps)

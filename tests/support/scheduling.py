@@ -139,6 +139,9 @@ class World:
         score_count = len(chunk.sample_requests) - len(sampled)
         requested = [request.position for request in chunk.sample_requests[score_count:]]
         assert requested == list(positions)
+        for request in chunk.sample_requests[score_count:]:
+            penalised = tokens[: request.position] if request.params.has_penalties else []
+            assert request.resolved(self._latest_samples).earlier_tokens() == penalised
         # A score's logprob is its position, so that a misplaced one shows.
         scores = [
             SampledToken(request.given, position)

@@ -24,6 +24,8 @@ _MOST_HEADS_IN_TILE = 64
 _FLOAT_BYTES = 4
 # This is an allowance for the driver's copy of each graph. It has not been measured.
 _DRIVER_GRAPH_BYTES = 16 << 20
+# Beside the most decoding rows, the largest graph has this many for the tokens of short prompts.
+_PROMPT_ROWS = 32
 # An eager step takes the same host time at any size, so a step must be long to keep a GPU busy.
 _PROMPT_TOKENS_BESIDE_DECODES = 2048
 _STEP_TOKENS = {"prefill": 8192, "decode": _PROMPT_TOKENS_BESIDE_DECODES + SMALL_STEP_TOKENS}
@@ -103,7 +105,8 @@ class TritonBackend(Backend):
         """The graphs share one pool, which holds the largest one's step."""
         largest = sizes[-1]
         static = largest * needs.static_row_bytes
-        return needs.step_bytes(largest) + static + len(sizes) * _DRIVER_GRAPH_BYTES
+        graphs = len(sizes) * needs.graphs_per_size
+        return needs.step_bytes(largest) + static + graphs * _DRIVER_GRAPH_BYTES
 
     def pads_graphs(self, config: EngineConfig) -> bool:
         return not config.enforce_eager
@@ -137,8 +140,9 @@ def _padded_sizes(config: EngineConfig) -> list[int]:
     if config.enforce_eager:
         return []
     most = config.max_decode_rows
-    sizes = {base << power for base in (2, 3) for power in range(most.bit_length())}
-    return sorted({1, most, *(size for size in sizes if size < most)})
+    largest = min(most + _PROMPT_ROWS, config.step_tokens)
+    sizes = {base << power for base in (2, 3) for power in range(largest.bit_length())}
+    return sorted({1, most, largest, *(size for size in sizes if size < largest)})
 
 
 def _open_triton(gpu: Gpu | None, setup: RankSetup) -> "Kernels[Any]":

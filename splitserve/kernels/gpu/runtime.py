@@ -1,14 +1,22 @@
 """CUDA graphs, streams and events for the Triton kernels."""
 
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from splitserve.kernels.gpu.launch import KernelLauncher
-from splitserve.kernels.runtime import Runtime, SamplingKernel, Work
+from splitserve.kernels.gpu.launch import KernelLauncher, Size
+from splitserve.kernels.gpu.source.penalties import penalise
+from splitserve.kernels.runtime import GENERATED, IS_STOP, Runtime, SamplingKernel, Work
+from splitserve.kernels.sizes import ceil_div
+
+_PENALISED_TOKENS_PER_PROGRAM = 1024
+# torch's collective watchdog looks for finished work every 0.1 s, so this spans three rounds.
+_WATCHDOG_SECONDS = 0.3
 
 
 class TritonRuntime(Runtime):
@@ -21,6 +29,7 @@ class TritonRuntime(Runtime):
     ) -> None:
         super().__init__(device)
         self.sampling_kernel = sampling_kernel
+        self.penalty_kernel = self._penalise
         self._launcher = launcher
 
     @property
@@ -29,6 +38,28 @@ class TritonRuntime(Runtime):
 
     def finish_loading(self) -> None:
         self._launcher.is_sealed = True
+
+    def _penalise(
+        self, logits: Tensor, marks: Tensor, biases: Tensor, requests: Tensor, penalties: Tensor
+    ) -> Tensor:
+        rows, vocabulary = logits.shape
+        out = torch.empty_like(logits)
+        self._launcher(
+            penalise,
+            grid=(rows, ceil_div(vocabulary, _PENALISED_TOKENS_PER_PROGRAM)),
+            logits=logits,
+            out=out,
+            vocabulary=Size(vocabulary),
+            marks=marks,
+            biases=biases,
+            requests=requests,
+            request_width=requests.shape[1],
+            penalties=penalties.flatten(),
+            IS_STOP=IS_STOP,
+            GENERATED=GENERATED,
+            STEP=_PENALISED_TOKENS_PER_PROGRAM,
+        )
+        return out
 
 
 class CudaRuntime(TritonRuntime):
@@ -53,11 +84,22 @@ class CudaRuntime(TritonRuntime):
         # Libraries set themselves up at first use, which cannot be captured.
         with torch.cuda.stream(stream):
             work()
+        self._retire_collectives()
         graph = torch.cuda.CUDAGraph()
         # Other threads, such as NCCL's and UCX's, go on calling the driver meanwhile.
         with torch.cuda.graph(graph, self._graph_pool, stream, capture_error_mode="thread_local"):
             work()
         return graph.replay
+
+    def _retire_collectives(self) -> None:
+        """Lets the collective watchdog forget the warm-up's work before the capture begins.
+
+        It queries an event of each such collective. HIP may fail that query during a capture, even
+        on another thread, and the watchdog then aborts the process.
+        """
+        if torch.version.hip and torch.distributed.is_initialized():
+            torch.cuda.synchronize(self.device)
+            time.sleep(_WATCHDOG_SECONDS)
 
     def enter_thread(self) -> None:
         torch.cuda.set_device(self.device)

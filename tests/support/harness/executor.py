@@ -125,7 +125,7 @@ class MadeUpExecutor:
         for end, request in requests_by_end:
             script = self._shared.scripts.get(request.params.seed, ())
             logprobs = model.logprobs_after(entries[:end], self._weights)
-            samples.append(model.sample(logprobs, request, script))
+            samples.append(model.sample(logprobs, request.resolved(self._latest_samples), script))
         return samples
 
     def _append_entries(self, chunk, tokens):

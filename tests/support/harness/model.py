@@ -87,7 +87,7 @@ def _scores(logprobs, request, script):
         scores[script[answer_length]] += _SCRIPT_BONUS
     if params.logit_bias:
         scores[params.logit_bias.tokens] += params.logit_bias.values
-    for token, count in Counter(request.history[request.prompt_length :]).items():
+    for token, count in Counter(request.earlier_tokens()[request.prompt_length :]).items():
         scores[token] -= params.presence_penalty + count * params.frequency_penalty
     if request.is_before_min_tokens:
         scores[list(params.stop_tokens)] = -np.inf
