@@ -19,7 +19,6 @@ from splitserve.kernels.gpu.backend import TritonBackend
 from splitserve.kernels.gpu.loading import list_variants
 from splitserve.kernels.reference.kernels import ReferenceKernels
 from splitserve.kvcache.manager import CacheManager
-from splitserve.kvcache.spec import FULL
 from splitserve.kvcache.storage import KvCache
 from splitserve.layout import RankCoords
 from splitserve.models.build import whole_model
@@ -28,17 +27,20 @@ from tests.support.graph_stand_in import GraphStandIn
 BLOCK_SIZE = 16
 BLOCKS = 32
 CONTEXT = 512
+# Each capture runs the model, which takes the interpreter seconds.
+INTERPRETED_GRAPH_SIZES = (2, 6, 16)
 
 
 def device_runner(checkpoint, kernels, engine_config):
     rehearsal = ModelRehearsal(checkpoint.config, RankCoords(), engine_config)
     kernels.launch.add(list_variants(kernels.target, rehearsal))
     kernels.runtime.finish_loading()
+    sizes = TritonBackend(memory=0).graph_sizes(engine_config, ranks=1)
     if kernels.device.type == "cpu":
+        sizes = [size for size in sizes if size in INTERPRETED_GRAPH_SIZES]
         kernels.runtime.capture = GraphStandIn(kernels.launch).capture
     # Collecting an earlier test's graph in the middle of a capture would spoil that capture.
     gc.collect()
-    sizes = TritonBackend(memory=0).graph_sizes(engine_config, ranks=1)
     return _runner(checkpoint, kernels, engine_config, sizes)
 
 
@@ -88,9 +90,10 @@ class Generated(NamedTuple):
         return [[token.id for token in answer] for answer in self.answers]
 
 
-def generate(runner, engine_config, prompts, params, blocks=BLOCKS):
+def generate(runner, engine_config, prompts, params):
     """Each step is started before the last is collected, where a worker would do so."""
-    cache = CacheManager.of(runner.cache.spec, {FULL: blocks}, engine_config)
+    blocks = dict.fromkeys(runner.cache.pools, BLOCKS)
+    cache = CacheManager.of(runner.cache.spec, blocks, engine_config)
     traits = ExecutorTraits(supports_overlap=True, uses_mtp=runner.model.config.uses_mtp)
     scheduler = Scheduler(engine_config, cache, FirstComeFirstServed(), traits)
     sequences = []
