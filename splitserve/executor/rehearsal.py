@@ -70,7 +70,7 @@ class ModelRehearsal:
         return self.engine_config.weight_dtype(self.config.dtype)
 
     def run(self, kernels: Kernels[Any], longest_tile: int) -> None:
-        # Apart from its input projection, an MTP layer has the shapes of the layer before it.
+        # An MTP layer has the same shapes as the layer before it.
         config = replace(self.config, uses_mtp=False)
         shard = self.one_layer_of_each_kind(config)
         model = empty_model(config, shard, self.engine_config, kernels)
@@ -82,8 +82,6 @@ class ModelRehearsal:
         most = self.engine_config.step_tokens
         for tokens in {most, *(2**power for power in range(most.bit_length()))}:
             _run_step(model, cache, tokens, context=tokens, absorbs=True)
-            if self.config.uses_mtp:
-                _project_mtp_inputs(model, tokens)
         if model.can_expand:
             for power in range(1, longest_tile.bit_length() + 1):
                 _run_step(model, cache, 2, context=2**power, absorbs=False)
@@ -113,13 +111,6 @@ class ModelRehearsal:
         }
         coords = RankCoords(replace(layout, pp=1), self.coords.rank % layout.stage_ranks)
         return ModelShard(coords, layers, placements)
-
-
-def _project_mtp_inputs(model: Decoder, tokens: int) -> None:
-    """This is the one product that only an MTP layer has."""
-    hidden = model.config.hidden_size
-    weight = model.kernels.pack([model.new_hidden(hidden).repeat(1, 2)])
-    model.kernels.linear(model.new_hidden(tokens).repeat(1, 2), weight)
 
 
 def _run_step(model: Decoder, cache: KvCache, tokens: int, context: int, absorbs: bool) -> None:

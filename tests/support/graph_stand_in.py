@@ -11,10 +11,13 @@ class GraphStandIn(TorchDispatchMode):
     """Stands in for a CUDA graph: it repeats operations on the same memory, and runs no Python."""
 
     def __init__(self, launcher):
+        """The launcher must have all its variants and have run none, as call sites keep theirs."""
         super().__init__()
-        self._launcher = launcher
-        # Each entry is a call, and the tensors that its results go to.
-        self._entries = []
+        launcher.variants = {
+            variant: partial(self._launch, run) for variant, run in launcher.variants.items()
+        }
+        # During a capture, each entry is a call, and the tensors that its results go to.
+        self._entries = None
         # The interpreter's own use of torch is not recorded.
         self._is_in_kernel = False
 
@@ -35,13 +38,9 @@ class GraphStandIn(TorchDispatchMode):
     def capture(self, work):
         entries = []
         self._entries = entries
-        variants = self._launcher.variants
-        self._launcher.variants = {
-            variant: partial(self._record_launch, run) for variant, run in variants.items()
-        }
         with self:
             work()
-        self._launcher.variants = variants
+        self._entries = None
 
         def replay():
             for call, results in entries:
@@ -50,8 +49,9 @@ class GraphStandIn(TorchDispatchMode):
 
         return replay
 
-    def _record_launch(self, run, grid, arguments):
+    def _launch(self, run, grid, arguments):
         self._is_in_kernel = True
         run(grid, arguments)
         self._is_in_kernel = False
-        self._entries.append((partial(run, grid, arguments), []))
+        if self._entries is not None:
+            self._entries.append((partial(run, grid, arguments), []))
