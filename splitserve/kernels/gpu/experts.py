@@ -50,7 +50,7 @@ class Experts:
         logits = self._products.float32_linear(unquantised(x), weight)
         tokens = logits.shape[0]
         weights = logits.new_empty(tokens, gate.top_k)
-        slots = logits.new_empty(tokens, gate.top_k, dtype=torch.int32)
+        slots = expert_map.slot_of_copy.new_empty(tokens, gate.top_k)
         groups = torch.empty_like(slots) if expert_map.local_group is None else None
         self._gate_site(gate, expert_map.local_group)(
             (tokens, 1, 1),

@@ -81,14 +81,14 @@ class TritonKernels:
     def rms_norm(
         self, x: Tensor, weight: Tensor, eps: float, addend: Tensor | None = None
     ) -> Tensor:
-        out = x.new_empty(x.shape)
+        out = x.new_empty(*x.shape)
         self._normalise(x, weight, eps, addend, out, in_fp8=None)
         return out
 
     def rms_norm_for_fp8(
         self, x: Tensor, weight: Tensor, eps: float, addend: Tensor | None = None
     ) -> Activations:
-        out = x.new_empty(x.shape)
+        out = x.new_empty(*x.shape)
         in_fp8 = self._products.fp8_beside(out)
         self._normalise(x, weight, eps, addend, out, in_fp8)
         return in_fp8 or out

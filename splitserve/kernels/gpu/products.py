@@ -32,7 +32,7 @@ from splitserve.kernels.sizes import ceil_div
 _SPANS_PER_PROGRAM = 8
 # A counter serves 16 rows by 128 outputs or more, so these are enough for a billion outputs.
 _SPAN_COUNTERS = 1 << 19
-_REMEMBERED_TILINGS = 4096
+_REMEMBERED_PLANS = 4096
 
 
 class SortedChoices(NamedTuple):
@@ -44,6 +44,16 @@ class SortedChoices(NamedTuple):
     expected: int
 
 
+class _Plan(NamedTuple):
+    """How a product with some number of rows is launched."""
+
+    rows: int
+    tiling: Tiling
+    is_in_fp8: bool
+    # The result is also rounded to FP8, because the product that follows is in FP8.
+    rounds_result: bool
+
+
 class Products:
     """Its calls must all go to one stream at a time, because they share scratch."""
 
@@ -52,8 +62,8 @@ class Products:
     ) -> None:
         self._launch = launch
         self._target = target
-        self._dtype = dtype
-        self._device = device
+        # Results take their type and device from this.
+        self._no_activations = torch.empty(0, dtype=dtype, device=device)
         self._fp8_type = FP8_TYPES[target.fp8] if target.fp8 else None
 
         split_programs = 2 * SPLIT_PROGRAMS_PER_PROCESSOR * target.processors
@@ -64,8 +74,8 @@ class Products:
         self._split_counters = torch.zeros(split_programs, dtype=torch.int32, device=device)
         self._span_counters = self._split_counters.new_zeros(_SPAN_COUNTERS)
 
-        self._dense_tiling = lru_cache(_REMEMBERED_TILINGS)(self._tile_dense_product)
-        self._expert_tiling = lru_cache(_REMEMBERED_TILINGS)(self._tile_expert_product)
+        self._dense_plan = lru_cache(_REMEMBERED_PLANS)(self._plan_dense)
+        self._expert_plan = lru_cache(_REMEMBERED_PLANS)(self._plan_experts)
         self._dense_site = cache(self._bind_dense)
         self._expert_site = cache(self._bind_experts)
         self._quantise_site = cache(self._bind_quantise)
@@ -77,18 +87,19 @@ class Products:
         return unquantised(self._linear(x, weight, following=None))
 
     def mlp(self, x: Activations, gate_up: GpuWeight, down: GpuWeight) -> Tensor:
-        return self.linear(self._linear(x, gate_up, following=down), down)
+        return self.linear(self._linear(x, gate_up, following=down.form), down)
 
     def linear_per_head(self, x: Tensor, weight: GpuWeight) -> Tensor:
         rows, groups, _ = x.shape
         out = x.new_empty(rows, groups, weight.form.outputs)
-        self._multiply(x, None, weight, out)
+        self._multiply(self._dense_plan(weight.form, rows), x, None, weight, out)
         return out
 
     def float32_linear(self, x: Tensor, weight: GpuWeight) -> Tensor:
         """A product whose result is not rounded, as a gate's logits must not be."""
-        out = x.new_empty(x.shape[0], weight.form.outputs, dtype=torch.float32)
-        self._multiply(x, None, weight, out)
+        rows = x.shape[0]
+        out = x.new_empty(rows, weight.form.outputs, dtype=torch.float32)
+        self._multiply(self._dense_plan(weight.form, rows), x, None, weight, out)
         return out
 
     def expert_mlp(
@@ -100,7 +111,7 @@ class Products:
         top_k: int,
     ) -> Tensor:
         """Returns a row for each choice: its token's row of x, through its expert."""
-        inner = self._multiply_by_expert(x, gate_up, choices, top_k, following=down)
+        inner = self._multiply_by_expert(x, gate_up, choices, top_k, following=down.form)
         return unquantised(self._multiply_by_expert(inner, down, choices, 1, following=None))
 
     def quantise(self, x: Activations, weight: GpuWeight) -> Activations:
@@ -111,8 +122,8 @@ class Products:
         if isinstance(x, Quantised) and not form.has_phases:
             return x
         values = unquantised(x)
-        rows = values.shape[0]
-        out = self._new_quantised(values, form.spans)
+        rows, inputs = values.shape
+        out = self._new_quantised(values, rows, inputs, form.spans)
         grid = (rows, ceil_div(form.spans, _SPANS_PER_PROGRAM), 1)
         site = self._quantise_site(form_of(values), form)
         site(grid, values, out.codes, out.scales, weight.phases)
@@ -123,69 +134,57 @@ class Products:
         rows, width = values.shape
         if self._fp8_type is None or rows <= self._target.most_widened_rows:
             return None
-        return self._new_quantised(values, ceil_div(width, FP8_BLOCK))
+        return self._new_quantised(values, rows, width, ceil_div(width, FP8_BLOCK))
 
-    def _new_quantised(self, values: Tensor, spans: int) -> Quantised:
-        codes = values.new_empty(values.shape, dtype=self._fp8_type)
-        return Quantised(
-            codes, values.new_empty(values.shape[0], spans, dtype=torch.float32), values
-        )
+    def _new_quantised(self, values: Tensor, rows: int, width: int, spans: int) -> Quantised:
+        # torch takes separate sizes in half the time that it takes a `torch.Size`.
+        codes = values.new_empty(rows, width, dtype=self._fp8_type)
+        return Quantised(codes, self._partial_sums.new_empty(rows, spans), values)
 
     def _operands(
-        self, x: Activations, weight: GpuWeight, tile: ProductTile
+        self, plan: _Plan, x: Activations, weight: GpuWeight
     ) -> tuple[Tensor, Tensor | None]:
         """x as the tile takes it, with its scales if that is in FP8."""
         is_only_in_fp8 = isinstance(x, Quantised) and x.values is None
-        if is_only_in_fp8 or self._is_in_fp8(weight.form, tile):
+        if plan.is_in_fp8 or is_only_in_fp8:
             quantised = self.quantise(x, weight)
             assert isinstance(quantised, Quantised)
             return quantised.codes, quantised.scales
         return unquantised(x), None
 
-    def _is_in_fp8(self, form: WeightForm, tile: ProductTile) -> bool:
-        gains = tile.m > self._target.most_widened_rows
-        return gains and form.is_fp8 and self._fp8_type is not None
-
-    def _new_result(self, rows: int, form: WeightForm, quantised: bool) -> Activations:
-        out = torch.empty(rows, form.outputs, dtype=self._dtype, device=self._device)
-        return self._new_quantised(out, ceil_div(form.outputs, FP8_BLOCK)) if quantised else out
-
-    def _linear(
-        self, x: Activations, weight: GpuWeight, following: GpuWeight | None
-    ) -> Activations:
-        """The result is also rounded to FP8 if the `following` product will want that."""
-        rows = unquantised(x).shape[0]
-        quantised = following is not None and self._takes_fused_fp8(
-            following.form, self._dense_tiling(following.form, rows).tile
-        )
-        out = self._new_result(rows, weight.form, quantised)
-        operand, scales = self._operands(x, weight, self._dense_tiling(weight.form, rows).tile)
-        self._multiply(operand, scales, weight, out)
+    def _new_result(self, plan: _Plan, rows: int, outputs: int) -> Activations:
+        out = self._no_activations.new_empty(rows, outputs)
+        if plan.rounds_result:
+            return self._new_quantised(out, rows, outputs, ceil_div(outputs, FP8_BLOCK))
         return out
 
-    def _takes_fused_fp8(self, form: WeightForm, tile: ProductTile) -> bool:
-        """A kernel that rounds its own result starts a run at the first output."""
-        return self._is_in_fp8(form, tile) and not form.has_phases
+    def _linear(
+        self, x: Activations, weight: GpuWeight, following: WeightForm | None
+    ) -> Activations:
+        rows = unquantised(x).shape[0]
+        plan = self._dense_plan(weight.form, rows, following)
+        out = self._new_result(plan, rows, weight.form.outputs)
+        operand, scales = self._operands(plan, x, weight)
+        self._multiply(plan, operand, scales, weight, out)
+        return out
 
     def _multiply(
-        self, x: Tensor, x_scales: Tensor | None, weight: GpuWeight, out: Activations
+        self, plan: _Plan, x: Tensor, x_scales: Tensor | None, weight: GpuWeight, out: Activations
     ) -> None:
-        rows = x.shape[0]
-        tile, grid, splits = self._dense_tiling(weight.form, rows)
+        tile, grid, splits = plan.tiling
         values, codes, code_scales = _parts(out)
-        site = self._dense_site(form_of(x), weight.form, tile, values.dtype, codes is not None)
-        site(
+        self._dense_site(form_of(x), weight.form, tile, values.dtype, plan.rounds_result)(
             grid,
             x,
             x_scales,
             values,
             codes,
             code_scales,
-            *weight.tensors(None if x_scales is None else x.dtype),
+            *weight.tensors(None if x_scales is None else self._fp8_type),
             self._partial_sums if tile.splits_inputs else None,
             self._split_counters,
             self._span_counters,
-            rows,
+            plan.rows,
             splits,
         )
 
@@ -195,20 +194,19 @@ class Products:
         weight: GpuWeight,
         choices: SortedChoices,
         choices_per_row: int,
-        following: GpuWeight | None,
+        following: WeightForm | None,
     ) -> Activations:
         form = weight.form
-        choice_count = choices.order.shape[0]
-        tile, grid, _ = self._expert_tiling(form, choice_count, choices.expected)
-        quantised = following is not None and self._takes_fused_fp8(following.form, tile)
-        out = self._new_result(choice_count, form, quantised)
-        operand, scales = self._operands(x, weight, tile)
-        self._expert_site(form_of(operand), form, tile, quantised)(
+        plan = self._expert_plan(form, choices.order.shape[0], choices.expected, following)
+        tile, grid, _ = plan.tiling
+        out = self._new_result(plan, plan.rows, form.outputs)
+        operand, scales = self._operands(plan, x, weight)
+        self._expert_site(form_of(operand), form, tile, plan.rounds_result)(
             grid,
             operand,
             scales,
             *_parts(out),
-            *weight.tensors(None if scales is None else operand.dtype),
+            *weight.tensors(None if scales is None else self._fp8_type),
             choices.order,
             choices.counts,
             self._span_counters,
@@ -216,15 +214,31 @@ class Products:
         )
         return out
 
-    def _tile_dense_product(self, form: WeightForm, rows: int) -> Tiling:
+    def _plan_dense(
+        self, form: WeightForm, rows: int, following: WeightForm | None = None
+    ) -> _Plan:
         tiling = dense_tiling(self._target, form.shape, rows, FP8_BLOCK if form.is_fp8 else None)
         _check_span_counters(form, row_tiles=tiling.grid[0])
-        return tiling
+        rounds_result = following is not None and self._takes_rounded_result(
+            following, self._dense_plan(following, rows).tiling.tile
+        )
+        return _Plan(rows, tiling, self._is_in_fp8(form, tiling.tile), rounds_result)
 
-    def _tile_expert_product(self, form: WeightForm, choices: int, expected: int) -> Tiling:
+    def _plan_experts(
+        self, form: WeightForm, choices: int, expected: int, following: WeightForm | None
+    ) -> _Plan:
         tiling = expert_tiling(self._target, form.shape, choices, expected)
         _check_span_counters(form, row_tiles=choices // tiling.tile.m + form.shape.groups)
-        return tiling
+        rounds_result = following is not None and self._takes_rounded_result(following, tiling.tile)
+        return _Plan(choices, tiling, self._is_in_fp8(form, tiling.tile), rounds_result)
+
+    def _is_in_fp8(self, form: WeightForm, tile: ProductTile) -> bool:
+        gains = tile.m > self._target.most_widened_rows
+        return gains and form.is_fp8 and self._fp8_type is not None
+
+    def _takes_rounded_result(self, form: WeightForm, tile: ProductTile) -> bool:
+        """A kernel that rounds its own result starts a run at the first output."""
+        return self._is_in_fp8(form, tile) and not form.has_phases
 
     def _bind_dense(
         self, x: TensorForm, form: WeightForm, tile: ProductTile, *_result: object

@@ -37,6 +37,7 @@ class MlaAttention:
         self.heads = len(heads)
         self.qk_head_dim = config.qk_head_dim
         self.nope_dim = config.qk_nope_head_dim
+        self.query_widths = (config.qk_nope_head_dim, config.rope_width)
         self.v_head_dim = config.v_head_dim
 
         prefix = f"model.layers.{layer}.self_attn"
@@ -57,10 +58,10 @@ class MlaAttention:
             self.q_norm = build.vector(f"{prefix}.q_a_layernorm.weight")
             self.q_up = build.pack([q])
             q = build.read.matrix(f"{prefix}.q_a_proj.weight")
-        self.q_width = q.shape[0]
         kv = build.read.matrix(f"{prefix}.kv_a_proj_with_mqa.weight")
         kv = _with_rope_interleaved(config, kv, heads=1)
         self.q_and_kv = build.pack([join_rows(q, kv)])
+        self.projected_widths = (q.shape[0], kv.shape[0])
         self.kv_norm = build.vector(f"{prefix}.kv_a_layernorm.weight")
 
     def _load_kv_up_projections(self, build: BuildContext, name: str, heads: range) -> None:
@@ -92,13 +93,12 @@ class MlaAttention:
         kernels = self.kernels
         entries = cache.entries(LATENT_ENTRY, self.layer)
         projected = kernels.linear(x, self.q_and_kv)
-        q = projected[:, : self.q_width]
+        q, kv = projected.split_with_sizes(self.projected_widths, dim=1)
         q_low_rank: Activations = q
         if self.q_up is not None:
             q_low_rank = self.input_norm(q, self.q_norm, LATENT_NORM_EPS)
             q = kernels.linear(q_low_rank, self.q_up)
         q = q.view(q.shape[0], self.heads, self.qk_head_dim)
-        kv = projected[:, self.q_width :]
         kernels.rope_and_cache(q, kv, self.kv_norm, LATENT_NORM_EPS, cos_sin, entries, batch.slots)
         return q, q_low_rank
 
@@ -123,8 +123,8 @@ class MlaAttention:
         self, q: Tensor, entries: Tensor, metadata: AttentionMetadata, selection: Selection | None
     ) -> Tensor:
         kernels = self.kernels
-        q_rope = q[..., self.nope_dim :]
-        q_latent = kernels.linear_per_head(q[..., : self.nope_dim], self.key_absorb)
+        q_nope, q_rope = q.split_with_sizes(self.query_widths, dim=2)
+        q_latent = kernels.linear_per_head(q_nope, self.key_absorb)
         if selection:
             slots, counts = selection
             out, _ = kernels.listed_attention(q_latent, q_rope, entries, slots, counts, self.scale)
