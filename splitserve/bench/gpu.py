@@ -145,7 +145,7 @@ def main() -> int:
     kernels = local_kernels(_DTYPE)
     _compile_in_parallel(kernels)
     torch.manual_seed(0)
-    # A product with FP8 weights rounds its inputs to FP8 or not, as suits its tile.
+    # A product with FP8 weights rounds its inputs to FP8 or not, as suits their number.
     references: list[Kernels[Any]] = [
         ReferenceKernels(_DTYPE, str(kernels.device), fp8_inputs) for fp8_inputs in (False, True)
     ]

@@ -42,14 +42,14 @@ cache_types = first_by_default("stored", [torch.bfloat16, FP8])
 class Pair(Comparison):
     """The Triton kernels beside the reference. The form "plain" means unquantised weights.
 
-    The form "widened" is the card's own, in tiles that do not round their inputs. In the other
-    forms of FP8 every tile rounds them.
+    The form "widened" is the card's own, with inputs that are not rounded. In the other forms of
+    FP8 they are rounded however few they are.
     """
 
     def __init__(self, dtype=torch.float32, form="plain", **target_changes):
         fp8 = CARD_FP8 if form in ("plain", "widened") else form
         rounds_inputs = form not in ("plain", "widened", None)
-        target_changes = {"most_widened_rows": 0 if rounds_inputs else 128} | target_changes
+        target_changes = {"most_widened_rows": 0 if rounds_inputs else 999} | target_changes
         self.weight_type = dtype if form == "plain" else FP8
         self.uses_fp8_tensor_cores = rounds_inputs and not IS_INTERPRETED
         tolerance = 2e-5 if dtype == torch.float32 else 2 * torch.finfo(dtype).eps
@@ -128,7 +128,7 @@ def test_a_gated_product_rounds_its_result_as_a_separate_launch_would(
 
 @pytest.mark.skipif(not CARD_FP8, reason="the card has no FP8")
 @both_types
-def test_a_norm_rounds_its_result_only_for_more_rows_than_a_tile_widens(dtype):
+def test_a_norm_rounds_its_result_only_for_enough_rows(dtype):
     pair = Pair(dtype, CARD_FP8, most_widened_rows=16)
     following = pair.weights(1, 8, 300, first=0).tested
     weight = torch.rand(300).to(DEVICE)

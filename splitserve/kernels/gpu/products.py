@@ -111,8 +111,11 @@ class Products:
         top_k: int,
     ) -> Tensor:
         """Returns a row for each choice: its token's row of x, through its expert."""
-        inner = self._multiply_by_expert(x, gate_up, choices, top_k, following=down.form)
-        return unquantised(self._multiply_by_expert(inner, down, choices, 1, following=None))
+        tokens = choices.order.shape[0] // top_k
+        plan = self._expert_plan(gate_up.form, tokens, top_k, choices.expected, down.form)
+        inner = self._multiply_by_expert(plan, x, gate_up, choices, choices_per_row=top_k)
+        plan = self._expert_plan(down.form, tokens, top_k, choices.expected, None)
+        return unquantised(self._multiply_by_expert(plan, inner, down, choices, choices_per_row=1))
 
     def quantise(self, x: Activations, weight: GpuWeight) -> Activations:
         """The scales follow the runs of the weight's first group, which the others must share."""
@@ -190,14 +193,13 @@ class Products:
 
     def _multiply_by_expert(
         self,
+        plan: _Plan,
         x: Activations,
         weight: GpuWeight,
         choices: SortedChoices,
         choices_per_row: int,
-        following: WeightForm | None,
     ) -> Activations:
         form = weight.form
-        plan = self._expert_plan(form, choices.order.shape[0], choices.expected, following)
         tile, grid, _ = plan.tiling
         out = self._new_result(plan, plan.rows, form.outputs)
         operand, scales = self._operands(plan, x, weight)
@@ -219,26 +221,26 @@ class Products:
     ) -> _Plan:
         tiling = dense_tiling(self._target, form.shape, rows, FP8_BLOCK if form.is_fp8 else None)
         _check_span_counters(form, row_tiles=tiling.grid[0])
-        rounds_result = following is not None and self._takes_rounded_result(
-            following, self._dense_plan(following, rows).tiling.tile
-        )
-        return _Plan(rows, tiling, self._is_in_fp8(form, tiling.tile), rounds_result)
+        return _Plan(rows, tiling, self._is_in_fp8(form, rows), self._rounds_for(following, rows))
 
     def _plan_experts(
-        self, form: WeightForm, choices: int, expected: int, following: WeightForm | None
+        self, form: WeightForm, tokens: int, top_k: int, expected: int, following: WeightForm | None
     ) -> _Plan:
-        tiling = expert_tiling(self._target, form.shape, choices, expected)
-        _check_span_counters(form, row_tiles=choices // tiling.tile.m + form.shape.groups)
-        rounds_result = following is not None and self._takes_rounded_result(following, tiling.tile)
-        return _Plan(choices, tiling, self._is_in_fp8(form, tiling.tile), rounds_result)
+        rows = tokens * top_k
+        tiling = expert_tiling(self._target, form.shape, rows, expected)
+        _check_span_counters(form, row_tiles=rows // tiling.tile.m + form.shape.groups)
+        is_in_fp8 = self._is_in_fp8(form, tokens)
+        return _Plan(rows, tiling, is_in_fp8, self._rounds_for(following, tokens))
 
-    def _is_in_fp8(self, form: WeightForm, tile: ProductTile) -> bool:
-        gains = tile.m > self._target.most_widened_rows
+    def _is_in_fp8(self, form: WeightForm, tokens: int) -> bool:
+        gains = tokens > self._target.most_widened_rows
         return gains and form.is_fp8 and self._fp8_type is not None
 
-    def _takes_rounded_result(self, form: WeightForm, tile: ProductTile) -> bool:
+    def _rounds_for(self, following: WeightForm | None, tokens: int) -> bool:
         """A kernel that rounds its own result starts a run at the first output."""
-        return self._is_in_fp8(form, tile) and not form.has_phases
+        if following is None or following.has_phases:
+            return False
+        return self._is_in_fp8(following, tokens)
 
     def _bind_dense(
         self, x: TensorForm, form: WeightForm, tile: ProductTile, *_result: object

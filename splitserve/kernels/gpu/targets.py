@@ -59,7 +59,7 @@ class Target:
     # The card multiplies in this form of FP8, if in any.
     fp8: Literal["e4m3", "e4m3fnuz", None]
     tiles: Tiles
-    # Tiles of this many rows or fewer gain nothing from FP8 inputs, so they widen the weights.
+    # With this many tokens or fewer, rounding inputs to FP8 does not pay, so weights are widened.
     most_widened_rows: int = 16
 
     @property

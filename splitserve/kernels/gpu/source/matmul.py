@@ -77,11 +77,14 @@ def _multiply_tile(
     K: tl.constexpr,
     PIPE: tl.constexpr,
 ):
-    """Multiplies N weight rows by M rows of x, over some steps of K inputs. Returns [N, M].
+    """Multiplies M rows of x by N weight rows, over some steps of K inputs. Returns [M, N].
 
-    The weights are the first operand, because Hopper's instructions need 64 rows there but only 8
-    in the second. In a gated tile, gate and up rows alternate.
+    Hopper's instructions need 64 rows in their first operand but only 8 in the second, and only
+    the first can be widened in registers. So the weights are the first, except in a large tile in
+    FP8: there a thread then holds the sums of 2 rows of x and not of 32, and reads as few scales.
+    In a gated tile, gate and up rows alternate.
     """
+    rows_first: tl.constexpr = M >= 64 and x_scale_rows is not None
     rows_per_output: tl.constexpr = 2 if GATED else 1
     column = column_tile * N + tl.arange(0, N)
     if GATED:
@@ -89,11 +92,11 @@ def _multiply_tile(
     else:
         w_row = (column % outputs).to(tl.int64)
     w_rows = w + w_row[:, None] * w_stride
-    total = tl.zeros((N, M), tl.float32)
+    total = tl.zeros((M, N) if rows_first else (N, M), tl.float32)
     for step in tl.range(first_step, end_step, num_stages=PIPE):
         k = (step * K + tl.arange(0, K) - phase)[None, :]
         inside = (k >= 0) & (k < inputs) if RAGGED else tl.full((1, K), 1, tl.int1)
-        rows = tl.trans(tl.load(x_rows[:, None] + k, inside, 0.0))
+        rows = tl.load(x_rows[:, None] + k, inside, 0.0)
         if FORMAT == "e2m1":
             pairs = tl.load(w_rows + k // 2, inside, 0)
             exponents = tl.load(w_scales + w_row[:, None] * spans + k // FP4_BLOCK, inside, 0)
@@ -101,22 +104,29 @@ def _multiply_tile(
         else:
             weights = tl.load(w_rows + k, inside, 0.0)
         if w_scales is None or FORMAT == "e2m1":
-            total = dot(weights.to(rows.dtype), rows, total)
+            total = dot(weights.to(rows.dtype), tl.trans(rows), total)
         else:
             # With FP8 weights, a step is one run of inputs.
             if ROW_RUN * rows_per_output < N:
-                scale = tl.load(w_scales + w_row // ROW_RUN * spans + step)[:, None]
+                scale = tl.load(w_scales + w_row // ROW_RUN * spans + step)
             # Otherwise the tile lies within a run of rows. Fewer scales save many registers.
             elif GATED:
                 gate_pointer = w_scales + column_tile * (N // 2) // ROW_RUN * spans + step
                 up_scale = tl.load(gate_pointer + outputs // ROW_RUN * spans)
-                scale = tl.where(column % 2 == 0, tl.load(gate_pointer), up_scale)[:, None]
+                scale = tl.where(column % 2 == 0, tl.load(gate_pointer), up_scale)
             else:
-                scale = tl.load(w_scales + column_tile * N // ROW_RUN * spans + step)
+                scale = tl.load(w_scales + column_tile * N // ROW_RUN * spans + step)[None]
             if x_scale_rows is None:
-                total += dot(widen(weights, FORMAT).to(rows.dtype), rows, None) * scale
+                widened = widen(weights, FORMAT).to(rows.dtype)
+                total += dot(widened, tl.trans(rows), None) * scale[:, None]
             else:
-                total += tl.dot(weights, rows) * (scale * tl.load(x_scale_rows + step)[None, :])
+                x_scale = tl.load(x_scale_rows + step)
+                if rows_first:
+                    total += tl.dot(rows, tl.trans(weights)) * (x_scale[:, None] * scale[None, :])
+                else:
+                    total += tl.dot(weights, tl.trans(rows)) * (scale[:, None] * x_scale[None, :])
+    if not rows_first:
+        total = tl.trans(total)
     return total
 
 
@@ -136,9 +146,9 @@ def _store_tile(
     M: tl.constexpr,
     N: tl.constexpr,
 ):
-    """Stores a product of [N, M], after any gating. With `codes`, it is also rounded to FP8."""
+    """Stores a product of [M, N], after any gating. With `codes`, it is also rounded to FP8."""
     width: tl.constexpr = N // 2 if GATED else N
-    result = tl.trans(total)
+    result = total
     if GATED:
         gate, up = tl.split(tl.reshape(result, (M, width, 2)))
         if LIMIT is not None:
@@ -165,7 +175,7 @@ def _store_tile(
 def _sum_splits(parts, splits, M: tl.constexpr, N: tl.constexpr):
     # Several loads are in flight at once, as many as the registers hold with ease.
     at_once: tl.constexpr = 8 if M * N <= 1024 else 2
-    total = tl.zeros((N, M), tl.float32)
+    total = tl.zeros((M, N), tl.float32)
     for first in range(0, splits, at_once):
         for offset in tl.static_range(at_once):
             split = first + offset
@@ -250,7 +260,7 @@ def matmul(
     if partial_sums is not None:  # noqa: SIM102
         if splits > 1:
             tile = (group * tl.num_programs(1) + column_tile) * tl.num_programs(0) + row_tile
-            within_tile = tl.arange(0, N)[:, None] * M + tl.arange(0, M)[None, :]
+            within_tile = tl.arange(0, M)[:, None] * N + tl.arange(0, N)[None, :]
             parts = partial_sums + tile * splits * (M * N) + within_tile
             tl.store(parts + split * (M * N), total)
             is_whole = _arrives_last(split_counters + tile, splits)
