@@ -10,7 +10,7 @@ from torch import Tensor
 
 from splitserve.bench.step_stubs import META, StubCollectives, Trace, Tracer, replaying
 from splitserve.config import EngineConfig
-from splitserve.distributed.expert_exchange import ExpertExchange
+from splitserve.distributed.all_to_all_exchange import AllToAllExchange
 from splitserve.engine.sampling_params import SampleRequest, SamplingParams
 from splitserve.engine.step import Chunk
 from splitserve.errors import UserError
@@ -55,9 +55,15 @@ class StepCounts:
     """The figures for a layer are those of an MoE layer, and zero in a model that has none."""
 
     layer_launches: Launches
-    exchange_bytes_per_layer: int
+    # A rank sends this many bytes to the experts, and this many of their results back.
+    dispatch_bytes_per_layer: int
+    combine_bytes_per_layer: int
     expert_passes: int
     products: list[Product]
+
+    @property
+    def exchange_bytes_per_layer(self) -> int:
+        return max(self.dispatch_bytes_per_layer, self.combine_bytes_per_layer)
 
 
 class StubbedRank:
@@ -78,8 +84,9 @@ class StubbedRank:
         launcher = KernelLauncher(self._tracer.prepare)
         kernels = TritonKernels(target, getattr(torch, rehearsal.dtype), META, launcher)
         collectives = StubCollectives(shard.coords, self._tracer)
-        exchange_size = Footprint(config, layout, engine_config, backend).exchange
-        exchange = ExpertExchange(collectives, exchange_size) if exchange_size else None
+        self.footprint = Footprint(config, layout, engine_config, backend)
+        size = self.footprint.exchange
+        exchange = AllToAllExchange(collectives, kernels.token_rows, size) if size else None
         build = BuildContext(config, shard, kernels, collectives, EmptyWeights(config))
         self._model = make_model(build, config.max_position_embeddings, exchange)
         spec = config.cache_spec(engine_config.cache_dtype(config.dtype), engine_config.block_size)
@@ -91,16 +98,20 @@ class StubbedRank:
     def count(self, streams: int, context: int) -> StepCounts:
         """Counts a step as a graph runs it, which is with padding rows."""
         is_padding = torch.empty(streams, dtype=torch.bool, device=META)
-        batch = replace(self._batch(streams, context), is_padding=is_padding)
+        batch = replace(self._batch(streams, context), is_padding=is_padding, is_replayed=True)
         layers = list(self._layer_of_kind.values())
         trace = self._trace(layers, batch)
         moe_layers = [layer for layer in layers if self._config.has_experts(layer.index)]
         launches = [self._layer_launches(layer, batch) for layer in moe_layers]
+        # All MoE layers exchange alike, and each has as many all-to-alls out as back.
+        exchanged = self._trace(moe_layers[:1], batch).exchanged
+        hops = len(exchanged) // 2
         expert_products = [each for each in trace.triton if each.kernel is matmul.expert_matmul]
         passes = len(expert_products) // _PRODUCTS_PER_EXPERT_PASS
         return StepCounts(
             layer_launches=max(launches, key=sum, default=Launches(0, 0, 0)),
-            exchange_bytes_per_layer=max(trace.exchanged, default=0),
+            dispatch_bytes_per_layer=sum(exchanged[:hops]),
+            combine_bytes_per_layer=sum(exchanged[hops:]),
             expert_passes=passes // max(1, len(moe_layers)),
             products=_dense_products(trace, layers),
         )

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from splitserve.distributed.collectives import Collectives
+from splitserve.executor.rehearsal import AbsentCollectives
 from splitserve.kernels.gpu.launch import Grid, Run, Variant
 from splitserve.layout import RankCoords
 
@@ -78,12 +78,11 @@ class Tracer(TorchDispatchMode):
         return result
 
 
-class StubCollectives(Collectives):
-    """Collectives among ranks that do not exist."""
+class StubCollectives(AbsentCollectives):
+    """Notes each collective in the trace."""
 
     def __init__(self, coords: RankCoords, tracer: Tracer) -> None:
-        super().__init__(RankCoords(), META)
-        self.coords = coords
+        super().__init__(coords)
         self._tracer = tracer
 
     def sum(self, x: Tensor) -> Tensor:
@@ -92,7 +91,7 @@ class StubCollectives(Collectives):
 
     def gather_columns(self, x: Tensor, total: int) -> Tensor | None:
         self._note_tensor_parallel()
-        return x.new_empty(len(x), total)
+        return super().gather_columns(x, total)
 
     def all_to_all(
         self,

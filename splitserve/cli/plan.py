@@ -14,7 +14,7 @@ from splitserve.config import EngineConfig, Role
 from splitserve.errors import UserError
 from splitserve.kernels.sizes import GIB, readable
 from splitserve.layout import Layout
-from splitserve.planner.device_memory import parse_memory
+from splitserve.planner.cards import card_named, parse_memory
 
 if TYPE_CHECKING:
     from splitserve.launch.plan_report import RankReport, WorkerReport
@@ -42,7 +42,8 @@ def plan(
 
     workers = _workers(prefill or [], decode or [])
     backend = backend_to_plan_for(devices, parse_memory(device_memory))
-    report = plan_workers(model, workers, engine_config, backend)
+    card = card_named(device_memory) if devices == "gpu" else None
+    report = plan_workers(model, workers, engine_config, backend, card)
     if as_json:
         print(json.dumps(report.as_json(), indent=2))
     else:
@@ -50,6 +51,7 @@ def plan(
         for worker in report.workers:
             _print_heading(worker)
             _print_table(worker)
+            _print_estimates(worker)
     if report.problems:
         raise UserError("\n".join(report.problems))
 
@@ -94,6 +96,18 @@ def _print_table(worker: "WorkerReport") -> None:
         )
     legend = [Text(f"{mark} {part}  ", style) for part, (mark, style) in _BAR_PARTS.items()]
     Console().print(table, Text.assemble(*legend))
+
+
+def _print_estimates(worker: "WorkerReport") -> None:
+    steps = worker.estimated_steps
+    if not steps:
+        return
+    print(f"Estimated step, with {steps[0].context:,} tokens in each stream (not measured):")
+    for step in steps:
+        line = f"  {step.ms:6.1f} ms for {step.streams:>3} in each replica"
+        if step.ms_with_ep_1 is not None:
+            line += f", or {step.ms_with_ep_1:.1f} ms with ep=1"
+        print(line)
 
 
 def _span(first: int, last: int) -> str:

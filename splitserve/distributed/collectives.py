@@ -89,6 +89,20 @@ class Collectives:
             dist.all_to_all_single(received, sent, received_rows, sent_rows, self._stage_group)
         return received
 
+    def exchange_counts(self, counts: Tensor) -> tuple[list[int], list[int]]:
+        """Takes a count for each of a stage's ranks. Returns them, and theirs for this rank."""
+        both = counts.repeat(2, 1)
+        self.all_to_all(both[1], counts)
+        with self._waiting("an all-to-all"):
+            ours, theirs = both.tolist()
+        return ours, theirs
+
+    def any_in_stage(self, flag: Tensor) -> bool:
+        """Whether the flag, a tensor of one integer, is set on any of a stage's ranks."""
+        with self._waiting("an all-reduce"):
+            dist.all_reduce(flag, dist.ReduceOp.MAX, self._stage_group)
+            return bool(flag.item())
+
     def send_to_next_stage(self, x: Tensor) -> None:
         """Returns at once, so that this stage can start the next batch."""
         with self._waiting("a send to the next stage"):
@@ -108,6 +122,7 @@ class Collectives:
         if self._stage_group:
             ranks = self.coords.layout.stage_ranks
             self.all_to_all(zeros(ranks), zeros(ranks))
+            self.any_in_stage(zeros(1, dtype=torch.int32))
         if not self.coords.is_first_stage:
             self.receive_from_previous_stage(zeros(1))
         if not self.coords.is_last_stage:

@@ -14,6 +14,7 @@ from torch import Tensor
 from splitserve.distributed.step_shape import StepShape
 from splitserve.engine.step import Chunk
 from splitserve.executor.batches import BatchLayout
+from splitserve.executor.overflow import OverflowGuard
 from splitserve.executor.static_rows import StaticRows
 from splitserve.kernels.memory import upload
 from splitserve.kernels.runtime import Work
@@ -47,6 +48,8 @@ class DecodeGraphs:
         if model.coords.is_last_stage:
             self._output = torch.empty(largest, model.config.vocab_size, device=self._device)
 
+        self._step_guard = OverflowGuard(model.exchange)
+        self._draft_guard = OverflowGuard(model.exchange)
         self._steps = self._capture(self._step)
         if model.final_states is not None:
             self._catch_ups = self._capture(partial(self._catch_up, model.final_states))
@@ -69,7 +72,8 @@ class DecodeGraphs:
         coords = self._model.coords
         if not coords.is_first_stage:
             self._model.collectives.receive_from_previous_stage(self._hidden[:size])
-        self._steps[size]()
+        run_eagerly = partial(self._step, size, is_replayed=False)
+        self._step_guard.run(self._steps[size], run_eagerly, self._hidden[:size])
         if not coords.is_last_stage:
             self._model.collectives.send_to_next_stage(self._output[:size].clone())
             return None
@@ -101,7 +105,8 @@ class DecodeGraphs:
         rows = len(tokens)
         self._rows.move(tokens, positions)
         self._hidden[:rows] = states
-        self._drafts[size]()
+        run_eagerly = partial(self._draft, size, is_replayed=False)
+        self._draft_guard.run(self._drafts[size], run_eagerly, self._hidden[:size])
         return self._output[:rows], self._hidden[:rows]
 
     def _size_for(self, rows: int) -> int:
@@ -113,9 +118,10 @@ class DecodeGraphs:
             # The largest is captured first, so that the others can reuse its memory.
             return {size: capture(partial(work, size)) for size in reversed(self._sizes)}
 
-    def _step(self, size: int) -> None:
+    def _step(self, size: int, is_replayed: bool = True) -> None:
         hidden = None if self._model.coords.is_first_stage else self._hidden[:size]
-        output = self._model.compute(self._rows.batch(size), self._cache, hidden)
+        batch = self._rows.batch(size, is_replayed=is_replayed)
+        output = self._model.compute(batch, self._cache, hidden)
         if output is not None:
             self._output[:size] = output
 
@@ -123,8 +129,8 @@ class DecodeGraphs:
         batch = self._rows.batch(size, wants_logits=False)
         self._model.predict(batch, self._cache, final_states[:size])
 
-    def _draft(self, size: int) -> None:
-        batch = self._rows.batch(size)
+    def _draft(self, size: int, is_replayed: bool = True) -> None:
+        batch = self._rows.batch(size, is_replayed=is_replayed)
         logits, states = self._model.predict(batch, self._cache, self._hidden[:size])
         assert logits is not None
         self._output[:size] = logits

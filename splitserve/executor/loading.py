@@ -16,9 +16,9 @@ from torch import Tensor
 from splitserve.checkpoint.folder import Checkpoint
 from splitserve.checkpoint.weights import CheckpointReader
 from splitserve.config import EngineConfig, WorkerConfig
+from splitserve.distributed.all_to_all_exchange import AllToAllExchange
 from splitserve.distributed.collectives import Collectives
 from splitserve.distributed.environment import RankEnvironment
-from splitserve.distributed.expert_exchange import ExpertExchange
 from splitserve.distributed.world import World
 from splitserve.engine.sampling_params import SampleRequest, SamplingParams
 from splitserve.engine.step import Chunk
@@ -79,8 +79,8 @@ class RankLoader:
         shares_logits = plan.backend.samples_on_device or plan.config.uses_mtp
         collectives = Collectives(coords, kernels.device, shares_logits)
         collectives.warm_up()
-        exchange_size = plan.footprint.exchange
-        exchange = ExpertExchange(collectives, exchange_size) if exchange_size else None
+        size = plan.footprint.exchange
+        exchange = AllToAllExchange(collectives, kernels.token_rows, size) if size else None
 
         shard = plan.shard(coords, self.expert_load)
         reader = CheckpointReader(self.checkpoint)

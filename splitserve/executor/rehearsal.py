@@ -8,7 +8,10 @@ from torch import Tensor
 
 from splitserve.checkpoint.weights import TORCH_TYPES
 from splitserve.config import DType, EngineConfig
+from splitserve.distributed.all_to_all_exchange import AllToAllExchange
 from splitserve.distributed.collectives import Collectives
+from splitserve.distributed.exchange_size import ExchangeSize
+from splitserve.distributed.expert_exchange import ExpertExchange
 from splitserve.engine.sampling_params import SampleRequest, SamplingParams
 from splitserve.engine.step import Chunk
 from splitserve.executor.batches import BatchLayout, shape_of
@@ -48,13 +51,43 @@ class EmptyWeights(WeightReader):
         return torch.empty(form.shape, dtype=TORCH_TYPES[form.dtypes[0]], device=_META)
 
 
+class AbsentCollectives(Collectives):
+    """Collectives among ranks that do not exist."""
+
+    def __init__(self, coords: RankCoords) -> None:
+        super().__init__(RankCoords(), _META)
+        self.coords = coords
+        # In an exchange that counts its rows, this rank receives this many.
+        self.counted_rows = 1
+
+    def gather_columns(self, x: Tensor, total: int) -> Tensor | None:
+        return x.new_empty(len(x), total)
+
+    def all_to_all(
+        self,
+        received: Tensor,
+        sent: Tensor,
+        received_rows: list[int] | None = None,
+        sent_rows: list[int] | None = None,
+    ) -> Tensor:
+        return received
+
+    def exchange_counts(self, counts: Tensor) -> tuple[list[int], list[int]]:
+        others = [0] * (len(counts) - 1)
+        return [0, *others], [self.counted_rows, *others]
+
+
 def empty_model(
-    config: ModelConfig, shard: ModelShard, engine_config: EngineConfig, kernels: Kernels[Any]
+    config: ModelConfig,
+    shard: ModelShard,
+    engine_config: EngineConfig,
+    kernels: Kernels[Any],
+    exchange: ExpertExchange | None = None,
 ) -> Decoder:
     """Builds a model on kernels whose device is torch's `meta`."""
     collectives = Collectives(RankCoords(), _META)
     build = BuildContext(config, shard, kernels, collectives, EmptyWeights(config))
-    return make_model(build, config.context_length(engine_config.max_model_len))
+    return make_model(build, config.context_length(engine_config.max_model_len), exchange)
 
 
 @dataclass(frozen=True)
@@ -73,15 +106,21 @@ class ModelRehearsal:
         # An MTP layer has the same shapes as the layer before it.
         config = replace(self.config, uses_mtp=False)
         shard = self.one_layer_of_each_kind(config)
-        model = empty_model(config, shard, self.engine_config, kernels)
+        collectives = AbsentCollectives(shard.coords)
+        size = self._exchange_size(kernels)
+        exchange = AllToAllExchange(collectives, kernels.token_rows, size) if size else None
+        model = empty_model(config, shard, self.engine_config, kernels, exchange)
         cache_dtype = self.engine_config.cache_dtype(config.dtype)
         spec = config.cache_spec(cache_dtype, self.engine_config.block_size)
         cache = KvCache(spec, shard.layers, 2, kernels.runtime.allocate)
 
-        # Tiles change at powers of two or further apart, so those sizes meet them all.
-        most = self.engine_config.step_tokens
-        for tokens in {most, *(2**power for power in range(most.bit_length()))}:
+        for tokens in _sizes_up_to(self.engine_config.step_tokens):
             _run_step(model, cache, tokens, context=tokens, absorbs=True)
+        if size:
+            # The rows that reach a rank's experts do not depend on its own tokens.
+            for rows in _sizes_up_to(size.pass_rows):
+                collectives.counted_rows = rows
+                _run_step(model, cache, 2, context=2, absorbs=True)
         if model.can_expand:
             for power in range(1, longest_tile.bit_length() + 1):
                 _run_step(model, cache, 2, context=2**power, absorbs=False)
@@ -111,6 +150,25 @@ class ModelRehearsal:
         }
         coords = RankCoords(replace(layout, pp=1), self.coords.rank % layout.stage_ranks)
         return ModelShard(coords, layers, placements)
+
+    def _exchange_size(self, kernels: Kernels[Any]) -> ExchangeSize | None:
+        """This has room to replay a whole step, and so for whatever graphs the rank captures."""
+        config = self.config
+        if self.coords.layout.dp == 1 or not config.expert_layers:
+            return None
+        return ExchangeSize(
+            self.coords.layout,
+            config.hidden_size,
+            kernels.activation_dtype.itemsize,
+            config.num_experts_per_tok,
+            step_tokens=self.engine_config.step_tokens,
+            decode_rows=self.engine_config.step_tokens,
+        )
+
+
+def _sizes_up_to(most: int) -> set[int]:
+    """Tiles change at powers of two or further apart, so these sizes meet them all."""
+    return {most, *(2**power for power in range(most.bit_length()))}
 
 
 def _run_step(model: Decoder, cache: KvCache, tokens: int, context: int, absorbs: bool) -> None:

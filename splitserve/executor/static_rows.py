@@ -74,7 +74,7 @@ class StaticRows:
         slots = slots_at(self._tables[: len(tokens)], positions, self._spec.block_size)
         self._inputs[:3, : len(tokens)] = torch.stack([tokens, positions, slots])
 
-    def batch(self, size: int, wants_logits: bool = True) -> Batch:
+    def batch(self, size: int, wants_logits: bool = True, is_replayed: bool = True) -> Batch:
         tokens, wide_positions, slots, is_padding = self._inputs[:, :size]
         positions = wide_positions.int()
         metadata = AttentionMetadata(
@@ -92,6 +92,7 @@ class StaticRows:
             logit_rows=self._row_numbers[: size if wants_logits else 0],
             step_shape=StepShape(size, has_prompts=False, wants_logits=wants_logits),
             is_padding=is_padding.bool() if self._has_padding else None,
+            is_replayed=is_replayed,
             window_tables={name: tables[:size] for name, tables in self._window_tables.items()},
         )
 

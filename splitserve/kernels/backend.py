@@ -72,6 +72,8 @@ class Backend(ABC):
     samples_on_device: ClassVar[bool] = False
     # The collective library takes this much for each of its communicators.
     communicator_bytes: ClassVar[int] = 0
+    # The kernels keep this much scratch for as long as they are open.
+    kept_scratch_bytes: ClassVar[int] = 0
 
     # The bytes that the rank has to itself.
     memory: int

@@ -17,6 +17,7 @@ from splitserve.kernels.formats.matrix import Matrix
 from splitserve.kernels.gate import Gate
 from splitserve.kernels.runtime import Runtime
 from splitserve.kernels.sizes import ceil_div
+from splitserve.kernels.token_rows import RowKernels
 
 # A weight is a matrix, or a group of equal shape, in the form that its backend multiplies fastest.
 Weight = TypeVar("Weight")
@@ -79,6 +80,9 @@ class Kernels(Protocol[Weight]):
     @property
     def runtime(self) -> Runtime: ...
 
+    @property
+    def token_rows(self) -> RowKernels: ...
+
     def pack(
         self,
         matrices: Iterable[Matrix],
@@ -97,7 +101,7 @@ class Kernels(Protocol[Weight]):
     def weight_bytes(self, weight: Weight) -> int: ...
 
     def quantise(self, x: Activations, weight: Weight) -> Activations:
-        """Returns x as `Quantised` if a product with this weight can be in FP8, or unchanged."""
+        """Returns x as `Quantised` if products with this weight can be in FP8, and else plain."""
 
     def linear(self, x: Activations, weight: Weight) -> Tensor:
         """Returns x [T, inputs] @ weight.T or, for a gated weight, silu(gate) * up."""

@@ -9,10 +9,13 @@ from splitserve.kernels.activations import Activations, unquantised
 from splitserve.kernels.expert_map import Choices, ExpertMap
 from splitserve.kernels.gate import Gate
 from splitserve.kernels.interface import Weight
+from splitserve.kernels.token_rows import TorchRowKernels
 
 
 class UnfusedKernels(ABC, Generic[Weight]):
     """Such a backend has no products in FP8, so it never makes `Quantised` activations."""
+
+    token_rows = TorchRowKernels()
 
     @abstractmethod
     def linear(self, x: Activations, weight: Weight) -> Tensor: ...

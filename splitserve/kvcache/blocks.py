@@ -9,11 +9,18 @@ from typing import NamedTuple
 HASH_BYTES = 16
 
 _TOKEN_BYTES = 4
+# Ranks that share a hand-off's read give each other about this much at a time.
+_GATHERED_BYTES = 32 << 20
 
 
 def blocks_for(tokens: int, block_size: int) -> int:
     """The number of blocks that hold this many tokens."""
     return (tokens + block_size - 1) // block_size
+
+
+def gathered_blocks(block_bytes: int, tp: int) -> int:
+    """The most blocks in one all-gather among tensor-parallel ranks, which give as many each."""
+    return tp * max(1, _GATHERED_BYTES // (tp * block_bytes))
 
 
 class BlockHashes:

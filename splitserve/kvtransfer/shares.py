@@ -13,9 +13,7 @@ from torch import Tensor
 from splitserve.distributed.collectives import Collectives
 from splitserve.kernels.memory import upload
 from splitserve.kernels.sizes import ceil_div
-
-# A round gathers about this much. It runs between steps, so it uses their workspace.
-_ROUND_BYTES = 32 << 20
+from splitserve.kvcache.blocks import gathered_blocks
 
 
 @dataclass(frozen=True)
@@ -51,6 +49,6 @@ def exchange_shares(pool: Tensor, blocks: list[int], collectives: Collectives) -
 
 
 def _rounds(count: int, block_bytes: int, tp: int) -> list[_Round]:
-    longest = tp * max(1, _ROUND_BYTES // (tp * block_bytes))
+    longest = gathered_blocks(block_bytes, tp)
     parts = [range(count)[first : first + longest] for first in range(0, count, longest)]
     return [_Round(positions, width=ceil_div(len(positions), tp)) for positions in parts]

@@ -3,7 +3,7 @@
 The field names here are the keys that `splitserve plan --json` prints.
 """
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from splitserve.checkpoint.hub import find_config
@@ -14,7 +14,13 @@ from splitserve.layout import Layout, RankCoords
 from splitserve.models.registry import read_config
 from splitserve.models.tensors import count_parameters
 from splitserve.planner.advice import refusal
+from splitserve.planner.cards import Card
 from splitserve.planner.plan import Plan, make_plan, why_illegal
+from splitserve.planner.step_time import estimate_step
+
+# A decode worker's step is estimated at this context, for these streams and for the most that fit.
+_ESTIMATED_CONTEXT = 4096
+_ESTIMATED_STREAMS = (1, 16)
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,16 @@ class RankReport:
 
 
 @dataclass(frozen=True)
+class StepEstimate:
+    # These are the streams in a step of one replica, and the tokens in each.
+    streams: int
+    context: int
+    ms: float
+    # One replica's ranks could each hold a slice of every expert, and then none would be busiest.
+    ms_with_ep_1: float | None
+
+
+@dataclass(frozen=True)
 class WorkerReport:
     role: Role
     layout: str
@@ -37,6 +53,8 @@ class WorkerReport:
     kv_tokens: int
     redundant_experts: int
     ranks: list[RankReport]
+    # Only a decode worker that fits on a named GPU has these.
+    estimated_steps: list[StepEstimate]
     # What each rank may use of its device's memory. Only the tables show it.
     usable_bytes: int
 
@@ -64,7 +82,11 @@ class PlanReport:
 
 
 def plan_workers(
-    model: str, workers: list[tuple[Role, Layout]], engine_config: EngineConfig, backend: Backend
+    model: str,
+    workers: list[tuple[Role, Layout]],
+    engine_config: EngineConfig,
+    backend: Backend,
+    card: Card | None = None,
 ) -> PlanReport:
     config = read_config(find_config(model))
     reports = []
@@ -74,7 +96,7 @@ def plan_workers(
         problem = why_illegal(config, layout)
         if not problem:
             plan = make_plan(config, layout, role_config, backend)
-            reports.append(_describe_worker(role, plan))
+            reports.append(_describe_worker(role, plan, card))
             problem = plan.problem
         if problem:
             message = refusal(config, layout, role_config, lambda _: backend, problem)
@@ -89,7 +111,7 @@ def plan_workers(
     return PlanReport(count_parameters(config), cache.token_bytes, problems, reports)
 
 
-def _describe_worker(role: Role, plan: Plan) -> WorkerReport:
+def _describe_worker(role: Role, plan: Plan, card: Card | None) -> WorkerReport:
     blocks = plan.blocks[FULL]
     ranks = [
         RankReport(
@@ -108,5 +130,29 @@ def _describe_worker(role: Role, plan: Plan) -> WorkerReport:
         kv_tokens=blocks * plan.cache.block_size * plan.layout.dp,
         redundant_experts=plan.footprint.redundant_experts,
         ranks=ranks,
+        estimated_steps=_estimate_steps(plan, card) if card and blocks and role == "decode" else [],
         usable_bytes=plan.usable_bytes,
     )
+
+
+def _estimate_steps(plan: Plan, card: Card) -> list[StepEstimate]:
+    cached_tokens = plan.blocks[FULL] * plan.cache.block_size
+    context = min(_ESTIMATED_CONTEXT, plan.context_length, cached_tokens)
+    running = min(plan.engine_config.max_num_seqs, cached_tokens // context)
+    # A pipeline divides the streams among the steps that are in flight.
+    most = max(1, running // plan.layout.pp)
+
+    layout = plan.layout
+    sliced = replace(layout, ep=1)
+    has_choice = layout.dp == 1 and layout.ep > 1 and bool(plan.config.expert_layers)
+    can_slice = has_choice and not why_illegal(plan.config, sliced)
+
+    def step_ms(other: Layout, streams: int) -> float:
+        footprint = replace(plan.footprint, layout=other)
+        return round(estimate_step(footprint, card, streams, context).total, 1)
+
+    estimates = []
+    for streams in sorted({min(each, most) for each in (*_ESTIMATED_STREAMS, most)}):
+        sliced_ms = step_ms(sliced, streams) if can_slice else None
+        estimates.append(StepEstimate(streams, context, step_ms(layout, streams), sliced_ms))
+    return estimates

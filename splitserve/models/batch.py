@@ -28,6 +28,8 @@ class Batch:
     step_shape: StepShape
     # Padding rows only fill a graph's fixed size.
     is_padding: Tensor | None = None  # [T] bool
+    # A graph runs this batch, so the expert exchange must keep to fixed shapes.
+    is_replayed: bool = False
     # Each sliding-window group has a table of [S, 1 + blocks] int32. A row holds the index, within
     # its sequence, of the first block in the window, and then the ids of the window's blocks.
     window_tables: Mapping[str, Tensor] = field(default_factory=dict)

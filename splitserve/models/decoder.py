@@ -133,6 +133,7 @@ class Decoder:
         self.config = build.config
         self.kernels: Kernels[Any] = build.kernels
         self.collectives = build.collectives
+        self.exchange = exchange
         self.coords = build.shard.coords
         self.rope = Rope(self.config, context_length, self.kernels.device)
         # This rank has the embedding's and the head's rows for these token ids.

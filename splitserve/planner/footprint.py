@@ -12,7 +12,7 @@ from splitserve.distributed.exchange_size import ExchangeSize
 from splitserve.kernels.backend import Backend, GraphNeeds
 from splitserve.kernels.formats.plain import PlainFormat
 from splitserve.kernels.formats.registry import QUANTISED_FORMATS
-from splitserve.kvcache.blocks import blocks_for
+from splitserve.kvcache.blocks import blocks_for, gathered_blocks
 from splitserve.layout import Layout, RankCoords
 from splitserve.models.config import ModelConfig
 from splitserve.planner.experts import slots_per_group
@@ -30,6 +30,8 @@ _LOGIT_COPIES = 3
 _TABLE_COPIES = 3
 # With an MTP layer, each size has a graph for the step, one to catch up and one to draft.
 _MTP_GRAPHS_PER_SIZE = 3
+# torch gathers into a buffer of its own, and copies from there.
+_GATHERED_COPIES = 2
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,8 @@ class Footprint:
             return None
         return ExchangeSize(
             self.layout,
-            self.config.hidden_size * self._activation_bytes,
+            self.config.hidden_size,
+            self.activation_bytes,
             self.config.num_experts_per_tok,
             self.engine_config.step_tokens,
             self._most_short_rows,
@@ -61,6 +64,10 @@ class Footprint:
     @property
     def redundant_experts(self) -> int:
         return self.expert_slots * self.layout.ep - self.config.n_routed_experts
+
+    @property
+    def activation_bytes(self) -> int:
+        return self.backend.activation_bytes(self._dtype)
 
     @cached_property
     def graph_sizes(self) -> list[int]:
@@ -98,10 +105,16 @@ class Footprint:
         sizes = {kind: self._layer(coords, layer) for kind, layer in examples.items()}
         return [sizes[kind] for kind in kinds]
 
+    def expert(self, coords: RankCoords) -> int:
+        """This rank's slice of one routed expert."""
+        inner = coords.expert_share(self.config.moe_intermediate_size)
+        return self._feed_forward(self.config.expert_format, inner)
+
     def workspace(self, coords: RankCoords) -> int:
         """An upper bound for one step at any context, with the graphs."""
         step = self._step(coords, self.engine_config.step_tokens)
-        return step + self.graphs(coords) + self._kept_for_sequences(coords)
+        kept = self._kept_for_sequences(coords) + self.backend.kept_scratch_bytes
+        return step + self.graphs(coords) + kept + self._hand_off_bytes
 
     def graphs(self, coords: RankCoords) -> int:
         if not self.graph_sizes:
@@ -140,10 +153,6 @@ class Footprint:
         return self.backend.plain_format(self._dtype, self.config.dtype)
 
     @property
-    def _activation_bytes(self) -> int:
-        return self.backend.activation_bytes(self._dtype)
-
-    @property
     def _context(self) -> int:
         return self.config.context_length(self.engine_config.max_model_len)
 
@@ -151,6 +160,18 @@ class Footprint:
     def _most_short_rows(self) -> int:
         """The most rows of a step that only decodes or is replayed. All of them get logits."""
         return max([self.engine_config.max_decode_rows, *self.graph_sizes])
+
+    @cached_property
+    def _hand_off_bytes(self) -> int:
+        """The buffers in which tensor-parallel ranks give each other the blocks that they read."""
+        tp = self.layout.tp
+        engine_config = self.engine_config
+        if tp == 1 or engine_config.role != "decode":
+            return 0
+        dtype = engine_config.cache_dtype(self.config.dtype)
+        groups = self.config.cache_spec(dtype, engine_config.block_size).groups.values()
+        gathered = max(gathered_blocks(each.block_bytes, tp) * each.block_bytes for each in groups)
+        return _GATHERED_COPIES * gathered + gathered // tp
 
     def _kept_for_sequences(self, coords: RankCoords) -> int:
         """The block tables, and a device sampler's token counts and logit biases."""
@@ -167,8 +188,7 @@ class Footprint:
             inner = coords.tensor_share(config.intermediate_size)
             return total + self._feed_forward(config.weight_format, inner)
 
-        expert_inner = coords.expert_share(config.moe_intermediate_size)
-        total += self.expert_slots * self._feed_forward(config.expert_format, expert_inner)
+        total += self.expert_slots * self.expert(coords)
         total += self._feed_forward(config.weight_format, coords.tensor_share(config.shared_size))
         total += self._matrix(None, config.n_routed_experts, config.hidden_size)
         if layer < config.num_hash_layers:
@@ -182,19 +202,29 @@ class Footprint:
         hidden_copies = _HIDDEN_COPIES + (_MTP_HIDDEN_COPIES if config.uses_mtp else 0)
         attention = config.attention_activations(self.layout.tp, self._context)
         dense = 2 * len(coords.tensor_share(max(config.intermediate_size, config.shared_size)))
-        expert_inner = len(coords.expert_share(config.moe_intermediate_size))
-        choice = config.hidden_size + 2 * expert_inner + _NUMBERS_PER_CHOICE
-        experts = config.n_routed_experts + config.num_experts_per_tok * choice
+        experts = config.n_routed_experts + self._expert_numbers(coords)
         return hidden_copies * config.hidden_size + attention + dense + experts
 
+    def _expert_numbers(self, coords: RankCoords) -> int:
+        """The activations of one row in a pass over the experts."""
+        config = self.config
+        expert_inner = len(coords.expert_share(config.moe_intermediate_size))
+        choice = config.hidden_size + 2 * expert_inner + _NUMBERS_PER_CHOICE
+        return config.num_experts_per_tok * choice
+
     def _token_bytes(self, coords: RankCoords) -> int:
-        return self._token_numbers(coords) * self._activation_bytes
+        return self._token_numbers(coords) * self.activation_bytes
 
     def _step(self, coords: RankCoords, tokens: int) -> int:
         config = self.config
         total = tokens * self._token_bytes(coords)
+        if exchange := self.exchange:
+            # The experts take other replicas' rows, which may outnumber this one's tokens.
+            further_rows = max(0, exchange.fixed_rows - tokens)
+            row_numbers = config.hidden_size + self._expert_numbers(coords)
+            total += further_rows * row_numbers * self.activation_bytes
         total += config.attention_scratch(
-            self.backend, self.layout.tp, tokens, self._activation_bytes
+            self.backend, self.layout.tp, tokens, self.activation_bytes
         )
         if config.weight_format:
             # No matrix has more outputs than a token has activations.

@@ -10,12 +10,13 @@ from torch.overrides import TorchFunctionMode
 from splitserve.bench.random_model import BENCH_CONFIG
 from splitserve.checkpoint.folder import open_checkpoint
 from splitserve.config import EngineConfig
+from splitserve.distributed.all_to_all_exchange import AllToAllExchange
 from splitserve.distributed.step_shape import StepShape
 from splitserve.engine.sampling_params import SampleRequest, SamplingParams
 from splitserve.engine.step import Chunk
 from splitserve.executor.batches import BatchLayout
 from splitserve.executor.graphs import DecodeGraphs
-from splitserve.executor.rehearsal import ModelRehearsal, empty_model
+from splitserve.executor.rehearsal import AbsentCollectives, ModelRehearsal, empty_model
 from splitserve.executor.runner import ModelRunner
 from splitserve.kernels.formats.fp8_matrix import quantised
 from splitserve.kernels.gpu.backend import TritonBackend
@@ -203,6 +204,34 @@ def test_new_lengths_and_batch_sizes_compile_nothing_while_serving(
     model.kernels.rms_norm(model.new_hidden(1)[:, :48], model.norm[:48], 1e-6)
     assert runtime.late_compiles == 1
     assert "compiled late" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "layout", ["dp=4,tp=2,ep=4", pytest.param("dp=64", marks=pytest.mark.full)]
+)
+def test_the_expert_exchange_compiles_nothing_while_serving(layout):
+    """The ranks may send this one any number of rows, and graphs may forward them in a pool."""
+    engine_config = EngineConfig(max_num_batched_tokens=256)
+    coords = RankCoords(Layout.parse(layout), rank=1)
+    rehearsal = ModelRehearsal(GPU_CONFIG, coords, engine_config)
+    kernels = listing_kernels(TARGETS["sm_90"], torch.bfloat16)
+    kernels.launch.add(list_variants(kernels.target, rehearsal))
+    kernels.runtime.finish_loading()
+
+    plan = make_plan(GPU_CONFIG, coords.layout, engine_config, TritonBackend(80 * GIB))
+    collectives = AbsentCollectives(coords)
+    size = plan.footprint.exchange
+    exchange = AllToAllExchange(collectives, kernels.token_rows, size)
+    shard = plan.shard(coords, {})
+    model = empty_model(GPU_CONFIG, shard, engine_config, kernels, exchange)
+    runner = ModelRunner(model, KvCache(plan.cache, shard.layers, 9, kernels.runtime.allocate))
+    for streams in (1, 16, 48, 256):
+        batch = runner.make_batch([Chunk([0], 0, [0], SAMPLE)] * streams)
+        model.forward(replace(batch, is_replayed=True), runner.cache)
+    for rows in (0, 1, 30, 200, size.pass_rows):
+        collectives.counted_rows = rows
+        model.forward(runner.make_batch([Chunk([0] * 5, 0, [0], SAMPLE)]), runner.cache)
+    assert kernels.runtime.late_compiles == 0
 
 
 def test_the_plan_has_the_gpus_weights_and_graphs():

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from splitserve.kvtransfer import shares
 from splitserve.kvtransfer.shares import exchange_shares, own_share
 from splitserve.kvtransfer.transport import read_all
 from splitserve.layout import Layout, RankCoords
@@ -20,7 +19,7 @@ ROUND_BLOCKS = 16
 @pytest.mark.parametrize("tp", [2, 3, 8])
 @pytest.mark.parametrize("count", [1, 7, 16, 41])
 def test_each_block_is_read_once_and_ends_up_on_every_rank(tp, count, monkeypatch):
-    monkeypatch.setattr(shares, "_ROUND_BYTES", ROUND_BLOCKS * BLOCK_BYTES)
+    monkeypatch.setattr("splitserve.kvcache.blocks._GATHERED_BYTES", ROUND_BLOCKS * BLOCK_BYTES)
     generator = torch.Generator().manual_seed(count)
     blocks = torch.randperm(POOL_BLOCKS, generator=generator)[:count]
     expected = torch.zeros(POOL_BLOCKS, BLOCK_BYTES, dtype=torch.uint8)

@@ -7,54 +7,31 @@ import sys
 from itertools import combinations, pairwise
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from splitserve.config import EngineConfig
 from splitserve.errors import UserError
 from splitserve.kernels.gpu.backend import TritonBackend
+from splitserve.kernels.gpu.launch import KernelLauncher
+from splitserve.kernels.gpu.products import Products
+from splitserve.kernels.gpu.targets import TARGETS
 from splitserve.kernels.select import Resources, select_backend
 from splitserve.kernels.sizes import GIB
 from splitserve.layout import Layout
 from splitserve.models.registry import read_config
-from splitserve.planner.device_memory import parse_memory
+from splitserve.planner.cards import parse_memory
 from splitserve.planner.plan import make_plan
 from splitserve.planner.stages import balance_stages
-from tests.support.checkpoints import FP8_SETTINGS
 from tests.support.command_line import run_in_process
 from tests.support.models import load
-
-R1 = {
-    "model_type": "deepseek_v3",
-    "vocab_size": 129280,
-    "hidden_size": 7168,
-    "intermediate_size": 18432,
-    "moe_intermediate_size": 2048,
-    "num_hidden_layers": 61,
-    "num_attention_heads": 128,
-    "max_position_embeddings": 163840,
-    "q_lora_rank": 1536,
-    "kv_lora_rank": 512,
-    "qk_nope_head_dim": 128,
-    "qk_rope_head_dim": 64,
-    "v_head_dim": 128,
-    "first_k_dense_replace": 3,
-    "n_routed_experts": 256,
-    "n_shared_experts": 1,
-    "num_experts_per_tok": 8,
-    "n_group": 8,
-    "topk_group": 4,
-    "num_nextn_predict_layers": 1,
-    "torch_dtype": "bfloat16",
-    "quantization_config": FP8_SETTINGS,
-}
+from tests.support.r1 import write_r1_config
 
 
 @pytest.fixture(scope="module")
 def r1(tmp_path_factory):
-    path = tmp_path_factory.mktemp("r1") / "r1.json"
-    path.write_text(json.dumps(R1))
-    return path
+    return write_r1_config(tmp_path_factory.mktemp("r1"))
 
 
 def plan(model, device_memory, layout, *flags):
@@ -126,6 +103,59 @@ def test_communication_buffers_count_against_the_fit(r1):
 
     too_small = TritonBackend(rank.fixed_bytes - rank.communication_bytes + GIB)
     assert "for communication" in make_plan(config, layout, engine_config, too_small).problem
+
+
+def test_the_products_scratch_and_a_hand_offs_all_gather_are_workspace(r1):
+    config = read_config(r1)
+    backend = TritonBackend(141 * GIB)
+    engine_config = EngineConfig(enforce_eager=True, max_num_batched_tokens=1024)
+
+    def workspace(role, backend):
+        plan = make_plan(config, Layout.parse("tp=8"), engine_config.for_role(role), backend)
+        return plan.ranks[0].workspace_bytes
+
+    # A round of R1's blocks is a little under 32 MiB, and is held twice.
+    assert 48 << 20 < workspace("decode", backend) - workspace("prefill", backend) < 68 << 20
+
+    class WithoutScratch(TritonBackend):
+        kept_scratch_bytes = 0
+
+    planned = workspace("prefill", backend) - workspace("prefill", WithoutScratch(backend.memory))
+    allocated = []
+    for target in TARGETS.values():
+        products = Products(KernelLauncher(), target, torch.bfloat16, torch.device("meta"))
+        allocated.append(
+            sum(each.nbytes for each in filter(torch.is_tensor, vars(products).values()))
+        )
+    assert planned == max(allocated)
+
+
+def estimates(*arguments):
+    report, _ = plan(*arguments)
+    return report["clusters"][0]["estimated_steps"]
+
+
+def test_a_named_card_gets_estimated_steps_up_to_the_streams_that_fit(r1):
+    report, _ = plan(r1, "H200", "tp=8")
+    (worker,) = report["clusters"]
+    steps = worker["estimated_steps"]
+    assert [step["streams"] for step in steps] == [1, 16, worker["kv_tokens"] // 4096]
+    assert steps[0]["ms"] < steps[1]["ms"] < steps[2]["ms"]
+    # So many streams read nearly every weight, which takes longer than this at the card's peak.
+    reading_ms = 1000 * worker["ranks"][0]["weight_bytes"] / 4.8e12
+    assert reading_ms < steps[2]["ms"] < 4 * reading_ms
+    assert estimates(r1, "139GiB", "tp=8") == []
+    assert estimates(r1, "H100", "tp=8") == []
+
+
+def test_slicing_every_expert_is_shown_to_spare_few_streams_the_busiest_rank(r1):
+    grouped = estimates(r1, "H200", "tp=8")
+    sliced = estimates(r1, "H200", "tp=8,ep=1")
+    assert [step["ms_with_ep_1"] for step in grouped[:2]] == [step["ms"] for step in sliced[:2]]
+    assert all(step["ms_with_ep_1"] < 0.95 * step["ms"] for step in grouped[:2])
+    assert all(step["ms_with_ep_1"] is None for step in sliced + estimates(r1, "H200", "dp=16"))
+    table = run_in_process("plan", r1, "--device-memory=H200", "--decode=tp=8").stdout
+    assert f"or {sliced[0]['ms']} ms with ep=1" in table
 
 
 def test_a_context_that_does_not_fit_is_refused_with_one_that_does(r1):
@@ -202,7 +232,7 @@ def test_sizes_are_read_as_people_type_them():
     assert parse_memory("80GiB") == 80 * GIB
     assert parse_memory(" 80 gb") == 80 * 10**9
     assert parse_memory("1.5G") == 3 * GIB // 2
-    assert parse_memory("h200") == 140 * GIB
+    assert parse_memory("h200") == 139 * GIB
     for text in ("80", "lots", "-1GiB"):
         with pytest.raises(UserError):
             parse_memory(text)

@@ -11,6 +11,7 @@ from splitserve.kernels.formats.base import WeightFormat
 from splitserve.kernels.gpu.devices import Gpu
 from splitserve.kernels.gpu.sizes import EXPANDED_KEYS, INDEX_SCORES, MOST_SPLITS
 from splitserve.kernels.gpu.targets import TARGETS
+from splitserve.kernels.gpu.tiling import scratch_bytes
 from splitserve.kernels.reference.backend import ReferenceBackend
 from splitserve.kernels.sizes import readable
 from splitserve.layout import Layout
@@ -38,6 +39,7 @@ class TritonBackend(Backend):
     samples_on_device = True
     # This is an allowance for NCCL's own buffers. It has not been measured.
     communicator_bytes = 512 << 20
+    kept_scratch_bytes = max(map(scratch_bytes, TARGETS.values()))
 
     # A backend that is only planned for has no GPU.
     gpu: Gpu | None = None

@@ -26,6 +26,7 @@ from splitserve.kernels.gpu.runtime import CudaRuntime, TritonRuntime
 from splitserve.kernels.gpu.source import rows, sampling
 from splitserve.kernels.gpu.sparse import SparseAttention
 from splitserve.kernels.gpu.targets import FLOAT32_TILES, Target
+from splitserve.kernels.gpu.token_rows import TritonRowKernels
 from splitserve.kernels.gpu.weight import GpuWeight, WeightPacker
 from splitserve.kernels.interface import CHECKSUM_FACTOR
 from splitserve.kernels.sizes import ceil_div
@@ -56,6 +57,7 @@ class TritonKernels:
         self._norm_site = cache(self._bind_norm)
         sparse = SparseAttention(launch)
         self.attention = Attention(launch, target, products)
+        self.token_rows = TritonRowKernels(launch)
         # The operations are bound one by one, so that a vendor's kernel can replace any of them.
         self.pack = WeightPacker(target, dtype, device).pack
         self.linear = products.linear

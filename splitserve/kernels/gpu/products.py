@@ -20,18 +20,17 @@ from splitserve.kernels.gpu.launch import (
 from splitserve.kernels.gpu.source import matmul
 from splitserve.kernels.gpu.targets import ProductTile, Target
 from splitserve.kernels.gpu.tiling import (
-    SPLIT_PROGRAMS_PER_PROCESSOR,
+    SPAN_COUNTERS,
     Tiling,
     dense_tiling,
     expert_tiling,
+    partial_sums_shape,
 )
 from splitserve.kernels.gpu.weight import FP8_TYPES, GpuWeight, WeightForm
 from splitserve.kernels.sizes import ceil_div
 
 # One program rounds this many runs of a token's inputs to FP8.
 _SPANS_PER_PROGRAM = 8
-# A counter serves 16 rows by 128 outputs or more, so these are enough for a billion outputs.
-_SPAN_COUNTERS = 1 << 19
 _REMEMBERED_PLANS = 4096
 
 
@@ -66,13 +65,10 @@ class Products:
         self._no_activations = torch.empty(0, dtype=dtype, device=device)
         self._fp8_type = FP8_TYPES[target.fp8] if target.fp8 else None
 
-        split_programs = 2 * SPLIT_PROGRAMS_PER_PROCESSOR * target.processors
-        largest = max(
-            (tile.m * tile.n for tile in target.tiles.products if tile.splits_inputs), default=0
-        )
+        split_programs, largest = partial_sums_shape(target)
         self._partial_sums = torch.empty(split_programs, largest, device=device)
         self._split_counters = torch.zeros(split_programs, dtype=torch.int32, device=device)
-        self._span_counters = self._split_counters.new_zeros(_SPAN_COUNTERS)
+        self._span_counters = self._split_counters.new_zeros(SPAN_COUNTERS)
 
         self._dense_plan = lru_cache(_REMEMBERED_PLANS)(self._plan_dense)
         self._expert_plan = lru_cache(_REMEMBERED_PLANS)(self._plan_experts)
@@ -121,7 +117,7 @@ class Products:
         """The scales follow the runs of the weight's first group, which the others must share."""
         form = weight.form
         if not form.is_fp8 or self._fp8_type is None:
-            return x
+            return unquantised(x)
         if isinstance(x, Quantised) and not form.has_phases:
             return x
         values = unquantised(x)
@@ -299,4 +295,4 @@ def _parts(out: Activations) -> tuple[Tensor, Tensor | None, Tensor | None]:
 
 
 def _check_span_counters(form: WeightForm, row_tiles: int) -> None:
-    assert not form.gated or row_tiles * ceil_div(form.outputs, FP8_BLOCK) <= _SPAN_COUNTERS
+    assert not form.gated or row_tiles * ceil_div(form.outputs, FP8_BLOCK) <= SPAN_COUNTERS

@@ -8,9 +8,13 @@ from splitserve.kernels.sizes import ceil_div
 # A product fills the card if it has programs for this share of the processors.
 _FILLED_SHARE = 0.75
 # Splitting aims at this many programs for each processor, and never gives twice as many.
-SPLIT_PROGRAMS_PER_PROCESSOR = 1
+_SPLIT_PROGRAMS_PER_PROCESSOR = 1
 # An expert's tile has room for this many times its expected rows, as experts are unevenly chosen.
 _EXPERT_HEADROOM = 1.5
+# A counter serves 16 rows by 128 outputs or more, so these are enough for a billion outputs.
+SPAN_COUNTERS = 1 << 19
+# A partial sum is a float32, and a counter an int32.
+_WORD_BYTES = 4
 
 
 class Tiling(NamedTuple):
@@ -48,7 +52,7 @@ def dense_tiling(target: Target, shape: ProductShape, rows: int, step_inputs: in
     tile = next((each for each in reversed(candidates) if most_programs(each) >= wanted), tiles[0])
     splits = 1
     if tile.splits_inputs and 0 < tile_count(tile) < wanted:
-        programs = SPLIT_PROGRAMS_PER_PROCESSOR * target.processors
+        programs = _SPLIT_PROGRAMS_PER_PROCESSOR * target.processors
         splits = min(steps(tile), ceil_div(programs, tile_count(tile)))
     grid = (ceil_div(rows, tile.m), ceil_div(shape.weight_rows, tile.n), shape.groups * splits)
     return Tiling(tile, grid, splits)
@@ -60,6 +64,18 @@ def expert_tiling(target: Target, shape: ProductShape, choices: int, expected: i
     # Each expert has at most one tile that is not full.
     row_tiles = min(choices, expected // tile.m + shape.groups)
     return Tiling(tile, (ceil_div(shape.weight_rows, tile.n), row_tiles, 1))
+
+
+def partial_sums_shape(target: Target) -> tuple[int, int]:
+    """The most programs of a split product, and the numbers in the largest tile that is split."""
+    sizes = [tile.m * tile.n for tile in target.tiles.products if tile.splits_inputs]
+    return 2 * _SPLIT_PROGRAMS_PER_PROCESSOR * target.processors, max(sizes, default=0)
+
+
+def scratch_bytes(target: Target) -> int:
+    """What the products keep between steps: partial sums, and the counters where programs meet."""
+    programs, largest = partial_sums_shape(target)
+    return _WORD_BYTES * (programs * (largest + 1) + SPAN_COUNTERS)
 
 
 def tile_for(tiles: tuple[ProductTile, ...], rows: float) -> ProductTile:

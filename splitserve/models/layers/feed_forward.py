@@ -68,25 +68,21 @@ class MixtureOfExperts:
         self.expert_groups = len(placement)
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
-        groups, slots, weights = self._route(x, batch)
+        choices = self._route(x, batch)
         if self.shared_experts:
             out = self.shared_experts(x, batch)
         else:
             out = torch.zeros_like(unquantised(x))
 
         if self.exchange:
-            assert groups is not None
+            # Experts that take FP8 would round the rows anyway, so they travel at half the size.
+            sent = self.kernels.quantise(x, self.gate_up)
             self.exchange.add_experts(
-                out,
-                unquantised(x),
-                groups=groups,
-                slots=slots,
-                weights=weights,
-                step_shape=batch.step_shape,
-                compute=self._add_local_experts,
+                out, sent, choices, batch.step_shape, self._add_local_experts, batch.is_replayed
             )
         else:
-            self._add_local_experts(out, x, slots, weights, slots.numel() // self.expert_groups)
+            expected_choices = choices.slots.numel() // self.expert_groups
+            self._add_local_experts(out, x, choices.slots, choices.weights, expected_choices)
         return out
 
     def _route(self, x: Activations, batch: Batch) -> Choices:
@@ -107,7 +103,7 @@ class MixtureOfExperts:
         x: Activations,
         slots: Tensor,
         weights: Tensor,
-        expected_choices: int | None = None,
+        expected_choices: int,
     ) -> None:
         self.kernels.add_experts(out, x, slots, weights, self.gate_up, self.down, expected_choices)
 
