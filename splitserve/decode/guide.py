@@ -4,7 +4,6 @@ Before each token, the engine asks a sequence's guide which tokens may come next
 follows from the tokens alone, so it survives preemption and is rebuilt after a failover.
 """
 
-import threading
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -19,30 +18,30 @@ from splitserve.v1.decode_pb2 import Guidance
 
 
 class Vocabulary:
-    """The tokenizers that guides need. They are built at first use, which can take a second."""
+    """The tokenizers that guides need.
+
+    Building them holds the GIL for about a second, so it is done before the worker has any stream.
+    """
 
     def __init__(self, files: TextFiles, size: int) -> None:
         """`size` is the model's number of logits, which may differ from the tokenizer's size."""
         self.size = size
-        self._files = files
-        self._lock = threading.Lock()
-        self._tokenizers: tuple[Tokenizer, LLTokenizer] | None = None
+        self._tokenizer = Tokenizer(files)
+        self._grammar_tokenizer: LLTokenizer | None = None
+        self._refusal = ""
+        eos_tokens = sorted(token for token in self._tokenizer.eos_tokens if token < size)
+        token_count = max(size, self._tokenizer.size)
+        try:
+            self._grammar_tokenizer = LLTokenizer(files.tokenizer_json, token_count, eos_tokens)
+        except ValueError as error:
+            # Answers with no guide can still be served.
+            self._refusal = f"This tokenizer takes no grammar: {error}"
 
     def tokenizers(self) -> tuple[Tokenizer, LLTokenizer]:
         """splitserve's tokenizer, and llguidance's form of it."""
-        with self._lock:
-            if self._tokenizers is None:
-                self._tokenizers = self._build()
-            return self._tokenizers
-
-    def _build(self) -> tuple[Tokenizer, LLTokenizer]:
-        tokenizer = Tokenizer(self._files)
-        size = max(self.size, tokenizer.size)
-        eos_tokens = sorted(token for token in tokenizer.eos_tokens if token < self.size)
-        try:
-            return tokenizer, LLTokenizer(self._files.tokenizer_json, size, eos_tokens)
-        except ValueError as error:
-            raise InvalidRequestError(f"This tokenizer takes no grammar: {error}") from None
+        if self._grammar_tokenizer is None:
+            raise InvalidRequestError(self._refusal)
+        return self._tokenizer, self._grammar_tokenizer
 
 
 class AnswerGuide:
