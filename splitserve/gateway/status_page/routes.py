@@ -10,7 +10,11 @@ from fastapi.responses import HTMLResponse, Response
 
 PAGE_PATH = "/"
 
-_FILE_OF_TAG = {"style": "page.css", "script": "page.js"}
+# The scripts are joined into one, so each may use what those before it define.
+_FILES_OF_TAG = {
+    "style": ["page.css"],
+    "script": ["common.js", "gateway.js", "events.js", "status.js", "plots.js", "prompt.js"],
+}
 
 
 def add_status_page(app: FastAPI) -> None:
@@ -31,8 +35,8 @@ def _assemble() -> tuple[str, str]:
     folder = files("splitserve.gateway") / "static"
     html = (folder / "page.html").read_text("utf-8")
     policy = ["default-src 'none'"]
-    for tag, name in _FILE_OF_TAG.items():
-        source = (folder / name).read_text("utf-8")
+    for tag, names in _FILES_OF_TAG.items():
+        source = "\n".join((folder / name).read_text("utf-8") for name in names)
         html = html.replace(f"<{tag}></{tag}>", f"<{tag}>{source}</{tag}>")
         digest = base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
         policy.append(f"{tag}-src 'sha256-{digest}'")
