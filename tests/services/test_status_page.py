@@ -103,9 +103,10 @@ def script_answer(page, harness, words):
 
 
 def begin_slow_answer(page, harness):
-    """The answer would take a minute, unless the test lets the steps speed up again."""
+    """The answer would take half a minute, unless the test lets the steps speed up again."""
     text = script_answer(page, harness, words=120)
-    harness.shared.step_seconds = 0.5
+    harness.shared.step_seconds = 0.25
+    page.fill("#prompt", "A prompt that is worth a hand-off")
     page.dblclick("#send", delay=50)
     expect(page.locator("#answer")).to_contain_text("fox")
     return text
@@ -186,6 +187,17 @@ def test_a_dead_worker_is_listed_and_a_missing_role_is_flagged(page, harness):
     expect(page.locator("#model")).to_have_text("tiny")
 
 
+def test_a_worker_that_drains_and_leaves_is_no_problem(page, harness):
+    _, *decodes = open_ready(page, harness, "decode")
+    begin_slow_answer(page, harness)
+    leaving = harness.busy_decode(decodes)
+    leaving.terminate()
+    expect(page.locator("#events")).to_contain_text(f"{leaving.id} is draining.")
+    page.click("#stop")
+    expect(page.locator("#events")).to_contain_text(f"{leaving.id} has left after draining.")
+    expect_contact(page)
+
+
 def test_an_answer_that_moves_says_so_and_claims_no_hand_off(page, harness):
     _, *decodes = open_ready(page, harness, "decode")
     text = begin_slow_answer(page, harness)
@@ -238,7 +250,7 @@ def test_a_double_click_sends_once_and_stop_works_with_an_empty_box(page, harnes
 def test_the_counts_add_up(page, harness):
     _, decode = open_ready(page, harness)
     harness.complete(random_prompt(5, seed=0), max_tokens=1)
-    assert harness.post([], max_tokens=1).status_code == 400
+    assert harness.post(random_prompt(5, seed=0), max_tokens=10**6).status_code == 400
     begin_slow_answer(page, harness)
     with decode.holding_steps(), contextlib.ExitStack() as connections:
         for seed in range(4):

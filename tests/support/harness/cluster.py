@@ -12,6 +12,7 @@ from splitserve.config import (
     RouterConfig,
     RoutingConfig,
     RuntimeConfig,
+    Security,
     Timeouts,
     WorkerConfig,
 )
@@ -31,6 +32,7 @@ _SLOW_STEP_SECONDS = 0.008
 _ENGINE = EngineConfig(kv_cache_tokens=4096, max_num_batched_tokens=128)
 _ROUTING = RoutingConfig()
 _RUNTIME = RuntimeConfig()
+_NO_KEYS = Security()
 
 
 class Harness(Client):
@@ -51,6 +53,7 @@ class Harness(Client):
         runtime=_RUNTIME,
         timeouts=SHORT_TIMEOUTS,
         text=None,
+        gateway_security=_NO_KEYS,
         **engine_fields,
     ):
         self.shared = SharedState()
@@ -65,7 +68,9 @@ class Harness(Client):
             router_config = RouterConfig(routing=routing, timeouts=timeouts)
             self.routers = [self._start(Router(router_config)) for _ in range(routers)]
             addresses = tuple(self.router_addresses)
-            gateway_config = GatewayConfig(routers=addresses, port=0, timeouts=timeouts)
+            gateway_config = GatewayConfig(
+                routers=addresses, port=0, security=gateway_security, timeouts=timeouts
+            )
             self.gateway = self._start(Gateway(gateway_config))
             super().__init__(self.gateway.url)
             self._stack.callback(self.http.close)
