@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from typing import NamedTuple
 
 import xxhash
 
@@ -15,20 +16,28 @@ from splitserve.rpc.signature import PROTOCOL_VERSION, first_difference
 from splitserve.worker.preflight import Preflight
 
 
-def agree_on_signature(
+class Identity(NamedTuple):
+    signature: dict[str, str]
+    # This names the weights to clients. It cannot join the signature, which other releases compare.
+    fingerprint: str
+
+
+def agree_on_identity(
     config: WorkerConfig, checked: Preflight, world: World, transport: str
-) -> dict[str, str]:
-    """Makes the signature, and checks that all ranks share it and every other setting."""
+) -> Identity:
+    """Makes the identity, and checks that all ranks share it and every other setting."""
     plan = checked.plan
+    digest, fingerprint = _hash_weights(config, checked, world)
     signature = _model_fields(checked.checkpoint.config, plan.context_length) | {
         "protocol": PROTOCOL_VERSION,
         "tokenizer": checked.text.tokenizer_hash,
         "block_size": str(plan.cache.block_size),
         "kv_cache_dtype": plan.engine_config.cache_dtype(plan.config.dtype),
         "transport": transport,
-        "weights": _fingerprint(config, checked, world),
+        "weights": digest,
     }
     settings = asdict(plan.engine_config) | {
+        "the weights' fingerprint": fingerprint,
         "role": config.role,
         "layout": config.layout,
         "backend": plan.backend.name,
@@ -42,7 +51,7 @@ def agree_on_signature(
                 f"Rank {rank} differs from rank 0 in {difference}. "
                 "Give every host the same checkpoint, flags and installation."
             )
-    return signature
+    return Identity(signature, fingerprint)
 
 
 def _model_fields(config: ModelConfig, context_length: int) -> dict[str, str]:
@@ -61,8 +70,14 @@ def _model_fields(config: ModelConfig, context_length: int) -> dict[str, str]:
     return {name: json.dumps(value) for name, value in fields.items()}
 
 
-def _fingerprint(config: WorkerConfig, checked: Preflight, world: World) -> str:
-    """One rank on each host reads the files for this. The others read only their own slices."""
-    is_reader = RankEnvironment.read(config.layout).local_rank == 0
-    fingerprints = world.gather(signature_digest(checked.checkpoint.tensors) if is_reader else "")
-    return fingerprints[world.coords.rank] or fingerprints[0]
+def _hash_weights(config: WorkerConfig, checked: Preflight, world: World) -> tuple[str, str]:
+    """Returns the signature's digest and the fingerprint.
+
+    One rank on each host reads the files for these. The others read only their own slices.
+    """
+    hashes = None
+    if RankEnvironment.read(config.layout).local_rank == 0:
+        hashes = (signature_digest(checked.checkpoint.tensors), checked.checkpoint.fingerprint)
+    first_hashes = world.gather(hashes)[0]
+    assert first_hashes is not None
+    return hashes or first_hashes

@@ -23,7 +23,7 @@ from splitserve.rpc.lifecycle import Supervisor
 from splitserve.rpc.network import is_loopback, is_wildcard
 from splitserve.worker.preflight import Preflight
 from splitserve.worker.replica import LoadedReplica
-from splitserve.worker.signature import agree_on_signature
+from splitserve.worker.signature import agree_on_identity
 
 # Meeting has its own time limit. This longer one catches a rank that is lost just after it.
 _MEETING_SECONDS = JOIN_TIME.total_seconds() + 60
@@ -66,7 +66,7 @@ async def _load(
     coords = world.coords
     plan = checked.plan
     transport = choose_transport(config.runtime.transport, config.host, _own_ucx_devices(config))
-    signature = await asyncio.to_thread(agree_on_signature, config, checked, world, transport.kind)
+    identity = await asyncio.to_thread(agree_on_identity, config, checked, world, transport.kind)
     worker_ids = await asyncio.to_thread(world.gather, f"{config.role}-{secrets.token_hex(4)}")
     worker_id = worker_ids[0]
 
@@ -99,11 +99,11 @@ async def _load(
         worker_id=worker_id,
         advertised_host=host,
         model_name=checked.model_name,
-        fingerprint=signature["weights"],
+        fingerprint=identity.fingerprint,
         text=checked.text,
         vocab_size=plan.config.vocab_size,
         context_length=plan.context_length,
-        signature=signature,
+        signature=identity.signature,
         engine_config=plan.engine_config,
         cache=plan.cache,
         blocks=loaded.blocks,
