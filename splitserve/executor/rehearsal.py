@@ -102,7 +102,7 @@ class ModelRehearsal:
     def dtype(self) -> DType:
         return self.engine_config.weight_dtype(self.config.dtype)
 
-    def run(self, kernels: Kernels[Any], longest_tile: int) -> None:
+    def run(self, kernels: Kernels[Any], expanded_keys: int) -> None:
         # An MTP layer has the same shapes as the layer before it.
         config = replace(self.config, uses_mtp=False)
         shard = self.one_layer_of_each_kind(config)
@@ -122,7 +122,7 @@ class ModelRehearsal:
                 collectives.counted_rows = rows
                 _run_step(model, cache, 2, context=2, absorbs=True)
         if model.can_expand:
-            for power in range(1, longest_tile.bit_length() + 1):
+            for power in range(1, expanded_keys.bit_length() + 1):
                 _run_step(model, cache, 2, context=2**power, absorbs=False)
 
         pair = torch.empty(1, 2, dtype=torch.int64, device=_META)
@@ -167,8 +167,9 @@ class ModelRehearsal:
 
 
 def _sizes_up_to(most: int) -> set[int]:
-    """Tiles change at powers of two or further apart, so these sizes meet them all."""
-    return {most, *(2**power for power in range(most.bit_length()))}
+    """A variant serves sizes from just past a power of two, or over a factor of two or more."""
+    powers = [2**exponent for exponent in range(most.bit_length())]
+    return {most, *powers, *(power + 1 for power in powers if power < most)}
 
 
 def _run_step(model: Decoder, cache: KvCache, tokens: int, context: int, absorbs: bool) -> None:

@@ -46,8 +46,11 @@ class Rehearsal(Protocol):
     @property
     def dtype(self) -> DType: ...
 
-    def run(self, kernels: "Kernels[Any]", longest_tile: int) -> None:
-        """Makes every call that serving can make, on kernels that compute nothing."""
+    def run(self, kernels: "Kernels[Any]", expanded_keys: int) -> None:
+        """Makes every call that serving can make, on kernels that compute nothing.
+
+        Expanded attention takes at most `expanded_keys` at once, so longer contexts add nothing.
+        """
 
 
 @dataclass(frozen=True)

@@ -14,38 +14,19 @@ from splitserve.kernels.gpu.store import KernelStore
 from splitserve.kernels.gpu.targets import TARGETS
 from tests.support.checkpoints import FP8_SETTINGS
 from tests.support.cluster import COMMAND, run, wait_for
+from tests.support.r1 import R1
 
-MLA_SIZES = {
-    "kv_lora_rank": 512,
-    "qk_nope_head_dim": 128,
-    "qk_rope_head_dim": 64,
-    "v_head_dim": 128,
-    "max_position_embeddings": 163840,
-}
 CONFIGS = {
-    "r1": MLA_SIZES
-    | {
-        "model_type": "deepseek_v3",
-        "vocab_size": 129280,
-        "hidden_size": 7168,
-        "q_lora_rank": 1536,
-        "intermediate_size": 18432,
-        "moe_intermediate_size": 2048,
-        "num_hidden_layers": 61,
-        "num_attention_heads": 128,
-        "n_routed_experts": 256,
-        "n_shared_experts": 1,
-        "n_group": 8,
-        "topk_group": 4,
-        "num_experts_per_tok": 8,
-        "first_k_dense_replace": 3,
-        "quantization_config": FP8_SETTINGS,
-    },
-    "v2-lite": MLA_SIZES
-    | {
+    "r1": R1,
+    "v2-lite": {
         "model_type": "deepseek_v2",
         "vocab_size": 102400,
         "hidden_size": 2048,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+        "max_position_embeddings": 163840,
         "intermediate_size": 10944,
         "moe_intermediate_size": 1408,
         "num_hidden_layers": 27,

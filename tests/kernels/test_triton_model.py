@@ -42,6 +42,7 @@ from tests.support.models import load
 
 ENGINE_CONFIG = EngineConfig(dtype="float32", max_num_seqs=4, max_num_batched_tokens=48)
 GPU_CONFIG = replace(BENCH_CONFIG, weight_format="fp8", expert_format="fp8", num_hidden_layers=2)
+FEW_EXPERTS = {"n_routed_experts": 8, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1}
 # A chunk with this request gets logits for its last token.
 SAMPLE = SampleRequest(SamplingParams(max_tokens=1), 0, 0, [])
 
@@ -177,6 +178,8 @@ def random_step(generator):
     ("target_name", "changes", "cache_dtype"),
     [
         ("sm_90", {}, "fp8"),
+        # With so few experts, their smallest FP8 tile serves only 17 to 21 tokens.
+        ("sm_90", FEW_EXPERTS, "auto"),
         ("sm_80", {"q_lora_rank": None, "weight_format": None, "expert_format": None}, "auto"),
     ],
 )
@@ -197,6 +200,8 @@ def test_new_lengths_and_batch_sizes_compile_nothing_while_serving(
     generator = random.Random(0)
     for _ in range(30):
         model.forward(runner.make_batch(random_step(generator)), runner.cache)
+    for streams in range(14, 24):
+        model.forward(runner.make_batch([Chunk([0], 0, [0], SAMPLE)] * streams), runner.cache)
     assert runtime.late_compiles == 0
     assert not caplog.text
 

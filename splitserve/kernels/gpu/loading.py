@@ -28,7 +28,7 @@ def listing_kernels(target: Target, dtype: torch.dtype) -> TritonKernels:
 
 def list_variants(target: Target, rehearsal: Rehearsal) -> list[Variant]:
     kernels = listing_kernels(target, getattr(torch, rehearsal.dtype))
-    rehearsal.run(kernels, longest_tile=EXPANDED_KEYS)
+    rehearsal.run(kernels, expanded_keys=EXPANDED_KEYS)
     return list(kernels.launch.variants)
 
 
