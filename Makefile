@@ -25,7 +25,7 @@ test-full: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile -m "full and not slow" $(ARGS)
 
 chaos: $(INSTALLED)
-	$(BIN)/python -m pytest -m slow --timeout=1200 --capture=no tests/end_to_end \
+	$(BIN)/python -m pytest -m slow --timeout=1200 --capture=no tests/services tests/end_to_end \
 		$(addprefix --ignore=,$(FAMILY_TESTS)) $(ARGS)
 
 family-check: $(INSTALLED)
