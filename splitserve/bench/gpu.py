@@ -15,7 +15,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from splitserve.bench.gpu_cases import Case, R1Cases, relative_error
+from splitserve.bench.gpu_cases import Case, R1Cases
 from splitserve.kernels.formats.fp8_matrix import FP8
 from splitserve.kernels.gpu.kernels import TritonKernels
 from splitserve.kernels.gpu.launch import KernelLauncher
@@ -106,7 +106,7 @@ def _fp8_gemm_seconds(a: Tensor, b: Tensor) -> float:
 
 
 def _print_row(name: str, cells: Iterable[str]) -> None:
-    print(f"{name:44}" + "".join(f"{cell:>10}" for cell in cells), flush=True)
+    print(f"{name:46}" + "".join(f"{cell:>10}" for cell in cells), flush=True)
 
 
 def _run_case(
@@ -115,7 +115,7 @@ def _run_case(
     """Prints the case's row, and returns whether its result was right."""
     call = case.bind(kernels)
     reference_calls = [case.bind(reference) for reference in references]
-    error = min(relative_error(call(), reference_call()) for reference_call in reference_calls)
+    error = min(case.error(call(), reference_call()) for reference_call in reference_calls)
     taken = seconds(call)
     cells = [
         f"{error:.1e}",

@@ -1,5 +1,6 @@
 """Each Triton kernel at DeepSeek-R1's shapes, with what it must read and compute."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -22,8 +23,11 @@ from splitserve.kvcache.blocks import blocks_for
 _BLOCK_SIZE = 16
 _SCALE = 0.06
 _EPS = 1e-6
+# Normal scores with this deviation leave top-p 0.95 about a thousand of R1's tokens.
+_SCORE_DEVIATION = 4
 
 # These are R1's sizes, on one of eight ranks.
+_VOCABULARY = 129_280
 _HIDDEN = 7168
 _LATENT = 512
 _EXPERT_INNER = 2048
@@ -48,6 +52,12 @@ _GATE = Gate(
 Call = Callable[[], Tensor]
 
 
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    if not actual.is_floating_point():
+        return 0.0 if torch.equal(actual, expected) else 1.0
+    return float((actual.float() - expected.float()).norm() / expected.float().norm())
+
+
 @dataclass(frozen=True)
 class Case:
     name: str
@@ -58,6 +68,8 @@ class Case:
     is_fp8: bool = False
     # The kernel should reach this share of the roofline.
     goal: float | None = None
+    # This judges the call's result, given the reference's.
+    error: Callable[[Tensor, Tensor], float] = relative_error
 
 
 class R1Cases:
@@ -72,9 +84,13 @@ class R1Cases:
         self._inner = _EXPERT_INNER // shrink
 
     def __iter__(self) -> Iterator[Case]:
-        yield self._decode(_RANK_HEADS, is_fp8=False)
-        yield self._decode(_RANK_HEADS, is_fp8=True)
-        yield self._decode(_ALL_HEADS, is_fp8=False)
+        sequences = self._shrunk(64)
+        equal = [self._shrunk(4096)] * sequences
+        skewed = [self._shrunk(65536)] + [self._shrunk(1024)] * (sequences - 1)
+        yield self._decode(_RANK_HEADS, equal, is_fp8=False)
+        yield self._decode(_RANK_HEADS, skewed, is_fp8=False)
+        yield self._decode(_RANK_HEADS, equal, is_fp8=True)
+        yield self._decode(_ALL_HEADS, equal, is_fp8=False)
         yield self._prefill(queries=2048, context=2048)
         yield self._prefill(queries=1024, context=16384)
         for tokens in (16, 256, 1024):
@@ -86,6 +102,8 @@ class R1Cases:
         yield self._norm(tokens=1024)
         yield self._route(tokens=64)
         yield self._rope_and_cache(tokens=1024)
+        yield self._sampling(rows=64, top_k=0, top_p=0.95)
+        yield self._sampling(rows=64, top_k=50, top_p=0.95)
         yield self._checksums(blocks=64)
 
     def _shrunk(self, size: int) -> int:
@@ -109,33 +127,38 @@ class R1Cases:
         ]
 
     def _paged(
-        self, sequences: int, queries: int, context: int, is_fp8: bool = False
+        self, contexts: list[int], queries: int, is_fp8: bool = False
     ) -> tuple[Tensor, AttentionMetadata]:
-        """A cache in which these sequences' blocks are scattered."""
-        tables = torch.randperm(sequences * blocks_for(context, _BLOCK_SIZE)).view(sequences, -1)
-        entries = self._random(tables.numel() * _BLOCK_SIZE, self._latent + _ROPE)
+        """A cache in which the blocks of sequences with these lengths are scattered."""
+        block_counts = [blocks_for(context, _BLOCK_SIZE) for context in contexts]
+        tables = torch.randperm(sum(block_counts)).split(block_counts)
+        entries = self._random(sum(block_counts) * _BLOCK_SIZE, self._latent + _ROPE)
         if is_fp8:
             entries = encode_entries(entries[:, : self._latent], entries[:, self._latent :])
-        chunks = [Chunk([0] * queries, context - queries, table) for table in tables.tolist()]
+        chunks = [
+            Chunk([0] * queries, context - queries, table.tolist())
+            for context, table in zip(contexts, tables, strict=True)
+        ]
         cache = entries.unflatten(0, (-1, _BLOCK_SIZE))
         return cache, make_attention_metadata(chunks, self._device)
 
-    def _decode(self, heads: int, is_fp8: bool) -> Case:
-        sequences = self._shrunk(64)
-        context = self._shrunk(4096)
-        cache, metadata = self._paged(sequences, queries=1, context=context, is_fp8=is_fp8)
+    def _decode(self, heads: int, contexts: list[int], is_fp8: bool) -> Case:
+        """As for all but a step's first layer, the keys are already shared out when it is timed."""
+        sequences = len(contexts)
+        cache, metadata = self._paged(contexts, queries=1, is_fp8=is_fp8)
         q_latent = self._random(sequences, heads, self._latent)
         q_rope = self._random(sequences, heads, _ROPE)
 
         def bind(kernels: Kernels[Any]) -> Call:
             return lambda: kernels.absorbed_attention(q_latent, q_rope, cache, metadata, _SCALE)
 
+        lengths = " + ".join(f"{count} x {length}" for length, count in Counter(contexts).items())
         cache_note = ", FP8 cache" if is_fp8 else ""
         return Case(
-            f"MLA decode, {heads} heads, {sequences} x {context}{cache_note}",
+            f"MLA decode, {heads} heads, {lengths}{cache_note}",
             bind,
             moved_bytes=cache.nbytes,
-            operations=2 * sequences * heads * context * (2 * self._latent + _ROPE),
+            operations=2 * heads * sum(contexts) * (2 * self._latent + _ROPE),
             # With all the heads, the limit is arithmetic and not memory.
             goal=0.8 if heads == _RANK_HEADS else None,
         )
@@ -144,7 +167,7 @@ class R1Cases:
         queries = self._shrunk(queries)
         context = self._shrunk(context)
         heads = self._shrunk(_RANK_HEADS)
-        cache, metadata = self._paged(sequences=1, queries=queries, context=context)
+        cache, metadata = self._paged([context], queries)
         q = self._random(queries, heads, _NOPE + _ROPE)
         key_matrices = self._matrices(heads, _NOPE, self._latent, is_fp8=True)
         value_matrices = self._matrices(heads, _VALUE, self._latent, is_fp8=True)
@@ -265,6 +288,28 @@ class R1Cases:
         name = f"RoPE and cache write, {tokens} tokens"
         return Case(name, bind, moved_bytes=2 * (q.nbytes + kv.nbytes))
 
+    def _sampling(self, rows: int, top_k: int, top_p: float) -> Case:
+        """The two sides draw different noise, so the error is the share of forbidden choices."""
+        rows = self._shrunk(rows)
+        vocabulary = self._shrunk(_VOCABULARY)
+        scores = _SCORE_DEVIATION * torch.randn(rows, vocabulary, device=self._device)
+        settings = torch.tensor([[1.0, 0.0, top_k, top_p]] * rows, device=self._device)
+        seeds = torch.arange(2 * rows, device=self._device).view(rows, 2)
+
+        def bind(kernels: Kernels[Any]) -> Call:
+            sample = kernels.runtime.sampling_kernel
+            if sample:
+                return lambda: sample(scores, settings, seeds)
+            return lambda: _kept_probabilities(scores, top_k, top_p).multinomial(1).flatten()
+
+        def error(tokens: Tensor, _reference_tokens: Tensor) -> float:
+            chosen = _kept_probabilities(scores, top_k, top_p).gather(1, tokens[:, None])
+            return float((chosen == 0).float().mean())
+
+        top_k_note = f"top-k {top_k}, " if top_k else ""
+        name = f"Sampling, {top_k_note}top-p {top_p}, {rows} rows"
+        return Case(name, bind, moved_bytes=scores.nbytes, error=error)
+
     def _checksums(self, blocks: int) -> Case:
         blocks = self._shrunk(blocks)
         # The pool is filled with numbers of two bytes.
@@ -278,7 +323,9 @@ class R1Cases:
         return Case(f"Checksums, {blocks} blocks", bind, moved_bytes=pool.nbytes)
 
 
-def relative_error(actual: Tensor, expected: Tensor) -> float:
-    if not actual.is_floating_point():
-        return 0.0 if torch.equal(actual, expected) else 1.0
-    return float((actual.float() - expected.float()).norm() / expected.float().norm())
+def _kept_probabilities(scores: Tensor, top_k: int, top_p: float) -> Tensor:
+    """Applies top-k and then top-p by sorting. The other tokens get zero."""
+    best, tokens = scores.topk(top_k or scores.shape[1])
+    probabilities = best.softmax(1)
+    is_kept = probabilities.cumsum(1) - probabilities < top_p
+    return torch.zeros_like(scores).scatter_(1, tokens, probabilities * is_kept)

@@ -133,6 +133,10 @@ class Backend(ABC):
     def grouped_attention_scratch(self, heads: int, tokens: int) -> int:
         return 0
 
+    def split_scratch(self, heads: int, latent: int) -> int:
+        """What absorbed attention keeps for contexts that it splits. `mla_scratch` includes it."""
+        return 0
+
     def selection_scratch(self) -> int:
         """What an indexer needs to select entries for sparse attention."""
         return 0

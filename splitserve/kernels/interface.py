@@ -27,7 +27,10 @@ CHECKSUM_FACTOR = 0x9E3779B1
 
 @dataclass(frozen=True, eq=False)
 class AttentionMetadata:
-    """Where some sequences' cache entries lie, and which of their tokens are queries."""
+    """Where some sequences' cache entries lie, and which of their tokens are queries.
+
+    A backend may keep what it derives from one, so other positions need a new one.
+    """
 
     block_tables: Tensor  # [S, blocks] int32
     # A sequence's queries are its last tokens. These are the rows at which they start.

@@ -220,8 +220,13 @@ def test_rope_and_cache(stored):
 @cache_types
 @first_by_default(
     ("heads", "processors", "spans"),
-    [(9, 8, [(700, 1)]), (70, 8, [(0, 1), (200, 2)]), (9, 1, [(15, 1), (16, 1), (60, 4)])],
-    ids=["split", "two head tiles", "unsplit"],
+    [
+        (9, 4, [(3, 1), (700, 1), (40, 2), (290, 1), (0, 1)]),
+        (70, 8, [(0, 1), (200, 2)]),
+        (70, 1, [(15, 1), (16, 1), (60, 4)]),
+        (2, 8, [(1400, 1)]),
+    ],
+    ids=["skewed", "two head tiles", "unsplit", "more splits than are merged at once"],
 )
 def test_absorbed_attention(dtype, stored, heads, processors, spans):
     pair = Pair(dtype, processors=processors)
@@ -230,6 +235,19 @@ def test_absorbed_attention(dtype, stored, heads, processors, spans):
     pair.agree(
         pair.tested.absorbed_attention(*q.split([150, 6], 2), cache, metadata, 0.1),
         pair.reference.absorbed_attention(*q.float().split([150, 6], 2), cache, metadata, 0.1),
+    )
+
+
+@first_by_default("block_size", [24, 1, 64])
+def test_absorbed_attention_with_blocks_of_other_sizes(block_size):
+    pair = Pair(NARROW, processors=2)
+    blocks = torch.randperm(ceil_div(200, block_size)).tolist()
+    cache = pair.random(len(blocks), block_size, 40)
+    metadata = make_attention_metadata([Chunk([0], 199, blocks)], cache.device)
+    q = pair.random(1, 3, 40)
+    pair.agree(
+        pair.tested.absorbed_attention(*q.split([32, 8], 2), cache, metadata, 0.2),
+        pair.reference.absorbed_attention(*q.float().split([32, 8], 2), cache, metadata, 0.2),
     )
 
 

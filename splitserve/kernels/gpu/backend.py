@@ -9,7 +9,8 @@ from splitserve.errors import UserError
 from splitserve.kernels.backend import Backend, GraphNeeds, MlaShape, RankSetup
 from splitserve.kernels.formats.base import WeightFormat
 from splitserve.kernels.gpu.devices import Gpu
-from splitserve.kernels.gpu.sizes import EXPANDED_KEYS, INDEX_SCORES, MOST_SPLITS
+from splitserve.kernels.gpu.shares import shares_of
+from splitserve.kernels.gpu.sizes import EXPANDED_KEYS, INDEX_SCORES
 from splitserve.kernels.gpu.targets import TARGETS
 from splitserve.kernels.gpu.tiling import scratch_bytes
 from splitserve.kernels.reference.backend import ReferenceBackend
@@ -19,9 +20,6 @@ from splitserve.layout import Layout
 if TYPE_CHECKING:
     from splitserve.kernels.interface import Kernels
 
-# Absorbed attention aims for four programs on each processor, of the card that has the most.
-_MOST_SPLIT_PROGRAMS = 4 * max(target.processors for target in TARGETS.values())
-_MOST_HEADS_IN_TILE = 64
 _FLOAT_BYTES = 4
 # This is an allowance for the driver's copy of each graph. It has not been measured.
 _DRIVER_GRAPH_BYTES = 16 << 20
@@ -90,11 +88,16 @@ class TritonBackend(Backend):
         key_width = 2 * shape.latent + shape.heads * (shape.qk_head_dim + shape.v_head_dim)
         expanded_keys = EXPANDED_KEYS * key_width * element_bytes
         running_softmax = _FLOAT_BYTES * tokens * shape.heads * (shape.v_head_dim + 1)
-        split_rows = min(
-            tokens * shape.heads * MOST_SPLITS,
-            _MOST_SPLIT_PROGRAMS * min(shape.heads, _MOST_HEADS_IN_TILE),
+        return expanded_keys + running_softmax + self.split_scratch(shape.heads, shape.latent)
+
+    def split_scratch(self, heads: int, latent: int) -> int:
+        """A plan does not know the card, so this is the most that any takes."""
+        rows = max(
+            shares_of(target, heads, is_fp8).split_rows
+            for target in TARGETS.values()
+            for is_fp8 in (False, True)
         )
-        return expanded_keys + running_softmax + _FLOAT_BYTES * split_rows * shape.latent
+        return _FLOAT_BYTES * rows * (latent + 1)
 
     def selection_scratch(self) -> int:
         """One batch of scores is still held while the next is made."""

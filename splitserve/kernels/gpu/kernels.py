@@ -10,6 +10,7 @@ from triton import next_power_of_2
 from splitserve.kernels.activations import Activations, Quantised
 from splitserve.kernels.formats.fp8 import FP8_BLOCK
 from splitserve.kernels.formats.matrix import Matrix
+from splitserve.kernels.gpu.absorbed import AbsorbedAttention
 from splitserve.kernels.gpu.attention import Attention
 from splitserve.kernels.gpu.experts import Experts
 from splitserve.kernels.gpu.launch import (
@@ -33,6 +34,7 @@ from splitserve.kernels.sizes import ceil_div
 
 _CHECKSUM_WORDS_PER_PROGRAM = 4096
 _MOST_SAMPLING_STEP = 4096
+_SAMPLING_WARPS = 16
 # A norm takes twice the warps for rows wider than this.
 _NARROW_NORM_WIDTH = 2048
 
@@ -58,6 +60,7 @@ class TritonKernels:
         sparse = SparseAttention(launch)
         self.attention = Attention(launch, target, products)
         self.token_rows = TritonRowKernels(launch)
+        absorbed = AbsorbedAttention(launch, target, device)
         # The operations are bound one by one, so that a vendor's kernel can replace any of them.
         self.pack = WeightPacker(target, dtype, device).pack
         self.linear = products.linear
@@ -67,9 +70,9 @@ class TritonKernels:
         self.route = experts.route
         self.add_experts = experts.add_experts
         self.rope_and_cache = self.attention.rope_and_cache
-        self.absorbed_attention = self.attention.absorbed
+        self.absorbed_attention = absorbed.paged
         self.expanded_attention = self.attention.expanded
-        self.listed_attention = self.attention.listed
+        self.listed_attention = absorbed.listed
         self.grouped_attention = self.attention.grouped
         self.select_entries = sparse.select_entries
         self.compress = sparse.compress
@@ -166,15 +169,18 @@ class TritonKernels:
         """This is the runtime's `SamplingKernel`."""
         vocabulary = scores.shape[1]
         tokens = seeds.new_empty(len(scores))
+        step = min(_MOST_SAMPLING_STEP, next_power_of_2(vocabulary))
+        lists = seeds.new_empty(len(scores), ceil_div(vocabulary, step) * step, dtype=torch.int32)
         self.launch(
             sampling.sample,
             grid=(len(scores),),
-            warps=16,
+            warps=_SAMPLING_WARPS,
             scores=scores,
             vocabulary=Size(vocabulary),
             settings=settings.flatten(),
             seeds=seeds,
+            lists=lists,
             out=tokens,
-            STEP=min(_MOST_SAMPLING_STEP, next_power_of_2(vocabulary)),
+            STEP=step,
         )
         return tokens

@@ -4,5 +4,3 @@
 INDEX_SCORES = 1 << 25
 # Expanded attention expands this many keys at once.
 EXPANDED_KEYS = 4096
-# Absorbed attention cuts one context into at most this many splits.
-MOST_SPLITS = 32

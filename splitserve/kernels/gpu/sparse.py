@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from splitserve.kernels.gpu.attention import padded
+from splitserve.kernels.gpu.entries import padded
 from splitserve.kernels.gpu.launch import KernelLauncher, Offset, Stride
 from splitserve.kernels.gpu.sizes import INDEX_SCORES
 from splitserve.kernels.gpu.source import sparse

@@ -19,6 +19,8 @@ class Tile(NamedTuple):
     n: int
     warps: int
     stages: int
+    # A multiprocessor has the registers and shared memory to run this many programs at once.
+    resident: int = 1
 
 
 class ProductTile(NamedTuple):
@@ -78,13 +80,16 @@ _HOPPER = Tiles(
         ProductTile(m=64, n=64, warps=4, stages=4),
         ProductTile(m=128, n=128, warps=8, stages=3),
     ),
-    absorbed=(Tile(m=16, n=32, warps=4, stages=5), Tile(m=64, n=32, warps=8, stages=5)),
-    absorbed_fp8=(Tile(m=16, n=32, warps=8, stages=5), Tile(m=64, n=32, warps=8, stages=2)),
+    absorbed=(Tile(m=16, n=32, warps=4, stages=3, resident=2), Tile(m=64, n=32, warps=8, stages=3)),
+    absorbed_fp8=(
+        Tile(m=16, n=32, warps=4, stages=3, resident=2),
+        Tile(m=64, n=32, warps=8, stages=3),
+    ),
     expanded=Tile(m=128, n=64, warps=8, stages=3),
 )
 _AMPERE = replace(
     _HOPPER,
-    absorbed=(Tile(m=16, n=32, warps=4, stages=3), Tile(m=32, n=32, warps=8, stages=2)),
+    absorbed=(Tile(m=16, n=32, warps=4, stages=4), Tile(m=32, n=32, warps=8, stages=3)),
     absorbed_fp8=(Tile(m=16, n=32, warps=8, stages=2),),
     expanded=Tile(m=128, n=32, warps=8, stages=3),
 )
@@ -99,7 +104,7 @@ _SMALL = Tiles(
         ProductTile(m=64, n=64, warps=4, stages=3),
         ProductTile(m=128, n=128, warps=8, stages=2),
     ),
-    absorbed=(Tile(m=16, n=32, warps=4, stages=2),),
+    absorbed=(Tile(m=16, n=32, warps=4, stages=3),),
     absorbed_fp8=(Tile(m=16, n=32, warps=8, stages=2),),
     expanded=Tile(m=64, n=32, warps=4, stages=2),
 )

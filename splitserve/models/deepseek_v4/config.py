@@ -256,7 +256,8 @@ class DeepseekV4Config(ModelConfig):
         return _ACTIVATION_COPIES * values + ACTIVATIONS_PER_SLOT * slots
 
     def attention_scratch(self, backend: Backend, tp: int, tokens: int, element_bytes: int) -> int:
-        return backend.selection_scratch()
+        splits = backend.split_scratch(self.num_attention_heads // tp, self.head_dim)
+        return splits + backend.selection_scratch()
 
     def cache_spec(self, dtype: CacheDType, block_size: int) -> CacheSpec:
         """Compressed entries are kept for good, and the rest only within the sliding window.

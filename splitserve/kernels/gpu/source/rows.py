@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from splitserve.kernels.gpu.source.entries import fp8_parts
 from splitserve.kernels.gpu.source.numbers import (
     FP8_BLOCK,
     FP8_MAX,
@@ -57,19 +58,17 @@ def rotated(values, cos, sin):
 
 @triton.jit
 def rope_and_cache(
-    q_rope,
+    q,
+    kv,
+    norm_weight,
+    cos_sin,
+    cache,
+    slots,
     q_stride,
     q_head_stride,
     heads,
-    kv,
     kv_stride,
-    norm_weight,
     eps,
-    cos_sin,
-    slots,
-    latents,
-    ropes,
-    scales,
     block_stride,
     BLOCK: tl.constexpr,
     ENTRY: tl.constexpr,
@@ -78,6 +77,7 @@ def rope_and_cache(
     LATENT2: tl.constexpr,
     ROPE2: tl.constexpr,
     RUN: tl.constexpr,
+    NOPE: tl.constexpr,
     HEADS_AT_ONCE: tl.constexpr,
 ):
     """Rotates a token's queries in place, and stores its cache entry. Grid: tokens."""
@@ -87,9 +87,9 @@ def rope_and_cache(
     cos, sin = tl.split(tl.reshape(angles, (1, ROPE2 // 2, 2)))
     for first in range(0, heads, HEADS_AT_ONCE):
         head = first + tl.arange(0, HEADS_AT_ONCE)[:, None]
-        q = q_rope + token * q_stride + head * q_head_stride + rope_column
+        q_rope = q + token * q_stride + head * q_head_stride + NOPE + rope_column
         inside = (head < heads) & (rope_column < ROPE)
-        tl.store(q, rotated(tl.load(q, inside, 0.0), cos, sin), inside)
+        tl.store(q_rope, rotated(tl.load(q_rope, inside, 0.0), cos, sin), inside)
 
     run = tl.arange(0, LATENT2 // RUN)
     column = run[:, None] * RUN + tl.arange(0, RUN)[None, :]
@@ -100,17 +100,17 @@ def rope_and_cache(
         tl.load(kv + token * kv_stride + LATENT + rope_column, rope_column < ROPE, 0.0), cos, sin
     )
     slot = tl.load(slots + token)
-    entry = slot // BLOCK * block_stride + slot % BLOCK * ENTRY
-    if scales is None:
-        store_rounded(latents + entry + column, latent, column < LATENT)
-        store_rounded(ropes + entry + rope_column, key, rope_column < ROPE)
+    entry = cache + slot // BLOCK * block_stride + slot % BLOCK * ENTRY
+    if cache.dtype.element_ty != tl.uint8:
+        store_rounded(entry + column, latent, column < LATENT)
+        store_rounded(entry + LATENT + rope_column, key, rope_column < ROPE)
     else:
         scale = tl.maximum(tl.max(tl.abs(latent), 1), 1e-30) / FP8_MAX
         word_padded: tl.constexpr = (LATENT + 3) // 4 * 4
-        # Here `entry` counts bytes, while scales are float32 and RoPE keys are bfloat16.
-        tl.store(scales + entry // 4 + run, scale, run * RUN < LATENT)
-        tl.store(latents + entry + column, e4m3_bits(latent / scale[:, None]), column < word_padded)
-        store_rounded(ropes + entry // 2 + rope_column, key, rope_column < ROPE)
+        scales, ropes, latents = fp8_parts(entry, LATENT, ROPE)
+        tl.store(scales + run, scale, run * RUN < LATENT)
+        tl.store(latents + column, e4m3_bits(latent / scale[:, None]), column < word_padded)
+        store_rounded(ropes + rope_column, key, rope_column < ROPE)
 
 
 @triton.jit
