@@ -6,7 +6,8 @@ RUNNABLE := $(VENV)/.runnable
 INSTALLED := $(VENV)/.installed
 INSTALL_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard splitserve/kernels/cpu/csrc/*)
 PROTOS := $(wildcard proto/splitserve/v1/*.proto)
-FAMILY_TESTS := tests/end_to_end/test_family_handoffs.py tests/end_to_end/test_drafting.py
+FAMILY_TESTS := tests/end_to_end/test_family_handoffs.py tests/end_to_end/test_drafting.py \
+	tests/checkpoint/test_against_transformers.py
 PROTOC = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto $(PROTOS) \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 

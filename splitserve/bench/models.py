@@ -42,6 +42,7 @@ def load_model_and_text(model: str | None, text_file: Path, context_length: int)
     """Loads a model in float32, or else the demo, and encodes a text with its tokenizer."""
     text = read_text(text_file).replace("\r\n", "\n")
     _, checkpoint = find_model(model, lambda config: None)
+    checkpoint.log_remarks()
     tokenizer = Tokenizer(TextFiles.read(checkpoint.folder))
     tokens = tokenizer.encode(text, add_special_tokens=True)
     if len(tokens) < _FEWEST_TOKENS:

@@ -4,14 +4,13 @@ import dataclasses
 import json
 from collections.abc import Callable, Iterable
 from itertools import groupby
-from typing import Any
+from typing import Any, BinaryIO
 
-from splitserve.checkpoint.safetensors_header import StoredTensor, open_weights
+from splitserve.checkpoint.safetensors_header import StoredTensor, Tensors, open_file_of
 from splitserve.models.config import FIELDS_THAT_CHANGE_NO_LOGIT, ModelConfig
 from splitserve.models.rope_config import RopeConfig
 from splitserve.models.tensors import EMBEDDING, LM_HEAD, is_in_mtp_layer
 
-Tensors = dict[str, StoredTensor]
 # This chooses the ranges of a tensor's bytes that are hashed, given its name and its size.
 Sampler = Callable[[str, int], Iterable[range]]
 
@@ -37,6 +36,17 @@ def fingerprint(config: ModelConfig, tensors: Tensors) -> str:
 def signature_digest(tensors: Tensors) -> str:
     """The weights' entry in a worker's signature, which every release must compute alike."""
     return f"{_hash_tensors(tensors, _signature_samples):016x}"
+
+
+def have_same_values(first: StoredTensor, second: StoredTensor) -> bool:
+    """Compares every byte, and stops at the first difference."""
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    with open_file_of(first) as first_file, open_file_of(second) as second_file:
+        return all(
+            _read(first_file, first, piece) == _read(second_file, second, piece)
+            for piece in _pieces(first.size, _READ_BYTES, stride=_READ_BYTES)
+        )
 
 
 def _chosen_fields(config: ModelConfig | RopeConfig) -> dict[str, Any]:
@@ -76,15 +86,20 @@ def _hash_tensors(tensors: Tensors, samples: Sampler) -> int:
     in_file_order = sorted(tensors.items(), key=lambda item: (item[1].file, item[1].start))
     # Joining the tensors' hashes by XOR makes their order irrelevant.
     combined = 0
-    for path, in_file in groupby(in_file_order, key=lambda item: item[1].file):
-        with open_weights(path) as file:
-            for name, tensor in in_file:
+    for _, group in groupby(in_file_order, key=lambda item: item[1].file):
+        in_file = dict(group)
+        with open_file_of(next(iter(in_file.values()))) as file:
+            for name, tensor in in_file.items():
                 digest = _new_hash(f"{name} {tensor.dtype}")
                 for piece in samples(name, tensor.size):
-                    file.seek(tensor.start + piece.start)
-                    digest.update(file.read(len(piece)))
+                    digest.update(_read(file, tensor, piece))
                 combined ^= digest.intdigest()
     return combined
+
+
+def _read(file: BinaryIO, tensor: StoredTensor, piece: range) -> bytes:
+    file.seek(tensor.start + piece.start)
+    return file.read(len(piece))
 
 
 def _new_hash(text: str) -> Any:

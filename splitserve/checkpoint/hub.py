@@ -1,17 +1,34 @@
-"""Turns MODEL, a folder or a Hugging Face name, into a checked checkpoint on disk."""
+"""Turns MODEL, a folder or a Hugging Face name, into a checked checkpoint on disk.
 
-import contextlib
+Only data files are fetched, never code. The weights come last, after every check that can do
+without them, and all the files come from one commit.
+"""
+
 import re
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from splitserve.checkpoint.folder import INDEX_FILE, Checkpoint, open_checkpoint, weight_files
+from splitserve.checkpoint.adapters import ADAPTER_CONFIG
+from splitserve.checkpoint.folder import (
+    Checkpoint,
+    match_headers,
+    open_checkpoint,
+    read_folder_config,
+)
+from splitserve.checkpoint.hub_client import cached_listing, fetch_header, fetch_listing, snapshot
+from splitserve.checkpoint.safetensors_header import Tensors, read_header
+from splitserve.checkpoint.weight_files import INDEX_FILE, WeightFiles, find_weight_files
 from splitserve.errors import UserError
 from splitserve.models.config import ModelConfig
-from splitserve.models.registry import read_config
-from splitserve.text.files import TEXT_FILES
+from splitserve.models.quantisation import MODELOPT_CONFIG
+from splitserve.text.files import TEXT_FILES, TextFiles
+from splitserve.text.tokenizer import Tokenizer
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_CONFIG_FILES = ("config.json", MODELOPT_CONFIG, ADAPTER_CONFIG)
+_SMALL_FILES = (*_CONFIG_FILES, INDEX_FILE, *TEXT_FILES)
+_HEADERS_AT_ONCE = 8
 
 
 def find_config(model: str) -> Path:
@@ -20,7 +37,7 @@ def find_config(model: str) -> Path:
     if path.exists():
         return path / "config.json" if path.is_dir() else path
     _check_is_hub_name(model)
-    return _snapshot(model, ["config.json"]) / "config.json"
+    return snapshot(model, _CONFIG_FILES) / "config.json"
 
 
 def _check_is_hub_name(model: str) -> None:
@@ -36,40 +53,86 @@ def find_checkpoint(model: str, check: Callable[[ModelConfig], object] | None = 
     if folder.exists():
         raise UserError(f"{model} is a file. Give the folder with config.json and the weights.")
     _check_is_hub_name(model)
-    # Weights are fetched last, so a copy with whole weights needs no network.
-    with contextlib.suppress(UserError):
-        return open_checkpoint(_snapshot(model, ["config.json"], offline=True))
-    config = read_config(find_config(model))
+    cached = _cached_checkpoint(model)
+    if cached:
+        return _completed(model, cached)
+
+    folder = snapshot(model, _CONFIG_FILES)
+    config = read_folder_config(folder)
     if check:
         check(config)
-    return open_checkpoint(download(model))
+    files = _fetch_small_files(model, folder.name)
+    Tokenizer(TextFiles.read(folder))
+    _check_headers(model, config, files)
+    return open_checkpoint(_fetch_weights(model, files))
 
 
 def download(name: str) -> Path:
-    """Fetches data files only, never code. The hub's client renames a file once it is whole."""
-    folder = _snapshot(name, ["config.json", INDEX_FILE, *TEXT_FILES])
-    weights = [str(path.relative_to(folder)) for path in weight_files(folder)]
-    return _snapshot(name, weights, show_progress=True)
+    """Fetches a model without checking that it can be served."""
+    commit = snapshot(name, _CONFIG_FILES).name
+    return _fetch_weights(name, _fetch_small_files(name, commit))
 
 
-def _snapshot(
-    name: str, files: list[str], offline: bool = False, show_progress: bool = False
-) -> Path:
-    """Fetches these files into the hub's cache, and returns the folder that holds them."""
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
-
-    if show_progress:
-        enable_progress_bars()
-    else:
-        disable_progress_bars()
+def _cached_checkpoint(name: str) -> Checkpoint | None:
     try:
-        return Path(snapshot_download(name, allow_patterns=files, local_files_only=offline))
-    except Exception as error:
-        # The hub's client lets its HTTP library's own errors through, so all are caught.
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        return open_checkpoint(snapshot(name, ["config.json"], offline=True))
+    except UserError:
+        return None
+
+
+def _completed(name: str, cached: Checkpoint) -> Checkpoint:
+    """Another program may have cached the weights without the tokenizer or the chat template."""
+    folder = cached.folder
+    listing = cached_listing(name, folder.name)
+    missing = _missing_small_files(folder, listing)
+    if listing and not missing:
+        return cached
+    try:
+        missing = _missing_small_files(folder, listing or fetch_listing(name, folder.name))
+        # A snapshot also keeps the list of files, so the next start need not ask for it.
+        files = _fetch_small_files(name, folder.name)
+    except UserError:
+        _check_cached_tokenizer(name, folder)
+        lack = f"lacks {', '.join(missing)}" if missing else "may lack files, such as a template"
+        return cached.with_remarks(
+            f"The cached copy {lack}, and is served as it is, because Hugging Face did not answer "
+            "for it. One start with the network completes it."
+        )
+    return open_checkpoint(_fetch_weights(name, files)) if missing else cached
+
+
+def _missing_small_files(folder: Path, listing: list[str]) -> list[str]:
+    return [file for file in _SMALL_FILES if file in listing and not (folder / file).exists()]
+
+
+def _check_cached_tokenizer(name: str, folder: Path) -> None:
+    try:
+        TextFiles.read(folder)
+    except UserError:
         raise UserError(
-            f"{name} is not a folder here and could not be fetched from Hugging Face: {reason} "
-            "Check the name and the network, and set HF_TOKEN for a private model. "
-            "Files that were finished are kept."
+            f"The cached copy of {name} has no usable tokenizer, and Hugging Face did not supply "
+            "one. Start once with the network, without HF_HUB_OFFLINE, and with HF_TOKEN if the "
+            "model is gated or private."
         ) from None
+
+
+def _fetch_small_files(name: str, commit: str) -> WeightFiles:
+    folder = snapshot(name, _SMALL_FILES, commit)
+    return find_weight_files(folder, cached_listing(name, commit) or fetch_listing(name, commit))
+
+
+def _check_headers(name: str, config: ModelConfig, files: WeightFiles) -> None:
+    """Checks the tensors' names, shapes and types, which takes a few kilobytes of each file."""
+
+    def header_of(path: Path) -> Tensors:
+        return read_header(path) if path.exists() else fetch_header(name, files.folder, path)
+
+    with ThreadPoolExecutor(_HEADERS_AT_ONCE) as pool:
+        headers = dict(zip(files.paths, pool.map(header_of, files.paths), strict=True))
+    match_headers(config, files, headers)
+
+
+def _fetch_weights(name: str, files: WeightFiles) -> Path:
+    """The hub's client gives a file its name only once it is whole."""
+    weights = [path.relative_to(files.folder).as_posix() for path in files.paths]
+    return snapshot(name, weights, files.folder.name, show_progress=True)

@@ -15,8 +15,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from splitserve.checkpoint.folder import SINGLE_FILE
 from splitserve.checkpoint.safetensors_header import read_header
+from splitserve.checkpoint.weight_files import SINGLE_FILE
 from splitserve.models.deepseek_v3.config import LATENT_NORM_EPS
 from splitserve.text.files import TEXT_FILES
 from splitserve.text.jsonfile import read_json_object

@@ -2,8 +2,10 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -12,9 +14,13 @@ from safetensors import SafetensorError, safe_open
 from splitserve.errors import UserError
 
 DAMAGE_REMEDY = "Download or copy the checkpoint again."
+# This is the format's own limit.
+MAX_HEADER_BYTES = 100_000_000
 
 # A file begins with the length of its JSON header, in this many bytes.
 _LENGTH_BYTES = 8
+_READ_BYTES = 64 << 10
+_KEEP_IN_PLACE = "Leave the model's folder as it is until its workers are ready."
 
 
 @dataclass(frozen=True)
@@ -26,39 +32,56 @@ class StoredTensor:
     # These count bytes in the file.
     start: int
     size: int
+    # This is the file's time of modification when its header was read.
+    modified_ns: int
+
+
+Tensors = dict[str, StoredTensor]
 
 
 @contextlib.contextmanager
-def open_weights(path: Path) -> Iterator[BinaryIO]:
-    """Opens a file whose header has been read, and which may have gone since."""
+def open_file_of(tensor: StoredTensor) -> Iterator[BinaryIO]:
+    """Refuses a file that has changed since its header was read, as it may hold other weights."""
     try:
-        with path.open("rb", buffering=0) as file:
-            yield file
+        file = tensor.file.open("rb", buffering=0)
     except OSError as error:
         raise UserError(
-            f"{path} can no longer be read: {error.strerror or error}. "
-            "Keep the model's folder in place until its workers are ready."
+            f"{tensor.file} can no longer be read: {error.strerror}. {_KEEP_IN_PLACE}"
         ) from None
+    with file:
+        if os.fstat(file.fileno()).st_mtime_ns != tensor.modified_ns:
+            raise UserError(f"{tensor.file} changed while it was being loaded. {_KEEP_IN_PLACE}")
+        yield file
 
 
-def read_header(path: Path) -> dict[str, StoredTensor]:
+def read_header(path: Path) -> Tensors:
     if not path.is_file():
-        remedy = DAMAGE_REMEDY
-        if any(path.parent.glob("*.bin")):
-            remedy = "Pickled .bin weights can run code and are not read: convert to safetensors."
-        raise UserError(f"{path} is missing. {remedy}")
+        raise UserError(f"{path} is missing. {DAMAGE_REMEDY}")
     try:
         # `safe_open` is called only because it checks the header and the file's length.
         with path.open("rb") as file, safe_open(path, "numpy"):
-            header_bytes = int.from_bytes(file.read(_LENGTH_BYTES), "little")
-            header = json.loads(file.read(header_bytes))
+            pieces = iter(partial(file.read, _READ_BYTES), b"")
+            return parse_header(path, pieces, os.fstat(file.fileno()).st_mtime_ns)
     except (SafetensorError, ValueError) as error:
         raise UserError(f"{path} is damaged or cut short ({error}). {DAMAGE_REMEDY}") from None
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror or error}.") from None
 
+
+def parse_header(path: Path, pieces: Iterable[bytes], modified_ns: int) -> Tensors:
+    """Takes only as many of a file's successive `pieces` as its header fills."""
+    data = bytearray()
+    data_start = _LENGTH_BYTES
+    for piece in pieces:
+        data += piece
+        data_start = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")
+        if len(data) >= data_start or data_start > MAX_HEADER_BYTES:
+            break
+    if len(data) < data_start:
+        raise ValueError(f"{path.name} does not begin with a safetensors header.")
+
+    header = json.loads(data[_LENGTH_BYTES:data_start])
     header.pop("__metadata__", None)
-    data_start = _LENGTH_BYTES + header_bytes
     tensors = {}
     for name, entry in header.items():
         begin, end = entry["data_offsets"]
@@ -68,5 +91,6 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
             shape=tuple(entry["shape"]),
             start=data_start + begin,
             size=end - begin,
+            modified_ns=modified_ns,
         )
     return tensors

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from splitserve.checkpoint.folder import Checkpoint
-from splitserve.checkpoint.safetensors_header import open_weights
+from splitserve.checkpoint.safetensors_header import open_file_of
 from splitserve.kernels.formats.base import WeightFormat
 from splitserve.models.weight_reader import WeightReader
 
@@ -38,7 +38,7 @@ class CheckpointReader(WeightReader):
         stored = self._stored[name]
         # A mapping must begin at a page boundary, so it includes some bytes before the tensor.
         leading_bytes = stored.start % mmap.ALLOCATIONGRANULARITY
-        with open_weights(stored.file) as file:
+        with open_file_of(stored) as file:
             pages = mmap.mmap(
                 file.fileno(),
                 leading_bytes + stored.size,

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Literal, Protocol, Self
 
@@ -122,7 +123,30 @@ class ModelConfig(ABC):
     def cache_spec(self, dtype: CacheDType, block_size: int) -> CacheSpec:
         """The entries that attention caches."""
 
+    @classmethod
+    @abstractmethod
+    def fixed_fields(cls, model_type: str) -> Json:
+        """Fields that transformers ignores for this type, each with the value that it assumes.
+
+        A config with another value is refused, because nothing says which of the two is meant.
+        """
+
     # A family may override the following.
+
+    @classmethod
+    def absent_fields(cls, raw: Json) -> Json:
+        """The values that transformers gives to absent fields, where they differ from ours."""
+        return {}
+
+    def remarks_on(self, raw: Json) -> Iterator[str]:
+        """Names each field of config.json whose effect may not be the one that its author meant."""
+        window = raw.get("sliding_window")
+        is_turned_off = raw.get("use_sliding_window") is False
+        is_narrow = isinstance(window, int) and 0 < window < self.max_position_embeddings
+        if is_narrow and not is_turned_off and not hasattr(self, "sliding_window"):
+            yield "Ignoring sliding_window in config.json: every layer attends to all the context."
+        if self.expert_layers and self.moe_layer_freq != 1:
+            yield "Applying moe_layer_freq as DeepSeek's code does. transformers ignores it."
 
     def head_tensors(self) -> Shapes:
         """Any tensors that the last stage keeps in float32, beside its norm."""
@@ -218,18 +242,19 @@ class ModelConfig(ABC):
 
     def context_length(self, requested: int | None) -> int:
         """Checks --max-model-len, or supplies its default."""
-        limit = self.max_position_embeddings
+        rope = self.rope_parameters
         if requested is not None:
+            # People add a scaling to config.json by hand, and leave max_position_embeddings alone.
+            limit = max(self.max_position_embeddings, rope.stretched_positions)
             if requested > limit:
                 raise UserError(
                     f"--max-model-len {requested} is beyond the model's {limit} positions."
                 )
             return requested
         # Cached keys cannot change factors as a sequence grows, so the long factors are opt-in.
-        rope = self.rope_parameters
         if rope.rope_type == "longrope" and rope.short_factor != rope.long_factor:
-            return min(limit, rope.original_max_position_embeddings)
-        return limit
+            return min(self.max_position_embeddings, rope.original_max_position_embeddings)
+        return self.max_position_embeddings
 
     def longrope_factors(self, context_length: int) -> tuple[float, ...]:
         rope = self.rope_parameters

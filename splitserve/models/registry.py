@@ -52,6 +52,15 @@ FAMILIES = (
     ),
 )
 
+# transformers applies these to any family. They have no effect with the values here.
+_UNSUPPORTED_FIELDS = {
+    "is_causal": True,
+    "per_layer_config": {},
+    "configuration_files": [],
+    "transformers_weights": "model.safetensors",
+}
+_REMEDY = "If it was edited, correct it. Otherwise this variant of the family is not supported."
+
 _BY_MODEL_TYPE = {name: family for family in FAMILIES for name in family.model_types}
 _BY_CONFIG_CLASS = {family.config_class: family for family in FAMILIES}
 assert len(_BY_CONFIG_CLASS) == len(FAMILIES), "each family needs a config class of its own"
@@ -65,18 +74,45 @@ def read_config(path: Path) -> ModelConfig:
     """Reads config.json, either as it was published or as transformers writes it."""
     import pydantic
 
-    raw = without_nulls(read_json_object(path))
-    config_class = _family_named_in(raw, path).config_class
-    fields = {"dtype": raw.get("torch_dtype", "bfloat16")} | raw | quantisation_fields(raw, path)
+    given = read_json_object(path)
+    config_class = _family_named_in(given, path).config_class
     try:
+        # A field that is null is turned off, whereas one that is absent takes its default.
+        raw = without_nulls(config_class.absent_fields(given) | given)
+        _check_fixed_fields(raw, config_class, path)
+        fixed = config_class.fixed_fields(raw["model_type"])
+        fields = {"dtype": raw.get("torch_dtype", "bfloat16")} | fixed | raw
+        fields |= quantisation_fields(raw, path)
         fields |= {"rope_parameters": rope_fields(raw), "uses_mtp": False}
         return pydantic.TypeAdapter(config_class).validate_python(config_class.fields_of(fields))
     except pydantic.ValidationError as error:
-        raise UserError(f"{path} cannot be served: {describe_invalid(error.errors())}.") from None
+        cause = f"{describe_invalid(error.errors())}. {_REMEDY}"
+    except ValueError as error:
+        cause = f"{error}."
+    except KeyError as error:
+        cause = f"it lacks {error}. {_REMEDY}"
     except (LookupError, TypeError, ArithmeticError, AttributeError) as error:
-        raise UserError(
-            f"{path} cannot be served: a field is missing or odd ({error!r})."
-        ) from None
+        cause = f"a field is odd ({error!r}). {_REMEDY}"
+    raise UserError(f"{path} cannot be served: {cause}")
+
+
+def _check_fixed_fields(raw: Json, config_class: type[ModelConfig], path: Path) -> None:
+    for name, value in _UNSUPPORTED_FIELDS.items():
+        if raw.get(name, value) != value:
+            raise UserError(
+                f"{path} sets {name}, which is not supported. "
+                "If the model is right without it, remove it."
+            )
+    model_type = raw["model_type"]
+    rope = raw.get("rope_scaling") or raw.get("rope_parameters")
+    # transformers writes some fields, such as partial_rotary_factor, among RoPE's settings.
+    fields = raw | without_nulls(rope) if isinstance(rope, dict) else raw
+    for name, value in config_class.fixed_fields(model_type).items():
+        if fields.get(name, value) != value:
+            raise UserError(
+                f"{path} sets {name} to {fields[name]!r}, which a {model_type} model does not "
+                "support. Remove it to get the model that transformers builds by default."
+            )
 
 
 def _family_named_in(raw: Json, path: Path) -> Family:

@@ -1,17 +1,20 @@
 """The settings of rotary position embeddings (RoPE), and their several spellings in config.json."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from splitserve.models.config_fields import Json, check_signs, without_nulls
+
+_ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 
 @dataclass(frozen=True, kw_only=True)
 class RopeConfig:
     """The fields have transformers' names, which are also part of the workers' signature."""
 
-    rope_type: Literal["default", "yarn", "longrope", "llama3"] = "default"
+    rope_type: Literal["default", "linear", "yarn", "longrope", "llama3"] = "default"
     rope_theta: float = 10000.0
     factor: float
     original_max_position_embeddings: int
@@ -35,6 +38,12 @@ class RopeConfig:
     def __post_init__(self) -> None:
         check_signs(self)
 
+    @property
+    def stretched_positions(self) -> int:
+        """The positions that linear or YaRN scaling fits into the trained length, or else 0."""
+        stretch = self.factor if self.rope_type in ("linear", "yarn") else 0
+        return int(stretch * self.original_max_position_embeddings)
+
     def yarn_gain(self, mscale: float) -> float:
         """YaRN's correction to the size of attention scores, which its paper calls sqrt(1/t)."""
         if self.factor > 1:
@@ -49,15 +58,45 @@ def rope_fields(raw: Json) -> Any:
         # Validation will refuse this value, and name it.
         return given
     max_positions = raw.get("max_position_embeddings")
-    top_level = {
-        "rope_theta": raw.get("rope_theta"),
-        "original_max_position_embeddings": raw.get(
-            "original_max_position_embeddings", max_positions
-        ),
-    }
-    fields = without_nulls(top_level) | without_nulls(given)
+    implied = {"rope_theta": raw.get("rope_theta"), _ORIGINAL_LENGTH: max_positions}
+    # transformers lets the top level overrule the scaling's own original length.
+    overruling = {_ORIGINAL_LENGTH: raw.get(_ORIGINAL_LENGTH)}
+    fields = without_nulls(implied) | without_nulls(given) | without_nulls(overruling)
     fields.setdefault("rope_type", fields.get("type", "default"))
-    original = fields.get("original_max_position_embeddings")
-    if isinstance(max_positions, int) and isinstance(original, int) and original > 0:
+    if fields["rope_type"] == "dynamic":
+        raise ValueError(
+            "its RoPE scaling is 'dynamic', whose angles change as a sequence grows, so cached "
+            "keys could not be shared. Without the scaling, the results are the same up to "
+            "max_position_embeddings; beyond that, use 'yarn'"
+        )
+    original = fields.get(_ORIGINAL_LENGTH)
+    if fields["rope_type"] in ("linear", "llama3"):
+        # The factor of these types does not follow from the lengths, so it must be given.
+        return fields
+    if (
+        isinstance(max_positions, int | float)
+        and isinstance(original, int | float)
+        and original > 0
+    ):
         fields.setdefault("factor", max_positions / original)
     return fields
+
+
+def overruled_rope_settings(raw: Json) -> Iterator[tuple[str, str]]:
+    """Each setting that loses to another spelling of itself, with the value that is used."""
+    used = {"rope_theta": RopeConfig.rope_theta} | rope_fields(raw)
+    top_level = {"rope_theta": raw.get("rope_theta")}
+    places = {
+        "": top_level,
+        "rope_parameters.": raw.get("rope_parameters"),
+        "rope_scaling.": raw.get("rope_scaling"),
+    }
+    for prefix, settings in places.items():
+        if not isinstance(settings, dict):
+            continue
+        for spelling in ("rope_theta", "rope_type", "type", _ORIGINAL_LENGTH):
+            name = "rope_type" if spelling == "type" else spelling
+            if settings.get(spelling) not in (None, "default", used[name]):
+                yield f"{prefix}{spelling} {settings[spelling]}", str(used[name])
+        if settings.get("factor") not in (None, 1) and used["rope_type"] == "default":
+            yield f"{prefix}factor {settings['factor']}", "the rope_type default"

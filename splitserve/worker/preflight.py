@@ -46,6 +46,8 @@ def preflight(config: WorkerConfig) -> Preflight:
 
     # The config alone is planned first, so a model that cannot fit is not downloaded.
     name, checkpoint = find_model(config.model, plan_for)
+    if environment.rank == 0:
+        checkpoint.log_remarks()
     plan = plan_for(checkpoint.config)
     if plan.config.uses_mtp:
         checkpoint = open_checkpoint(checkpoint.folder, plan.config)

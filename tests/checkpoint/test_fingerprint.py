@@ -41,6 +41,10 @@ def fingerprint_of(folder):
     return open_checkpoint(folder).fingerprint
 
 
+def lying_in(path, dtype, shape, start, size):
+    return StoredTensor(path, dtype, shape, start, size, path.stat().st_mtime_ns)
+
+
 def merge_a_faint_lora(tensors):
     rows, columns = tensors[MATRIX].shape
     generator = torch.Generator().manual_seed(0)
@@ -112,7 +116,7 @@ def test_a_large_checkpoint_costs_three_samples_of_each_matrix(original, tmp_pat
     with path.open("wb") as file:
         file.truncate(count * size)
     tensors = {
-        f"matrix {index}": StoredTensor(path, "BF16", shape, index * size, size)
+        f"matrix {index}": lying_in(path, "BF16", shape, index * size, size)
         for index in range(count)
     }
     config = open_checkpoint(original).config
@@ -132,7 +136,7 @@ def test_the_signatures_digest_is_the_one_that_release_0_1_0_computes(
     path = tmp_path / "weights"
     path.write_bytes(bytes(index % 251 for index in range(30_000)))
     tensors = {
-        "a": StoredTensor(path, "BF16", (10_000,), start=0, size=20_000),
-        "b": StoredTensor(path, "I8", (5001,), start=20_000, size=5001),
+        "a": lying_in(path, "BF16", (10_000,), start=0, size=20_000),
+        "b": lying_in(path, "I8", (5001,), start=20_000, size=5001),
     }
     assert fingerprints.signature_digest(tensors) == digest

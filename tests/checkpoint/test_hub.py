@@ -1,5 +1,6 @@
 """Loading by name, from a stand-in for the Hugging Face hub on loopback."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -13,15 +14,18 @@ import pytest
 
 from splitserve.checkpoint.folder import open_checkpoint
 from tests.support.checkpoints import edit_config
+from tests.support.folder_edits import add_an_adapter
 
 MODEL_NAME = "org/tiny"
 COMMIT = "a" * 40
+TOKEN = "made-up"
 FIND_SCRIPT = """
 import sys
 from splitserve.errors import UserError
 from splitserve.checkpoint.hub import find_checkpoint
 try:
-    print(find_checkpoint(sys.argv[1]).fingerprint)
+    checkpoint = find_checkpoint(sys.argv[1])
+    print(checkpoint.fingerprint, *checkpoint.remarks)
 except UserError as error:
     print(error)
 """
@@ -35,28 +39,52 @@ class FakeHub(ThreadingHTTPServer):
         self.folder = folder
         # A request for any of these names gets a 404.
         self.withheld = set()
+        # If this is set, a request for a file gets this status unless it has the right token.
+        self.gate_status = None
+        # These are the files that were asked for in full.
         self.fetched = set()
+        self.requests = []
+        self._cache = client_home / "cache"
         self._client_environment = os.environ | {
             "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
             "HF_HOME": str(client_home),
-            "HF_HUB_CACHE": str(client_home / "cache"),
+            "HF_HUB_CACHE": str(self._cache),
+            "HF_TOKEN": "",
         }
 
-    def find(self, name=MODEL_NAME):
-        """Returns the checkpoint's fingerprint, or the error.
+    def forget(self, *names):
+        """Leaves the cache as a program that wanted none of these files would have."""
+        (model,) = self._cache.glob("models--*")
+        shutil.rmtree(model / "trees")
+        for name in names:
+            path = model / "snapshots" / COMMIT / name
+            path.resolve().unlink()
+            path.unlink(missing_ok=True)
+        self.fetched.clear()
+
+    def find(self, name=MODEL_NAME, **variables):
+        """Returns the checkpoint's fingerprint and remarks, or the error.
 
         The search runs in a new process, as the hub's client reads its variables on import.
         """
         command = [sys.executable, "-c", FIND_SCRIPT, name]
-        return subprocess.check_output(command, env=self._client_environment, text=True).strip()
+        environment = self._client_environment | variables
+        return subprocess.check_output(command, env=environment, text=True).strip()
 
 
 class HubHandler(BaseHTTPRequestHandler):
     def do_GET(self):
+        self.server.requests.append(self.path)
         path, _, _ = self.path.partition("?")
         _, _, name = path.rpartition("/")
         if MODEL_NAME not in path or name in self.server.withheld:
             self.send_error(404)
+            return
+        is_admitted = self.headers.get("Authorization") == f"Bearer {TOKEN}"
+        if self.server.gate_status and "/resolve/" in path and not is_admitted:
+            self.send_response(self.server.gate_status)
+            self.send_header("X-Error-Code", "GatedRepo")
+            self.end_headers()
             return
         body = self.body_for(path, name)
         self.send_response(200)
@@ -65,7 +93,9 @@ class HubHandler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            # This hub ignores Range, as some mirrors do, so a reader of headers hangs up on it.
+            with contextlib.suppress(ConnectionError):
+                self.wfile.write(body)
 
     do_HEAD = do_GET
 
@@ -80,7 +110,8 @@ class HubHandler(BaseHTTPRequestHandler):
         if path.startswith("/api/"):
             siblings = [{"rfilename": file.name} for file in files]
             return json.dumps({"id": MODEL_NAME, "sha": COMMIT, "siblings": siblings}).encode()
-        self.server.fetched.add(name)
+        if self.command == "GET" and "Range" not in self.headers:
+            self.server.fetched.add(name)
         return (self.server.folder / name).read_bytes()
 
     def log_message(self, *_):
@@ -108,8 +139,9 @@ def test_an_interrupted_download_is_finished_later_and_then_needs_no_network(hub
     assert "tokenizer.json" in hub.fetched
     assert "modeling_deepseek.py" not in hub.fetched
 
-    hub.withheld = {file.name for file in hub.folder.iterdir()} | {"main"}
+    hub.requests.clear()
     assert hub.find() == fingerprint
+    assert hub.requests == []
 
 
 @pytest.mark.full
@@ -122,3 +154,59 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
 @pytest.mark.full
 def test_an_unknown_name_is_explained(hub):
     assert "org/other is not a folder here and could not be fetched" in hub.find("org/other")
+
+
+def describe_as_nvfp4(folder):
+    settings = {"quantization": {"quant_algo": "NVFP4"}}
+    (folder / "hf_quant_config.json").write_text(json.dumps(settings))
+
+
+# Each key is a part of the error.
+FAULTS = {
+    "'NVFP4', which is not supported": describe_as_nvfp4,
+    "tokenizer.json is missing": lambda folder: (folder / "tokenizer.json").unlink(),
+    "it lacks model.layers.4": lambda folder: edit_config(folder, num_hidden_layers=5),
+    "holds a PEFT adapter": add_an_adapter,
+    "Shards need their": lambda folder: (folder / "model.safetensors.index.json").unlink(),
+}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("cause", FAULTS)
+def test_a_fault_that_the_small_files_or_the_headers_show_stops_the_download(hub, cause):
+    FAULTS[cause](hub.folder)
+    assert cause in hub.find()
+    assert "config.json" in hub.fetched
+    assert not [name for name in hub.fetched if name.endswith(".safetensors")]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("status", [401, 403])
+def test_a_gated_model_asks_for_its_terms_and_a_token_and_then_loads(hub, status):
+    hub.gate_status = status
+    refusal = hub.find()
+    assert f"Accept its terms at https://huggingface.co/{MODEL_NAME}, and set HF_TOKEN" in refusal
+    assert hub.find(HF_TOKEN=TOKEN) == open_checkpoint(hub.folder).fingerprint
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("missing", ["tokenizer.json", "chat_template.jinja"])
+def test_a_cached_model_gets_the_text_files_that_it_lacks(hub, missing):
+    (hub.folder / "chat_template.jinja").write_text("{{ messages }}")
+    fingerprint = hub.find()
+    hub.forget(missing)
+    assert hub.find() == fingerprint
+    assert hub.fetched == {missing}
+
+
+@pytest.mark.full
+def test_offline_a_cached_model_is_served_with_a_remark_unless_it_has_no_tokenizer(hub):
+    fingerprint = hub.find()
+    hub.forget()
+    assert hub.find(HF_HUB_OFFLINE="1").startswith(f"{fingerprint} The cached copy may lack files")
+    assert hub.find() == fingerprint
+    hub.requests.clear()
+    assert hub.find() == fingerprint
+    assert hub.requests == []
+    hub.forget("tokenizer.json")
+    assert "cached copy of org/tiny has no usable tokenizer" in hub.find(HF_HUB_OFFLINE="1")

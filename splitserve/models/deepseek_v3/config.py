@@ -1,6 +1,7 @@
 """DeepSeek-V2, V3, R1 and Kimi-K2: multi-head latent attention (MLA)."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from splitserve.config import CacheDType
@@ -15,7 +16,7 @@ from splitserve.models.config import (
     Shapes,
     with_prefix,
 )
-from splitserve.models.config_fields import Json
+from splitserve.models.config_fields import NO_MULTIPLIERS, NO_V4_FEATURES, Json
 
 # This kind of cache entry holds a token's latent and the RoPE key that all heads share.
 LATENT_ENTRY = "latent"
@@ -23,7 +24,20 @@ LATENT_ENTRY = "latent"
 # DeepSeek's code does not pass `rms_norm_eps` to the two latent norms, so they keep this default.
 LATENT_NORM_EPS = 1e-6
 
-_V3_GATE_DEFAULTS = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "norm_topk_prob": True}
+_V2 = "deepseek_v2"
+_V3_GATE = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+_Q_LORA_RANK = 1536
+# These are transformers' defaults for the MoE layers.
+_V2_MOE_DEFAULTS = {"n_routed_experts": 64, "n_shared_experts": 2, "first_k_dense_replace": 0}
+_V3_MOE_DEFAULTS = {
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "first_k_dense_replace": 3,
+    "num_experts_per_tok": 8,
+    "n_group": 8,
+    "topk_group": 4,
+    "routed_scaling_factor": 2.5,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,9 +51,33 @@ class DeepseekV3Config(ModelConfig):
 
     @classmethod
     def fields_of(cls, raw: Json) -> Json:
-        if raw["model_type"] == "deepseek_v2":
-            return raw
-        return _V3_GATE_DEFAULTS | raw
+        # The field is missing here only if it was null, which transformers takes for false.
+        return {"rope_interleave": False} | raw
+
+    @classmethod
+    def fixed_fields(cls, model_type: str) -> Json:
+        fixed: Json = NO_MULTIPLIERS | NO_V4_FEATURES
+        if model_type == _V2:
+            return fixed | {"scoring_func": "softmax", "rope_interleave": True}
+        return fixed | _V3_GATE
+
+    @classmethod
+    def absent_fields(cls, raw: Json) -> Json:
+        is_v2 = raw["model_type"] == _V2
+        absent: Json = {
+            "q_lora_rank": _Q_LORA_RANK,
+            "norm_topk_prob": not is_v2,
+            "rope_interleave": True,
+        }
+        # A model with only dense layers, such as the demo, has no use for the others.
+        if (raw.get("first_k_dense_replace") or 0) >= raw["num_hidden_layers"]:
+            return absent
+        return absent | (_V2_MOE_DEFAULTS if is_v2 else _V3_MOE_DEFAULTS)
+
+    def remarks_on(self, raw: Json) -> Iterator[str]:
+        yield from super().remarks_on(raw)
+        if self.expert_layers and self.model_type == _V2 and self.norm_topk_prob:
+            yield "Applying norm_topk_prob as DeepSeek's V2 code does. transformers ignores it."
 
     @property
     def rope_width(self) -> int:

@@ -7,6 +7,7 @@ from splitserve.kernels.backend import Backend
 from splitserve.kernels.formats.plain import PLAIN_FORMATS
 from splitserve.kvcache.spec import CacheSpec, EntrySpec
 from splitserve.models.config import VECTOR_ELEMENT_BYTES, MatrixBytes, Shapes, with_prefix
+from splitserve.models.config_fields import Json, count_leading
 from splitserve.models.deepseek_v3.config import DeepseekV3Config
 
 # This kind of cache entry holds a token's key for the indexer.
@@ -25,6 +26,17 @@ class DeepseekV32Config(DeepseekV3Config):
     index_n_heads: int
     index_head_dim: int
     index_topk: int
+
+    @classmethod
+    def fields_of(cls, raw: Json) -> Json:
+        if "mlp_layer_types" in raw:
+            dense_layers = count_leading(raw, "mlp_layer_types", "dense", "sparse")
+            raw = raw | {"first_k_dense_replace": dense_layers}
+        return super().fields_of(raw)
+
+    @classmethod
+    def fixed_fields(cls, model_type: str) -> Json:
+        return super().fixed_fields(model_type) | {"rope_interleave": True}
 
     def attention_tensors(self, layer: int) -> Shapes:
         indexer: Shapes = {

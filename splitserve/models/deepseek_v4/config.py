@@ -13,7 +13,7 @@ from splitserve.models.config import (
     Shapes,
     with_prefix,
 )
-from splitserve.models.config_fields import Json
+from splitserve.models.config_fields import NO_MULTIPLIERS, Json, count_leading
 from splitserve.models.deepseek_v32.config import ACTIVATIONS_PER_SLOT
 from splitserve.models.rope_config import RopeConfig, rope_fields
 
@@ -102,25 +102,43 @@ class DeepseekV4Config(ModelConfig):
     def fields_of(cls, raw: Json) -> Json:
         """Each field may be spelt as transformers writes it, or as DeepSeek published it."""
         rope = raw["rope_parameters"]
-        layer_count = raw["num_hidden_layers"]
+        if ("main" in rope) != ("compress" in rope):
+            raise ValueError("rope_parameters must have both main and compress, or neither")
+        layer_count = int(raw["num_hidden_layers"])
         main_rope = rope.get("main", {"rope_theta": raw.get("rope_theta")})
-        compress_rope = rope.get("compress") or (rope | {"rope_theta": raw["compress_rope_theta"]})
         rates = raw.get("compress_rates", {})
         return raw | {
             "intermediate_size": raw["moe_intermediate_size"],
             "topk_method": "noaux_tc",
             "norm_topk_prob": True,
+            # Neither DeepSeek's V4 code nor transformers has groups of experts or dense layers.
+            "n_group": 1,
+            "topk_group": 1,
+            "first_k_dense_replace": 0,
+            "moe_layer_freq": 1,
             "num_hash_layers": _count_hash_layers(raw),
             # V4's form of the MTP layer is not supported.
             "num_nextn_predict_layers": 0,
             "qk_rope_head_dim": _rope_head_dim(raw),
             "rope_parameters": rope_fields(raw | {"rope_scaling": main_rope}),
-            "compress_rope": (
-                {"attention_factor": 1} | rope_fields(raw | {"rope_scaling": compress_rope})
-            ),
+            "compress_rope": _compress_rope(raw),
             "layer_types": _layer_types(raw, layer_count),
-            "indexed_ratio": rates.get(_CSA, _CSA_RATIO),
-            "heavy_ratio": rates.get(_HCA, _HCA_RATIO),
+            "indexed_ratio": raw.get("compress_rate_csa", rates.get(_CSA, _CSA_RATIO)),
+            "heavy_ratio": raw.get("compress_rate_hca", rates.get(_HCA, _HCA_RATIO)),
+        }
+
+    @classmethod
+    def fixed_fields(cls, model_type: str) -> Json:
+        return NO_MULTIPLIERS | {"n_shared_experts": 1}
+
+    @classmethod
+    def absent_fields(cls, raw: Json) -> Json:
+        return {
+            "n_routed_experts": 256,
+            "num_experts_per_tok": 6,
+            "scoring_func": "sqrtsoftplus",
+            "routed_scaling_factor": 1.5,
+            "swiglu_limit": 10.0,
         }
 
     def __post_init__(self) -> None:
@@ -283,16 +301,35 @@ class DeepseekV4Config(ModelConfig):
         return CacheSpec(full, sliding=(window,))
 
 
+def _compress_rope(raw: Json) -> object:
+    rope = raw["rope_parameters"]
+    given = rope.get("compress") or (rope | {"rope_theta": raw["compress_rope_theta"]})
+    fields = rope_fields(raw | {"rope_scaling": given})
+    # In DeepSeek's spelling, YaRN leaves the size of the scores alone.
+    is_deepseeks_yarn = fields["rope_type"] == "yarn" and "compress" not in rope
+    if is_deepseeks_yarn or fields["rope_type"] == "default":
+        fields.setdefault("attention_factor", 1)
+    return fields
+
+
 def _count_hash_layers(raw: Json) -> object:
-    mlp_types = raw.get("mlp_layer_types")
-    return mlp_types.count("hash_moe") if mlp_types else raw["num_hash_layers"]
+    if raw.get("mlp_layer_types"):
+        return count_leading(raw, "mlp_layer_types", "hash_moe", "moe")
+    return raw["num_hash_layers"]
 
 
 def _rope_head_dim(raw: Json) -> object:
-    return raw.get("qk_rope_head_dim") or int(raw["head_dim"] * raw["partial_rotary_factor"])
+    rope = raw["rope_parameters"]
+    places = (raw, rope.get("main", {}), rope.get("compress", {}))
+    factors = {place.get("partial_rotary_factor") for place in places} - {None}
+    if len(factors) > 1:
+        raise ValueError("partial_rotary_factor must be the same wherever it is given")
+    if factors:
+        return int(raw["head_dim"] * factors.pop())
+    return raw["qk_rope_head_dim"]
 
 
 def _layer_types(raw: Json, layer_count: int) -> object:
     if raw.get("layer_types"):
-        return raw["layer_types"]
+        return raw["layer_types"][:layer_count]
     return [_LAYER_TYPE_OF_RATIO[ratio] for ratio in raw["compress_ratios"][:layer_count]]

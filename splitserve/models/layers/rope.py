@@ -1,4 +1,4 @@
-"""Rotary position embeddings (RoPE): plain, YaRN, longrope and Llama 3's."""
+"""Rotary position embeddings (RoPE): plain, linear, YaRN, longrope and Llama 3's."""
 
 import math
 
@@ -52,6 +52,8 @@ def _frequencies(config: ModelConfig, rope: RopeConfig, context_length: int) -> 
     frequencies: Tensor
     if rope.rope_type == "default":
         frequencies = 1 / periods
+    elif rope.rope_type == "linear":
+        frequencies = 1 / periods / rope.factor
     elif rope.rope_type == "longrope":
         frequencies = 1 / (torch.tensor(config.longrope_factors(context_length)) * periods)
     else:
@@ -88,7 +90,7 @@ def _llama3_ramp(rope: RopeConfig, periods: Tensor) -> Tensor:
 
 def _magnitude(rope: RopeConfig) -> float:
     """The factor on the cosines and sines, which transformers calls the attention factor."""
-    if rope.rope_type in ("default", "llama3"):
+    if rope.rope_type in ("default", "linear", "llama3"):
         return 1.0
     if rope.attention_factor is not None:
         return rope.attention_factor

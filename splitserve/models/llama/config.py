@@ -13,13 +13,27 @@ from splitserve.models.config import (
     Shapes,
     with_prefix,
 )
-from splitserve.models.config_fields import Json
+from splitserve.models.config_fields import NO_MULTIPLIERS, NO_V4_FEATURES, Json
 
 # This kind of cache entry holds a token's key and value for every KV head.
 KV_ENTRY = "heads"
 
 # This bounds the copies of a token's queries, keys and values that exist at once.
 _ACTIVATION_COPIES = 8
+
+# GraniteMoE's gate has none of the options of DeepSeek's.
+_GRANITE_GATE = {
+    "first_k_dense_replace": 0,
+    "moe_layer_freq": 1,
+    "n_shared_experts": 0,
+    "topk_method": "greedy",
+    "scoring_func": "softmax",
+    # Normalised weights equal Granite's softmax over the chosen experts alone.
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 1.0,
+}
+# These are transformers' defaults for Qwen2.
+_QWEN2_WINDOW = {"sliding_window": 4096, "max_window_layers": 28}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,11 +59,25 @@ class LlamaConfig(ModelConfig):
             implied |= {
                 "n_routed_experts": raw["num_local_experts"],
                 "moe_intermediate_size": raw["intermediate_size"],
-                # Normalised weights equal Granite's softmax over the chosen experts alone.
-                "norm_topk_prob": True,
-                "attention_multiplier": 1.0,
             }
-        return implied | raw | {"num_nextn_predict_layers": 0}
+        if raw["model_type"] == "qwen2":
+            _check_no_layer_slides(raw)
+            # Qwen2 has biases on its queries, keys and values, and no others, whatever these say.
+            raw = raw | {"attention_bias": False, "mlp_bias": False}
+        return implied | raw | {"num_nextn_predict_layers": 0, "use_sliding_window": False}
+
+    @classmethod
+    def fixed_fields(cls, model_type: str) -> Json:
+        if model_type == "granitemoe":
+            return NO_V4_FEATURES | _GRANITE_GATE
+        dense: Json = {"attention_multiplier": None, "n_routed_experts": 0}
+        return dense | NO_V4_FEATURES | NO_MULTIPLIERS
+
+    @classmethod
+    def absent_fields(cls, raw: Json) -> Json:
+        if raw["model_type"] == "granitemoe":
+            return {"num_experts_per_tok": 2, "attention_multiplier": 1.0}
+        return dict(_QWEN2_WINDOW) if raw["model_type"] == "qwen2" else {}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -103,3 +131,16 @@ class LlamaConfig(ModelConfig):
     def _qkv_rows(self, tp: int) -> int:
         """A rank projects its share of the query heads, and all the key and value heads."""
         return (self.num_attention_heads // tp + 2 * self.num_key_value_heads) * self.head_dim
+
+
+def _check_no_layer_slides(raw: Json) -> None:
+    if "layer_types" in raw:
+        slides = "sliding_attention" in raw["layer_types"]
+    else:
+        has_window = raw.get("use_sliding_window") and "sliding_window" in raw
+        slides = has_window and raw["max_window_layers"] < raw["num_hidden_layers"]
+    if slides:
+        raise ValueError(
+            "it gives layers a sliding window, which is not supported. Without use_sliding_window "
+            "and layer_types, the results are the same for up to sliding_window tokens"
+        )
