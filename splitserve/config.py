@@ -300,6 +300,8 @@ class Timeouts:
     # An HTTP connection stays open this long after a response. That is longer than clients and
     # load balancers keep theirs, because a request that is sent just as it closes is lost.
     idle_connection: float = 75
+    # An HTTP connection is closed once it has gone this long with no whole request and no progress.
+    request_silence: float = 30
     # An HTTP client that takes nothing from its stream for this long has vanished.
     unread_stream: float = 300
 

@@ -17,7 +17,7 @@ class InvalidRequestError(Exception):
 def describe_invalid(problems: Sequence[Mapping[str, Any]]) -> str:
     """Words the first of pydantic's findings as "field: what is wrong"."""
     problem = problems[0]
-    field = ".".join(map(str, problem["loc"]))
+    field = ".".join(str(part)[:_MAX_QUOTED_CHARACTERS] for part in problem["loc"])
     message = str(problem["msg"]).removeprefix("Value error, ")
     given = problem.get("input")
     if isinstance(given, str | int | float) and len(repr(given)) <= _MAX_QUOTED_CHARACTERS:

@@ -13,25 +13,24 @@ import asyncio
 import logging
 import time
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from urllib.parse import quote
 
 import grpc
 
 from splitserve.decode.guide import AnswerGuide, Vocabulary
-from splitserve.decode.messages import add_tokens, sampling_params, scores_of
+from splitserve.decode.messages import add_tokens, scores_of
+from splitserve.decode.shared_fields import SharedFields
 from splitserve.engine.engine import Engine
 from splitserve.engine.sequence import FillOffer, FinishReason, Sequence, State
 from splitserve.errors import InvalidRequestError
 from splitserve.kvtransfer.reader import Reader, Receipt
 from splitserve.kvtransfer.transport import TransferError
+from splitserve.rpc.multiplex import derive_from_shared
+from splitserve.rpc.offload import offload
 from splitserve.rpc.server import CallerGoneError, send
-from splitserve.rpc.validation import (
-    check_fits,
-    check_identity,
-    check_range,
-    check_sampling,
-    check_token_ids,
-)
+from splitserve.rpc.validation import check_identity, check_range, check_room, check_token_ids
 from splitserve.telemetry.logs import log_request
 from splitserve.text.files import TextFiles
 from splitserve.v1 import common_pb2
@@ -44,6 +43,8 @@ log = logging.getLogger(__name__)
 
 Context = grpc.aio.ServicerContext[DecodeRequest, DecodeReply]
 
+# Tokens pile up while a client reads nothing. Every service handles a reply in one go.
+_MAX_REPLY_TOKENS = 32
 _FINISH_REASONS = {
     FinishReason.STOP: common_pb2.FINISH_REASON_STOP,
     FinishReason.LENGTH: common_pb2.FINISH_REASON_LENGTH,
@@ -71,50 +72,59 @@ class DecodeService(DecodeServicer):
         self._reader = reader
         self._vocabulary = Vocabulary(text, info.vocab_size)
         self._local_prefill_tokens = local_prefill_tokens
+        self._read_shared = partial(SharedFields.read, info, engine.new_hashes)
 
     async def Decode(self, request: DecodeRequest, context: Context) -> None:  # type: ignore[override]
         await check_identity(self._info, request.worker_id, context)
         try:
-            self._check(request)
-            sequence = await self._new_sequence(request)
+            shared = await derive_from_shared(request, context, self._read_shared)
+            sequence = await self._new_sequence(request, shared)
         except InvalidRequestError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         with suppress(CallerGoneError), self._engine.running(sequence):
-            reply = await self._reach_first_token(sequence, request)
+            reply = await self._reach_first_token(sequence, request, shared.cache_salt)
             while True:
                 await _abort_if_failed(sequence, context)
-                add_tokens(reply, sequence.take_output())
-                if sequence.finish_reason:
-                    reply.finish_reason = _FINISH_REASONS[sequence.finish_reason]
+                finish_reason = sequence.finish_reason
+                tokens = sequence.take_output()
+                while len(tokens) > _MAX_REPLY_TOKENS:
+                    add_tokens(reply, tokens[:_MAX_REPLY_TOKENS])
+                    del tokens[:_MAX_REPLY_TOKENS]
+                    await send(context, reply)
+                    reply = DecodeReply()
+                add_tokens(reply, tokens)
+                if finish_reason:
+                    reply.finish_reason = _FINISH_REASONS[finish_reason]
                 await send(context, reply)
-                if reply.finish_reason:
+                if finish_reason:
                     return
                 reply = DecodeReply()
                 await self._wait_for_output(sequence)
 
-    def _check(self, request: DecodeRequest) -> None:
+    def _checked_sequence(self, request: DecodeRequest, shared: SharedFields) -> Sequence:
         max_tokens = request.sampling.max_tokens
-        check_sampling(request.sampling, self._info.vocab_size)
-        check_fits(self._info, request.prompt, max_tokens)
-        check_token_ids(request.resumed_tokens, self._info.vocab_size, "resumed_tokens")
+        check_range("max_tokens", max_tokens, 1, 2**31)
+        check_range("min_tokens", shared.sampling.min_tokens, 0, max_tokens)
+        check_room(self._info, shared.prompt, max_tokens)
         check_range("resumed_tokens", len(request.resumed_tokens), 0, max_tokens - 1)
-
-    async def _new_sequence(self, request: DecodeRequest) -> Sequence:
-        sequence = Sequence(
-            tokens=[*request.prompt, *request.resumed_tokens],
-            hashes=self._engine.new_hashes(request.cache_salt),
-            sampling=sampling_params(request.sampling),
-            prompt_length=len(request.prompt),
+        check_token_ids(request.resumed_tokens, self._info.vocab_size, "resumed_tokens")
+        return Sequence(
+            tokens=[*shared.prompt, *request.resumed_tokens],
+            hashes=shared.hashes.fork(),
+            sampling=replace(shared.sampling, seed=request.sampling.seed, max_tokens=max_tokens),
+            prompt_length=len(shared.prompt),
         )
+
+    async def _new_sequence(self, request: DecodeRequest, shared: SharedFields) -> Sequence:
+        length = len(shared.prompt) + len(request.resumed_tokens)
+        sequence = await offload(length, partial(self._checked_sequence, request, shared))
         if request.scores_prompt:
             # Scores need the prompt's logits, which a hand-off does not bring.
             sequence.prompt_scores = []
         elif request.HasField("prefill"):
             sequence.fill_offer = FillOffer(sequence.input_tokens, self._local_prefill_tokens)
-        if request.HasField("guidance"):
-            sequence.guide = await asyncio.to_thread(
-                AnswerGuide, self._vocabulary, request.guidance
-            )
+        if shared.guidance is not None:
+            sequence.guide = await asyncio.to_thread(AnswerGuide, self._vocabulary, shared.guidance)
         return sequence
 
     async def _wait_for_output(self, sequence: Sequence) -> None:
@@ -122,7 +132,9 @@ class DecodeService(DecodeServicer):
             sequence, lambda: sequence.output or sequence.finish_reason or sequence.guide_error
         )
 
-    async def _reach_first_token(self, sequence: Sequence, request: DecodeRequest) -> DecodeReply:
+    async def _reach_first_token(
+        self, sequence: Sequence, request: DecodeRequest, cache_salt: str
+    ) -> DecodeReply:
         """Brings a sequence to its first token. The reply says how it got there."""
         arrived_at = time.monotonic()
         await self._engine.until(
@@ -132,12 +144,16 @@ class DecodeService(DecodeServicer):
         missing_tokens = sequence.input_tokens - sequence.computed
         receipt = None
         if sequence.state is State.RECEIVING:
-            receipt = await self._hand_off(sequence, request)
+            receipt = await self._hand_off(sequence, request, cache_salt)
         received_at = time.monotonic()
         await self._wait_for_output(sequence)
         first_token_at = time.monotonic()
 
-        reply = DecodeReply(prompt_scores=map(scores_of, sequence.prompt_scores or ()))
+        reply = DecodeReply()
+        if sequence.prompt_scores:
+            await asyncio.to_thread(
+                reply.prompt_scores.extend, map(scores_of, sequence.prompt_scores)
+            )
         trace = reply.trace
         trace.decode_worker = self._info.worker_id
         if receipt:
@@ -163,14 +179,16 @@ class DecodeService(DecodeServicer):
         )
         return reply
 
-    async def _hand_off(self, sequence: Sequence, request: DecodeRequest) -> Receipt | None:
+    async def _hand_off(
+        self, sequence: Sequence, request: DecodeRequest, cache_salt: str
+    ) -> Receipt | None:
         """Has the offered prefill worker compute all tokens but the last. None if that failed."""
         opening = HandoffRequest.Open(
             request_id=request.request_id,
             worker_id=request.prefill.worker_id,
             signature=self._info.signature,
             tokens=sequence.tokens[:-1],
-            cache_salt=request.cache_salt,
+            cache_salt=cache_salt,
             # This is a position: the lender need not send the entries before it.
             first_token=sequence.computed,
             next_token=sequence.tokens[-1],

@@ -1,9 +1,9 @@
 """What the gateway needs to know of an API dialect, such as OpenAI's.
 
 A dialect is a folder that makes one `Dialect`, and an entry in `DIALECTS` in app.py. Its routes
-read their bodies with `parse_body`, turn them into GenerateRequests, and answer with a
+have `parse_body` read their bodies and turn them into GenerateRequests, and answer with a
 `GenerationResponse` and a `ReplyWriter` of their own. In that way all dialects share the key
-check, the limit on bodies, streaming and failover.
+check, the limits on bodies, streaming and failover.
 """
 
 from collections.abc import Callable, Mapping, Sequence

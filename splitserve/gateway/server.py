@@ -10,6 +10,7 @@ import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from splitserve.config import GatewayConfig
+from splitserve.gateway.connections import Connection, Connections
 from splitserve.rpc.lifecycle import cancel_and_wait, is_this_task_cancelled
 
 _DISCONNECT_SECONDS = 1
@@ -20,6 +21,7 @@ class HttpServer(uvicorn.Server):
         settings = uvicorn.Config(
             partial(_end_quietly_if_cancelled, app),
             interface="asgi3",
+            http=partial(Connection, Connections(config.timeouts.request_silence)),  # type: ignore[arg-type]
             ssl_certfile=config.security.ssl_certfile,
             ssl_keyfile=config.security.ssl_keyfile,
             log_config=None,

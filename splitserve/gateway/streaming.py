@@ -3,16 +3,19 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import aclosing
+from functools import partial
 from typing import Protocol
 from urllib.parse import quote
 
-from fastapi.responses import JSONResponse, Response
+from fastapi.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from splitserve.gateway.errors import ApiError, Json
 from splitserve.gateway.prompts import generate_all
 from splitserve.gateway.upstream import Routers
+from splitserve.gateway.whole import WholeAnswers, json_response
 from splitserve.rpc.idle_timeout import idle_timeout
+from splitserve.rpc.offload import offload
 from splitserve.v1.router_pb2 import GenerateReply, GenerateRequest
 
 _STREAM_HEADERS = [
@@ -28,8 +31,8 @@ class ReplyWriter(Protocol):
     # The client gets this id, and the logs have it too.
     id: str
 
-    def whole(self, replies: list[GenerateReply]) -> Json:
-        """The body of a response that is not streamed."""
+    def whole(self, answers: WholeAnswers) -> Json:
+        """The body of a response that is not streamed. Its long arrays should be iterators."""
 
     def error_body(self, error: ApiError) -> Json:
         """The body of a response that failed before anything was sent."""
@@ -82,7 +85,7 @@ class GenerationResponse(Response):
                     # Headers wait for the first reply, so that a refusal gets its own status.
                     await self._stream(await anext(replies), replies, send)
                     return
-                response = JSONResponse(self._writer.whole([reply async for reply in replies]))
+                response = await self._whole(replies)
         except ApiError as error:
             response = error.response(self._writer.error_body)
         except TimeoutError:
@@ -90,6 +93,19 @@ class GenerationResponse(Response):
             return
         response.raw_headers.append(self._id_header)
         await response(scope, receive, send)
+
+    async def _whole(self, replies: AsyncIterator[GenerateReply]) -> Response:
+        answers = WholeAnswers()
+        async for reply in replies:
+            answers.add(reply)
+        body = self._writer.whole(answers)
+        return json_response(body, answers.size, self._routers.timeouts.unread_stream)
+
+    async def _events(self, reply: GenerateReply) -> bytes:
+        # Only an echo makes a reply long.
+        if reply.HasField("echo"):
+            return await offload(reply.ByteSize(), partial(self._writer.events, reply))
+        return self._writer.events(reply)
 
     async def _stream(
         self, first: GenerateReply, rest: AsyncIterator[GenerateReply], send: Send
@@ -104,10 +120,10 @@ class GenerationResponse(Response):
                 await send({"type": "http.response.body", "body": data, "more_body": True})
                 unread.pause()
 
-            await write(self._writer.events(first))
+            await write(await self._events(first))
             try:
                 async for reply in rest:
-                    await write(self._writer.events(reply))
+                    await write(await self._events(reply))
             except ApiError as error:
                 await write(self._writer.error_event(error))
         await send({"type": "http.response.body", "body": self._writer.stream_end()})

@@ -27,7 +27,7 @@ from splitserve.rpc.calls import (
 )
 from splitserve.rpc.channels import is_serving, open_channel
 from splitserve.rpc.lifecycle import cancel_and_wait
-from splitserve.rpc.messages import note_progress
+from splitserve.rpc.messages import has_seed, note_progress
 from splitserve.rpc.multiplex import MultiplexCaller, MultiplexedCall
 from splitserve.rpc.signature import are_other_weights
 from splitserve.telemetry.logs import log_request
@@ -40,6 +40,8 @@ log = logging.getLogger(__name__)
 MAX_RESUMES = 5
 
 _ROUTER_LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+# A router that is tokenizing a long text is busy and not lost, so it gets more time for one.
+_SLOWEST_BYTES_PER_SECOND = 50_000
 _WEIGHTS_CHANGED = "weights_changed"
 _WILL_RETRY = ((RETRIES_KEY, "1"),)
 
@@ -143,9 +145,10 @@ class Routers:
         """Calls a unary method of the Router service on each router, until one succeeds."""
         refusals = []
         losses = []
+        timeout = self.timeouts.router_call + request.ByteSize() / _SLOWEST_BYTES_PER_SECOND
         for router in list(self._routers):
             try:
-                return await router.ask(method, request, self.timeouts.router_call)
+                return await router.ask(method, request, timeout)
             except grpc.aio.AioRpcError as error:
                 if error.code() in (*_ROUTER_LOST, grpc.StatusCode.DEADLINE_EXCEEDED):
                     self._demote(router)
@@ -164,7 +167,7 @@ class Routers:
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateReply]:
         """Ends after the reply that has the usage, or raises ApiError."""
         # The seed is chosen here, so that every router that serves the request uses the same.
-        if not request.HasField("seed"):
+        if not has_seed(request):
             request.seed = secrets.randbits(63)
         progress = Resume()
         search = _RouterSearch(self._routers, self.timeouts)

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
+from copy import copy
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -47,6 +48,13 @@ class BlockHashes:
                 self._chain.update(data[offset : offset + hashed_bytes])
                 self._hashes.append(self._chain.digest())
         return self._hashes
+
+    def fork(self) -> "BlockHashes":
+        """The hashes of another sequence, which begins with the tokens hashed so far."""
+        other = copy(self)
+        other._chain = self._chain.copy()
+        other._hashes = self._hashes.copy()
+        return other
 
 
 class BlockTable(NamedTuple):

@@ -21,6 +21,7 @@ from splitserve.engine.sequence import Sequence
 from splitserve.errors import InvalidRequestError
 from splitserve.kvtransfer.lender import Lender
 from splitserve.kvtransfer.transport import TransferError
+from splitserve.rpc.offload import offload
 from splitserve.rpc.server import CallerGoneError, send
 from splitserve.rpc.signature import first_difference
 from splitserve.rpc.validation import check_fits, check_identity, check_token_ids
@@ -45,7 +46,10 @@ class PrefillService(PrefillServicer):
     ) -> None:
         request = (await anext(request_iterator, HandoffRequest())).open
         await self._check(request, context)
-        sequence = self._new_sequence(request)
+        try:
+            sequence = await offload(request.ByteSize(), partial(self._new_sequence, request))
+        except InvalidRequestError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         try:
             with suppress(CallerGoneError), self._engine.running(sequence):
                 was_read = await self._lender.lend(
@@ -72,18 +76,15 @@ class PrefillService(PrefillServicer):
         if difference:
             message = f"The decode and prefill workers differ in {difference}."
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, message)
-        try:
-            check_fits(self._info, request.tokens, max_tokens=0)
-            check_token_ids([request.next_token], self._info.vocab_size, "next_token")
-        except InvalidRequestError as error:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
 
     def _new_sequence(self, request: HandoffRequest.Open) -> Sequence:
+        check_fits(self._info, request.tokens, max_tokens=0)
+        check_token_ids([request.next_token], self._info.vocab_size, "next_token")
         tokens = list(request.tokens)
         hashes = self._engine.new_hashes(request.cache_salt)
-        if self._info.hash_lookahead:
-            # The last block's hash covers the next token, which is not part of the sequence.
-            hashes.of([*tokens, request.next_token])
+        # With a lookahead, the last block's hash covers the next token, which is not part of the
+        # sequence.
+        hashes.of([*tokens, request.next_token] if self._info.hash_lookahead else tokens)
         return Sequence(
             tokens, hashes, sampling=None, prompt_length=len(tokens), next_token=request.next_token
         )

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from splitserve.errors import InvalidRequestError
 from splitserve.rpc import limits
-from splitserve.rpc.validation import check_range
 from splitserve.text.chat import ChatFormat, Prompt
 from splitserve.text.grammar import Grammar
 from splitserve.text.history import Message
@@ -31,8 +30,9 @@ class RequestTools(NamedTuple):
 
 def parse_object(text: str, field: str) -> dict[str, Any]:
     """Parses a JSON object of bounded size and depth. An empty text is an empty object."""
-    check_range(f"The size of {field} in bytes", len(text.encode()), 0, limits.SCHEMA_BYTES.most)
-    too_deep = f"{field} is nested over {limits.SCHEMA_DEPTH.most} deep."
+    if len(text.encode()) > limits.SCHEMA_BYTES.most:
+        raise InvalidRequestError(f"{field} is too large. {limits.SCHEMA_BYTES.refusal}")
+    too_deep = f"{field} is nested too deeply. {limits.SCHEMA_DEPTH.refusal}"
     try:
         value = json.loads(text or "{}")
         # Encoding the value again refuses lone surrogates and NaN.
@@ -63,8 +63,6 @@ def _is_too_deep(value: dict[str, Any]) -> bool:
 def read_tools(request: GenerateRequest, chat: ChatFormat) -> RequestTools:
     if request.tool_choice not in _TOOL_CHOICES:
         raise InvalidRequestError("tool_choice must be auto, none or required.")
-    limits.TOOLS.check(len(request.tools))
-    limits.TOOLS_BYTES.check(sum(tool.ByteSize() for tool in request.tools))
     offered = [] if request.tool_choice == "none" else [_tool(tool) for tool in request.tools]
     if offered and not (request.messages and chat.tools):
         raise InvalidRequestError(

@@ -20,7 +20,7 @@ from splitserve.router.store import Booking, Member
 from splitserve.rpc.calls import CallError
 from splitserve.rpc.channels import ChannelPool
 from splitserve.rpc.lifecycle import run_together
-from splitserve.rpc.multiplex import MultiplexedCall
+from splitserve.rpc.multiplex import MultiplexedCall, SharedPart
 from splitserve.v1.common_pb2 import Trace
 from splitserve.v1.decode_pb2 import DecodeReply, DecodeRequest, PrefillOffer
 from splitserve.v1.router_pb2 import GenerateReply, Usage
@@ -60,6 +60,7 @@ class Generation:
         # This is set at the first token.
         self.has_begun = asyncio.Event()
         self._job = job
+        self._shared = _shared_part(job)
         self._store = placer.store
         self._failover = Failover(job, placer, timeouts)
         self._channels = channels
@@ -113,7 +114,12 @@ class Generation:
         """Returns OK if the answer has finished, or else the reason to go on elsewhere."""
         member = placement.decode
         request = self._decode_request(answer, placement)
-        with self._channels.call(member.info.address, request, DecodeReply) as call:
+        shared = None
+        if self._job.answers > 1 and member.info.takes_shared_parts:
+            shared = self._shared
+        else:
+            request.MergeFromString(self._shared.data)
+        with self._channels.call(member.info.address, request, DecodeReply, shared=shared) as call:
             try:
                 with member.calls.holding(call):
                     await self._relay(call, answer, placement)
@@ -154,17 +160,14 @@ class Generation:
                 self._metrics.inter_token_latency.observe((now - previous) / tokens)
 
     def _decode_request(self, answer: Answer, placement: Placement) -> DecodeRequest:
+        """The fields that are this answer's own."""
         job = self._job
         decode = placement.decode.info
         is_echo_due = job.echoes and not self.has_begun.is_set()
         request = DecodeRequest(
             request_id=job.id,
             worker_id=decode.worker_id,
-            prompt=job.prompt,
             resumed_tokens=answer.tokens,
-            cache_salt=job.cache_salt,
-            sampling=job.sampling,
-            guidance=job.guidance,
             scores_prompt=is_echo_due and job.sampling.HasField("logprobs"),
         )
         room = decode.max_model_len - len(job.prompt)
@@ -225,3 +228,12 @@ class Generation:
         self.usage.reasoning_tokens = sum(answer.reasoning_tokens for answer in self._answers)
         last_reply.usage.CopyFrom(self.usage)
         last_reply.trace.CopyFrom(self.trace)
+
+
+def _shared_part(job: Job) -> SharedPart:
+    fields = DecodeRequest(
+        prompt=job.prompt, cache_salt=job.cache_salt, sampling=job.sampling, guidance=job.guidance
+    )
+    fields.sampling.ClearField("seed")
+    fields.sampling.ClearField("max_tokens")
+    return SharedPart(fields)

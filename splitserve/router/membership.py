@@ -9,6 +9,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -151,8 +152,8 @@ class Membership:
     async def _admit_remote(self, replica: ReplicaId, info: ReplicaInfo) -> None:
         pause = self._timeouts.probe_interval
         try:
-            reply = await self._probe(info, wants_text=True)
-            if reply is not None:
+            with suppress(grpc.aio.AioRpcError):
+                reply = await self._probe(info, wants_text=True)
                 await self.admit(Member(info, reply.load, is_direct=False), reply.text)
         except UserError as error:
             log.warning("%s Give other models their own --redis-namespace.", error)
@@ -165,12 +166,7 @@ class Membership:
         heard_at = time.monotonic()
         while self._store.members.get(member.id) is member or member.calls:
             await asyncio.sleep(self._timeouts.probe_interval)
-            sent_at = time.monotonic()
-            reply = await self._probe(member.info)
-            if reply is not None:
-                member.probed_at = sent_at
-            member.is_healthy = reply is not None
-            member.calls.note_probe(was_answered=reply is not None)
+            reply = await self._check_health(member)
             if not member.is_direct:
                 if reply is not None:
                     heard_at = time.monotonic()
@@ -181,19 +177,37 @@ class Membership:
             if member.is_ready != self._is_serving:
                 await self.update_health()
 
+    async def _check_health(self, member: Member) -> ProbeReply | None:
+        sent_at = time.monotonic()
+        try:
+            reply = await self._probe(member.info)
+        except grpc.aio.AioRpcError as error:
+            member.calls.note_probe(was_answered=False)
+            # A worker that answers pings, and is only late with a probe, may have a busy event
+            # loop. Requests go to others if they can, and otherwise wait for it.
+            is_late = error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+            if not is_late or member.calls.is_peer_hung or not self._is_last_decode(member):
+                member.is_healthy = False
+            return None
+        member.calls.note_probe(was_answered=True)
+        member.is_healthy = True
+        member.probed_at = sent_at
+        return reply
+
+    def _is_last_decode(self, member: Member) -> bool:
+        ready = [other for other in self._store.members.values() if other.is_ready]
+        return [other for other in ready if other.info.role == ROLE_DECODE] == [member]
+
     def _is_gone(self, silent_member: Member, heard_at: float) -> bool:
         is_recent = time.monotonic() - heard_at < self._timeouts.silent_remote_member
         return not (is_recent and self._store.is_vouched_for(silent_member))
 
-    async def _probe(self, info: ReplicaInfo, wants_text: bool = False) -> ProbeReply | None:
+    async def _probe(self, info: ReplicaInfo, wants_text: bool = False) -> ProbeReply:
         request = ProbeRequest(worker_id=info.worker_id, wants_text=wants_text)
         with self._channels.use(info.address) as channel:
-            try:
-                return await WorkerStub(channel).Probe(
-                    request, timeout=self._timeouts.probe, metadata=self._channels.metadata
-                )
-            except grpc.aio.AioRpcError:
-                return None
+            return await WorkerStub(channel).Probe(
+                request, timeout=self._timeouts.probe, metadata=self._channels.metadata
+            )
 
     def _load_model(self, info: ReplicaInfo, text: ModelText) -> Model:
         template = self._routing.chat_template or text.chat_template

@@ -10,6 +10,8 @@ from splitserve.kvcache.blocks import BlockHashes
 from splitserve.router.chat import RequestTools, grammar_of, read_tools, render
 from splitserve.router.weights import Weights
 from splitserve.rpc import limits
+from splitserve.rpc.messages import has_progress, has_seed
+from splitserve.rpc.sizes import check_answer_products, check_sizes
 from splitserve.rpc.validation import check_range, check_sampling, check_token_ids
 from splitserve.text.chat import ChatFormat
 from splitserve.text.parser import Thinking
@@ -17,10 +19,6 @@ from splitserve.text.tokenizer import Tokenizer
 from splitserve.text.tools import Tool, ToolFormat
 from splitserve.v1.decode_pb2 import Guidance, Sampling
 from splitserve.v1.router_pb2 import GenerateRequest, Resume
-
-MAX_ANSWERS = 128
-MAX_STOPS = 64
-MAX_STOP_LENGTH = 1024
 
 
 @dataclass(frozen=True)
@@ -72,20 +70,23 @@ class Job:
 
     @property
     def is_resumed(self) -> bool:
-        return bool(self.resume.answers)
+        return has_progress(self.resume)
 
 
 def prepare(request: GenerateRequest, model: Model, max_model_len: int) -> Job:
     answers = _field_or(request, "n", 1)
-    check_range("n", answers, 1, MAX_ANSWERS)
-    check_range("The number of stop strings", len(request.stop), 0, MAX_STOPS)
-    for stop in request.stop:
-        check_range("The length of a stop string", len(stop), 1, MAX_STOP_LENGTH)
+    check_sizes(request)
+    check_range("n", answers, 1, limits.ANSWERS.most)
+    check_range("logprobs", request.logprobs, 0, limits.LOGPROBS.most)
+    if not all(request.stop):
+        raise InvalidRequestError("A stop string is empty.")
     tools = read_tools(request, model.chat)
-    prompt, thinking = make_prompt(request, model, tools.offered, max_model_len)
+    text, thinking = prompt_text(request, model, tools.offered)
+    prompt = _prompt_tokens(request, text, model, max_model_len)
     if not prompt:
         raise InvalidRequestError("The prompt is empty.")
     max_tokens = _max_tokens(request, model, len(prompt), max_model_len)
+    _check_products(request, len(prompt), answers)
     guidance = _guidance(request, model, tools, thinking)
     markers = map(model.tokenizer.id_of, model.chat.markers if request.messages else ())
     _check_resume(request.resume, answers, max_tokens, model)
@@ -111,6 +112,12 @@ def prepare(request: GenerateRequest, model: Model, max_model_len: int) -> Job:
         prompt_text=request.prompt,
         wants_no_tokens=_field_or(request, "max_tokens", 1) == 0,
     )
+
+
+def _check_products(request: GenerateRequest, prompt_tokens: int, answers: int) -> None:
+    check_answer_products(request, prompt_tokens, answers, prompts=1)
+    if request.echo and request.HasField("logprobs"):
+        limits.ECHO_LOGPROBS.check(prompt_tokens * (request.logprobs + 1))
 
 
 def _cacheable_hashes(prompt: list[int], cache_salt: str, model: Model) -> list[bytes]:
@@ -148,25 +155,35 @@ def _field_or(request: GenerateRequest, name: Any, default: Any) -> Any:
     return getattr(request, name) if request.HasField(name) else default
 
 
-def make_prompt(
-    request: GenerateRequest, model: Model, tools: list[Tool], max_model_len: int
-) -> tuple[list[int], Thinking]:
+def prompt_text(request: GenerateRequest, model: Model, tools: list[Tool]) -> tuple[str, Thinking]:
+    """The text is empty if the prompt came as token ids."""
     forms = [request.HasField("prompt"), bool(request.messages), bool(request.prompt_token_ids)]
     if forms.count(True) != 1:
         raise InvalidRequestError("Give exactly one of prompt, messages and prompt_token_ids.")
     if request.messages:
-        text, thinking = render(request, model.chat, tools)
-    else:
-        text = request.prompt
-        thinking = "closed"
+        return render(request, model.chat, tools)
+    return request.prompt, "closed"
+
+
+def adds_special_tokens(request: GenerateRequest) -> bool:
+    """A template writes its own special tokens."""
+    return bool(_field_or(request, "add_special_tokens", not request.messages))
+
+
+def _prompt_tokens(
+    request: GenerateRequest, text: str, model: Model, max_model_len: int
+) -> list[int]:
     # A text that could not fit even if every token were the longest is not worth tokenizing.
     if len(text) > max_model_len * model.tokenizer.longest_token:
         raise _too_long(max_model_len, f"the prompt has {len(text)} characters")
-    # A template writes its own special tokens.
-    adds_special_tokens = _field_or(request, "add_special_tokens", not request.messages)
-    tokens = list(request.prompt_token_ids) or model.tokenizer.encode(text, adds_special_tokens)
+    tokens = list(request.prompt_token_ids)
+    if not tokens:
+        for piece in model.tokenizer.encode_in_pieces(text, adds_special_tokens(request)):
+            if len(tokens) >= max_model_len:
+                raise _too_long(max_model_len, f"the prompt alone has over {len(tokens)}")
+            tokens += piece
     check_token_ids(tokens, model.vocab_size, "the prompt")
-    return tokens, thinking
+    return tokens
 
 
 def _max_tokens(request: GenerateRequest, model: Model, length: int, max_model_len: int) -> int:
@@ -197,7 +214,6 @@ def _sampling(
 
     check_range("min_tokens", request.min_tokens, 0, max_tokens)
     check_range("top_k", request.top_k, -1, 2**31)
-    check_range("logprobs", request.logprobs, 0, limits.LOGPROBS.most)
     eos_tokens = []
     # Nothing else is allowed after a grammar's end, so the answer must then be able to stop.
     if has_grammar or not request.ignore_eos:
@@ -206,7 +222,7 @@ def _sampling(
         max_tokens=max_tokens,
         min_tokens=request.min_tokens,
         stop_tokens=[*request.stop_token_ids, *eos_tokens],
-        seed=_field_or(request, "seed", secrets.randbits(64)) % 2**64,
+        seed=request.seed % 2**64 if has_seed(request) else secrets.randbits(64),
         temperature=field_or_model_default("temperature", 1.0),
         top_k=max(0, int(field_or_model_default("top_k", 0))),
         top_p=field_or_model_default("top_p", 1.0),

@@ -22,6 +22,7 @@ from splitserve.router.registry import Registry
 from splitserve.router.service import RouterService
 from splitserve.router.store import MemoryStore
 from splitserve.rpc.channels import ChannelPool
+from splitserve.rpc.counted_service import add_counted_service
 from splitserve.rpc.lifecycle import Supervisor, run_until_first
 from splitserve.rpc.multiplex import MultiplexService
 from splitserve.rpc.network import is_loopback, join_address, local_name
@@ -29,10 +30,9 @@ from splitserve.rpc.security import warn_if_open
 from splitserve.rpc.server import Server
 from splitserve.text.jsonfile import read_text
 from splitserve.text.template import ChatTemplate
-from splitserve.v1.multiplex_pb2_grpc import add_MultiplexServicer_to_server
+from splitserve.v1 import multiplex_pb2, router_pb2
 from splitserve.v1.registry_pb2_grpc import add_RegistryServicer_to_server
 from splitserve.v1.router_pb2 import GenerateRequest
-from splitserve.v1.router_pb2_grpc import add_RouterServicer_to_server
 
 _DRAIN_POLL_SECONDS = 0.05
 # A drained router stays this long, so that its last replies leave.
@@ -71,9 +71,10 @@ async def run_router(config: RouterConfig, supervisor: Supervisor) -> None:
         service = RouterService(membership, placer, channels, config, name)
         stack.callback(service.note_stopping)
         add_RegistryServicer_to_server(Registry(store, membership), server.grpc)
-        add_RouterServicer_to_server(service, server.grpc)
+        add_counted_service(service, router_pb2.DESCRIPTOR.services_by_name["Router"], server.grpc)
         multiplexed = MultiplexService(service.Generate, GenerateRequest)
-        add_MultiplexServicer_to_server(multiplexed, server.grpc)
+        multiplex = multiplex_pb2.DESCRIPTOR.services_by_name["Multiplex"]
+        add_counted_service(multiplexed, multiplex, server.grpc)
         await server.set_serving(False)
         await server.grpc.start()
 

@@ -4,12 +4,11 @@ A request is checked and tokenized, placed on workers, and streamed back as text
 it has one outcome, which is counted and logged: finished, rejected, cancelled or failed.
 """
 
-import asyncio
 import logging
 import secrets
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -18,13 +17,13 @@ import grpc
 
 from splitserve.config import RouterConfig
 from splitserve.errors import InvalidRequestError
-from splitserve.router.chat import read_tools
 from splitserve.router.generation import Generation
 from splitserve.router.membership import LAST_DECODE_WARNING, Membership
 from splitserve.router.metrics import Metrics
 from splitserve.router.placement import Placer
-from splitserve.router.request import Job, Model, make_prompt, prepare
+from splitserve.router.request import Model, prepare
 from splitserve.router.status import describe_workers, sum_expert_load
+from splitserve.router.tokenizing import detokenize, tokenize
 from splitserve.rpc.calls import (
     RETRIES_KEY,
     VERDICT_ELSEWHERE,
@@ -35,9 +34,10 @@ from splitserve.rpc.calls import (
 )
 from splitserve.rpc.channels import ChannelPool
 from splitserve.rpc.idle_timeout import idle_timeout
-from splitserve.rpc.messages import to_json
+from splitserve.rpc.messages import has_progress, to_json
+from splitserve.rpc.offload import on_thread
 from splitserve.rpc.server import CallerGoneError, send
-from splitserve.rpc.validation import check_token_ids
+from splitserve.rpc.sizes import check_counts
 from splitserve.telemetry.logs import log_request
 from splitserve.v1 import router_pb2
 from splitserve.v1.registry_pb2 import ROLE_DECODE
@@ -50,8 +50,6 @@ log = logging.getLogger(__name__)
 
 # Below this size, a thread costs more than the tokenizing.
 _PREPARE_INLINE_BYTES = 2048
-# Tokenize goes far beyond the context, because clients use it to learn that a prompt is too long.
-_MAX_TOKENIZED = 1 << 20
 _MAX_REQUEST_ID_CHARACTERS = 200
 # A status message travels in trailing metadata, whose size is limited.
 _MAX_ERROR_CHARACTERS = 1000
@@ -64,6 +62,7 @@ _REJECTIONS = (
 
 Context = grpc.aio.ServicerContext[Any, Any]
 Reply = TypeVar("Reply")
+TextRequest = TypeVar("TextRequest", GenerateRequest, router_pb2.DetokenizeRequest)
 
 
 @dataclass(eq=False)
@@ -118,6 +117,8 @@ class RouterService(RouterServicer):
                 self.counts.subtract(["received", "running"])
             else:
                 self._record_outcome(open_request, failure)
+            # The two refer to each other, which would keep the tokens until a full collection.
+            open_request.generation = None
         if failure:
             verdict = VERDICT_ELSEWHERE if isinstance(failure, TurnedAwayError) else VERDICT_FINAL
             message = str(failure)[:_MAX_ERROR_CHARACTERS]
@@ -134,30 +135,22 @@ class RouterService(RouterServicer):
     async def Tokenize(
         self, request: GenerateRequest, context: Context
     ) -> router_pb2.TokenizeReply:
-        def tokenize(model: Model, max_model_len: int) -> router_pb2.TokenizeReply:
-            tools = read_tools(request, model.chat).offered
-            tokens, _ = make_prompt(request, model, tools, _MAX_TOKENIZED)
-            return router_pb2.TokenizeReply(token_ids=tokens, max_model_len=max_model_len)
-
-        return await self._with_model(request.model, tokenize, context)
+        reply = await self._with_model(tokenize, request, context)
+        reply.max_model_len = self._membership.max_model_len
+        return reply
 
     async def Detokenize(
         self, request: router_pb2.DetokenizeRequest, context: Context
     ) -> router_pb2.DetokenizeReply:
-        def detokenize(model: Model, max_model_len: int) -> router_pb2.DetokenizeReply:
-            check_token_ids(request.token_ids, model.vocab_size, "tokens")
-            text = model.tokenizer.decode(list(request.token_ids), skip_special_tokens=False)
-            return router_pb2.DetokenizeReply(text=text)
-
-        return await self._with_model(request.model, detokenize, context)
+        return await self._with_model(detokenize, request, context)
 
     async def _with_model(
-        self, name: str, work: Callable[[Model, int], Reply], context: Context
+        self, work: Callable[[TextRequest, Model], Reply], request: TextRequest, context: Context
     ) -> Reply:
-        """Runs `work` on a thread, with the model of that name and its longest sequence."""
+        """Runs `work` on a thread, with the model that the request names."""
         try:
-            model = self._model(name)
-            return await asyncio.to_thread(work, model, self._membership.max_model_len)
+            model = self._model(request.model)
+            return await on_thread(request.ByteSize(), partial(work, request, model))
         except Exception as error:
             failure = self._as_call_error(error)
         await context.abort(failure.code, str(failure)[:_MAX_ERROR_CHARACTERS])
@@ -216,7 +209,8 @@ class RouterService(RouterServicer):
         return router_pb2.DrainReply(warning=LAST_DECODE_WARNING if was_last else "")
 
     async def _generate(self, open_request: _OpenRequest, context: Context) -> None:
-        is_new = not open_request.request.HasField("resume")
+        check_counts(open_request.request)
+        is_new = not has_progress(open_request.request.resume)
         self._check_admission(is_new)
         self._queued.add(open_request)
         # One deadline covers a worker that makes no token and a client that takes none.
@@ -231,21 +225,7 @@ class RouterService(RouterServicer):
                 stall.renew()
                 await send(context, reply)
 
-            job = await self._prepare(open_request.request)
-            make_generation = partial(
-                Generation,
-                job,
-                placer=self._placer,
-                channels=self._channels,
-                metrics=self._metrics,
-                timeouts=self._timeouts,
-                send=pass_on,
-            )
-            if job.is_resumed:
-                # Resuming turns all the earlier tokens into text again, which takes a thread.
-                open_request.generation = await asyncio.to_thread(make_generation)
-            else:
-                open_request.generation = make_generation()
+            open_request.generation = await self._prepare(open_request.request, pass_on)
             await open_request.generation.run()
 
     def _check_admission(self, is_new: bool) -> None:
@@ -268,14 +248,28 @@ class RouterService(RouterServicer):
             raise CallError(grpc.StatusCode.NOT_FOUND, message)
         return model
 
-    async def _prepare(self, request: GenerateRequest) -> Job:
+    async def _prepare(
+        self, request: GenerateRequest, send_reply: Callable[[GenerateReply], Awaitable[None]]
+    ) -> Generation:
         self._membership.check_weights(request.resume.fingerprint)
         model = self._model(request.model)
         max_model_len = self._membership.max_model_len
+
+        def make_generation() -> Generation:
+            return Generation(
+                prepare(request, model, max_model_len),
+                placer=self._placer,
+                channels=self._channels,
+                metrics=self._metrics,
+                timeouts=self._timeouts,
+                send=send_reply,
+            )
+
+        size = request.ByteSize()
         may_need_grammar = request.json_schema or request.tools
-        if request.ByteSize() < _PREPARE_INLINE_BYTES and not may_need_grammar:
-            return prepare(request, model, max_model_len)
-        return await asyncio.to_thread(prepare, request, model, max_model_len)
+        if size < _PREPARE_INLINE_BYTES and not may_need_grammar:
+            return make_generation()
+        return await on_thread(size, make_generation)
 
     def _as_call_error(self, error: Exception) -> CallError:
         match error:

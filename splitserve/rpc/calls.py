@@ -68,6 +68,11 @@ class OpenCalls:
     def __bool__(self) -> bool:
         return bool(self._is_cut)
 
+    @property
+    def is_peer_hung(self) -> bool:
+        """Until then, a peer that misses probes may only be busy."""
+        return self._missed_probes >= MAX_MISSED_PROBES
+
     @contextmanager
     def holding(self, call: MultiplexedCall[Any]) -> Iterator[None]:
         """Cancels the call on the way out. Reading one that was cut raises UNAVAILABLE."""
@@ -92,7 +97,7 @@ class OpenCalls:
             self._missed_probes = 0
             return
         self._missed_probes += 1
-        if self._missed_probes >= MAX_MISSED_PROBES:
+        if self.is_peer_hung:
             for call in self._is_cut:
                 self._is_cut[call] = True
                 call.cancel()

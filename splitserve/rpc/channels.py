@@ -14,6 +14,7 @@ from splitserve.config import Security, Timeouts
 from splitserve.rpc.lifecycle import cancel_and_wait
 from splitserve.rpc.multiplex.caller import MultiplexCaller, MultiplexedCall, Reply
 from splitserve.rpc.multiplex.frames import Metadata
+from splitserve.rpc.multiplex.sharing import SharedPart
 
 GrpcOptions = list[tuple[str, Any]]
 
@@ -113,13 +114,14 @@ class ChannelPool:
         *,
         metadata: Metadata = (),
         timeout: float | None = None,
+        shared: SharedPart | None = None,
     ) -> Iterator[MultiplexedCall[Reply]]:
         """Starts a multiplexed call. All such calls to one address must have one reply type."""
         with self.use(address) as channel:
             pooled = self._pooled[address]
             if pooled.caller is None:
                 pooled.caller = MultiplexCaller(channel, self.metadata, reply_type)
-            yield pooled.caller.call(request, metadata=metadata, timeout=timeout)
+            yield pooled.caller.call(request, metadata=metadata, timeout=timeout, shared=shared)
 
     async def close(self) -> None:
         self._is_closed = True

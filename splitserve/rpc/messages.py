@@ -4,7 +4,10 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from splitserve.v1.router_pb2 import GenerateReply, Resume
+from splitserve.v1.router_pb2 import GenerateReply, GenerateRequest, Resume, ToolCall
+
+# In vLLM and llama.cpp too, this asks for a random seed.
+_NO_SEED = -1
 
 
 def to_json(message: Message) -> dict[str, Any]:
@@ -27,6 +30,15 @@ def _json_value(value: Any) -> Any:
     return round(value, 2) if isinstance(value, float) else value
 
 
+def has_seed(request: GenerateRequest) -> bool:
+    return request.HasField("seed") and request.seed != _NO_SEED
+
+
+def has_progress(resume: Resume) -> bool:
+    """A request that resumes from no tokens is a new one."""
+    return any(answer.token_ids for answer in resume.answers.values())
+
+
 def note_progress(reply: GenerateReply, progress: Resume) -> None:
     """Adds a reply to what a stream needs in order to be resumed."""
     # Only a call's first reply names the model and its weights, and has the cached tokens.
@@ -38,22 +50,44 @@ def note_progress(reply: GenerateReply, progress: Resume) -> None:
     answer.is_finished = bool(reply.finish_reason)
 
 
-def join_replies(replies: list[GenerateReply]) -> GenerateReply:
-    """Joins the replies of one answer."""
-    joined = GenerateReply()
-    for reply in replies:
-        joined.MergeFrom(reply)
-    joined.text = "".join(reply.text for reply in replies)
-    joined.reasoning = "".join(reply.reasoning for reply in replies)
-    del joined.tool_calls[:]
-    for reply in replies:
+class ReplyJoiner:
+    """Joins the replies of one answer as they come, in time and memory linear in its length."""
+
+    def __init__(self) -> None:
+        self._joined = GenerateReply()
+        self._text = bytearray()
+        self._reasoning = bytearray()
+        self._arguments: list[bytearray] = []
+        self._calls: list[ToolCall] = []
+
+    def add(self, reply: GenerateReply) -> None:
+        self._joined.MergeFrom(reply)
+        self._text += reply.text.encode()
+        self._reasoning += reply.reasoning.encode()
         for piece in reply.tool_calls:
             # Only the first piece of a tool call has an id.
             if piece.id:
-                joined.tool_calls.append(piece)
-            else:
-                joined.tool_calls[-1].arguments += piece.arguments
-    return joined
+                self._calls.append(ToolCall(id=piece.id, name=piece.name, index=piece.index))
+                self._arguments.append(bytearray())
+            self._arguments[-1] += piece.arguments.encode()
+
+    def joined(self) -> GenerateReply:
+        joined = self._joined
+        joined.text = self._text.decode()
+        joined.reasoning = self._reasoning.decode()
+        del joined.tool_calls[:]
+        for call, arguments in zip(self._calls, self._arguments, strict=True):
+            call.arguments = arguments.decode()
+            joined.tool_calls.append(call)
+        return joined
+
+
+def join_replies(replies: list[GenerateReply]) -> GenerateReply:
+    """Joins the replies of one answer."""
+    joiner = ReplyJoiner()
+    for reply in replies:
+        joiner.add(reply)
+    return joiner.joined()
 
 
 def join_answers(replies: list[GenerateReply]) -> list[GenerateReply]:

@@ -24,8 +24,7 @@ def check_token_ids(tokens: Collection[int], vocab_size: int, name: str) -> None
 
 
 def check_sampling(sampling: Sampling, vocab_size: int) -> None:
-    check_range("max_tokens", sampling.max_tokens, 1, 2**31)
-    check_range("min_tokens", sampling.min_tokens, 0, sampling.max_tokens)
+    """Checks all but `max_tokens` and `min_tokens`, whose ranges depend on the answer."""
     check_range("temperature", sampling.temperature, 0, 100)
     check_range("top_p", sampling.top_p, 0, 1)
     check_range("min_p", sampling.min_p, 0, 1)
@@ -42,13 +41,17 @@ def check_sampling(sampling: Sampling, vocab_size: int) -> None:
 
 
 def check_fits(replica: ReplicaInfo, prompt: Collection[int], max_tokens: int) -> None:
+    check_room(replica, prompt, max_tokens)
+    check_token_ids(prompt, replica.vocab_size, "prompt")
+
+
+def check_room(replica: ReplicaInfo, prompt: Collection[int], max_tokens: int) -> None:
     """Refuses a sequence that could never get its blocks, and would hold up all behind it."""
     if not prompt or len(prompt) + max_tokens > replica.max_model_len:
         raise InvalidRequestError(
             f"{len(prompt)} tokens and {max_tokens} more do not fit this worker, which takes "
             f"1 to {replica.max_model_len}."
         )
-    check_token_ids(prompt, replica.vocab_size, "prompt")
 
 
 async def check_identity(

@@ -1,6 +1,7 @@
 """Turns text into token ids and back, exactly as tokenizer.json says. No class is guessed."""
 
 import re
+from collections.abc import Iterator, Sequence
 
 import tokenizers
 from tokenizers import normalizers
@@ -9,6 +10,7 @@ from splitserve.errors import UserError
 from splitserve.text.byte_level import BYTE_OF
 from splitserve.text.control_markers import BREAK, ControlMarkers, control_tokens
 from splitserve.text.files import TextFiles
+from splitserve.text.windows import WINDOW_CHARACTERS, encode_in_windows
 
 # SentencePiece vocabularies spell a raw byte in this way.
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
@@ -61,7 +63,24 @@ class Tokenizer:
         has_extra_bos = ids[:2] == [self._bos, self._bos] and encoding.special_tokens_mask[0]
         return ids[1:] if add_special_tokens and has_extra_bos else ids
 
-    def decode(self, ids: list[int], skip_special_tokens: bool = True) -> str:
+    def encode_in_pieces(self, text: str, add_special_tokens: bool) -> Iterator[list[int]]:
+        """Yields what `encode` returns, in little memory however long the text is."""
+        if len(text) <= WINDOW_CHARACTERS:
+            yield self.encode(text, add_special_tokens)
+            return
+        backend, text = self._backend_for(text)
+
+        def encode(window: str) -> tokenizers.Encoding:
+            return backend.encode_batch([window], add_special_tokens=add_special_tokens)[0]
+
+        pieces = encode_in_windows(text, encode)
+        first = next(pieces)
+        # A text that begins with BOS must not get a second one from the tokenizer.
+        adds_bos = encode("").ids[:1] == [self._bos]
+        yield first[1:] if adds_bos and first[:2] == [self._bos, self._bos] else first
+        yield from pieces
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         if len(ids) < _LONG_DECODE_TOKENS:
             return str(self._backend.decode(ids, skip_special_tokens))
         (text,) = self._backend.decode_batch([ids], skip_special_tokens)

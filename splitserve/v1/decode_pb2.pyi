@@ -23,6 +23,10 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class DecodeRequest(_message.Message):
+    """In a multiplexed call that names a shared part, that part has `prompt`, `cache_salt`, `guidance`
+    and all of `sampling` but its `seed` and `max_tokens`.
+    """
+
     DESCRIPTOR: _descriptor.Descriptor
 
     REQUEST_ID_FIELD_NUMBER: _builtins.int
@@ -213,7 +217,7 @@ Global___Sampling: _TypeAlias = Sampling  # noqa: Y015
 
 @_typing.final
 class DecodeReply(_message.Message):
-    """Every token made since the last reply."""
+    """The answer's next tokens."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dsplitserve/v1/multiplex.proto\x12\rsplitserve.v1\".\n\x06\x46rames\x12$\n\x06\x66rames\x18\x01 \x03(\x0b\x32\x14.splitserve.v1.Frame\"\xaf\x03\n\x05\x46rame\x12\x0c\n\x04\x63\x61ll\x18\x01 \x01(\x04\x12\x11\n\x07request\x18\x02 \x01(\x0cH\x00\x12\x10\n\x06\x63redit\x18\x03 \x01(\rH\x00\x12\x10\n\x06\x63\x61ncel\x18\x04 \x01(\x08H\x00\x12\x0f\n\x05reply\x18\x05 \x01(\x0cH\x00\x12\'\n\x03\x65nd\x18\x06 \x01(\x0b\x32\x18.splitserve.v1.Frame.EndH\x00\x12\x34\n\x08metadata\x18\x07 \x03(\x0b\x32\".splitserve.v1.Frame.MetadataEntry\x12\x17\n\ntimeout_ms\x18\x08 \x01(\x04H\x01\x88\x01\x01\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x8f\x01\n\x03\x45nd\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07\x64\x65tails\x18\x02 \x01(\t\x12\x38\n\x08metadata\x18\x03 \x03(\x0b\x32&.splitserve.v1.Frame.End.MetadataEntry\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x06\n\x04kindB\r\n\x0b_timeout_ms2F\n\tMultiplex\x12\x39\n\x05\x43\x61lls\x12\x15.splitserve.v1.Frames\x1a\x15.splitserve.v1.Frames(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dsplitserve/v1/multiplex.proto\x12\rsplitserve.v1\".\n\x06\x46rames\x12$\n\x06\x66rames\x18\x01 \x03(\x0b\x32\x14.splitserve.v1.Frame\"\x80\x04\n\x05\x46rame\x12\x0c\n\x04\x63\x61ll\x18\x01 \x01(\x04\x12\x11\n\x07request\x18\x02 \x01(\x0cH\x00\x12\x10\n\x06\x63redit\x18\x03 \x01(\rH\x00\x12\x10\n\x06\x63\x61ncel\x18\x04 \x01(\x08H\x00\x12\x0f\n\x05reply\x18\x05 \x01(\x0cH\x00\x12\'\n\x03\x65nd\x18\x06 \x01(\x0b\x32\x18.splitserve.v1.Frame.EndH\x00\x12\x0e\n\x04part\x18\t \x01(\x0cH\x00\x12\x15\n\x0b\x66orget_part\x18\n \x01(\x08H\x00\x12\x34\n\x08metadata\x18\x07 \x03(\x0b\x32\".splitserve.v1.Frame.MetadataEntry\x12\x17\n\ntimeout_ms\x18\x08 \x01(\x04H\x01\x88\x01\x01\x12\x18\n\x0bpart_number\x18\x0b \x01(\x04H\x02\x88\x01\x01\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x8f\x01\n\x03\x45nd\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07\x64\x65tails\x18\x02 \x01(\t\x12\x38\n\x08metadata\x18\x03 \x03(\x0b\x32&.splitserve.v1.Frame.End.MetadataEntry\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x06\n\x04kindB\r\n\x0b_timeout_msB\x0e\n\x0c_part_number2F\n\tMultiplex\x12\x39\n\x05\x43\x61lls\x12\x15.splitserve.v1.Frames\x1a\x15.splitserve.v1.Frames(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,13 +38,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_FRAMES']._serialized_start=48
   _globals['_FRAMES']._serialized_end=94
   _globals['_FRAME']._serialized_start=97
-  _globals['_FRAME']._serialized_end=528
-  _globals['_FRAME_METADATAENTRY']._serialized_start=312
-  _globals['_FRAME_METADATAENTRY']._serialized_end=359
-  _globals['_FRAME_END']._serialized_start=362
-  _globals['_FRAME_END']._serialized_end=505
-  _globals['_FRAME_END_METADATAENTRY']._serialized_start=312
-  _globals['_FRAME_END_METADATAENTRY']._serialized_end=359
-  _globals['_MULTIPLEX']._serialized_start=530
-  _globals['_MULTIPLEX']._serialized_end=600
+  _globals['_FRAME']._serialized_end=609
+  _globals['_FRAME_METADATAENTRY']._serialized_start=377
+  _globals['_FRAME_METADATAENTRY']._serialized_end=424
+  _globals['_FRAME_END']._serialized_start=427
+  _globals['_FRAME_END']._serialized_end=570
+  _globals['_FRAME_END_METADATAENTRY']._serialized_start=377
+  _globals['_FRAME_END_METADATAENTRY']._serialized_end=424
+  _globals['_MULTIPLEX']._serialized_start=611
+  _globals['_MULTIPLEX']._serialized_end=681
 # @@protoc_insertion_point(module_scope)

@@ -115,8 +115,11 @@ class Frame(_message.Message):
     CANCEL_FIELD_NUMBER: _builtins.int
     REPLY_FIELD_NUMBER: _builtins.int
     END_FIELD_NUMBER: _builtins.int
+    PART_FIELD_NUMBER: _builtins.int
+    FORGET_PART_FIELD_NUMBER: _builtins.int
     METADATA_FIELD_NUMBER: _builtins.int
     TIMEOUT_MS_FIELD_NUMBER: _builtins.int
+    PART_NUMBER_FIELD_NUMBER: _builtins.int
     call: _builtins.int
     """The caller gives each call a number of its own."""
     request: _builtins.bytes
@@ -127,8 +130,16 @@ class Frame(_message.Message):
     """The caller has left."""
     reply: _builtins.bytes
     """The server sends a serialised reply."""
+    part: _builtins.bytes
+    """The caller sends a serialised request with only the fields that several calls share, such as
+    the prompt of `n` answers. It does so only to a replica that `takes_shared_parts`.
+    """
+    forget_part: _builtins.bool
+    """The caller will name that part no more."""
     timeout_ms: _builtins.int
     """The call ends with DEADLINE_EXCEEDED this long after it opened. Both sides keep the time."""
+    part_number: _builtins.int
+    """The caller gives each part a number of its own. Beside `request`, this names the call's part."""
     @_builtins.property
     def end(self) -> Global___Frame.End:
         """The server ends the call with its outcome."""
@@ -149,17 +160,24 @@ class Frame(_message.Message):
         cancel: _builtins.bool = ...,
         reply: _builtins.bytes = ...,
         end: Global___Frame.End | None = ...,
+        part: _builtins.bytes = ...,
+        forget_part: _builtins.bool = ...,
         metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         timeout_ms: _builtins.int | None = ...,
+        part_number: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout_ms", b"_timeout_ms", "cancel", b"cancel", "credit", b"credit", "end", b"end", "kind", b"kind", "reply", b"reply", "request", b"request", "timeout_ms", b"timeout_ms"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_part_number", b"_part_number", "_timeout_ms", b"_timeout_ms", "cancel", b"cancel", "credit", b"credit", "end", b"end", "forget_part", b"forget_part", "kind", b"kind", "part", b"part", "part_number", b"part_number", "reply", b"reply", "request", b"request", "timeout_ms", b"timeout_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_ms", b"_timeout_ms", "call", b"call", "cancel", b"cancel", "credit", b"credit", "end", b"end", "kind", b"kind", "metadata", b"metadata", "reply", b"reply", "request", b"request", "timeout_ms", b"timeout_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_part_number", b"_part_number", "_timeout_ms", b"_timeout_ms", "call", b"call", "cancel", b"cancel", "credit", b"credit", "end", b"end", "forget_part", b"forget_part", "kind", b"kind", "metadata", b"metadata", "part", b"part", "part_number", b"part_number", "reply", b"reply", "request", b"request", "timeout_ms", b"timeout_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__part_number: _TypeAlias = _typing.Literal["part_number"]  # noqa: Y015
+    _WhichOneofArgType__part_number: _TypeAlias = _typing.Literal["_part_number", b"_part_number"]  # noqa: Y015
     _WhichOneofReturnType__timeout_ms: _TypeAlias = _typing.Literal["timeout_ms"]  # noqa: Y015
     _WhichOneofArgType__timeout_ms: _TypeAlias = _typing.Literal["_timeout_ms", b"_timeout_ms"]  # noqa: Y015
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["request", "credit", "cancel", "reply", "end"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["request", "credit", "cancel", "reply", "end", "part", "forget_part"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__part_number) -> _WhichOneofReturnType__part_number | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout_ms) -> _WhichOneofReturnType__timeout_ms | None: ...
     @_typing.overload

@@ -135,6 +135,7 @@ class ReplicaInfo(_message.Message):
     REPLICAS_FIELD_NUMBER: _builtins.int
     HASH_LOOKAHEAD_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
+    TAKES_SHARED_PARTS_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     replica: _builtins.int
     role: Global___Role.ValueType
@@ -154,6 +155,8 @@ class ReplicaInfo(_message.Message):
     """
     fingerprint: _builtins.str
     """This names the weights. A worker may leave it empty."""
+    takes_shared_parts: _builtins.bool
+    """The replica reads a multiplexed call's shared part. See decode.proto."""
     @_builtins.property
     def ranks(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.RankStatus]:
         """These are the ranks of this replica only."""
@@ -180,10 +183,11 @@ class ReplicaInfo(_message.Message):
         replicas: _builtins.int = ...,
         hash_lookahead: _builtins.int = ...,
         fingerprint: _builtins.str = ...,
+        takes_shared_parts: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_size", b"block_size", "fingerprint", b"fingerprint", "hash_lookahead", b"hash_lookahead", "kernels", b"kernels", "layout", b"layout", "max_model_len", b"max_model_len", "model_name", b"model_name", "ranks", b"ranks", "replica", b"replica", "replicas", b"replicas", "role", b"role", "signature", b"signature", "vocab_size", b"vocab_size", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_size", b"block_size", "fingerprint", b"fingerprint", "hash_lookahead", b"hash_lookahead", "kernels", b"kernels", "layout", b"layout", "max_model_len", b"max_model_len", "model_name", b"model_name", "ranks", b"ranks", "replica", b"replica", "replicas", b"replicas", "role", b"role", "signature", b"signature", "takes_shared_parts", b"takes_shared_parts", "vocab_size", b"vocab_size", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

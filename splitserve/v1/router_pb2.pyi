@@ -209,7 +209,7 @@ class GenerateRequest(_message.Message):
     repetition_penalty: _builtins.float
     """This penalty counts the prompt too. It is 1 by default."""
     seed: _builtins.int
-    """With a seed, an answer does not depend on the other requests in its batch."""
+    """With a seed, an answer does not depend on the other requests in its batch. -1 is no seed."""
     logprobs: _builtins.int
     """If set, each token comes with its log probability and this many likeliest alternatives.
     They are the model's own, before temperature, bias and penalties.

@@ -151,6 +151,7 @@ def _describe(
         block_size=replica.cache.block_size,
         max_model_len=max_model_len,
         hash_lookahead=replica.cache.hash_lookahead,
+        takes_shared_parts=True,
     )
 
 

@@ -9,10 +9,11 @@ from fastapi import Request
 
 from splitserve.config import Security, Timeouts
 from splitserve.gateway import app as gateway_app
-from splitserve.gateway.bodies import MAX_BODY_BYTES, parse_body, takes_body
+from splitserve.gateway.bodies import parse_body, takes_body
 from splitserve.gateway.dialect import Dialect
 from splitserve.gateway.errors import ApiError
 from splitserve.gateway.streaming import GenerationResponse
+from splitserve.rpc.limits import BODY_BYTES
 from splitserve.v1.router_pb2 import GenerateReply, GenerateRequest
 
 KEY = {"x-api-key": "key"}
@@ -43,8 +44,9 @@ class NamedEventWriter:
 def add_routes(app, routers):
     @app.post("/other/ask", openapi_extra=takes_body(Question))
     async def ask(request: Request):
-        question = await parse_body(request, Question)
-        requests = [GenerateRequest(prompt=question.text)]
+        requests = await parse_body(
+            request, Question, lambda body: [GenerateRequest(prompt=body.text)]
+        )
         return GenerationResponse(routers, requests, NamedEventWriter(), is_streamed=True)
 
 
@@ -103,7 +105,7 @@ def test_shared_refusals_are_worded_by_the_paths_dialect(post, path, options, st
 
 
 def test_the_limit_on_bodies_holds_for_every_dialect(post):
-    assert post("/other/ask", headers=KEY, content=bytes(MAX_BODY_BYTES + 1)).status_code == 413
+    assert post("/other/ask", headers=KEY, content=bytes(BODY_BYTES.most + 1)).status_code == 413
 
 
 @pytest.mark.parametrize("path", ["/v1/completions", "/workers/decode/drain"])

@@ -9,6 +9,7 @@ from splitserve.gateway.errors import ApiError
 from splitserve.gateway.openai.chat_requests import ChatBody
 from splitserve.gateway.openai.replies import ChatWriter, CompletionWriter
 from splitserve.gateway.openai.requests import CompletionBody
+from splitserve.gateway.whole import WholeAnswers, json_response
 from splitserve.v1.common_pb2 import FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS
 from splitserve.v1.router_pb2 import GenerateReply
 
@@ -36,6 +37,13 @@ def parse_events(data):
 
 def chunks_of(writer, replies):
     return parse_events(b"".join(writer.events(reply) for reply in replies))
+
+
+def whole_of(writer, replies):
+    answers = WholeAnswers()
+    for reply in replies:
+        answers.add(reply)
+    return json.loads(json_response(writer.whole(answers), answers.size, unread_timeout=1).body)
 
 
 def scored(token, logprob=-1.0):
@@ -79,7 +87,7 @@ def test_a_whole_response_joins_interleaved_answers_in_order():
         GenerateReply(index=0, text="a", token_ids=[1], finish_reason=FINISH_REASON_STOP),
         GenerateReply(index=1, text="c", token_ids=[3], **ENDING),
     ]
-    whole = completion_writer(return_token_ids=True).whole(replies)
+    whole = whole_of(completion_writer(return_token_ids=True), replies)
     choices = [
         (choice["index"], choice["text"], choice["token_ids"]) for choice in whole["choices"]
     ]
@@ -100,7 +108,7 @@ def test_a_tool_call_streams_in_pieces_and_is_whole_otherwise():
     ]
     assert second["tool_calls"] == [{"index": 0, "function": {"arguments": "}"}}]
 
-    (choice,) = chat_writer().whole(replies)["choices"]
+    (choice,) = whole_of(chat_writer(), replies)["choices"]
     assert choice["finish_reason"] == "tool_calls"
     assert choice["message"] == {
         "role": "assistant",

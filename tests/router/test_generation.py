@@ -44,7 +44,7 @@ class FakeChannels:
         self._dies = dies
 
     @contextlib.contextmanager
-    def call(self, address, request, reply_type):
+    def call(self, address, request, reply_type, shared):
         self.tried_workers.append(request.worker_id)
         yield FakeDecodeCall(lambda: self._dies(request.worker_id))
 

@@ -2,13 +2,15 @@
 
 import asyncio
 import contextlib
+import gc
+import weakref
 
 import grpc
 import pytest
 
 from splitserve.config import Security, Timeouts
 from splitserve.rpc.channels import open_channel
-from splitserve.rpc.multiplex import MultiplexCaller, MultiplexService
+from splitserve.rpc.multiplex import MultiplexCaller, MultiplexService, SharedPart
 from splitserve.rpc.multiplex.frames import MAX_UNREAD_REPLIES
 from splitserve.rpc.server import Server
 from splitserve.v1.decode_pb2 import DecodeReply, DecodeRequest
@@ -25,12 +27,15 @@ class CountingHandler:
         self.written = {}
         self.metadata = {}
         self.time_remaining = {}
+        self.shared_parts = weakref.WeakValueDictionary()
         self.ended = []
 
     async def __call__(self, request, context):
         name = request.request_id
         self.metadata[name] = list(context.invocation_metadata())
         self.time_remaining[name] = context.time_remaining()
+        if context.shared_part:
+            self.shared_parts[name] = context.shared_part
         try:
             for number in range(request.prompt[0]):
                 await context.write(DecodeReply(tokens=[number]))
@@ -212,5 +217,23 @@ def test_a_call_that_has_ended_keeps_its_outcome_after_its_deadline():
             call = connection.call("quick", 3, timeout=0.5)
             await asyncio.sleep(0.6)
             assert await tokens(call) == [0, 1, 2]
+
+    asyncio.run(check())
+
+
+def test_a_server_holds_one_copy_of_a_shared_part_until_its_last_call_ends():
+    async def check():
+        async with connected() as connection:
+            held = connection.handler.shared_parts
+            part = SharedPart(DecodeRequest(cache_salt="salt"))
+            endless = connection.call("endless", 1, shared=part)
+            await tokens(connection.call("brief", 1, shared=part))
+            await tokens(connection.call("later", 1, shared=part))
+            assert held["endless"] is held["brief"] is held["later"]
+            assert await held["later"].derive(lambda fields: fields.cache_salt) == "salt"
+            endless.cancel()
+            while held:
+                await tokens(connection.call("other", 1))
+                gc.collect()
 
     asyncio.run(check())

@@ -259,8 +259,8 @@ def nested(depth):
 
 REFUSED_FIELDS = {
     "response_format cannot be used": with_schema({"type": "nothing"}),
-    "nested over 64": with_schema(nested(70)),
-    "size of response_format": with_schema({"title": "x" * 300_000}),
+    "nested too deeply": with_schema(nested(70)),
+    "response_format is too large": with_schema({"title": "x" * 300_000}),
     "number of tools": {"tools": TOOLS * 513},
     "not in tools": {"tool_choice": "required"},
     "A name in tools": {"tools": [{"function": {"name": "a b"}}]},

@@ -4,10 +4,17 @@ import contextlib
 import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import grpc
+import pytest
 
 from splitserve.config import RoutingConfig
+from splitserve.rpc import calls
+from splitserve.v1.router_pb2 import GenerateRequest
+from splitserve.v1.router_pb2_grpc import RouterStub
 from tests.support.client import random_prompt, wait_for
-from tests.support.harness import Harness
+from tests.support.harness import SHORT_TIMEOUTS, Harness
 
 ENDLESS_STREAM = {"prompt": [5], "ignore_eos": True, "stream": True, "max_tokens": 80_000}
 
@@ -113,3 +120,45 @@ def test_every_request_has_one_logged_outcome_and_no_prompt_is_logged():
     assert "request=cmpl-mine%0Aforged outcome=finished" in harness.routers[0].output
     assert harness.gateway.output.count("outcome=rejected") == 1
     assert "secret" not in harness.output
+
+
+@pytest.mark.parametrize("resume", [{}, {"answers": {0: {}}}])
+def test_a_resume_with_no_tokens_is_a_new_request_and_does_not_pass_the_queue(resume):
+    with (
+        serving(max_queued_requests=1) as (harness, decode),
+        decode.holding_steps(),
+        unread_streams(harness, 1),
+        grpc.insecure_channel(harness.router) as channel,
+    ):
+        wait_for(lambda: booked_requests(harness) == 1)
+        with pytest.raises(grpc.RpcError) as raised:
+            next(
+                RouterStub(channel).Generate(GenerateRequest(prompt="a", resume=resume), timeout=30)
+            )
+    assert raised.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
+def test_the_only_decode_worker_keeps_taking_requests_while_it_is_too_busy_for_a_probe(monkeypatch):
+    # The test decides how long the worker is busy, however slow the machine is.
+    monkeypatch.setattr(calls, "MAX_MISSED_PROBES", 10_000)
+    probes = []
+    note_probe = calls.OpenCalls.note_probe
+
+    def record_probe(self, was_answered):
+        probes.append(was_answered)
+        note_probe(self, was_answered)
+
+    monkeypatch.setattr(calls.OpenCalls, "note_probe", record_probe)
+    timeouts = replace(SHORT_TIMEOUTS, probe=0.5)
+    with Harness(timeouts=timeouts) as harness, ThreadPoolExecutor() as threads:
+        decode = harness.add_worker("decode")
+        with decode.hung():
+            probes.clear()
+            wait_for(lambda: False in probes)
+            assert harness.state(decode.id) == "ready"
+            reply = threads.submit(harness.matches, [5])
+            wait_for(lambda: booked_requests(harness) == 1)
+        assert reply.result()["splitserve"]["failovers"] == 0
+        with decode.hung():
+            monkeypatch.setattr(calls, "MAX_MISSED_PROBES", 2)
+            wait_for(lambda: harness.http.get("/health").status_code == 503)

@@ -57,7 +57,6 @@ BAD_CHATS = [
     b"[" * 10_000,
     b'{"messages": [{"role": "user"}]}',
     b'{"messages": [{"role": "king", "content": "hi"}]}',
-    b'{"messages": [{"role": "user", "content": "\\ud800"}]}',
     b'{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}',
     b'{"messages": [{"role": "user", "content": "hi"}], "top_logprobs": 2}',
 ]

@@ -5,8 +5,10 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import AliasChoices, Field
 
+from splitserve.gateway.bodies import FAIL_FAST, at_most
 from splitserve.gateway.errors import ApiError
 from splitserve.gateway.openai.requests import Body, GenerationBody, Int32, to_json_text
+from splitserve.rpc import limits
 from splitserve.v1.router_pb2 import ChatMessage, GenerateRequest
 
 
@@ -27,9 +29,9 @@ class ToolCall(Body):
 
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[TextPart] | str = ""
+    content: Annotated[list[TextPart], FAIL_FAST] | str = ""
     name: str | None = None
-    tool_calls: list[ToolCall] = []
+    tool_calls: Annotated[list[ToolCall], FAIL_FAST] = []
     tool_call_id: str = ""
     reasoning_content: str = ""
     # This is how DeepSeek's API asks for the last message to be continued.
@@ -82,14 +84,29 @@ class Tool(Body):
     function: Function
 
 
+def _count_listed(messages: list[Any], field: str) -> int:
+    """Counts the elements of a field in all messages, which have not been validated yet."""
+    values = (message.get(field) for message in messages if isinstance(message, dict))
+    return sum(len(value) for value in values if isinstance(value, list))
+
+
 class Conversation(Body):
-    messages: list[Message] = []
-    tools: list[Tool] = []
+    messages: Annotated[list[Message], FAIL_FAST] = []
+    tools: Annotated[list[Tool], FAIL_FAST, at_most(limits.TOOLS)] = []
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
+
+    @pydantic.field_validator("messages", mode="before")
+    @classmethod
+    def _count_first(cls, messages: Any) -> Any:
+        if isinstance(messages, list):
+            limits.MESSAGES.check(len(messages))
+            limits.CONTENT_PARTS.check(_count_listed(messages, "content"))
+            limits.TOOL_CALLS.check(_count_listed(messages, "tool_calls"))
+        return messages
 
     def _add_conversation(self, request: GenerateRequest) -> None:
         request.messages.extend(message.to_grpc() for message in self.messages)
@@ -113,7 +130,7 @@ class Conversation(Body):
 
 
 class ChatBody(GenerationBody, Conversation):
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[list[Message], FAIL_FAST, Field(min_length=1)]
     logprobs: bool = False
     top_logprobs: Int32 = 0
     parallel_tool_calls: bool = True

@@ -5,12 +5,15 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain, islice
 
 from splitserve.gateway.errors import ApiError, Json
+from splitserve.gateway.json_pieces import LongItems
 from splitserve.gateway.openai.errors import error_body
-from splitserve.gateway.openai.events import DONE_EVENT, encode_events
+from splitserve.gateway.openai.events import DONE_EVENT, encode_events, encode_long_events
 from splitserve.gateway.openai.requests import GenerationBody
-from splitserve.rpc.messages import join_answers, join_replies, to_json
+from splitserve.gateway.whole import AnswerPart, WholeAnswers
+from splitserve.rpc.messages import to_json
 from splitserve.v1.common_pb2 import (
     FINISH_REASON_LENGTH,
     FINISH_REASON_STOP,
@@ -29,7 +32,10 @@ _MAX_ID_CHARACTERS = 128
 
 
 class Writer(ABC):
-    """The ReplyWriter of one request. Subclasses fill in the choices."""
+    """The ReplyWriter of one request. Subclasses fill in the choices.
+
+    An array that grows with an answer is an iterator, whose items are made as they are written.
+    """
 
     id_prefix: str
     whole_object: str
@@ -38,23 +44,26 @@ class Writer(ABC):
     def __init__(self, body: GenerationBody) -> None:
         request_id = body.request_id[:_MAX_ID_CHARACTERS] or secrets.token_hex(12)
         self.id = f"{self.id_prefix}-{request_id}"
-        self._body = body
+        self._includes_usage = body.stream_options.include_usage
+        self._returns_token_ids = body.return_token_ids
         self._created = int(time.time())
         self._model = ""
         self._fingerprint = ""
 
-    def whole(self, replies: list[GenerateReply]) -> Json:
-        self._model = replies[0].model
-        self._fingerprint = replies[0].fingerprint
-        choices = [self._choice(answer, streamed=False) for answer in join_answers(replies)]
-        ending = {"usage": _usage(replies[-1]), "splitserve": to_json(replies[-1].trace)}
+    def whole(self, answers: WholeAnswers) -> Json:
+        self._model = answers.model
+        self._fingerprint = answers.fingerprint
+        choices = LongItems(self._choice(answer, streamed=False) for answer in answers.take())
+        last = answers.last_reply
+        ending = {"usage": _usage(last), "splitserve": to_json(last.trace)}
         return self._envelope(self.whole_object, choices) | ending
 
     def error_body(self, error: ApiError) -> Json:
         return error_body(error)
 
     def events(self, reply: GenerateReply) -> bytes:
-        return encode_events(self._chunks(reply))
+        encode = encode_long_events if reply.HasField("echo") else encode_events
+        return encode(self._chunks(reply))
 
     def error_event(self, error: ApiError) -> bytes:
         return encode_events([error_body(error)])
@@ -66,15 +75,17 @@ class Writer(ABC):
         """The stream's last chunk has the trace. With `include_usage`, it is an extra one."""
         self._model = self._model or reply.model
         self._fingerprint = self._fingerprint or reply.fingerprint
-        chunk = self._envelope(self.chunk_object, [self._choice(reply, streamed=True)])
+        chunk = self._envelope(
+            self.chunk_object, [self._choice(AnswerPart.of(reply), streamed=True)]
+        )
         if reply.HasField("usage"):
-            if self._body.stream_options.include_usage:
+            if self._includes_usage:
                 yield chunk
                 chunk = self._envelope(self.chunk_object, []) | {"usage": _usage(reply)}
             chunk["splitserve"] = to_json(reply.trace)
         yield chunk
 
-    def _envelope(self, kind: str, choices: list[Json]) -> Json:
+    def _envelope(self, kind: str, choices: list[Json] | LongItems) -> Json:
         return {
             "id": self.id,
             "object": kind,
@@ -84,22 +95,23 @@ class Writer(ABC):
             "choices": choices,
         }
 
-    def _choice(self, reply: GenerateReply, streamed: bool) -> Json:
+    def _choice(self, part: AnswerPart, streamed: bool) -> Json:
+        reply = part.reply
         choice = {
             "index": reply.index,
             **self._content(reply, streamed),
-            "logprobs": self._logprobs(reply) if reply.logprobs else None,
+            "logprobs": self._logprobs(part) if part.logprob_runs else None,
             "finish_reason": _FINISH_REASONS.get(reply.finish_reason),
         }
-        if self._body.return_token_ids:
-            choice["token_ids"] = list(reply.token_ids)
+        if self._returns_token_ids:
+            choice["token_ids"] = iter(reply.token_ids)
         return choice
 
     @abstractmethod
     def _content(self, reply: GenerateReply, streamed: bool) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, reply: GenerateReply) -> Json: ...
+    def _logprobs(self, part: AnswerPart) -> Json: ...
 
 
 class ChatWriter(Writer):
@@ -126,7 +138,7 @@ class ChatWriter(Writer):
             message["tool_calls"] = [_tool_call(call, streamed) for call in reply.tool_calls]
         return {"delta" if streamed else "message": message}
 
-    def _logprobs(self, reply: GenerateReply) -> Json:
+    def _logprobs(self, part: AnswerPart) -> Json:
         def describe(entry: Logprob) -> Json:
             return {
                 "token": _token_text(entry),
@@ -134,10 +146,10 @@ class ChatWriter(Writer):
                 "bytes": list(entry.token),
             }
 
-        content = [
+        content = (
             describe(token.chosen) | {"top_logprobs": [describe(entry) for entry in token.top]}
-            for token in reply.logprobs
-        ]
+            for token in part.logprobs()
+        )
         return {"content": content}
 
 
@@ -151,41 +163,46 @@ class CompletionWriter(Writer):
         # For each answer, this is where its next token starts in the text, in characters.
         self._text_offsets: Counter[int] = Counter()
 
-    def _choice(self, reply: GenerateReply, streamed: bool) -> Json:
+    def _choice(self, part: AnswerPart, streamed: bool) -> Json:
+        reply = part.reply
         if not reply.HasField("echo"):
-            return super()._choice(reply, streamed)
-        echo = GenerateReply(index=reply.index, text=reply.echo.text, logprobs=reply.echo.logprobs)
+            return super()._choice(part, streamed)
+        echo = reply.echo
         if echo.logprobs:
+            part = AnswerPart(reply, [echo.logprobs, *part.logprob_runs])
             first_token = echo.logprobs[0].chosen.token
             # A token that the tokenizer added, such as BOS, takes no room in the text.
             if not echo.text.encode().startswith(first_token):
                 self._text_offsets[reply.index] -= _count_characters(first_token)
-        choice = super()._choice(join_replies([echo, reply]), streamed)
+        choice = super()._choice(part, streamed)
+        choice["text"] = echo.text + reply.text
         if choice["logprobs"]:
             # Nothing predicts the prompt's first token.
-            choice["logprobs"]["token_logprobs"][0] = None
-            choice["logprobs"]["top_logprobs"][0] = None
-        if self._body.return_token_ids:
-            choice["prompt_token_ids"] = list(reply.echo.token_ids)
+            for name in ("token_logprobs", "top_logprobs"):
+                choice["logprobs"][name] = chain([None], islice(choice["logprobs"][name], 1, None))
+        if self._returns_token_ids:
+            choice["prompt_token_ids"] = iter(echo.token_ids)
         return choice
 
     def _content(self, reply: GenerateReply, streamed: bool) -> Json:
         return {"text": reply.text}
 
-    def _logprobs(self, reply: GenerateReply) -> Json:
-        offsets = []
-        for token in reply.logprobs:
-            offsets.append(max(0, self._text_offsets[reply.index]))
-            self._text_offsets[reply.index] += _count_characters(token.chosen.token)
+    def _logprobs(self, part: AnswerPart) -> Json:
         return {
-            "tokens": [_token_text(token.chosen) for token in reply.logprobs],
-            "token_logprobs": [_finite_logprob(token.chosen) for token in reply.logprobs],
-            "top_logprobs": [
+            "tokens": (_token_text(token.chosen) for token in part.logprobs()),
+            "token_logprobs": (_finite_logprob(token.chosen) for token in part.logprobs()),
+            "top_logprobs": (
                 {_token_text(entry): _finite_logprob(entry) for entry in [*token.top, token.chosen]}
-                for token in reply.logprobs
-            ],
-            "text_offset": offsets,
+                for token in part.logprobs()
+            ),
+            "text_offset": self._offsets(part),
         }
+
+    def _offsets(self, part: AnswerPart) -> Iterator[int]:
+        index = part.reply.index
+        for token in part.logprobs():
+            yield max(0, self._text_offsets[index])
+            self._text_offsets[index] += _count_characters(token.chosen.token)
 
 
 def _count_characters(token: bytes) -> int:

@@ -10,14 +10,15 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import Field, StrictInt, StrictStr
 
-from splitserve.gateway.bodies import MAX_BODY_BYTES
+from splitserve.gateway.bodies import FAIL_FAST, at_most
 from splitserve.gateway.errors import ApiError
-from splitserve.v1.router_pb2 import GenerateRequest
+from splitserve.rpc import limits
+from splitserve.rpc.sizes import check_answer_products
+from splitserve.v1.router_pb2 import DetokenizeRequest, GenerateRequest
 
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 TokenId = Annotated[StrictInt, Field(ge=0, lt=2**31)]
-
-MAX_PROMPTS = 512
+TokenIds = Annotated[list[TokenId], FAIL_FAST]
 
 # These features would change the answer, so they are refused and not ignored. Each is listed with
 # the values that ask for nothing, which are accepted.
@@ -100,8 +101,8 @@ class GenerationBody(Body):
     max_tokens: Int32 | None = None
     max_completion_tokens: Int32 | None = None
     min_tokens: Int32 = 0
-    stop: str | list[str] = []
-    stop_token_ids: list[TokenId] = []
+    stop: Annotated[str | list[str], at_most(limits.STOPS)] = []
+    stop_token_ids: Annotated[TokenIds, at_most(limits.STOP_TOKENS)] = []
     ignore_eos: bool = False
     temperature: float | None = None
     top_k: Int32 | None = None
@@ -110,7 +111,7 @@ class GenerationBody(Body):
     presence_penalty: float = 0
     frequency_penalty: float = 0
     repetition_penalty: float | None = None
-    logit_bias: dict[Int32, float] = {}
+    logit_bias: Annotated[dict[Int32, float], FAIL_FAST, at_most(limits.LOGIT_BIASES)] = {}
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
     skip_special_tokens: bool | None = None
     add_special_tokens: bool | None = None
@@ -135,6 +136,8 @@ class GenerationBody(Body):
         """Makes a request that has everything in this class, and no prompt."""
         names = GenerationBody.model_fields.keys() & GenerateRequest.DESCRIPTOR.fields_by_name
         request = GenerateRequest(**{name: getattr(self, name) for name in names})
+        # The response gives each prompt's request an id of its own.
+        request.ClearField("request_id")
         if self.max_completion_tokens is not None:
             request.max_tokens = self.max_completion_tokens
         request.json_schema = self.response_format.as_schema() if self.response_format else ""
@@ -142,7 +145,12 @@ class GenerationBody(Body):
 
 
 class CompletionBody(GenerationBody):
-    prompt: StrictStr | list[TokenId] | list[StrictStr] | list[list[TokenId]]
+    prompt: (
+        StrictStr
+        | TokenIds
+        | Annotated[list[StrictStr], FAIL_FAST]
+        | Annotated[list[TokenIds], FAIL_FAST]
+    )
     # This is the default of OpenAI's API.
     max_tokens: Int32 | None = 16
     logprobs: Int32 | None = None
@@ -153,6 +161,8 @@ class CompletionBody(GenerationBody):
     def _explain_prompt_forms(
         cls, prompt: Any, check: pydantic.ValidatorFunctionWrapHandler
     ) -> Any:
+        if isinstance(prompt, list) and prompt:
+            _check_prompt_counts(prompt)
         try:
             return check(prompt)
         except pydantic.ValidationError:
@@ -161,15 +171,14 @@ class CompletionBody(GenerationBody):
     def to_grpc(self) -> list[GenerateRequest]:
         prompts = self._prompts()
         settings = self._shared_settings()
-        if len(prompts) > 1 and len(prompts) * (self.n or 1) > MAX_PROMPTS:
-            raise ApiError(400, f"The prompts times n must be at most {MAX_PROMPTS}.", "prompt")
-        if len(prompts) * settings.ByteSize() > MAX_BODY_BYTES:
-            raise ApiError(400, "The settings are too large to repeat for each prompt.", "prompt")
+        settings.MergeFrom(GenerateRequest(logprobs=self.logprobs, echo=self.echo))
+        if len(prompts) > 1:
+            _check_prompt_list(prompts, settings)
         requests = []
         for prompt in prompts:
             if prompt == []:
                 raise ApiError(400, "The prompt is empty.", "prompt")
-            request = GenerateRequest(logprobs=self.logprobs, echo=self.echo)
+            request = GenerateRequest()
             if isinstance(prompt, str):
                 request.prompt = prompt
             else:
@@ -184,6 +193,29 @@ class CompletionBody(GenerationBody):
         return [given] if is_one_prompt else list(given)
 
 
+def _check_prompt_counts(prompt: list[Any]) -> None:
+    """The list has not been validated yet."""
+    if isinstance(prompt[0], str | list):
+        limits.ALL_ANSWERS.check(len(prompt))
+        limits.TOKEN_IDS.check(sum(len(each) for each in prompt if isinstance(each, list)))
+    else:
+        limits.TOKEN_IDS.check(len(prompt))
+
+
+def _check_prompt_list(prompts: list[str | list[int]], settings: GenerateRequest) -> None:
+    """Each prompt goes to a router by itself, so only the gateway can limit their sums."""
+    answers = settings.n or 1
+    tokens = sum(len(prompt) for prompt in prompts if isinstance(prompt, list))
+    text_bytes = sum(len(prompt.encode()) for prompt in prompts if isinstance(prompt, str))
+    check_answer_products(settings, tokens, answers, len(prompts))
+    limits.PROMPT_LIST_BYTES.check(text_bytes)
+    limits.ALL_PROMPT_BYTES.check(text_bytes * answers)
+    limits.ALL_SETTINGS_BYTES.check(settings.ByteSize() * len(prompts))
+
+
 class DetokenizeBody(Body):
     model: str = ""
-    tokens: list[TokenId]
+    tokens: Annotated[TokenIds, at_most(limits.TOKEN_IDS)]
+
+    def to_grpc(self) -> DetokenizeRequest:
+        return DetokenizeRequest(token_ids=self.tokens, model=self.model)

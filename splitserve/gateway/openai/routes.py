@@ -17,7 +17,8 @@ from splitserve.gateway.openai.replies import ChatWriter, CompletionWriter, Writ
 from splitserve.gateway.openai.requests import CompletionBody, DetokenizeBody, GenerationBody
 from splitserve.gateway.streaming import GenerationResponse
 from splitserve.gateway.upstream import Routers
-from splitserve.v1.router_pb2 import DetokenizeRequest, StatusRequest
+from splitserve.gateway.whole import json_response
+from splitserve.v1.router_pb2 import StatusRequest
 
 _CHAT_PATH = "/v1/chat/completions"
 _COMPLETIONS_PATH = "/v1/completions"
@@ -32,9 +33,11 @@ def _add_routes(app: FastAPI, routers: Routers) -> None:
     async def generate(
         request: Request, body_type: type[GenerationBody], writer_type: type[Writer]
     ) -> Response:
-        body = await parse_body(request, body_type)
-        body.request_id = body.request_id or request.headers.get("x-request-id", "")
-        return GenerationResponse(routers, body.to_grpc(), writer_type(body), body.stream)
+        def respond(body: GenerationBody) -> Response:
+            body.request_id = body.request_id or request.headers.get("x-request-id", "")
+            return GenerationResponse(routers, body.to_grpc(), writer_type(body), body.stream)
+
+        return await parse_body(request, body_type, respond)
 
     @app.post(_CHAT_PATH, openapi_extra=takes_body(ChatBody))
     async def chat(request: Request) -> Response:
@@ -46,19 +49,23 @@ def _add_routes(app: FastAPI, routers: Routers) -> None:
 
     @app.post(_TOKENIZE_PATH, openapi_extra=takes_body(TokenizeBody))
     async def tokenize(request: Request) -> Response:
-        body = await parse_body(request, TokenizeBody)
-        reply = await routers.ask("Tokenize", body.to_grpc())
-        tokens = list(reply.token_ids)
-        return JSONResponse(
-            {"tokens": tokens, "count": len(tokens), "max_model_len": reply.max_model_len}
-        )
+        router_request = await parse_body(request, TokenizeBody, TokenizeBody.to_grpc)
+        reply = await routers.ask("Tokenize", router_request)
+        count = len(reply.token_ids)
+        body = {
+            "tokens": iter(reply.token_ids),
+            "count": count,
+            "max_model_len": reply.max_model_len,
+        }
+        return json_response(body, reply.ByteSize(), routers.timeouts.unread_stream)
 
     @app.post(_DETOKENIZE_PATH, openapi_extra=takes_body(DetokenizeBody))
     async def detokenize(request: Request) -> Response:
-        body = await parse_body(request, DetokenizeBody)
-        router_request = DetokenizeRequest(token_ids=body.tokens, model=body.model)
+        router_request = await parse_body(request, DetokenizeBody, DetokenizeBody.to_grpc)
         reply = await routers.ask("Detokenize", router_request)
-        return JSONResponse({"prompt": reply.text})
+        return json_response(
+            {"prompt": reply.text}, reply.ByteSize(), routers.timeouts.unread_stream
+        )
 
     @app.get(_MODELS_PATH)
     async def models() -> Response:

@@ -9,6 +9,13 @@ when the server sends its end, the caller cancels it, its deadline passes, or th
 """
 
 from splitserve.rpc.multiplex.caller import MultiplexCaller, MultiplexedCall
-from splitserve.rpc.multiplex.service import MultiplexService
+from splitserve.rpc.multiplex.service import MultiplexService, derive_from_shared
+from splitserve.rpc.multiplex.sharing import SharedPart
 
-__all__ = ["MultiplexCaller", "MultiplexService", "MultiplexedCall"]
+__all__ = [
+    "MultiplexCaller",
+    "MultiplexService",
+    "MultiplexedCall",
+    "SharedPart",
+    "derive_from_shared",
+]

@@ -11,6 +11,7 @@ from google.protobuf.message import Message
 
 from splitserve.rpc.lifecycle import cancel_and_wait
 from splitserve.rpc.multiplex.frames import MAX_UNREAD_REPLIES, Metadata, Outbox, deadline_exceeded
+from splitserve.rpc.multiplex.sharing import SentParts, SharedPart
 from splitserve.v1.multiplex_pb2 import Frame
 from splitserve.v1.multiplex_pb2_grpc import MultiplexStub
 
@@ -102,13 +103,25 @@ class _Stream:
     def __init__(self, channel: grpc.aio.Channel, metadata: Metadata) -> None:
         self.outbox = Outbox()
         self.calls: dict[int, MultiplexedCall[Any]] = {}
+        self._parts = SentParts(self.outbox)
+        self._part_of_call: dict[int, SharedPart] = {}
         self.task = asyncio.create_task(self._run(channel, metadata))
+
+    def share(self, number: int, part: SharedPart) -> int:
+        """Has the server hold a part for the length of a call, and returns the part's number."""
+        self._part_of_call[number] = part
+        return self._parts.hold(part)
 
     def abandon(self, number: int) -> None:
         """Tells the server to cancel a call, unless that has ended."""
         if number in self.calls:
-            del self.calls[number]
+            self._remove(number)
             self.outbox.add(call=number, cancel=True)
+
+    def _remove(self, number: int) -> None:
+        del self.calls[number]
+        if number in self._part_of_call:
+            self._parts.release(self._part_of_call.pop(number))
 
     async def _run(self, channel: grpc.aio.Channel, metadata: Metadata) -> None:
         rpc: Any = MultiplexStub(channel).Calls(metadata=tuple(metadata))
@@ -122,7 +135,7 @@ class _Stream:
                     if call is None:
                         continue
                     if frame.HasField("end"):
-                        del self.calls[frame.call]
+                        self._remove(frame.call)
                         call.deliver_end(frame.end)
                     else:
                         call.deliver(frame)
@@ -150,7 +163,12 @@ class MultiplexCaller(Generic[Reply]):
         self._numbers = count()
 
     def call(
-        self, request: Message, *, metadata: Metadata = (), timeout: float | None = None
+        self,
+        request: Message,
+        *,
+        metadata: Metadata = (),
+        timeout: float | None = None,
+        shared: SharedPart | None = None,
     ) -> MultiplexedCall[Reply]:
         """Starts a call. `metadata` is added to the stream's, and `timeout` is in seconds."""
         if self._stream is None or self._stream.task.done():
@@ -158,12 +176,14 @@ class MultiplexCaller(Generic[Reply]):
         number = next(self._numbers)
         payload = request.SerializeToString()
         timeout_ms = None if timeout is None else max(0, math.ceil(1000 * timeout))
+        part_number = self._stream.share(number, shared) if shared else None
         self._stream.outbox.add(
             len(payload),
             call=number,
             request=payload,
             metadata=dict(metadata),
             timeout_ms=timeout_ms,
+            part_number=part_number,
         )
         call = MultiplexedCall(number, self._stream, self._reply_type, timeout)
         self._stream.calls[number] = call

@@ -3,12 +3,17 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import grpc
 from google.protobuf.message import Message
 
+from splitserve.errors import InvalidRequestError
 from splitserve.rpc.multiplex.frames import MAX_UNREAD_REPLIES, Metadata, Outbox, deadline_exceeded
+from splitserve.rpc.multiplex.sharing import Derived, ReceivedPart
+from splitserve.rpc.offload import offload
+from splitserve.rpc.wire import parse_request
 from splitserve.v1.multiplex_pb2 import Frame, Frames
 from splitserve.v1.multiplex_pb2_grpc import MultiplexServicer
 
@@ -16,6 +21,9 @@ log = logging.getLogger(__name__)
 
 # A handler is a server-streaming method of a servicer. It takes a request and a context.
 Handler = Callable[[Any, Any], Awaitable[None]]
+
+# A burst of calls begins this many at a time, and the replies of open calls pass in between.
+_CALLS_PER_TURN = 16
 
 
 class _AbortError(Exception):
@@ -25,7 +33,14 @@ class _AbortError(Exception):
 class CallContext:
     """As much of gRPC's ServicerContext as the handlers use."""
 
-    def __init__(self, opening: Frame, outbox: Outbox, stream_metadata: Metadata) -> None:
+    def __init__(
+        self,
+        opening: Frame,
+        outbox: Outbox,
+        stream_metadata: Metadata,
+        shared_part: ReceivedPart | None,
+    ) -> None:
+        self.shared_part = shared_part
         self.end = Frame.End(code=grpc.StatusCode.OK.name)
         # The deadline is a time on the event loop's clock.
         self.deadline: float | None = None
@@ -71,6 +86,15 @@ class CallContext:
             self._credit.release()
 
 
+async def derive_from_shared(
+    request: Message, context: object, function: Callable[[Any], Derived]
+) -> Derived:
+    """Applies a function to a call's shared part, or to its request if that has all the fields."""
+    if isinstance(context, CallContext) and context.shared_part:
+        return await context.shared_part.derive(function)
+    return await offload(request.ByteSize(), partial(function, request))
+
+
 class _RunningCall(NamedTuple):
     task: asyncio.Task[None]
     context: CallContext
@@ -85,6 +109,7 @@ class _ServedStream:
         self._metadata = metadata
         self._outbox = Outbox()
         self._calls: dict[int, _RunningCall] = {}
+        self._parts: dict[int, ReceivedPart] = {}
 
     async def serve(
         self, messages: AsyncIterator[Frames], write: Callable[[Frames], Awaitable[None]]
@@ -93,6 +118,8 @@ class _ServedStream:
         writing = asyncio.create_task(self._outbox.keep_writing(write))
         try:
             await asyncio.wait([reading, writing], return_when=asyncio.FIRST_COMPLETED)
+            if reading.done():
+                reading.result()
         finally:
             reading.cancel()
             writing.cancel()
@@ -101,18 +128,36 @@ class _ServedStream:
 
     async def _read(self, messages: AsyncIterator[Frames]) -> None:
         async for message in messages:
+            opened = 0
             for frame in message.frames:
-                self._take(frame)
+                match frame.WhichOneof("kind"):
+                    case "request":
+                        self._open(frame)
+                        opened += 1
+                        if opened % _CALLS_PER_TURN == 0:
+                            await asyncio.sleep(0)
+                    case "part":
+                        self._parts[frame.part_number] = ReceivedPart(
+                            self._request_type, frame.part
+                        )
+                    case "forget_part":
+                        self._parts.pop(frame.part_number, None)
+                    case _:
+                        self._steer(frame)
 
-    def _take(self, frame: Frame) -> None:
+    def _open(self, frame: Frame) -> None:
+        if frame.call not in self._calls:
+            part = self._parts.get(frame.part_number) if frame.HasField("part_number") else None
+            context = CallContext(frame, self._outbox, self._metadata, part)
+            task = asyncio.create_task(self._answer(frame, context))
+            self._calls[frame.call] = _RunningCall(task, context)
+
+    def _steer(self, frame: Frame) -> None:
         call = self._calls.get(frame.call)
         if call is None:
-            # Any other frame is for a call that has just ended.
-            if frame.HasField("request"):
-                context = CallContext(frame, self._outbox, self._metadata)
-                task = asyncio.create_task(self._answer(frame, context))
-                self._calls[frame.call] = _RunningCall(task, context)
-        elif frame.cancel:
+            # The call has just ended.
+            return
+        if frame.cancel:
             del self._calls[frame.call]
             # The handler is cancelled only once it has begun, so that it counts and logs the call.
             asyncio.get_running_loop().call_soon(call.task.cancel)
@@ -123,9 +168,12 @@ class _ServedStream:
         deadline = asyncio.timeout_at(context.deadline)
         try:
             async with deadline:
-                await self._handler(self._request_type.FromString(opening.request), context)
+                request = await parse_request(self._request_type, opening.request)
+                await self._handler(request, context)
         except _AbortError:
             pass
+        except InvalidRequestError as error:
+            context.end = Frame.End(code=grpc.StatusCode.INVALID_ARGUMENT.name, details=str(error))
         except Exception as error:
             if isinstance(error, TimeoutError) and deadline.expired():
                 context.end = deadline_exceeded()
