@@ -67,7 +67,7 @@ def test_sampling_fields_reach_the_sampler(cluster):
 
 def test_a_seeded_answer_does_not_depend_on_its_batch(cluster):
     prompt = random_prompt(40, "seeded")
-    seeds = [-1, 0, 2**62]
+    seeds = [-2, 0, 2**62]
 
     def tokens(seed):
         return token_ids(cluster.complete(prompt, temperature=1, seed=seed, max_tokens=40))

@@ -22,7 +22,7 @@ STEP_TOKENS = 512
 class Scratch(NamedTuple):
     # This is the most that the C kernels have ever held.
     kernel_bytes: int
-    # This is all that torch allocated in the measured steps.
+    # This is all that torch allocated in the measured steps, but for their block tables.
     torch_bytes: int
 
 
@@ -42,8 +42,9 @@ def measure_scratch(runner, tokens):
         runner.run([last_tokens(tokens, STEP_TOKENS)])
         runner.run([last_tokens(tokens, 1, sample_after(tokens))])
     allocated = sum(max(0, event.self_cpu_memory_usage) for event in profile.events())
+    table_bytes = len(tokens) // BLOCK_SIZE * torch.int32.itemsize
     kernels = library.load(library.usable_instruction_sets()[-1])
-    return Scratch(kernel_bytes=kernels.scratch_bytes(), torch_bytes=allocated)
+    return Scratch(kernel_bytes=kernels.scratch_bytes(), torch_bytes=allocated - 2 * table_bytes)
 
 
 def check_long_prompt(folder, length):

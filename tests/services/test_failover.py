@@ -136,8 +136,8 @@ def test_a_request_is_not_blamed_for_lost_calls_to_workers_that_live(monkeypatch
         refusing.bind(("127.0.0.1", 0))
         broken = [f"127.0.0.1:{refusing.getsockname()[1]}"] * MAX_LOSSES_WITHOUT_A_TOKEN
 
-        def call_over_a_broken_connection(pool, address, *arguments):
-            return call(pool, broken.pop() if broken else address, *arguments)
+        def call_over_a_broken_connection(pool, address, *arguments, **options):
+            return call(pool, broken.pop() if broken else address, *arguments, **options)
 
         monkeypatch.setattr(ChannelPool, "call", call_over_a_broken_connection)
         assert harness.matches(PROMPT)["splitserve"]["failovers"] == MAX_LOSSES_WITHOUT_A_TOKEN

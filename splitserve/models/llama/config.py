@@ -137,7 +137,7 @@ def _check_no_layer_slides(raw: Json) -> None:
     if "layer_types" in raw:
         slides = "sliding_attention" in raw["layer_types"]
     else:
-        has_window = raw.get("use_sliding_window") and "sliding_window" in raw
+        has_window = bool(raw.get("use_sliding_window")) and "sliding_window" in raw
         slides = has_window and raw["max_window_layers"] < raw["num_hidden_layers"]
     if slides:
         raise ValueError(
