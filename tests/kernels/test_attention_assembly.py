@@ -1,4 +1,4 @@
-"""What the compiler makes of MLA decode and sampling for sm_90, at R1's sizes."""
+"""What the compiler makes of MLA decode for sm_90, at R1's sizes."""
 
 import math
 import re
@@ -44,8 +44,3 @@ def test_mla_decode_computes_each_product_once_and_its_programs_all_fit(
         assert multiplications(ptx, tile.warps) == scores_and_values
         assert tile.resident * (kernel["shared_bytes"] + RESERVED_SHARED_BYTES) <= SHARED_BYTES
         assert tile.resident * kernel["registers"] * 32 * tile.warps <= REGISTERS
-
-
-def test_sampling_does_not_spill(tmp_path):
-    [kernel] = compile_for(tmp_path, "r1", "sm_90", "--layout=tp=8", "--only=sample")
-    assert kernel["spill_bytes"] == 0

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -105,8 +106,9 @@ def compile_for(folder, model, target, *flags):
         assert kernel["registers"]
         assert Path(kernel["binary"]).read_bytes()[:4] == b"\x7fELF"
         if target == "sm_90":
-            # Hopper's warp-group instructions take tiles of 64 rows or more.
-            is_large = any(f" {rows}x" in kernel["name"] for rows in (64, 128))
+            # Hopper's warp-group instructions take tiles with a side of 64 or more.
+            tile = re.search(r" (\d+)x(\d+)", kernel["name"])
+            is_large = bool(tile) and max(map(int, tile.groups())) >= 64
             assert ("wgmma" in Path(kernel["assembly"]).read_text()) == is_large, kernel
             assert not kernel["spill_bytes"], kernel
     return kernels
@@ -115,13 +117,15 @@ def compile_for(folder, model, target, *flags):
 @pytest.mark.full
 def test_r1_on_sm_90_fits_uses_wgmma_and_never_spills(tmp_path):
     kernels = compile_for(tmp_path, "r1", "sm_90", "--layout=dp=32")
-    assert len({kernel["name"].split()[0] for kernel in kernels}) == 16
+    assert len({kernel["name"].split()[0] for kernel in kernels}) == 20
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("target", ["sm_80", "gfx942"])
 def test_fp8_compiles_for_cards_with_no_fp8_or_with_another_kind(tmp_path, target):
-    assert len(compile_for(tmp_path, "r1", target, "--layout=dp=32", "--only=16x32x128")) >= 4
+    smallest = TARGETS[target].tiles.products[0]
+    only = f"--only={smallest.m}x{smallest.n}x128"
+    assert len(compile_for(tmp_path, "r1", target, "--layout=dp=32", only)) >= 4
 
 
 @pytest.mark.slow

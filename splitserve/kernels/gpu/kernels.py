@@ -33,7 +33,8 @@ from splitserve.kernels.interface import CHECKSUM_FACTOR
 from splitserve.kernels.sizes import ceil_div
 
 _CHECKSUM_WORDS_PER_PROGRAM = 4096
-_MOST_SAMPLING_STEP = 4096
+# With more than four lanes for each thread, the sampling kernel spills registers.
+_MOST_SAMPLING_STEP = 2048
 _SAMPLING_WARPS = 16
 # A norm takes twice the warps for rows wider than this.
 _NARROW_NORM_WIDTH = 2048

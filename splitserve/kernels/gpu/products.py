@@ -283,7 +283,6 @@ class Products:
             "M": tile.m,
             "N": tile.n,
             "K": step_inputs,
-            "PIPE": tile.stages if tile.pipe else None,
         }
 
 

@@ -32,7 +32,6 @@ class ProductTile(NamedTuple):
     stages: int
     # A product takes this many inputs at a time. With FP8 weights it takes a whole run of 128.
     k: int = 64
-    pipe: bool = False
 
     @property
     def splits_inputs(self) -> bool:

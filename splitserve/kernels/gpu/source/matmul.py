@@ -75,7 +75,6 @@ def _multiply_tile(
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
-    PIPE: tl.constexpr,
 ):
     """Multiplies M rows of x by N weight rows, over some steps of K inputs. Returns [M, N].
 
@@ -93,7 +92,7 @@ def _multiply_tile(
         w_row = (column % outputs).to(tl.int64)
     w_rows = w + w_row[:, None] * w_stride
     total = tl.zeros((M, N) if rows_first else (N, M), tl.float32)
-    for step in tl.range(first_step, end_step, num_stages=PIPE):
+    for step in range(first_step, end_step):
         k = (step * K + tl.arange(0, K) - phase)[None, :]
         inside = (k >= 0) & (k < inputs) if RAGGED else tl.full((1, K), 1, tl.int1)
         rows = tl.load(x_rows[:, None] + k, inside, 0.0)
@@ -215,7 +214,6 @@ def matmul(
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
-    PIPE: tl.constexpr,
 ):
     """Computes out [rows, groups, outputs]. Grid: row tiles, column tiles, groups x splits.
 
@@ -253,7 +251,6 @@ def matmul(
         M=M,
         N=N,
         K=K,
-        PIPE=PIPE,
     )
     is_whole = splits == 1
     # The outer test is decided at compile time, and the inner one at run time.
@@ -316,7 +313,6 @@ def expert_matmul(
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
-    PIPE: tl.constexpr,
 ):
     """Computes one output row for each choice of an expert. Grid: column tiles, row tiles.
 
@@ -359,7 +355,6 @@ def expert_matmul(
             M=M,
             N=N,
             K=K,
-            PIPE=PIPE,
         )
         _store_tile(
             total=total,
