@@ -122,6 +122,9 @@ def _least_weight(weights: Row, params: SamplingParams) -> float:
     if not params.top_k and params.top_p >= 1:
         return params.min_p
     kept = np.sort(weights[weights >= params.min_p])[::-1][: params.top_k or None]
+    if params.top_p >= 1:
+        # The smallest weights add nothing to a rounded sum, and are still to be kept.
+        return float(kept[-1])
     mass = kept.cumsum(dtype=np.float64)
     return float(kept[np.searchsorted(mass, params.top_p * mass[-1])])
 

@@ -130,7 +130,7 @@ def test_up_refuses_a_bad_model_before_it_starts_anything(model_copy, damage, ca
     ("damage", "cause"),
     [
         (remove_tokenizer, "tokenizer.json is missing"),
-        (empty_tokenizer, "tokenizer.json is damaged"),
+        (empty_tokenizer, "tokenizer.json, or the list of added tokens beside it, is damaged"),
         (put_nan_in_weights, "give NaN"),
     ],
 )

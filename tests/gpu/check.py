@@ -38,12 +38,14 @@ def environment():
 def parts(pytest_arguments):
     # Most of the tests' time is compiling, so each core takes some.
     parallel = []
+    serial = []
     if importlib.util.find_spec("xdist"):
         parallel = [f"--numprocesses={len(os.sched_getaffinity(0))}", "--dist=worksteal"]
+        serial = ["--numprocesses=0"]
     kernel_tests = [*PYTEST, "tests/gpu", f"--ignore={CLUSTER_TESTS}", *parallel]
     return {
         "Kernels, graphs and transfers": [*kernel_tests, *pytest_arguments],
-        "A whole cluster": [*PYTEST, CLUSTER_TESTS, "--capture=no", *pytest_arguments, "-n0"],
+        "A whole cluster": [*PYTEST, CLUSTER_TESTS, "--capture=no", *pytest_arguments, *serial],
         "The kernels' speed": ["-m", "splitserve.bench.gpu"],
     }
 
