@@ -102,8 +102,9 @@ def _biases(count: int) -> dict[int, float]:
 
 def _schema(size: int) -> dict[str, Any]:
     """Its JSON has this many bytes, nearly all of them in properties."""
-    properties = {f"p{index:05}": {"type": "boolean"} for index in range(size // 31 - 3)}
-    schema = {"type": "object", "properties": properties, "title": ""}
+    properties = {f"p{index:05}": {"type": "boolean"} for index in range(size // 41 - 3)}
+    # The grammar's parser takes only a few hundred properties that may each be left out.
+    schema = {"type": "object", "properties": properties, "required": [*properties], "title": ""}
     return schema | {"title": _text(size - len(json.dumps(schema)))}
 
 
@@ -118,7 +119,7 @@ def _nested(depth: int) -> dict[str, Any]:
 
 
 def _tools(count: int, description: str = "", **fields: Any) -> Request:
-    function = {"description": description, "parameters": _schema(130)}
+    function = {"description": description, "parameters": {"type": "object"}}
     tools = [{"function": function | {"name": f"tool{index}"}} for index in range(count)]
     return chat(tools=tools, **fields)
 
@@ -154,6 +155,10 @@ def _messages(count: int) -> list[Any]:
 
 def _parts(count: int) -> Request:
     return chat([{"role": "user", "content": [{"type": "text", "text": ""}] * count}])
+
+
+def _quoted_markers(count: int) -> Request:
+    return post("/tokenize", messages=[{"role": "user", "content": "<｜tool▁sep｜>" * count}])
 
 
 def _header(size: int) -> Request:
@@ -238,6 +243,7 @@ KINDS = [
         limits.ARGUMENTS_BYTES,
         lambda size: chat(_calls(1, json.dumps({"a": _text(size - 9)}))),
     ),
+    Kind("quoted markers", limits.QUOTED_MARKERS, _quoted_markers),
     Kind("/tokenize", limits.TOKENIZED_BYTES, lambda size: post("/tokenize", prompt=_prose(size))),
     Kind(
         "/detokenize: ids",
@@ -325,7 +331,8 @@ KINDS = [
         "settings times prompts",
         limits.ALL_SETTINGS_BYTES,
         lambda size: completion(["fox"] * 512, logit_bias=_biases(size // (512 * 13))),
-        limits.ALL_SETTINGS_BYTES.most * 9 // 10,
+        # A bias takes 13 to 15 bytes.
+        limits.ALL_SETTINGS_BYTES.most * 13 // 15,
     ),
     Kind(
         "a whole reply",

@@ -6,7 +6,7 @@ from pathlib import Path
 from string import ascii_lowercase
 
 from limits_cases import CONTEXT, EOS, LONG_TOKEN, VOCABULARY
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 _MARKERS = [
     f"<｜tool▁{name}｜>" for name in ("calls▁begin", "calls▁end", "call▁begin", "call▁end", "sep")
@@ -61,6 +61,8 @@ def _write_tokenizer(folder: Path) -> None:
     words = ["".join(letters) for letters in product(ascii_lowercase, repeat=3)]
     frequent = ["user", "assistant", "the fox ran "] * 100
     tokenizer.train_from_iterator([*words, *(f" {word}" for word in words), *frequent], trainer)
+    # As a special token it would be a control marker, and would not stay whole in a message.
+    tokenizer.add_tokens([AddedToken(LONG_TOKEN, special=False)])
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"bos_token": "<bos>", "eos_token": "<eos>", "chat_template": _TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))

@@ -25,6 +25,8 @@ FAIL_FAST = pydantic.Field(fail_fast=True)
 
 _SCHEMA_REFERENCE = "#/components/schemas/{model}"
 _ESCAPED_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+# The parser joins a whole pair, so any surrogate that is left is half of one.
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 ParsedBody = TypeVar("ParsedBody", bound=pydantic.BaseModel)
 Translated = TypeVar("Translated")
@@ -99,7 +101,7 @@ def _load(data: bytearray) -> Any:
 def _with_whole_characters(value: Any) -> Any:
     """JavaScript cuts an emoji in half when it shortens a string. Each half becomes U+FFFD."""
     if isinstance(value, str) and not value.isascii():
-        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        return _SURROGATE.sub("\N{REPLACEMENT CHARACTER}", value)
     if isinstance(value, list):
         return [_with_whole_characters(item) for item in value]
     if isinstance(value, dict):

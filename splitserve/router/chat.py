@@ -99,7 +99,8 @@ def render(request: GenerateRequest, chat: ChatFormat, tools: list[Tool]) -> Pro
     if request.HasField("add_generation_prompt"):
         variables["add_generation_prompt"] = request.add_generation_prompt
     messages = list(map(_message, request.messages))
-    return chat.render(messages, tools, variables, request.continue_final_message)
+    markers = limits.RunningTotal(limits.QUOTED_MARKERS)
+    return chat.render(messages, tools, variables, request.continue_final_message, markers.add)
 
 
 def grammar_of(

@@ -26,6 +26,18 @@ class Limit(NamedTuple):
         return f"{self.what} must be at most {self.most:,}."
 
 
+class RunningTotal:
+    """Holds to a limit an amount that is found a part at a time."""
+
+    def __init__(self, limit: Limit) -> None:
+        self._limit = limit
+        self._total = 0
+
+    def add(self, amount: int) -> None:
+        self._total += amount
+        self._limit.check(self._total)
+
+
 # These are checked before a request is parsed.
 HEAD_BYTES = Limit("The size of the URL and headers in bytes", 64 * _KIB)
 BODY_BYTES = Limit("The size of the body in bytes", 32 * _MIB)
@@ -44,6 +56,7 @@ MESSAGES = Limit("The number of messages", 20_000)
 CONTENT_PARTS = Limit("The number of content parts in all messages", 40_000)
 TOOL_CALLS = Limit("The number of tool_calls in all messages", 20_000)
 ARGUMENTS_BYTES = Limit("The size of a tool call's arguments in bytes", 2 * _MIB)
+QUOTED_MARKERS = Limit("The number of control markers that messages and tools quote", 100_000)
 TOKENIZED_BYTES = Limit("The size of a text to tokenize in bytes", 4 * _MIB)
 DETOKENIZED_BYTES = Limit("The size of a detokenized text in bytes", 16 * _MIB)
 

@@ -7,11 +7,12 @@ rendering sample conversations with the chat template, and then gives it message
 import json
 import secrets
 from collections.abc import Mapping
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
 from splitserve.errors import InvalidRequestError
-from splitserve.text.control_markers import NO_MARKERS, ControlMarkers
+from splitserve.text.control_markers import NO_MARKERS, ControlMarkers, Tally, no_tally
 from splitserve.text.history import Message, with_call_ids, with_results_in_order
 from splitserve.text.parser import THINK_BEGIN, THINK_END, Thinking
 from splitserve.text.template import ChatTemplate
@@ -67,18 +68,20 @@ class ChatFormat:
         tools: list[Tool],
         variables: Mapping[str, Any],
         continues: bool = False,
+        tally: Tally = no_tally,
     ) -> Prompt:
         """With `continues`, the prompt ends inside the last message."""
+        escape = partial(self._control.escape, tally=tally)
         try:
-            messages = self._escape_messages(_in_style(messages, self._style), continues)
+            messages = self._escape_messages(_in_style(messages, self._style), continues, tally)
         except RecursionError:
             raise InvalidRequestError("A tool call's arguments are nested too deeply.") from None
         variables = {
-            name: self._control.escape(value) if name in _QUOTING_VARIABLES else value
+            name: escape(value) if name in _QUOTING_VARIABLES else value
             for name, value in variables.items()
         }
         if tools:
-            tools = [Tool(*map(self._control.escape, tool)) for tool in tools]
+            tools = [Tool(*map(escape, tool)) for tool in tools]
             variables["tools"] = _as_openai(tools)
             if self.tools and not self._lists_tools:
                 messages = _with_system_text(messages, self.tools.instructions(tools))
@@ -87,20 +90,23 @@ class ChatFormat:
         text = self._template.render(messages, variables)
         return Prompt(text, self._thinking_after(_ending(text), is_new_turn=True))
 
-    def _escape_messages(self, messages: list[Message], continues: bool) -> list[Message]:
+    def _escape_messages(
+        self, messages: list[Message], continues: bool, tally: Tally
+    ) -> list[Message]:
         """An assistant's prefix is the one message in which every marker is meant."""
+        escape = partial(self._escape_message, tally=tally)
         if continues and messages[-1]["role"] == "assistant":
-            return [*map(self._escape_message, messages[:-1]), messages[-1]]
-        return list(map(self._escape_message, messages))
+            return [*map(escape, messages[:-1]), messages[-1]]
+        return list(map(escape, messages))
 
-    def _escape_message(self, message: Message) -> Message:
+    def _escape_message(self, message: Message, tally: Tally) -> Message:
         escaped = {}
         for key, value in message.items():
             # A system prompt may teach the markers of reasoning and of calls, and earlier answers
             # may have them. Neither has a reason to begin or end a turn.
             is_own_prose = message["role"] in ("system", "assistant") and isinstance(value, str)
             markers = self._turn_markers if is_own_prose else self._control
-            escaped[key] = markers.escape(value)
+            escaped[key] = markers.escape(value, tally)
         return escaped
 
     def _render_continued(self, messages: list[Message], variables: Mapping[str, Any]) -> Prompt:

@@ -7,7 +7,7 @@ only after it has picked out the control tokens, so the marker is encoded as any
 
 import re
 import secrets
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import groupby, pairwise
 from typing import Any
 
@@ -22,6 +22,13 @@ _BETWEEN_BARS = re.compile(r"<?/?[|｜].+[|｜]>?")
 _TAG = re.compile(r"<.+>|\[.+\]")
 # A search holds the GIL, so it covers this many characters at a time.
 _SEARCH_STRIDE = 1 << 16
+
+# A tally is told of markers before they are broken, and may raise: each break lengthens the text.
+Tally = Callable[[int], None]
+
+
+def no_tally(markers: int) -> None:
+    pass
 
 
 def control_tokens(added: Mapping[str, bool], template: str) -> list[str]:
@@ -46,28 +53,34 @@ class ControlMarkers:
         self._longest = max(map(len, texts), default=0)
         self._first_character = re.compile(_first_character_pattern(sorted(texts)))
 
-    def escape(self, value: Any) -> Any:
+    def escape(self, value: Any, tally: Tally = no_tally) -> Any:
         """Breaks the markers in a text, or in all the texts of a JSON value."""
         if isinstance(value, str):
-            return "".join(map(BREAK.join, self._split(value)))
+            cuts: list[int] = []
+            for stride_cuts in self._cuts(value):
+                tally(len(stride_cuts))
+                cuts += stride_cuts
+            # Without cuts this is the text itself, and not a copy.
+            return BREAK.join(value[left:right] for left, right in pairwise([0, *cuts, len(value)]))
         if isinstance(value, list):
-            return [self.escape(item) for item in value]
+            return [self.escape(item, tally) for item in value]
         if isinstance(value, dict):
-            return {self.escape(key): self.escape(item) for key, item in value.items()}
+            return {
+                self.escape(key, tally): self.escape(item, tally) for key, item in value.items()
+            }
         return value
 
     def count(self, text: str) -> int:
-        return sum(len(parts) - 1 for parts in self._split(text))
+        return sum(map(len, self._cuts(text)))
 
-    def _split(self, text: str) -> Iterator[list[str]]:
-        """Cuts each stride after the first character of a marker, or of half a one at the end."""
+    def _cuts(self, text: str) -> Iterator[list[int]]:
+        """Each stride's positions after a marker's first character, or half a one's at the end."""
         # The template may trim the text, and put the next message right behind it.
         length = len(text.rstrip())
         for start in range(0, len(text), _SEARCH_STRIDE):
             end = start + _SEARCH_STRIDE
             matches = self._first_character.finditer(text, start, min(length, end + self._longest))
-            cuts = [match.end() for match in matches if match.start() < end]
-            yield [text[left:right] for left, right in pairwise([start, *cuts, end])]
+            yield [match.end() for match in matches if match.start() < end]
 
 
 def _first_character_pattern(ordered: list[str]) -> str:
