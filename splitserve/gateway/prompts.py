@@ -9,6 +9,10 @@ from splitserve.v1.router_pb2 import Echo, GenerateReply, GenerateRequest, Usage
 
 _ReplyQueue = asyncio.Queue[GenerateReply | Exception]
 
+# Only this many of a request's prompts await their first reply at a time. All at once, they would
+# hold up the other streams in every service's event loop.
+MOST_STARTING_PROMPTS = 64
+
 
 def generate_all(
     routers: Routers, requests: list[GenerateRequest]
@@ -23,8 +27,9 @@ async def _merge(
     routers: Routers, requests: list[GenerateRequest]
 ) -> AsyncGenerator[GenerateReply]:
     queue: _ReplyQueue = asyncio.Queue(maxsize=1)
+    starting = asyncio.Semaphore(MOST_STARTING_PROMPTS)
     tasks = [
-        asyncio.create_task(_generate_into(queue, routers, request, prompt_index))
+        asyncio.create_task(_generate_into(queue, routers, request, prompt_index, starting))
         for prompt_index, request in enumerate(requests)
     ]
     total = Usage()
@@ -52,14 +57,21 @@ async def _merge(
 
 
 async def _generate_into(
-    queue: _ReplyQueue, routers: Routers, request: GenerateRequest, prompt_index: int
+    queue: _ReplyQueue,
+    routers: Routers,
+    request: GenerateRequest,
+    prompt_index: int,
+    starting: asyncio.Semaphore,
 ) -> None:
     first_answer_index = prompt_index * (request.n or 1)
     echo = Echo()
     begun_answers = set()
+    await starting.acquire()
     try:
         async with aclosing(routers.generate(request)) as replies:
             async for reply in replies:
+                if not begun_answers:
+                    starting.release()
                 # The router sends the echo once, but each answer starts with it.
                 if reply.HasField("echo"):
                     echo.CopyFrom(reply.echo)

@@ -76,11 +76,19 @@ class ControlMarkers:
     def _cuts(self, text: str) -> Iterator[list[int]]:
         """Each stride's positions after a marker's first character, or half a one's at the end."""
         # The template may trim the text, and put the next message right behind it.
-        length = len(text.rstrip())
+        length = _trimmed_length(text)
         for start in range(0, len(text), _SEARCH_STRIDE):
             end = start + _SEARCH_STRIDE
             matches = self._first_character.finditer(text, start, min(length, end + self._longest))
             yield [match.end() for match in matches if match.start() < end]
+
+
+def _trimmed_length(text: str) -> int:
+    """This is `len(text.rstrip())`, without a copy of the whole text."""
+    for start in reversed(range(0, len(text), _SEARCH_STRIDE)):
+        if kept := text[start : start + _SEARCH_STRIDE].rstrip():
+            return start + len(kept)
+    return 0
 
 
 def _first_character_pattern(ordered: list[str]) -> str:

@@ -12,6 +12,8 @@ from benchmarks import limits_cases
 from splitserve.client import Client as GrpcClient
 from splitserve.config import Security, Timeouts
 from splitserve.decode import shared_fields
+from splitserve.gateway.prompts import MOST_STARTING_PROMPTS
+from splitserve.gateway.upstream import Routers
 from splitserve.rpc import limits
 from splitserve.rpc.channels import open_channel
 from splitserve.rpc.multiplex import MultiplexCaller
@@ -222,3 +224,21 @@ def test_tokens_that_pile_up_for_a_slow_reader_come_in_short_replies():
         lengths = asyncio.run(reply_lengths(harness, harness.add_worker("decode")))
     assert sum(lengths) == 300
     assert max(lengths) == 32
+
+
+def test_only_some_of_a_long_list_of_prompts_start_at_a_time(harness, monkeypatch):
+    generate = Routers.generate
+    starting = set()
+    counts = []
+
+    async def counting_generate(routers, request):
+        starting.add(id(request))
+        counts.append(len(starting))
+        async for reply in generate(routers, request):
+            starting.discard(id(request))
+            yield reply
+
+    monkeypatch.setattr(Routers, "generate", counting_generate)
+    prompts = [random_prompt(3, index) for index in range(2 * MOST_STARTING_PROMPTS)]
+    assert len(harness.complete(prompts, max_tokens=2)["choices"]) == len(prompts)
+    assert max(counts) == MOST_STARTING_PROMPTS
