@@ -28,6 +28,7 @@ from splitserve.engine.sequence import FillOffer, Sequence
 from splitserve.engine.step import Step
 from splitserve.executor.batches import shape_of
 from splitserve.executor.graphs import DecodeGraphs
+from splitserve.executor.loading import keep_collections_out_of_steps
 from splitserve.executor.runner import ModelRunner
 from splitserve.executor.step_codec import StepDecoder, StepEncoder
 from splitserve.kernels.gpu.backend import TritonBackend
@@ -46,6 +47,7 @@ BLOCK_SIZE = EngineConfig.block_size
 # Each stream takes one new block in this many steps.
 STEPS_IN_ROUND = BLOCK_SIZE
 ROUNDS = 7
+_TO_MS = 1000 / STEPS_IN_ROUND
 ANSWER_TOKENS = (ROUNDS + 1) * STEPS_IN_ROUND
 
 PLAIN = SamplingParams(ANSWER_TOKENS, temperature=0.6, top_p=0.95)
@@ -70,6 +72,8 @@ CASES = [
 @dataclass
 class Costs:
     first_rank_seconds: float = 0
+    # The sampler's time, penalties included, is a part of the first rank's.
+    sampler_seconds: float = 0
     follower_seconds: float = 0
     message_bytes: int = 0
 
@@ -99,6 +103,8 @@ class Replica:
         config = EngineConfig(max_num_seqs=case.streams)
         longest = case.context + STEPS_IN_ROUND + ANSWER_TOKENS
         self._first = stubbed_runner(config, longest)
+        sampler: Any = self._first._sampler
+        sampler.start = self._timing("sampler_seconds")(sampler.start)
         self._follower = stubbed_runner(config, longest)
         self._encoder = StepEncoder(case.streams)
         self._decoder = StepDecoder()
@@ -162,18 +168,22 @@ class Replica:
 
 def main() -> None:
     torch.set_num_threads(1)
-    print("| Streams | Context | Sampling | First rank, ms | Follower, ms | Message, bytes |")
-    print("|---|---|---|---|---|---|")
-    for case in CASES:
-        replica = Replica(case)
-        rounds = [replica.run_round() for _ in range(ROUNDS)]
-        first_rank = statistics.median(each.first_rank_seconds for each in rounds)
-        follower = statistics.median(each.follower_seconds for each in rounds)
-        to_ms = 1000 / STEPS_IN_ROUND
-        print(
-            f"| {case.streams} | {case.context:,} | {case.name} | {first_rank * to_ms:.1f} "
-            f"| {follower * to_ms:.1f} | {rounds[-1].message_bytes // STEPS_IN_ROUND:,} |"
+    keep_collections_out_of_steps()
+    print("| Streams | Context | Sampling | First rank | Its sampler | Follower | Message, bytes |")
+    print("|---|---|---|---|---|---|---|")
+    replicas = [Replica(case) for case in CASES]
+    rounds: list[list[Costs]] = [[] for _ in CASES]
+    # The cases take turns, so that a change in the machine's speed falls on them all.
+    for _ in range(ROUNDS):
+        for replica, costs in zip(replicas, rounds, strict=True):
+            costs.append(replica.run_round())
+    for case, costs in zip(CASES, rounds, strict=True):
+        times = " | ".join(
+            f"{statistics.median(getattr(each, cost) for each in costs) * _TO_MS:.1f} ms"
+            for cost in ("first_rank_seconds", "sampler_seconds", "follower_seconds")
         )
+        message_bytes = costs[-1].message_bytes // STEPS_IN_ROUND
+        print(f"| {case.streams} | {case.context:,} | {case.name} | {times} | {message_bytes:,} |")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ docs/performance.md describes the method.
 
 import multiprocessing
 import re
+import statistics
 import sys
 import tempfile
 import time
@@ -38,6 +39,7 @@ MAX_SCALING = 12
 # An allocator takes memory in large pieces, so a smaller growth is counted as this.
 _LEAST_GROWTH_BYTES = 2 * MIB
 _HEALTH_INTERVAL_SECONDS = 0.1
+_SCALING_ROUNDS = 3
 _SERVICES = ("gateway", "router", "decode", "prefill")
 
 
@@ -54,9 +56,9 @@ SCALINGS = [
         "messages",
         100,
         lambda count: chat([{"role": "user", "content": "the fox ran " * 8}] * count),
-        20,
+        10,
     ),
-    Scaling("prompt tokens", 8000, lambda count: completion(" fox" * count), 20),
+    Scaling("prompt tokens", 8000, lambda count: completion(" fox" * count), 10),
     Scaling(
         "answer tokens",
         2000,
@@ -113,13 +115,22 @@ class Bench:
             self._processes[worker["role"]] = psutil.Process(worker["pids"][0])
 
     def check_scaling(self, scaling: Scaling) -> None:
-        smaller = self._costs(scaling.make(scaling.smaller), scaling.repeats)
-        larger = self._costs(scaling.make(10 * scaling.smaller), scaling.repeats)
+        smaller_request = scaling.make(scaling.smaller)
+        larger_request = scaling.make(10 * scaling.smaller)
+        smaller_rounds = []
+        larger_rounds = []
+        # The sizes take turns, and for as long, so that a change in the machine's speed falls on
+        # both.
+        for _ in range(_SCALING_ROUNDS):
+            smaller_rounds.append(self._costs(smaller_request, 10 * scaling.repeats))
+            larger_rounds.append(self._costs(larger_request, scaling.repeats))
         print(f"{scaling.smaller:,} to {10 * scaling.smaller:,} {scaling.name}")
-        for name, before in smaller.items():
-            ratio = larger[name] / before
+        for name in smaller_rounds[0]:
+            before = statistics.median(costs[name] for costs in smaller_rounds)
+            after = statistics.median(costs[name] for costs in larger_rounds)
+            ratio = after / before
             figure = self._judged(f"{ratio:.1f} x", ratio <= MAX_SCALING)
-            amounts = f"{before:8.1f} to {larger[name]:8.1f}"
+            amounts = f"{before:8.1f} to {after:8.1f}"
             print(f"  {name:<18}{amounts}  {figure} (at most {MAX_SCALING} x)")
 
     def check_kind(self, kind: Kind) -> None:

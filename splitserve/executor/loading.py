@@ -5,6 +5,7 @@ and only then allocates the cache. A worst-case trial step proves that the rest 
 """
 
 import ctypes
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -48,6 +49,8 @@ from splitserve.v1.common_pb2 import RankStatus
 # These are the numbers of glibc's mallopt settings.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
+# This is more objects than two steps of 256 sequences make.
+_OBJECTS_BETWEEN_COLLECTIONS = 10_000
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,7 @@ class RankLoader:
         self._run_trial_step(rank, cache)
         model.reset_expert_counts()
         kernels.runtime.finish_loading()
+        keep_collections_out_of_steps()
 
         source = Source(transport.peer, shard.layers, cache.offsets)
         status = RankStatus(
@@ -180,6 +184,16 @@ def _worst_case_step(config: EngineConfig) -> list[Chunk]:
 def _clear_first_blocks(cache: KvCache) -> None:
     for pool in cache.pools.values():
         pool[0] = 0
+
+
+def keep_collections_out_of_steps() -> None:
+    """A full garbage collection walks all of torch's objects, and every sequence's tokens.
+
+    Steps would bring one on every few seconds, if their objects lived through the young ones.
+    """
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
 def _keep_freed_memory() -> None:
