@@ -92,8 +92,15 @@ def read_config(path: Path) -> ModelConfig:
     except KeyError as error:
         cause = f"it lacks {error}. {_REMEDY}"
     except (LookupError, TypeError, ArithmeticError, AttributeError) as error:
-        cause = f"a field is odd ({error!r}). {_REMEDY}"
+        cause = _quoted_number(given) or f"a field is odd ({error!r}). {_REMEDY}"
     raise UserError(f"{path} cannot be served: {cause}")
+
+
+def _quoted_number(fields: Json) -> str | None:
+    for name, value in fields.items():
+        if isinstance(value, str) and value.isdecimal():
+            return f'{name} is the text "{value}". Write numbers without quotes.'
+    return None
 
 
 def _check_fixed_fields(raw: Json, config_class: type[ModelConfig], path: Path) -> None:

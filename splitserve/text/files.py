@@ -73,9 +73,9 @@ def _eos_token_ids(path: Path) -> list[int]:
     if value is None:
         return []
     ids = value if isinstance(value, list) else [value]
-    if not all(isinstance(token, int) and token >= 0 for token in ids):
+    if not all(isinstance(token, int | float) and token >= 0 and token % 1 == 0 for token in ids):
         raise UserError(f"{path}: eos_token_id should be a token id or a list of them.")
-    return ids
+    return list(map(int, ids))
 
 
 def _compact(value: dict[str, Any]) -> str:

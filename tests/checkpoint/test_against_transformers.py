@@ -17,6 +17,7 @@ from splitserve.checkpoint.folder import open_checkpoint
 from splitserve.config import WorkerConfig
 from splitserve.errors import UserError
 from splitserve.models.tensors import LM_HEAD
+from splitserve.text.files import TextFiles
 from splitserve.worker.preflight import preflight
 from tests.support import folder_edits as edits
 from tests.support.checkpoints import (
@@ -146,6 +147,9 @@ REFUSED = {
     "RoPE on part of a head": Case(
         "llama", with_config(partial_rotary_factor=0.5), "partial_rotary_factor.*Remove it"
     ),
+    "a number in quotes": Case(
+        "qwen2", with_config(hidden_size="72", head_dim=None), "hidden_size is the text.*quotes"
+    ),
     "attention that looks ahead": Case("llama", with_config(is_causal=False), "is_causal.*remove"),
 }
 
@@ -242,6 +246,7 @@ def test_whole_numbers_that_were_saved_with_a_point_read_the_same(original, copy
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text(), parse_int=float)))
     assert open_checkpoint(folder).config == open_checkpoint(original(kind)).config
+    assert TextFiles.read(folder) == TextFiles.read(original(kind))
 
 
 def other_values(value):
