@@ -208,7 +208,10 @@ class R1Cases:
         """One rank computes the choices that fall on its share of the experts."""
         tokens = self._shrunk(tokens)
         held = self._shrunk(_GATE.experts // _RANKS)
-        chosen = torch.rand(tokens, _RANKS * held).topk(_GATE.top_k).indices.int().to(self._device)
+        scores = torch.rand(tokens, _RANKS * held)
+        # However few the tokens, one of them chooses an expert here.
+        scores[0, 0] = 1
+        chosen = scores.topk(_GATE.top_k).indices.int().to(self._device)
         chosen[chosen >= held] = -1
         x = self._random(tokens, self._hidden)
         weights = torch.rand(tokens, _GATE.top_k, device=self._device)

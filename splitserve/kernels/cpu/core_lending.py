@@ -1,5 +1,6 @@
 """Lets the CPU workers that `up` starts lend each other their cores while they have no step."""
 
+import ctypes
 import mmap
 import os
 from collections.abc import Iterator
@@ -9,7 +10,9 @@ from pathlib import Path
 
 def make_busy_flags(workers: int) -> list[str]:
     """Makes a byte of shared memory for each worker, which lasts as long as this process."""
-    descriptor = os.memfd_create("splitserve-busy")
+    # A Python that was built for an older libc, as conda's is, has no `os.memfd_create`.
+    descriptor = ctypes.CDLL(None).memfd_create(b"splitserve-busy", 0)
+    os.set_inheritable(descriptor, False)
     os.ftruncate(descriptor, workers)
     return [f"{index}:/proc/{os.getpid()}/fd/{descriptor}" for index in range(workers)]
 
