@@ -55,6 +55,17 @@ def _arrives_last(counter, programs):
 
 
 @triton.jit
+def _load_fp4(rows, scale_rows, step, spans, K: tl.constexpr):
+    """One step's K weights of each row. Each byte is read once, so that the loads are wide."""
+    byte = (tl.arange(0, K // 2) + step * (K // 2))[None, :]
+    pairs = tl.load(rows + byte, byte < spans * (FP4_BLOCK // 2), 0).to(tl.int32)
+    span = (tl.arange(0, K // FP4_BLOCK) + step * (K // FP4_BLOCK))[None, :]
+    exponents = tl.load(scale_rows + span, span < spans, 0)
+    codes = tl.join(pairs, pairs >> 4).reshape(rows.shape[0], K // FP4_BLOCK, FP4_BLOCK)
+    return widen_fp4(codes, exponents[:, :, None]).reshape(rows.shape[0], K)
+
+
+@triton.jit
 def _multiply_tile(
     x_rows,
     x_scale_rows,
@@ -97,9 +108,7 @@ def _multiply_tile(
         inside = (k >= 0) & (k < inputs) if RAGGED else tl.full((1, K), 1, tl.int1)
         rows = tl.load(x_rows[:, None] + k, inside, 0.0)
         if FORMAT == "e2m1":
-            pairs = tl.load(w_rows + k // 2, inside, 0)
-            exponents = tl.load(w_scales + w_row[:, None] * spans + k // FP4_BLOCK, inside, 0)
-            weights = widen_fp4(pairs.to(tl.int32) >> (k % 2 * 4), exponents)
+            weights = _load_fp4(w_rows, w_scales + w_row[:, None] * spans, step, spans, K)
         else:
             weights = tl.load(w_rows + k, inside, 0.0)
         if w_scales is None or FORMAT == "e2m1":
