@@ -65,7 +65,7 @@ async def _generate_into(
 ) -> None:
     first_answer_index = prompt_index * (request.n or 1)
     echo = Echo()
-    begun_answers = set()
+    begun_answers: set[int] = set()
     await starting.acquire()
     try:
         async with aclosing(routers.generate(request)) as replies:
