@@ -9,7 +9,7 @@ from typing import Any
 from splitserve.models.config import ModelConfig
 from splitserve.models.config_fields import Json, without_nulls
 from splitserve.models.rope_config import overruled_rope_settings
-from splitserve.text.jsonfile import read_json_object, read_text
+from splitserve.text.jsonfile import read_json_object, read_optional_object, read_text
 
 # transformers' `generate` applies these settings, unless they are empty or have these values.
 _UNAPPLIED_GENERATION_SETTINGS = {
@@ -56,7 +56,7 @@ def _repeated_keys(path: Path) -> list[str]:
 
 
 def _generation_remarks(path: Path) -> Iterator[str]:
-    settings = read_json_object(path) if path.exists() else {}
+    settings = read_optional_object(path)
     names = [
         name
         for name, neutral in _UNAPPLIED_GENERATION_SETTINGS.items()

@@ -7,7 +7,7 @@ from splitserve.errors import UserError
 from splitserve.kernels.formats.fp8 import FP8_BLOCK, FP8_FORMAT
 from splitserve.kernels.formats.registry import QUANTISED_FORMATS, config_fields
 from splitserve.models.config_fields import Json
-from splitserve.text.jsonfile import read_json_object
+from splitserve.text.jsonfile import read_optional_object
 
 # NVIDIA's Model Optimizer may describe its work only in this file, beside config.json.
 MODELOPT_CONFIG = "hf_quant_config.json"
@@ -43,7 +43,7 @@ def quantisation_fields(raw: Json, path: Path) -> Json:
 
 
 def _check_no_modelopt_file(path: Path) -> None:
-    settings = read_json_object(path).get("quantization") if path.exists() else None
+    settings = read_optional_object(path).get("quantization")
     if isinstance(settings, dict):
         _check_not_modelopt(settings, path)
 

@@ -72,8 +72,7 @@ class Membership:
 
     @property
     def can_decode(self) -> bool:
-        members = self._store.members.values()
-        return any(member.is_ready and member.info.role == ROLE_DECODE for member in members)
+        return bool(self._ready_decode_members())
 
     def check_weights(self, fingerprint: str) -> None:
         """Raises if an answer that began on these weights cannot go on here."""
@@ -186,7 +185,8 @@ class Membership:
             # A worker that answers pings, and is only late with a probe, may have a busy event
             # loop. Requests go to others if they can, and otherwise wait for it.
             is_late = error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
-            if not is_late or member.calls.is_peer_hung or not self._is_last_decode(member):
+            is_last_decode = self._ready_decode_members() == [member]
+            if not is_late or member.calls.is_peer_hung or not is_last_decode:
                 member.is_healthy = False
             return None
         member.calls.note_probe(was_answered=True)
@@ -194,9 +194,9 @@ class Membership:
         member.probed_at = sent_at
         return reply
 
-    def _is_last_decode(self, member: Member) -> bool:
-        ready = [other for other in self._store.members.values() if other.is_ready]
-        return [other for other in ready if other.info.role == ROLE_DECODE] == [member]
+    def _ready_decode_members(self) -> list[Member]:
+        members = self._store.members.values()
+        return [member for member in members if member.is_ready and member.info.role == ROLE_DECODE]
 
     def _is_gone(self, silent_member: Member, heard_at: float) -> bool:
         is_recent = time.monotonic() - heard_at < self._timeouts.silent_remote_member

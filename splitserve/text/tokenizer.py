@@ -48,6 +48,7 @@ class Tokenizer:
         self.size: int = max(vocabulary.values(), default=0) + 1
         self.longest_token: int = max(map(len, vocabulary), default=1)
         self._bos = self.id_of(files.special_tokens.get("bos_token"))
+        self._adds_bos = self._backend.encode("").ids[:1] == [self._bos]
         self.eos_tokens = frozenset(files.eos_token_ids)
         eos = self.id_of(files.special_tokens.get("eos_token"))
         if eos is not None:
@@ -58,10 +59,7 @@ class Tokenizer:
         backend, text = self._backend_for(text)
         # The batch form lets other threads run meanwhile.
         (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        ids: list[int] = encoding.ids
-        # A text that begins with BOS must not get a second one from the tokenizer.
-        has_extra_bos = ids[:2] == [self._bos, self._bos] and encoding.special_tokens_mask[0]
-        return ids[1:] if add_special_tokens and has_extra_bos else ids
+        return self._without_extra_bos(encoding.ids, add_special_tokens)
 
     def encode_in_pieces(self, text: str, add_special_tokens: bool) -> Iterator[list[int]]:
         """Yields what `encode` returns, in little memory however long the text is."""
@@ -74,11 +72,13 @@ class Tokenizer:
             return backend.encode_batch([window], add_special_tokens=add_special_tokens)[0]
 
         pieces = encode_in_windows(text, encode)
-        first = next(pieces)
-        # A text that begins with BOS must not get a second one from the tokenizer.
-        adds_bos = encode("").ids[:1] == [self._bos]
-        yield first[1:] if adds_bos and first[:2] == [self._bos, self._bos] else first
+        yield self._without_extra_bos(next(pieces), add_special_tokens)
         yield from pieces
+
+    def _without_extra_bos(self, ids: list[int], add_special_tokens: bool) -> list[int]:
+        """A text that begins with BOS must not get a second one from the tokenizer."""
+        has_added_bos = add_special_tokens and self._adds_bos
+        return ids[1:] if has_added_bos and ids[:2] == [self._bos, self._bos] else ids
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         if len(ids) < _LONG_DECODE_TOKENS:
