@@ -40,6 +40,8 @@ x-worker-environment: &worker-environment
   SPLITSERVE_MAX_MODEL_LEN:
   SPLITSERVE_DTYPE:
   SPLITSERVE_KV_CACHE_DTYPE:
+  SPLITSERVE_TARGET_TTFT_MS:
+  SPLITSERVE_TARGET_ITL_MS:
   HF_TOKEN:
 
 services:
@@ -58,6 +60,8 @@ services:
       <<: *environment
       SPLITSERVE_REDIS: redis://redis:6379
       SPLITSERVE_SERVED_MODEL_NAME:
+      SPLITSERVE_TARGET_TTFT_MS:
+      SPLITSERVE_TARGET_ITL_MS:
     ports: ["127.0.0.1:50051:50051"]
     healthcheck: *check
 

@@ -64,6 +64,8 @@ class Options(TypedDict, total=False):
     model: str
     request_id: str
     cache_salt: str
+    # A lower priority goes first.
+    priority: int
     n: int
     max_tokens: int | None
     min_tokens: int

@@ -4,6 +4,7 @@ A field that is annotated with a `Flag` is also a command-line flag, named after
 `SPLITSERVE_*` variable. `cli/flags.py` makes those from the declarations here.
 """
 
+import math
 import ssl
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,9 +18,8 @@ DEFAULT_PORT = 8000
 DEFAULT_GRPC_PORT = 50051
 DEFAULT_ROUTER = f"{DEFAULT_HOST}:{DEFAULT_GRPC_PORT}"
 DEFAULT_URL = f"http://{DEFAULT_HOST}:{DEFAULT_PORT}"
-# These sizes of a step suit CPUs. `Backend.with_defaults` raises them for a GPU.
+# This size of a step suits CPUs. `Backend.with_defaults` raises it for a GPU.
 SMALL_STEP_TOKENS = 1024
-SMALL_PROMPT_SHARE = 128
 
 Role = Literal["prefill", "decode"]
 DType = Literal["bfloat16", "float32"]
@@ -42,6 +42,8 @@ class Flag:
     default_text: str | None = None
     # The value is a positive count that may have a suffix, as in 32k.
     is_count: bool = False
+    # The value is a whole number, or the word auto, which is read as None.
+    may_be_auto: bool = False
     # Only splitserve's own launcher passes this flag.
     is_hidden: bool = False
 
@@ -97,7 +99,7 @@ class EngineConfig:
         Flag(
             "Most prompt tokens in a step that also decodes.",
             "Engine",
-            default_text=f"{SMALL_PROMPT_SHARE} on CPUs, more on GPUs",
+            default_text="as many as there is time for",
             is_count=True,
         ),
     ] = None
@@ -161,8 +163,14 @@ class RuntimeConfig:
         float, Flag("Seconds in one layer after which a rank counts as hung.", "Engine", min=1)
     ] = 60
     local_prefill_tokens: Annotated[
-        int, Flag("Decode prefills by itself below this many uncached tokens.", "Engine", min=0)
-    ] = 16
+        int | None,
+        Flag(
+            "Decode prefills by itself below this many uncached tokens; auto is by predicted time.",
+            "Engine",
+            default_text="auto",
+            may_be_auto=True,
+        ),
+    ] = None
     transport: Annotated[
         TransportName, Flag("What carries cache blocks; auto is UCX if it is installed.", "Engine")
     ] = "auto"
@@ -185,6 +193,36 @@ class RuntimeConfig:
             default_text="a share of the cores",
         ),
     ] = None
+
+
+@dataclass(frozen=True)
+class LatencyTargets:
+    """Workers size their steps by these, and routers place and refuse requests."""
+
+    target_ttft_ms: Annotated[
+        float | None,
+        Flag("Time to first token. A request that would wait too long for it gets 429.", "Targets"),
+    ] = None
+    target_itl_ms: Annotated[
+        float | None,
+        Flag("Time between tokens. Prompts get what streams leave of it.", "Targets"),
+    ] = None
+
+    def __post_init__(self) -> None:
+        targets = {"--target-ttft-ms": self.target_ttft_ms, "--target-itl-ms": self.target_itl_ms}
+        for flag, target in targets.items():
+            if target is not None and not 0 < target < math.inf:
+                raise UserError(
+                    f"{flag} should be a positive number of milliseconds, not {target}."
+                )
+
+    @property
+    def ttft_seconds(self) -> float:
+        return (self.target_ttft_ms or math.inf) / 1000
+
+    @property
+    def itl_seconds(self) -> float:
+        return (self.target_itl_ms or math.inf) / 1000
 
 
 @dataclass(frozen=True)
@@ -218,7 +256,13 @@ class RoutingConfig:
 class Security:
     """Keys and TLS files. Values that cannot work are refused when this is made."""
 
-    api_key: ApiKey = None
+    api_key: Annotated[
+        list[str] | None,
+        Flag("A key that clients show, as a bearer token. It may be repeated.", "Security"),
+    ] = None
+    tenants: Annotated[
+        Path | None, Flag("A YAML file of tenants, with their keys, shares and limits.", "Security")
+    ] = None
     secret: Annotated[
         str | None, Flag("The key that the services show each other.", "Security")
     ] = None
@@ -229,7 +273,8 @@ class Security:
     ssl_ca_certs: CaCerts = None
 
     def __post_init__(self) -> None:
-        _check_key("--api-key", self.api_key)
+        for key in self.api_key or []:
+            _check_key("--api-key", key)
         _check_key("--secret", self.secret)
         if self.ssl_keyfile and not self.ssl_certfile:
             raise UserError("--ssl-keyfile needs --ssl-certfile.")
@@ -245,10 +290,18 @@ class Security:
                 "and --ssl-ca-certs take PEM files, and the key must be the certificate's own."
             ) from None
 
+    @classmethod
+    def of_client(cls, api_key: str | None, ssl_ca_certs: Path | None) -> Self:
+        return cls(None if api_key is None else [api_key], ssl_ca_certs=ssl_ca_certs)
+
+    @property
+    def has_client_keys(self) -> bool:
+        return bool(self.api_key or self.tenants)
+
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:
         """The gRPC metadata, or HTTP header, that a service sends with its calls."""
-        key = self.secret or self.api_key
+        key = self.secret or next(iter(self.api_key or []), None)
         return (("authorization", f"Bearer {key}"),) if key else ()
 
 
@@ -352,6 +405,7 @@ class WorkerConfig:
     busy_flag: Annotated[str | None, Flag(is_hidden=True)] = None
     engine: EngineConfig = EngineConfig()
     runtime: RuntimeConfig = RuntimeConfig()
+    targets: LatencyTargets = LatencyTargets()
     security: Security = Security()
     timeouts: Timeouts = Timeouts()
 
@@ -368,6 +422,7 @@ class RouterConfig:
     # A second port, on loopback and without TLS, for the services that `up` starts.
     inner_port: Annotated[int | None, Flag(is_hidden=True)] = None
     routing: RoutingConfig = RoutingConfig()
+    targets: LatencyTargets = LatencyTargets()
     security: Security = Security()
     timeouts: Timeouts = Timeouts()
 
@@ -397,6 +452,7 @@ class ClusterConfig:
     routing: RoutingConfig = RoutingConfig()
     engine: EngineConfig = EngineConfig()
     runtime: RuntimeConfig = RuntimeConfig()
+    targets: LatencyTargets = LatencyTargets()
     security: Security = Security()
     log_format: LogFormat = "text"
 

@@ -17,6 +17,7 @@ IMPORT_ORDER = [
     "__main__",
     "cli",
     "bench",
+    "simulation",
     "launch",
     "gateway router worker",
     "prefill decode",
@@ -110,7 +111,9 @@ def test_only_ranks_need_torch():
 
 
 def test_only_the_engine_knows_the_scheduler():
+    """A simulated replica takes the engine's place, so it drives the scheduler too."""
     outsiders = [module for module in SOURCES if package_of(module) != "engine"]
+    outsiders.remove("simulation.replica")
     assert [module for module in outsiders if "engine.scheduler" in IMPORTS[module]] == []
     assert [module for module in outsiders if re.search(r"\._?scheduler\b", SOURCES[module])] == []
 

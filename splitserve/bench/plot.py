@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from splitserve.bench.goodput import ATTAINMENT
 from splitserve.bench.report import Run
 from splitserve.errors import UserError
 
@@ -28,6 +29,7 @@ _PANELS = [
     _Panel("Time per token, median (ms)", "per_token_ms", "median"),
     _Panel("Token gap, p99 (ms)", "token_gap_ms", "p99"),
 ]
+_ATTAINMENT_PANEL = _Panel("Share of requests that meet the targets", "attainment")
 
 
 def check_drawable(path: Path) -> None:
@@ -47,12 +49,21 @@ def draw(runs: list[Run], path: Path) -> None:
         runs_by_rate = series.setdefault(label(run, runs), {})
         runs_by_rate.setdefault(run["workload"]["rate"] or 0, []).append(run)
     is_sweep = any(len(runs_by_rate) > 1 for runs_by_rate in series.values())
+    has_attainment = is_sweep and all(any(run.get("goals", {}).values()) for run in runs)
 
-    height_inches = 6 if is_sweep else 2 + len(series) * 0.7
+    grid = [["a", "b"], ["c", "d"]]
+    panels = dict(zip("abcd", _PANELS, strict=True))
+    if has_attainment:
+        grid.insert(0, ["top", "top"])
+        panels["top"] = _ATTAINMENT_PANEL
+    height_inches = 3 * len(grid) if is_sweep else 2 + len(series) * 0.7
     figure = Figure((10, height_inches), layout="constrained")
-    grid = figure.subplots(2, 2, sharey=not is_sweep, squeeze=False)
-    for axes, panel in zip(grid.flat, _PANELS, strict=True):
-        _draw_panel(axes, panel, series, is_sweep)
+    axes_by_name = figure.subplot_mosaic(grid, sharey=not is_sweep)  # type: ignore[arg-type]
+    for name, panel in panels.items():
+        _draw_panel(axes_by_name[name], panel, series, is_sweep)
+    if has_attainment:
+        axes_by_name["top"].axhline(ATTAINMENT, color="grey", linestyle="--", linewidth=1)
+        axes_by_name["top"].set_ylim(0, 1.05)
     if is_sweep:
         figure.axes[0].legend(frameon=False)
     else:
@@ -75,6 +86,7 @@ def _draw_panel(axes: "Axes", panel: _Panel, series: dict[str, RunsByRate], is_s
         else:
             axes.bar_label(axes.barh([name], values), fmt="{:,.0f}", padding=3)
     axes.margins(x=0.05 if is_sweep else 0.15)
+    axes.locator_params(axis="x", nbins=5)
 
 
 def label(run: Run, runs: list[Run]) -> str:
@@ -89,7 +101,7 @@ def label(run: Run, runs: list[Run]) -> str:
 
 
 def _median(repeats: list[Run], panel: _Panel) -> float:
-    values = [run[panel.key] for run in repeats if run[panel.key]]
+    values = [run[panel.key] for run in repeats if run[panel.key] is not None]
     if panel.percentile:
         values = [percentiles[panel.percentile] for percentiles in values]
     return statistics.median(values) if values else math.nan

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 from rich.table import Table
 from rich.text import Text
 
+from splitserve.bench.goodput import highest_good_rate
 from splitserve.bench.load import RequestResult
 from splitserve.bench.workloads import Workload
 from splitserve.errors import UserError
@@ -26,6 +28,7 @@ LATENCIES = {
     "token_gap_ms": "token gap",
     "transfer_ms": "wait for the hand-off",
 }
+_PERCENTILES = {"median": 50, "p90": 90, "p99": 99, "max": 100}
 _KEYS_THAT_PLOTS_NEED = {"name", "workload", "output_tokens_per_s", *LATENCIES}
 
 # A run's settings and figures, as they are stored.
@@ -87,6 +90,7 @@ def summarize(results: list[RequestResult], seconds: float, limits: LatencyLimit
         "seconds": seconds,
         "requests_per_s": len(succeeded) / seconds,
         "goodput_per_s": len(within_limits) / seconds,
+        "attainment": len(within_limits) / max(len(results), 1),
         "prompt_tokens_per_s": prompt_tokens / seconds,
         "output_tokens_per_s": output_tokens / seconds,
         "cache_hit_rate": cached_tokens / max(prompt_tokens, 1),
@@ -99,20 +103,22 @@ def summarize(results: list[RequestResult], seconds: float, limits: LatencyLimit
 
 
 def _percentiles(results: list[RequestResult]) -> dict[str, dict[str, float] | None]:
-    """Returns the median, p99 and maximum of each latency, or None where it has no samples."""
+    """Returns some percentiles of each latency, or None where it has no samples."""
     by_request = [_latencies(result) for result in results]
     percentiles: dict[str, dict[str, float] | None] = dict.fromkeys(LATENCIES)
     for name in LATENCIES:
         samples = [sample for latencies in by_request for sample in latencies[name]]
         if samples:
-            median, p99, maximum = np.percentile(samples, [50, 99, 100]).tolist()
-            percentiles[name] = {"median": median, "p99": p99, "max": maximum}
+            values = np.percentile(samples, list(_PERCENTILES.values())).tolist()
+            percentiles[name] = dict(zip(_PERCENTILES, values, strict=True))
     return percentiles
 
 
 def describe(run: Run) -> list[Text | Table]:
     """Returns what a terminal shows of a run, ending with an empty line."""
     counts = "{sent} sent, {succeeded} succeeded, {failed} failed, in {seconds:.1f} s".format(**run)
+    if rate := run["workload"]["rate"]:
+        counts = f"{rate:g} a second: {counts}"
     if run["name"]:
         counts = f"{run['name']}: {counts}"
     token_rates = (
@@ -122,6 +128,7 @@ def describe(run: Run) -> list[Text | Table]:
     request_rates = f"  {run['requests_per_s']:.2f} requests/s"
     if any(run["goals"].values()):
         request_rates += f", {run['goodput_per_s']:.2f} within the limits"
+        request_rates += f" ({run['attainment']:.0%} of those sent)"
 
     lines = [Text(counts), Text(token_rates), Text(request_rates)]
     lines += [Text(f"  {count} x {reason}", "red") for reason, count in run["failures"].items()]
@@ -129,7 +136,7 @@ def describe(run: Run) -> list[Text | Table]:
 
 
 def _latency_table(run: Run) -> Table:
-    table = Table("ms", "median", "p99", "max", box=None)
+    table = Table("ms", *_PERCENTILES, box=None)
     # A run whose requests are all of one kind has its latencies at its top level only.
     by_kind = run["kinds"] or {"": run}
     for kind, latencies in by_kind.items():
@@ -140,8 +147,12 @@ def _latency_table(run: Run) -> Table:
     return table
 
 
-def as_json(runs: list[Run]) -> str:
-    return json.dumps({"format_version": FORMAT_VERSION, "runs": runs}, indent=2, default=str)
+def as_json(runs: list[Run], attainments: Mapping[float, float] | None = None) -> str:
+    """`attainments` has the result at each rate, if the runs had rates and limits."""
+    report: dict[str, Any] = {"format_version": FORMAT_VERSION, "runs": runs}
+    if attainments:
+        report["goodput_rate"] = highest_good_rate(attainments)
+    return json.dumps(report, indent=2, default=str)
 
 
 def read_runs(path: Path) -> list[Run]:
@@ -153,4 +164,10 @@ def read_runs(path: Path) -> list[Run]:
     )
     if content.get("format_version") != FORMAT_VERSION or not runs or not is_complete:
         raise UserError(f"{path} is not a report of `bench serve` in format {FORMAT_VERSION}.")
-    return [run | {"name": run["name"] or path.stem} for run in runs]
+    return [_with_attainment(run) | {"name": run["name"] or path.stem} for run in runs]
+
+
+def _with_attainment(run: Run) -> Run:
+    """A report of the first release has only the figures that this one follows from."""
+    within_limits = round(run.get("goodput_per_s", 0) * run.get("seconds", 0))
+    return {"attainment": within_limits / (run.get("sent") or 1)} | run

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from splitserve.bench.datasets import TRACE_BLOCK_TOKENS, Arrival
 from splitserve.config import RoutingPolicyName
 from splitserve.kvcache.blocks import HASH_BYTES, BlockHashes
-from splitserve.router.placement import Placer
+from splitserve.router.placement import Demand, Placer
 from splitserve.router.store import Member, MemoryStore
 from splitserve.v1.common_pb2 import BlockCounts
 from splitserve.v1.registry_pb2 import ROLE_DECODE, ROLE_PREFILL, ReplicaInfo, ReplicaLoad, Role
@@ -54,7 +54,7 @@ def time_decisions(workers: int, blocks: int, prompt_tokens: int, rounds: int) -
         prompt = list(cached_prompt)
         prompt[changed_position] = rng.randrange(_VOCAB_SIZE)
         began = time.perf_counter()
-        placement = placer.place(BlockHashes(_BLOCK_SIZE).of(prompt), len(prompt), 1)
+        placement = placer.place(Demand(BlockHashes(_BLOCK_SIZE).of(prompt), len(prompt)))
         assert placement
         with placement:
             times_ms.append((time.perf_counter() - began) * 1000)
@@ -176,7 +176,9 @@ def _simulate(
             store.report(ended.member, _IDLE_LOAD, ended.stored, ended.evicted)
             ended.booking.close()
 
-        placement = placer.place(arrival.blocks, len(arrival.blocks) * TRACE_BLOCK_TOKENS + 1, 1)
+        placement = placer.place(
+            Demand(arrival.blocks, len(arrival.blocks) * TRACE_BLOCK_TOKENS + 1)
+        )
         assert placement and placement.prefill
         worker = workers[placement.prefill]
         hits, evicted = worker.cache.serve(arrival.blocks)

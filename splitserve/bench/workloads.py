@@ -67,6 +67,8 @@ class Workload:
     input_len: int | None = None
     output_len: int | None = None
     length_spread: float = 0
+    long_share: float = 0
+    long_len: int = _LONG_PROMPT_TOKENS
     prefix_len: int = 1024
     prefixes: int = 4
     time_scale: float = 1
@@ -93,6 +95,8 @@ class Workload:
         has_file = self.file is not None
         if has_file != needs_file:
             raise UserError("--file goes with --workload sharegpt and mooncake, and they need it.")
+        if self.long_share and self.name not in ("random", "shared-prefix"):
+            raise UserError("--long-share goes with --workload random and shared-prefix.")
 
         rng = random.Random(self.seed)
         requests: Iterable[Request] = itertools.islice(self._requests(rng), self.count)
@@ -130,17 +134,26 @@ class Workload:
         default_prompt_tokens = _MIXED_CHAT_PROMPT_TOKENS if is_mixed else _DEFAULT_PROMPT_TOKENS
         prefix_len = self.prefix_len if self.name == "shared-prefix" else 0
         prefixes = [self._random_tokens(prefix_len, rng) for _ in range(self.prefixes)]
-        while True:
+        short_kind = "chat" if is_mixed or self.long_share else ""
+        for number in itertools.count():
+            is_long = self._is_long(number)
+            prompt_tokens = self.long_len if is_long else self.input_len or default_prompt_tokens
             prefix = rng.choice(prefixes)
-            suffix = self._random_tokens(vary(self.input_len or default_prompt_tokens), rng)
+            suffix = self._random_tokens(vary(prompt_tokens), rng)
             answer_tokens = vary(self.output_len or _DEFAULT_ANSWER_TOKENS)
-            yield Request(prefix + suffix, answer_tokens, kind="chat" if is_mixed else "")
+            kind = "long prompt" if is_long else short_kind
+            yield Request(prefix + suffix, answer_tokens, kind=kind)
+
+    def _is_long(self, number: int) -> bool:
+        """Long prompts are evenly spaced, so that even a short run has its share of them."""
+        before = math.floor(number * self.long_share + 0.5)
+        return math.floor((number + 1) * self.long_share + 0.5) > before
 
     def _long_prompts(self, rng: random.Random) -> list[Request]:
         interval = _LONG_PROMPT_INTERVAL_SECONDS
         return [
             Request(
-                prompt=self._random_tokens(_LONG_PROMPT_TOKENS, rng),
+                prompt=self._random_tokens(self.long_len, rng),
                 output_tokens=_LONG_PROMPT_ANSWER_TOKENS,
                 at=at,
                 kind="long prompt",

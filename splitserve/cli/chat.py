@@ -37,7 +37,7 @@ def chat(
         messages.append({"role": "system", "content": _check_utf8(system)})
     is_conversation = prompt is None and sys.stdin.isatty()
     # Making this refuses a key or a certificate file that cannot work.
-    Security(api_key, ssl_ca_certs=ssl_ca_certs)
+    Security.of_client(api_key, ssl_ca_certs)
     with Client(address, api_key, tls=ssl_ca_certs or False) as client:
         for question in _read_questions() if prompt is None else [prompt]:
             messages.append({"role": "user", "content": _check_utf8(question)})

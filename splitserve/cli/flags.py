@@ -1,5 +1,6 @@
 """Turns the settings of `config` into flags, and declares those that only commands have."""
 
+import contextlib
 import functools
 import inspect
 import re
@@ -42,6 +43,15 @@ def parse_count(text: str | int) -> int:
     if count < 1:
         raise BadParameter(f"{text!r} is not a positive count, such as 4096, 32k or 32K.")
     return count
+
+
+def parse_number_or_auto(text: str | int) -> int | None:
+    if str(text).strip().lower() == "auto":
+        return None
+    with contextlib.suppress(ValueError):
+        if int(text) >= 0:
+            return int(text)
+    raise BadParameter(f"{text!r} is neither auto nor a whole number from 0 up.")
 
 
 def _vllm_option(help_text: str, *names: str, **settings: Any) -> Any:
@@ -152,10 +162,17 @@ def _for_typer(parameter: inspect.Parameter) -> inspect.Parameter:
         max=flag.max,
         show_default=flag.default_text or True,
         hidden=flag.is_hidden,
-        parser=parse_count if flag.is_count else None,
-        metavar="COUNT" if flag.is_count else None,
+        **_parser_of(flag),
     )
     return parameter.replace(annotation=Annotated[kind, option])
+
+
+def _parser_of(flag: Flag) -> dict[str, Any]:
+    if flag.is_count:
+        return {"parser": parse_count, "metavar": "COUNT"}
+    if flag.may_be_auto:
+        return {"parser": parse_number_or_auto, "metavar": "N|auto"}
+    return {}
 
 
 def router_addresses(given: list[str] | None) -> tuple[str, ...]:

@@ -19,7 +19,7 @@ def ask_gateway(
     gateway: GatewayFlags, path: str, expected_field: str, method: str = "GET"
 ) -> dict[str, Any]:
     """Returns the JSON answer. One that lacks `expected_field` came from some other server."""
-    security = Security(gateway.api_key, ssl_ca_certs=gateway.ssl_ca_certs)
+    security = Security.of_client(gateway.api_key, gateway.ssl_ca_certs)
     base = _base_url(gateway.url)
     opener = _make_opener(security)
     try:

@@ -50,7 +50,7 @@ def up(
     workers = (*_workers("prefill", prefill, vllm), *_workers("decode", decode, vllm))
     config = replace(config, model=model, workers=workers, log_format=log_format)
     set_up_logging("up", log_format)
-    run_cluster(config, partial(_print_welcome, has_api_key=bool(config.security.api_key)))
+    run_cluster(config, partial(_print_welcome, has_api_key=config.security.has_client_keys))
 
 
 def _workers(

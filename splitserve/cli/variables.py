@@ -45,8 +45,17 @@ def _kind_of_devices(text: str) -> str:
     return "gpu" if re.fullmatch(r"(cuda:|[\d, ])+", text) else text
 
 
+def _ignored(text: str) -> None:
+    """The variable describes the load of `bench serve`, and must not make `plan` size a cluster."""
+
+
 def _first_address(text: str) -> str:
     return re.split(r"[,\s]", text.strip())[0]
+
+
+def _keys(text: str) -> list[str]:
+    """Each line is a key. One with a space stays whole, so that it is refused and not halved."""
+    return text.split("\n")
 
 
 def _one_name(text: str) -> list[str]:
@@ -59,6 +68,8 @@ _READERS: dict[str, Reader] = {
     "port": _unless_service_link,
     "grpc_port": _unless_service_link,
     "plan devices": _kind_of_devices,
+    **{f"plan {setting}": _ignored for setting in ("rate", "input_len", "output_len")},
     "chat router": _first_address,
+    **{f"{service} api_key": _keys for service in ("up", "router", "gateway")},
     "served_model_name": _one_name,
 }

@@ -40,8 +40,8 @@ def _worker_command(role: Role, summary: str) -> flags.Command:
 
     command.__name__ = role
     command.__doc__ = summary
-    # Clients never call a worker, so it has no use for their key.
-    return flags.with_flag_groups(command, without=["api_key"])
+    # Clients never call a worker, so it has no use for their keys.
+    return flags.with_flag_groups(command, without=["api_key", "tenants"])
 
 
 prefill = _worker_command(

@@ -23,6 +23,7 @@ from splitserve.decode.guide import AnswerGuide, Vocabulary
 from splitserve.decode.messages import add_tokens, scores_of
 from splitserve.decode.shared_fields import SharedFields
 from splitserve.engine.engine import Engine
+from splitserve.engine.messages import precedence_from_message
 from splitserve.engine.sequence import FillOffer, FinishReason, Sequence, State
 from splitserve.errors import InvalidRequestError
 from splitserve.kvtransfer.reader import Reader, Receipt
@@ -65,12 +66,15 @@ class DecodeService(DecodeServicer):
         engine: Engine,
         reader: Reader,
         text: TextFiles,
-        local_prefill_tokens: int,
+        local_prefill_tokens: int | None,
     ) -> None:
         self._info = info
         self._engine = engine
         self._reader = reader
         self._vocabulary = Vocabulary(text, info.vocab_size)
+        if local_prefill_tokens is None:
+            # The router chooses, but less than a block is never worth a hand-off.
+            local_prefill_tokens = info.block_size
         self._local_prefill_tokens = local_prefill_tokens
         self._read_shared = partial(SharedFields.read, info, engine.new_hashes)
 
@@ -113,6 +117,7 @@ class DecodeService(DecodeServicer):
             hashes=shared.hashes.fork(),
             sampling=replace(shared.sampling, seed=request.sampling.seed, max_tokens=max_tokens),
             prompt_length=len(shared.prompt),
+            precedence=precedence_from_message(request.precedence),
         )
 
     async def _new_sequence(self, request: DecodeRequest, shared: SharedFields) -> Sequence:
@@ -127,6 +132,11 @@ class DecodeService(DecodeServicer):
             sequence.guide = await asyncio.to_thread(AnswerGuide, self._vocabulary, shared.guidance)
         return sequence
 
+    async def _wait_for_blocks(self, sequence: Sequence) -> None:
+        await self._engine.until(
+            sequence, lambda: sequence.allocation or sequence.finish_reason or sequence.output
+        )
+
     async def _wait_for_output(self, sequence: Sequence) -> None:
         await self._engine.until(
             sequence, lambda: sequence.output or sequence.finish_reason or sequence.guide_error
@@ -137,14 +147,16 @@ class DecodeService(DecodeServicer):
     ) -> DecodeReply:
         """Brings a sequence to its first token. The reply says how it got there."""
         arrived_at = time.monotonic()
-        await self._engine.until(
-            sequence, lambda: sequence.allocation or sequence.finish_reason or sequence.output
-        )
-        admitted_at = time.monotonic()
-        missing_tokens = sequence.input_tokens - sequence.computed
         receipt = None
-        if sequence.state is State.RECEIVING:
-            receipt = await self._hand_off(sequence, request, cache_salt)
+        while True:
+            await self._wait_for_blocks(sequence)
+            admitted_at = time.monotonic()
+            missing_tokens = sequence.input_tokens - sequence.computed
+            if sequence.state is State.RECEIVING:
+                receipt = await self._hand_off(sequence, request, cache_salt)
+            # A hand-off that gave way to another request begins again once there are blocks.
+            if not (sequence.state is State.WAITING and sequence.fill_offer):
+                break
         received_at = time.monotonic()
         await self._wait_for_output(sequence)
         first_token_at = time.monotonic()
@@ -182,7 +194,7 @@ class DecodeService(DecodeServicer):
     async def _hand_off(
         self, sequence: Sequence, request: DecodeRequest, cache_salt: str
     ) -> Receipt | None:
-        """Has the offered prefill worker compute all tokens but the last. None if that failed."""
+        """Has the offered prefill worker compute all tokens but the last. None if it did not."""
         opening = HandoffRequest.Open(
             request_id=request.request_id,
             worker_id=request.prefill.worker_id,
@@ -192,6 +204,7 @@ class DecodeService(DecodeServicer):
             # This is a position: the lender need not send the entries before it.
             first_token=sequence.computed,
             next_token=sequence.tokens[-1],
+            precedence=request.precedence,
         )
         try:
             return await self._reader.fill(sequence, request.prefill.address, opening)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from splitserve.engine.cost_model import TimedStep
 from splitserve.engine.sampling_params import Samples
 from splitserve.engine.step import Chunk
 
@@ -17,8 +18,13 @@ class ExecutorTraits:
     pipeline_stages: int = 1
     # Every rank knows the tokens that a step sampled, so a chunk may have a `pending_sample`.
     supports_overlap: bool = False
+    # Launching a step takes long enough to need all of the step before to hide behind. Otherwise
+    # a step is planned as late as is safe, so that a newcomer gets in sooner.
+    plans_early: bool = True
     # Sampled tokens come with the drafts of an MTP layer.
     uses_mtp: bool = False
+    # These steps were timed while loading, and give the cost model its start.
+    trial_steps: tuple[TimedStep, ...] = ()
 
 
 class Executor(Protocol):

@@ -1,60 +1,78 @@
-"""The scheduler's choices: the order of prompts, the division of a step, and whom to preempt.
+"""The scheduler's choices: the order of prompts, the size of a step, and whom to preempt.
 
 A policy only reads sequences. The scheduler keeps every limit and does all the bookkeeping, so no
-policy can leak a block or corrupt an answer. To add one, implement `SchedulingPolicy` here. Workers
-use `default_policy`, unless the caller of `run_worker` passes another.
+policy can leak a block or corrupt an answer. Workers use `fair_policy.FairShortestFirst`, unless
+the caller of `run_worker` passes another.
 """
 
-from collections.abc import Iterable
+import math
 from dataclasses import dataclass
-from itertools import chain
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from splitserve.config import SMALL_PROMPT_SHARE, EngineConfig
+from splitserve.engine.costs import StepCosts, Work
 from splitserve.engine.sequence import Sequence
 
 
+class StepBudget(NamedTuple):
+    """Prompts are added to a step until it reaches either limit."""
+
+    prompt_tokens: float = math.inf
+    # This is for the whole step, its decoding sequences included.
+    seconds: float = math.inf
+
+
 class SchedulingPolicy(Protocol):
-    def order_prompts(
-        self, begun: list[Sequence], waiting: Iterable[Sequence]
-    ) -> Iterable[Sequence]:
+    def order_prompts(self, prompts: list[Sequence], costs: StepCosts) -> list[Sequence]:
         """The order in which prompts get blocks and a share of the next step.
 
-        `begun` prompts have their blocks, and are in order of admission. `waiting` ones have none,
-        and are in order of arrival, after any that were preempted.
+        It is called before every step, with all the sequences that are not decoding yet.
         """
 
-    def prompt_budget(self, step_tokens: int, decodes: int) -> int:
-        """The most of `step_tokens` that prompts may take while `decodes` sequences decode."""
+    def budget(self, prompts: list[Sequence], streams: Work, costs: StepCosts) -> StepBudget:
+        """The size of a step in which the decoding sequences make up `streams`."""
 
-    def chunk_tokens(self, sequence: Sequence, budget: int) -> int:
-        """The most tokens for this prompt, when `budget` are left for it and those after it."""
+    def charge_prompt(self, sequence: Sequence, seconds: float) -> None:
+        """Notes that a prompt was given this much of a step, or blocks for this much work."""
+
+    def charge_streams(self, sequences: list[Sequence], seconds: float) -> None:
+        """Notes that these sequences decode together for this long while prompts wait."""
+
+    def displaceable(
+        self, newcomer: Sequence, candidates: list[Sequence], costs: StepCosts
+    ) -> list[Sequence]:
+        """Those that must give up their blocks if the newcomer needs them, first to go first."""
 
     def choose_victim(self, candidates: list[Sequence]) -> Sequence:
-        """The sequence to preempt, of `candidates` in order of admission."""
+        """The sequence to preempt when a decoding one needs a block and none is left."""
 
 
 @dataclass(frozen=True)
 class FirstComeFirstServed:
-    """The oldest prompt takes all that it can, and the youngest sequence is preempted."""
+    """The oldest prompt takes all that it can, and the youngest sequence is preempted.
 
-    # A longer chunk of prompt would stall the decoding sequences that share its step.
-    prompt_tokens_beside_decodes: int = SMALL_PROMPT_SHARE
+    Its steps do not depend on timing, which makes it the baseline for benchmarks and tests.
+    """
 
-    def order_prompts(
-        self, begun: list[Sequence], waiting: Iterable[Sequence]
-    ) -> Iterable[Sequence]:
-        return chain(begun, waiting)
+    prompt_tokens_beside_decodes: int = 128
 
-    def prompt_budget(self, step_tokens: int, decodes: int) -> int:
-        return min(step_tokens, self.prompt_tokens_beside_decodes) if decodes else step_tokens
+    def order_prompts(self, prompts: list[Sequence], costs: StepCosts) -> list[Sequence]:
+        return sorted(prompts, key=lambda sequence: sequence.arrival)
 
-    def chunk_tokens(self, sequence: Sequence, budget: int) -> int:
-        return budget
+    def budget(self, prompts: list[Sequence], streams: Work, costs: StepCosts) -> StepBudget:
+        if streams.stream_rows:
+            return StepBudget(self.prompt_tokens_beside_decodes)
+        return StepBudget()
+
+    def charge_prompt(self, sequence: Sequence, seconds: float) -> None:
+        """The order does not depend on what was served."""
+
+    def charge_streams(self, sequences: list[Sequence], seconds: float) -> None:
+        """The order does not depend on what was served."""
+
+    def displaceable(
+        self, newcomer: Sequence, candidates: list[Sequence], costs: StepCosts
+    ) -> list[Sequence]:
+        return []
 
     def choose_victim(self, candidates: list[Sequence]) -> Sequence:
-        return candidates[-1]
-
-
-def default_policy(config: EngineConfig) -> SchedulingPolicy:
-    return FirstComeFirstServed(config.prompt_tokens_beside_decodes or SMALL_PROMPT_SHARE)
+        return max(candidates, key=lambda sequence: sequence.arrival)

@@ -9,6 +9,7 @@ Preemption and a failed transfer lead back to WAITING. Every state can lead to F
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import NamedTuple
 
 from splitserve.engine.sampling_params import Guide, SampledToken, SamplingParams
 from splitserve.kvcache.blocks import BlockHashes
@@ -30,6 +31,19 @@ class FinishReason(Enum):
     NOT_A_NUMBER = auto()
     # The sequence needs blocks that a stuck transfer holds.
     NO_ROOM = auto()
+
+
+class Precedence(NamedTuple):
+    """What decides a request's place in every queue, before its length does."""
+
+    # A lower priority goes first.
+    priority: int = 0
+    tenant: str = ""
+    # Tenants of one priority share a worker in proportion to their weights.
+    weight: float = 1
+
+
+DEFAULT_PRECEDENCE = Precedence()
 
 
 @dataclass(frozen=True)
@@ -56,10 +70,13 @@ class Sequence:
     prompt_scores: list[SampledToken] | None = None
     # An MTP layer needs the token after the last of a sequence that samples none.
     next_token: int = 0
+    precedence: Precedence = DEFAULT_PRECEDENCE
 
     # The scheduler sets these, and services only read them.
     state: State = State.WAITING
     finish_reason: FinishReason | None = None
+    # A sequence that came to the scheduler later has a higher number.
+    arrival: int = 0
     allocation: Allocation | None = None
     # The number of the admission that gave it those blocks.
     admission: int | None = None
@@ -69,6 +86,11 @@ class Sequence:
     in_flight: int = 0
     # The prefix hit when the sequence first got blocks.
     cached_tokens: int | None = None
+    # The prefix hit when it last got blocks or, while it waits, the one that it is likely to get.
+    expected_hit: int = 0
+    # Another sequence needs its blocks, so it takes no more steps, and its transfer must end.
+    must_yield: bool = False
+    was_displaced: bool = False
     # The index of its last sample among those of the latest step that it was in.
     sample_index: int = 0
     mtp_drafts: tuple[int, ...] = ()
@@ -99,6 +121,25 @@ class Sequence:
             and self.sampling is not None
             and self.computed == len(self.tokens) - 1
         )
+
+    @property
+    def next_position(self) -> int:
+        """The first token that has no entry, and that no step in flight is computing."""
+        if self.state is State.WAITING:
+            return self.expected_hit
+        return self.computed + self.in_flight
+
+    @property
+    def tokens_left(self) -> int:
+        return len(self.tokens) - self.next_position
+
+    @property
+    def is_prompt(self) -> bool:
+        """Whether it needs blocks, a transfer or more chunks before it can decode or be lent."""
+        if self.state is State.RUNNING:
+            is_all_scheduled = self.computed + self.in_flight >= len(self.tokens)
+            return not (is_all_scheduled or self.is_decoding)
+        return self.state in (State.WAITING, State.RECEIVING)
 
     @property
     def has_pending_token(self) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from splitserve.engine.costs import NO_WORK, Work
 from splitserve.engine.sampling_params import SampleRequest, Samples, SamplingParams
 from splitserve.engine.sequence import Sequence
 from splitserve.kvcache.blocks import BlockTable
@@ -60,6 +61,20 @@ class Chunk:
             if token is None or token.id != draft:
                 return sampled[: index + 1]
         return sampled
+
+
+def work_of(chunks: list[Chunk]) -> Work:
+    prompts = NO_WORK
+    rows = 0
+    keys = 0
+    for chunk in chunks:
+        length = len(chunk.tokens)
+        if chunk.sample and length == chunk.draft_count + 1:
+            rows += length
+            keys += chunk.start
+        else:
+            prompts = prompts.with_chunk(chunk.start, length)
+    return prompts._replace(stream_rows=rows, stream_keys=keys)
 
 
 class Step:

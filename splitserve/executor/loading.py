@@ -1,13 +1,15 @@
 """Makes a rank ready, in the order that finds each fault soonest.
 
 Kernels are compiled first. Then the rank takes the memory for communication, loads its weights,
-and only then allocates the cache. A worst-case trial step proves that the rest is enough.
+and only then allocates the cache. A worst-case trial step proves that the rest is enough, and a few
+typical ones are timed.
 """
 
 import ctypes
 import gc
 import os
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -16,13 +18,13 @@ from torch import Tensor
 
 from splitserve.checkpoint.folder import Checkpoint
 from splitserve.checkpoint.weights import CheckpointReader
-from splitserve.config import EngineConfig, WorkerConfig
+from splitserve.config import WorkerConfig
 from splitserve.distributed.all_to_all_exchange import AllToAllExchange
 from splitserve.distributed.collectives import Collectives
 from splitserve.distributed.environment import RankEnvironment
 from splitserve.distributed.world import World
-from splitserve.engine.sampling_params import SampleRequest, SamplingParams
-from splitserve.engine.step import Chunk
+from splitserve.engine.cost_model import TimedStep
+from splitserve.engine.step import work_of
 from splitserve.errors import UserError
 from splitserve.executor.batches import shape_of
 from splitserve.executor.drafter import MtpDrafter
@@ -30,15 +32,14 @@ from splitserve.executor.graphs import DecodeGraphs
 from splitserve.executor.rank import Rank
 from splitserve.executor.rehearsal import ModelRehearsal
 from splitserve.executor.runner import ModelRunner
+from splitserve.executor.trial_steps import typical_steps, worst_case_step
 from splitserve.executor.watchdog import Watchdog
 from splitserve.kernels.backend import RankSetup
 from splitserve.kernels.interface import Kernels
-from splitserve.kvcache.blocks import blocks_for
 from splitserve.kvcache.spec import FULL
 from splitserve.kvcache.storage import KvCache
 from splitserve.kvtransfer.endpoint import Source
 from splitserve.kvtransfer.transport import Transport
-from splitserve.layout import split
 from splitserve.models.build import make_model
 from splitserve.models.build_context import BuildContext, Progress
 from splitserve.models.decoder import Decoder
@@ -62,6 +63,9 @@ class LoadedRank:
     # These list all the ranks of this rank's replica.
     sources: list[Source]
     statuses: list[RankStatus]
+    # The host queues a step on the device, and is then free to prepare the next.
+    queues_steps: bool
+    trial_steps: tuple[TimedStep, ...]
 
 
 @dataclass(frozen=True)
@@ -98,7 +102,7 @@ class RankLoader:
 
         _keep_freed_memory()
         rank = Rank(self._make_runner(model, cache), transport, self.watchdog)
-        self._run_trial_step(rank, cache)
+        trial_steps = self._run_trial_steps(rank, cache)
         model.reset_expert_counts()
         kernels.runtime.finish_loading()
         keep_collections_out_of_steps()
@@ -112,8 +116,15 @@ class RankLoader:
             communication_bytes=exchange.nbytes if exchange else 0,
             kv_bytes=cache.region.nbytes,
         )
-        sources = self._gather_in_replica(source)
-        return LoadedRank(rank, kernels.name, blocks, sources, self._gather_in_replica(status))
+        return LoadedRank(
+            rank=rank,
+            kernels=kernels.name,
+            blocks=blocks,
+            sources=self._gather_in_replica(source),
+            statuses=self._gather_in_replica(status),
+            queues_steps=kernels.runtime.is_asynchronous,
+            trial_steps=trial_steps,
+        )
 
     def _open_kernels(self) -> Kernels[Any]:
         plan = self.plan
@@ -145,8 +156,8 @@ class RankLoader:
             graphs = DecodeGraphs(model, cache, sizes, self.plan.context_length)
         return ModelRunner(model, cache, graphs, drafter, engine_config.max_num_seqs)
 
-    def _run_trial_step(self, rank: Rank, cache: KvCache) -> None:
-        chunks = _worst_case_step(self.plan.engine_config)
+    def _run_trial_steps(self, rank: Rank, cache: KvCache) -> tuple[TimedStep, ...]:
+        chunks = worst_case_step(self.plan.engine_config)
         _clear_first_blocks(cache)
         samples = rank.step(chunks, shape_of(chunks)).result().samples
         if any(self.world.gather(None in samples)):
@@ -154,31 +165,19 @@ class RankLoader:
                 f"The weights in {self.checkpoint.folder} give NaN, so they are damaged. "
                 "Download or copy the checkpoint again."
             )
-        # The trial's chunks raced for the same slots, so ranks may hold different bytes there.
+        # The worst case has warmed the rank up, so these take as long as they will while serving.
+        timed = []
+        for chunks in typical_steps(self.plan.engine_config, self.plan.context_length):
+            began_at = time.monotonic()
+            rank.step(chunks, shape_of(chunks)).result()
+            timed.append(TimedStep(work_of(chunks), time.monotonic() - began_at))
+        # The trials' chunks raced for the same slots, so ranks may hold different bytes there.
         _clear_first_blocks(cache)
+        return tuple(timed)
 
     def _gather_in_replica(self, value: Any) -> list[Any]:
         everyone = self.world.gather(value)
         return [everyone[rank] for rank in self.world.coords.replica_ranks]
-
-
-def _worst_case_step(config: EngineConfig) -> list[Chunk]:
-    """The most tokens and logits, in short chunks behind a prefix, as absorbing takes most memory.
-
-    Every chunk uses only block 0.
-    """
-    chunks = []
-    for row in range(config.max_decode_rows):
-        length = len(split(config.step_tokens, config.max_decode_rows, row))
-        start = 2 * length
-        blocks = [0] * blocks_for(start + length, config.block_size)
-        end = start + length
-        sample = SampleRequest(SamplingParams(max_tokens=1), end, 1, [])
-        if row == 0:
-            # One penalty is enough to make the sampler take the memory that all would need.
-            sample = SampleRequest(SamplingParams(1, presence_penalty=1), end, 1, [0] * end)
-        chunks.append(Chunk([0] * length, start, blocks, sample))
-    return chunks
 
 
 def _clear_first_blocks(cache: KvCache) -> None:

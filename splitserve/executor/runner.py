@@ -47,7 +47,7 @@ class ModelRunner:
         """Queues a step. The result waits until all its writes are done, and gives its tokens."""
         shape = shape or shape_of(chunks)
         self.model.collectives.pulse += 1
-        with torch.inference_mode(), self._runtime.running_step(is_short=not shape.has_prompts):
+        with torch.inference_mode(), self._runtime.running_step():
             step, logits = self._forward(chunks, shape)
             collect = self._with_drafts(step, self._sample(logits, chunks))
         # The other ranks sample only to have the tokens on their devices.

@@ -27,7 +27,7 @@ from splitserve.gateway.status_page.routes import add_status_page
 from splitserve.gateway.upstream import Routers
 from splitserve.rpc.lifecycle import Supervisor
 from splitserve.rpc.network import join_address, listen, local_name
-from splitserve.rpc.security import warn_if_open
+from splitserve.rpc.security import Keyring, warn_if_open
 from splitserve.telemetry.logs import log_request
 
 log = logging.getLogger(__name__)
@@ -53,8 +53,8 @@ async def run_gateway(config: GatewayConfig, supervisor: Supervisor) -> None:
 
 def make_app(routers: Routers, security: Security) -> FastAPI:
     app = FastAPI(title="splitserve", version=__version__, docs_url=None, redoc_url=None)
-    if security.api_key:
-        app.add_middleware(RequireApiKey, security, DIALECTS)
+    if security.has_client_keys:
+        app.add_middleware(RequireApiKey, Keyring(security), DIALECTS)
     for dialect in DIALECTS:
         dialect.add_routes(app, routers)
     add_status_page(app)

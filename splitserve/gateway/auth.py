@@ -1,31 +1,33 @@
-"""The check of the API key, which covers every path but the health check."""
+"""The check of clients' keys, which covers every path but the health check."""
 
 from collections.abc import Sequence
 
 from fastapi.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from splitserve.config import Security
+from splitserve.gateway.callers import note_caller
 from splitserve.gateway.dialect import Dialect, dialect_of
 from splitserve.gateway.errors import ApiError
 from splitserve.gateway.operator_routes import HEALTH_PATH
 from splitserve.gateway.status_page.routes import PAGE_PATH, page_response
-from splitserve.rpc.security import admits
+from splitserve.rpc.security import Keyring
 
 
 class RequireApiKey:
-    """ASGI middleware that answers 401 to a request without the key."""
+    """ASGI middleware that answers 401 to a request without a key, and notes whose a key is."""
 
-    def __init__(self, app: ASGIApp, security: Security, dialects: Sequence[Dialect]) -> None:
+    def __init__(self, app: ASGIApp, keyring: Keyring, dialects: Sequence[Dialect]) -> None:
         self._app = app
-        self._security = security
+        self._keyring = keyring
         self._dialects = dialects
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"]
         dialect = dialect_of(path, self._dialects)
-        authorization = dialect.read_authorization(dict(scope["headers"]))
-        if path == HEALTH_PATH or admits(self._security, authorization, is_public=True):
+        caller = self._keyring.identify(dialect.read_authorization(dict(scope["headers"])))
+        if caller is not None:
+            note_caller(scope, caller)
+        if caller is not None or path == HEALTH_PATH:
             await self._app(scope, receive, send)
         else:
             await _refusal(path, dialect)(scope, receive, send)

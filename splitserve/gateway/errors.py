@@ -6,10 +6,13 @@ from typing import Any
 import grpc
 from fastapi.responses import JSONResponse
 
+from splitserve.rpc.calls import RETRY_AFTER_KEY
+
 Json = dict[str, Any]
 
 _HTTP_STATUS = {
     grpc.StatusCode.INVALID_ARGUMENT: 400,
+    grpc.StatusCode.PERMISSION_DENIED: 403,
     grpc.StatusCode.NOT_FOUND: 404,
     grpc.StatusCode.RESOURCE_EXHAUSTED: 429,
     grpc.StatusCode.UNAVAILABLE: 503,
@@ -31,6 +34,8 @@ class ApiError(Exception):
         self.message = message.encode(errors="backslashreplace").decode()
         self.param = param
         self.code = code
+        # This is sent with a 429.
+        self.retry_after_seconds = "1"
 
     @classmethod
     def from_rpc(cls, error: grpc.aio.AioRpcError) -> "ApiError":
@@ -38,8 +43,13 @@ class ApiError(Exception):
         if error.code() == grpc.StatusCode.UNAUTHENTICATED:
             return cls(502, "The router refused the gateway: give both the same --secret.")
         status = _HTTP_STATUS.get(error.code(), 500)
-        return cls(status, error.details() or error.code().name, code=_CODE_OF_STATUS.get(status))
+        refusal = cls(
+            status, error.details() or error.code().name, code=_CODE_OF_STATUS.get(status)
+        )
+        if seconds := (error.trailing_metadata() or {}).get(RETRY_AFTER_KEY):
+            refusal.retry_after_seconds = str(seconds)
+        return refusal
 
     def response(self, make_body: Callable[["ApiError"], Json]) -> JSONResponse:
-        headers = {"Retry-After": "1"} if self.status == 429 else None
+        headers = {"Retry-After": self.retry_after_seconds} if self.status == 429 else None
         return JSONResponse(make_body(self), self.status, headers)

@@ -5,9 +5,10 @@ FastAPI publishes a route's name and docstring in the OpenAPI document.
 
 import asyncio
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response
 
+from splitserve.gateway.callers import require_operator
 from splitserve.gateway.errors import ApiError
 from splitserve.gateway.metrics import join_metrics
 from splitserve.gateway.upstream import Routers
@@ -20,7 +21,8 @@ HEALTH_PATH = "/health"
 
 def add_operator_routes(app: FastAPI, routers: Routers) -> None:
     @app.get("/metrics")
-    async def metrics() -> Response:
+    async def metrics(request: Request) -> Response:
+        require_operator(request.scope)
         replies = await routers.ask_all(
             "Metrics", MetricsRequest(), routers.timeouts.router_metrics
         )
@@ -45,7 +47,8 @@ def add_operator_routes(app: FastAPI, routers: Routers) -> None:
         return JSONResponse({"format_version": 1, "prefill": prefill, "decode": decode})
 
     @app.post("/workers/{worker_id}/drain")
-    async def drain(worker_id: str) -> Response:
+    async def drain(worker_id: str, request: Request) -> Response:
+        require_operator(request.scope)
         reply = await routers.ask("Drain", DrainRequest(worker_id=worker_id))
         warning = {"warning": reply.warning} if reply.warning else {}
         return JSONResponse({"id": worker_id, "state": "draining"} | warning)

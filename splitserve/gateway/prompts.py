@@ -1,13 +1,18 @@
 """Runs a request's prompts side by side, as if their answers were those of one prompt."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from functools import partial
 
+from splitserve.errors import InvalidRequestError
+from splitserve.gateway.errors import ApiError
 from splitserve.gateway.upstream import Routers, check_same_weights
+from splitserve.rpc.tenants import Tenant
 from splitserve.v1.router_pb2 import Echo, GenerateReply, GenerateRequest, Usage
 
 _ReplyQueue = asyncio.Queue[GenerateReply | Exception]
+_Generate = Callable[[GenerateRequest], AsyncGenerator[GenerateReply]]
 
 # Only this many of a request's prompts await their first reply at a time. All at once, they would
 # hold up the other streams in every service's event loop.
@@ -15,21 +20,28 @@ MOST_STARTING_PROMPTS = 64
 
 
 def generate_all(
-    routers: Routers, requests: list[GenerateRequest]
+    routers: Routers, requests: list[GenerateRequest], tenant: Tenant | None
 ) -> AsyncGenerator[GenerateReply]:
     """Only the very last reply has a usage, which is the sum. The first failure ends them all."""
+    if tenant and len(requests) > 1:
+        # A router sees each prompt alone, and would ask for a retry that could never succeed.
+        try:
+            tenant.check_answers(sum(request.n or 1 for request in requests))
+        except InvalidRequestError as error:
+            raise ApiError(400, str(error), "prompt") from None
+    generate = partial(routers.generate, tenant=tenant.name if tenant else "")
     if len(requests) == 1 and not requests[0].echo:
-        return routers.generate(requests[0])
-    return _merge(routers, requests)
+        return generate(requests[0])
+    return _merge(generate, requests)
 
 
 async def _merge(
-    routers: Routers, requests: list[GenerateRequest]
+    generate: _Generate, requests: list[GenerateRequest]
 ) -> AsyncGenerator[GenerateReply]:
     queue: _ReplyQueue = asyncio.Queue(maxsize=1)
     starting = asyncio.Semaphore(MOST_STARTING_PROMPTS)
     tasks = [
-        asyncio.create_task(_generate_into(queue, routers, request, prompt_index, starting))
+        asyncio.create_task(_generate_into(queue, generate, request, prompt_index, starting))
         for prompt_index, request in enumerate(requests)
     ]
     total = Usage()
@@ -58,7 +70,7 @@ async def _merge(
 
 async def _generate_into(
     queue: _ReplyQueue,
-    routers: Routers,
+    generate: _Generate,
     request: GenerateRequest,
     prompt_index: int,
     starting: asyncio.Semaphore,
@@ -68,7 +80,7 @@ async def _generate_into(
     begun_answers: set[int] = set()
     await starting.acquire()
     try:
-        async with aclosing(routers.generate(request)) as replies:
+        async with aclosing(generate(request)) as replies:
             async for reply in replies:
                 if not begun_answers:
                     starting.release()

@@ -10,6 +10,7 @@ from urllib.parse import quote
 from fastapi.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from splitserve.gateway.callers import tenant_of
 from splitserve.gateway.errors import ApiError, Json
 from splitserve.gateway.prompts import generate_all
 from splitserve.gateway.upstream import Routers
@@ -80,7 +81,8 @@ class GenerationResponse(Response):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            async with aclosing(generate_all(self._routers, self._requests)) as replies:
+            generation = generate_all(self._routers, self._requests, tenant_of(scope))
+            async with aclosing(generation) as replies:
                 if self._is_streamed:
                     # Headers wait for the first reply, so that a refusal gets its own status.
                     await self._stream(await anext(replies), replies, send)

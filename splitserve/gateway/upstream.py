@@ -29,6 +29,7 @@ from splitserve.rpc.channels import is_serving, open_channel
 from splitserve.rpc.lifecycle import cancel_and_wait
 from splitserve.rpc.messages import has_seed, note_progress
 from splitserve.rpc.multiplex import MultiplexCaller, MultiplexedCall
+from splitserve.rpc.security import TENANT_KEY
 from splitserve.rpc.signature import are_other_weights
 from splitserve.telemetry.logs import log_request
 from splitserve.v1.router_pb2 import GenerateReply, GenerateRequest, Resume
@@ -65,10 +66,11 @@ class _Router:
     async def ask(self, method: str, request: Message, timeout: float) -> Any:
         return await getattr(self._stub, method)(request, timeout=timeout, metadata=self._metadata)
 
-    def generate(self, request: GenerateRequest) -> MultiplexedCall[GenerateReply]:
+    def generate(self, request: GenerateRequest, tenant: str) -> MultiplexedCall[GenerateReply]:
         if self._probing is None or self._probing.done():
             self._probing = asyncio.create_task(self._probe_while_in_use())
-        return self._caller.call(request, metadata=_WILL_RETRY)
+        on_behalf = [(TENANT_KEY, tenant)] if tenant else []
+        return self._caller.call(request, metadata=(*_WILL_RETRY, *on_behalf))
 
     async def close(self) -> None:
         if self._probing:
@@ -164,7 +166,9 @@ class Routers:
         replies = await asyncio.gather(*calls, return_exceptions=True)
         return [reply for reply in replies if not isinstance(reply, BaseException)]
 
-    async def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateReply]:
+    async def generate(
+        self, request: GenerateRequest, tenant: str = ""
+    ) -> AsyncGenerator[GenerateReply]:
         """Ends after the reply that has the usage, or raises ApiError."""
         # The seed is chosen here, so that every router that serves the request uses the same.
         if not has_seed(request):
@@ -173,7 +177,7 @@ class Routers:
         search = _RouterSearch(self._routers, self.timeouts)
         while True:
             router = await search.next_router()
-            call = router.generate(request)
+            call = router.generate(request, tenant)
             has_replied = False
             try:
                 with router.calls.holding(call):

@@ -57,7 +57,7 @@ class Runtime:
     def enter_thread(self) -> None:
         """Each thread that uses the kernels calls this first."""
 
-    def running_step(self, is_short: bool) -> AbstractContextManager[object]:
+    def running_step(self) -> AbstractContextManager[object]:
         """Surrounds each step."""
         return nullcontext()
 

@@ -40,6 +40,10 @@ class BlockPool:
         """What `available` would be once these cached blocks were held."""
         return self.available - len(self._evictable.keys() & blocks)
 
+    def held_once(self, blocks: Iterable[int]) -> int:
+        """How many of these blocks one release would make available."""
+        return sum(1 for block in blocks if self._holders[block] == 1)
+
     def counts(self) -> PoolCounts:
         quarantined = len(self._quarantined)
         return PoolCounts(

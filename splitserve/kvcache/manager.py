@@ -112,9 +112,12 @@ class CacheManager:
     def is_cached(self, block_hash: bytes) -> bool:
         return block_hash in self._pool
 
-    def can_reserve(self, match: PrefixMatch, tokens: int, spare_blocks: int = 0) -> bool:
-        """Whether a sequence of this many tokens fits, with `spare_blocks` left over."""
-        if not all(window.has_room_for(self._allocations + 1) for window in self._windows.values()):
+    def can_reserve(
+        self, match: PrefixMatch, tokens: int, spare_blocks: int = 0, leaving: int = 0
+    ) -> bool:
+        """Whether a sequence fits with `spare_blocks` left over, once `leaving` others are gone."""
+        sequences = self._allocations + 1 - leaving
+        if not all(window.has_room_for(sequences) for window in self._windows.values()):
             return False
         needed = blocks_for(tokens, self.block_size) - len(match.blocks)
         return needed + spare_blocks <= self._pool.available_beside(match.blocks)
@@ -156,6 +159,25 @@ class CacheManager:
             if count > 0:
                 allocation.blocks = allocation.blocks + self._pool.allocate(count)
         return len(allocation.blocks) * self.block_size
+
+    def grow_fully(self, allocation: Allocation, tokens: int) -> bool:
+        """Adds all the blocks that `tokens` tokens lack, or none. Returns whether they fit now."""
+        lacking = blocks_for(tokens, self.block_size) - len(allocation.blocks)
+        return lacking <= self._pool.available and self.grow(allocation, tokens) >= tokens
+
+    def blocks_after(self, allocation: Allocation, tokens: int) -> int:
+        """The number of blocks that `shrink` would give back."""
+        return len(allocation.blocks) - blocks_for(tokens, self.block_size)
+
+    def shrink(self, allocation: Allocation, tokens: int) -> None:
+        """Gives back the blocks after the first `tokens` tokens, which must be unwritten."""
+        kept = blocks_for(tokens, self.block_size)
+        self._pool.release(allocation.blocks[kept:])
+        allocation.blocks = allocation.blocks[:kept]
+
+    def unshared_blocks(self, allocation: Allocation, match: PrefixMatch) -> int:
+        """The blocks that releasing an allocation would free for the sequence with this match."""
+        return self._pool.held_once(set(allocation.blocks).difference(match.blocks))
 
     def cover(self, allocation: Allocation, tokens: int) -> None:
         """Extends the sliding windows, so that the first `tokens` tokens can be written."""

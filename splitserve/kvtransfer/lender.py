@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 
 from splitserve.engine.engine import Engine
 from splitserve.engine.sequence import Sequence, State
-from splitserve.kvcache.blocks import BlockTable
+from splitserve.kvcache.blocks import BlockTable, blocks_for
 from splitserve.kvcache.spec import FULL
 from splitserve.kvtransfer.endpoint import BlockMemory, TransferStats
 from splitserve.kvtransfer.protocol import ANNOUNCEMENT_FIELDS, source_to_message
@@ -54,7 +54,7 @@ class Lender:
         allocation = sequence.allocation
         assert allocation
         announced = first_block
-        while announced < len(allocation.blocks):
+        while announced < blocks_for(len(sequence.tokens), self._block_size):
             ready = await self._wait_for_blocks_after(sequence, announced)
             table = BlockTable(announced, allocation.blocks[announced:ready])
             await send(await self._announcement(FULL, table))

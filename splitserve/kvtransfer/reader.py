@@ -16,6 +16,7 @@ from splitserve.kvtransfer.endpoint import BlockMemory, Source, TransferStats
 from splitserve.kvtransfer.protocol import ANNOUNCEMENT_FIELDS, source_from_message
 from splitserve.kvtransfer.transport import TransferError
 from splitserve.rpc.channels import ChannelPool
+from splitserve.rpc.lifecycle import run_until_first
 from splitserve.v1.prefill_pb2 import HandoffReply, HandoffRequest
 from splitserve.v1.prefill_pb2_grpc import PrefillStub
 
@@ -61,18 +62,31 @@ class Reader:
     def transport(self) -> str:
         return self._stats.transport
 
-    async def fill(self, sequence: Sequence, address: str, opening: HandoffRequest.Open) -> Receipt:
+    async def fill(
+        self, sequence: Sequence, address: str, opening: HandoffRequest.Open
+    ) -> Receipt | None:
         """Fetches the entries of `opening.tokens` for a sequence in the RECEIVING state.
 
-        If that fails it raises TransferError. The engine computes what is missing either way.
+        If that fails it raises TransferError, and the engine computes what is missing. It returns
+        None if the sequence had to give its blocks to another.
         """
-        try:
+        receipt = None
+
+        async def lease() -> None:
+            nonlocal receipt
             receipt = await self._lease(sequence, address, opening)
+
+        must_yield = self._engine.until(sequence, lambda: sequence.must_yield)
+        try:
+            await run_until_first(lease(), must_yield)
         except TransferError:
             self._stats.failed_handoffs += 1
             # Without the lender's confirmation, not even the blocks that did arrive are trusted.
             self._engine.end_fill(sequence, valid_tokens=0)
             raise
+        if receipt is None:
+            self._engine.end_fill(sequence, valid_tokens=0)
+            return None
         self._stats.handoffs += 1
         self._engine.end_fill(sequence, valid_tokens=len(opening.tokens))
         return receipt

@@ -32,6 +32,7 @@ from splitserve.launch.launcher import Child, Launcher
 from splitserve.launch.progress import LoadingBars
 from splitserve.launch.restarts import keep_running
 from splitserve.rpc.network import listen
+from splitserve.rpc.security import Keyring
 from splitserve.telemetry.output import never_block_on_output
 
 log = logging.getLogger(__name__)
@@ -48,6 +49,8 @@ def run_cluster(config: ClusterConfig, on_ready: Callable[[ReadyCluster], None])
     """Serves until this process gets SIGINT or SIGTERM, whose handlers it replaces."""
     never_block_on_output()
     config = replace(config, security=_with_secret(config.security))
+    # A bad --tenants file is reported now, and not after a download.
+    Keyring(config.security)
     _check_ports(config)
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
@@ -81,8 +84,8 @@ def run_cluster(config: ClusterConfig, on_ready: Callable[[ReadyCluster], None])
 
 
 def _with_secret(security: Security) -> Security:
-    """A cluster that has an API key also gets a key for its services to show each other."""
-    if security.api_key and not security.secret:
+    """A cluster that has keys for clients also gets a key for its services to show each other."""
+    if security.has_client_keys and not security.secret:
         return replace(security, secret=secrets.token_hex(16))
     return security
 
@@ -113,6 +116,7 @@ def configure_workers(config: ClusterConfig, gpus_by_worker: list[list[Gpu]]) ->
                 host_ranks=sum(config.rank_counts),
                 engine=replace(config.engine, gpu_memory_utilization=utilization),
                 runtime=replace(config.runtime, devices=devices),
+                targets=config.targets,
                 # Workers listen on loopback only, so they do without TLS.
                 security=Security(secret=config.security.secret),
             )
@@ -173,6 +177,7 @@ def _start_router(launcher: Launcher, config: ClusterConfig) -> Child:
         wait_for_workers=len(config.workers),
         inner_port=0 if has_tls else None,
         routing=config.routing,
+        targets=config.targets,
         security=config.security,
     )
     router = launcher.start(router_command(router_config, config.log_format))

@@ -73,7 +73,8 @@ def _command_line(
             continue
         flag = flag_name(setting)
         if setting in _CONFIDENTIAL_SETTINGS:
-            environment[variable_name(flag)] = value
+            is_list = isinstance(value, list)
+            environment[variable_name(flag)] = "\n".join(value) if is_list else value
         elif value is True:
             arguments.append(flag)
         elif isinstance(value, list):

@@ -6,12 +6,11 @@ The field names here are the keys that `splitserve plan --json` prints.
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from splitserve.checkpoint.hub import find_config
 from splitserve.config import EngineConfig, Role
 from splitserve.kernels.backend import Backend
 from splitserve.kvcache.spec import FULL
 from splitserve.layout import Layout, RankCoords
-from splitserve.models.registry import read_config
+from splitserve.models.config import ModelConfig
 from splitserve.models.tensors import count_parameters
 from splitserve.planner.advice import refusal
 from splitserve.planner.cards import Card
@@ -82,33 +81,49 @@ class PlanReport:
 
 
 def plan_workers(
-    model: str,
+    config: ModelConfig,
     workers: list[tuple[Role, Layout]],
     engine_config: EngineConfig,
-    backend: Backend,
+    backend: Backend | None,
     card: Card | None = None,
 ) -> PlanReport:
-    config = read_config(find_config(model))
+    """Without a backend, only the model is described."""
     reports = []
     problems = []
-    for role, layout in workers:
-        role_config = engine_config.for_role(role)
-        problem = why_illegal(config, layout)
-        if not problem:
-            plan = make_plan(config, layout, role_config, backend)
-            reports.append(_describe_worker(role, plan, card))
-            problem = plan.problem
-        if problem:
-            message = refusal(config, layout, role_config, lambda _: backend, problem)
-            if message not in problems:
-                problems.append(message)
-
-    # The cache's type is the same under every layout.
-    engine_config = backend.with_defaults(engine_config, Layout())
+    if backend:
+        for role, layout in workers:
+            report, problem = _plan_worker(config, role, layout, engine_config, backend, card)
+            if report:
+                reports.append(report)
+            if problem and problem not in problems:
+                problems.append(problem)
+        # The cache's type is the same under every layout.
+        engine_config = backend.with_defaults(engine_config, Layout())
     cache = config.with_speculation(engine_config).cache_spec(
         engine_config.cache_dtype(config.dtype), engine_config.block_size
     )
     return PlanReport(count_parameters(config), cache.token_bytes, problems, reports)
+
+
+def _plan_worker(
+    config: ModelConfig,
+    role: Role,
+    layout: Layout,
+    engine_config: EngineConfig,
+    backend: Backend,
+    card: Card | None,
+) -> tuple[WorkerReport | None, str | None]:
+    """An illegal layout has only a refusal, and one that is too large has a report as well."""
+    role_config = engine_config.for_role(role)
+    report = None
+    problem = why_illegal(config, layout)
+    if not problem:
+        plan = make_plan(config, layout, role_config, backend)
+        report = _describe_worker(role, plan, card)
+        problem = plan.problem
+    if not problem:
+        return report, None
+    return report, refusal(config, layout, role_config, lambda _: backend, problem)
 
 
 def _describe_worker(role: Role, plan: Plan, card: Card | None) -> WorkerReport:

@@ -152,6 +152,13 @@ class ModelConfig(ABC):
         """Any tensors that the last stage keeps in float32, beside its norm."""
         return {}
 
+    def expanded_products(self) -> tuple[int, int] | None:
+        """The multiplications of a head's expanded form, for each key and for each query-key pair.
+
+        It is None for a model whose prompts attend as its streams do.
+        """
+        return None
+
     def why_not_split(self, tp: int) -> str | None:
         """Any reason, beyond the number of heads, that `tp` ranks cannot share the attention."""
         return None

@@ -223,11 +223,15 @@ def _rank_plans(
 def _why_too_large(plan: Plan, index: int, least_blocks: int, room: int) -> str:
     engine_config = plan.engine_config
     rank = plan.ranks[index]
-    cache_bytes = least_blocks * rank.block_bytes + rank.window_bytes
+    cache_bytes = least_blocks * rank.block_bytes
+    windows = ""
+    if rank.window_bytes:
+        sequences = f"--max-num-seqs {engine_config.max_num_seqs}"
+        windows = f", {readable(rank.window_bytes)} for the sliding windows of {sequences}"
     problem = (
         f"rank {index} needs {readable(rank.weight_bytes)} for weights, "
         f"{readable(rank.workspace_bytes)} of workspace, {readable(rank.communication_bytes)} for "
-        f"communication and {readable(cache_bytes)} to cache "
+        f"communication{windows} and {readable(cache_bytes)} to cache "
         f"{least_blocks * engine_config.block_size:,} tokens, "
         f"but {plan.backend.describe_usable_bytes(engine_config)}"
     )
@@ -236,6 +240,4 @@ def _why_too_large(plan: Plan, index: int, least_blocks: int, room: int) -> str:
         if engine_config.kv_cache_tokens:
             return f"{problem}. Use at most --kv-cache-tokens {tokens * plan.layout.dp}"
         return f"{problem}. Use at most --max-model-len {tokens}"
-    if rank.weight_bytes < plan.usable_bytes:
-        return f"{problem}. A lower --max-num-batched-tokens or --max-num-seqs needs less"
     return problem

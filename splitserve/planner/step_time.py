@@ -1,4 +1,4 @@
-"""Estimates the time of a replayed decode step on a GPU, from its bandwidth and arithmetic.
+"""Estimates the time of a step on a GPU, from its bandwidth and arithmetic.
 
 Each part takes the longer of reading its bytes and doing its multiplications, and no parts overlap.
 The constants here are assumptions. None has been measured.
@@ -19,6 +19,8 @@ _ARITHMETIC_SHARE = 0.6
 # Beside its work, each launch in a graph and each collective takes this long.
 _LAUNCH_SECONDS = 2e-6
 _COLLECTIVE_SECONDS = 15e-6
+# A step with prompts is not replayed, so the host spends this long on each of its launches.
+_EAGER_LAUNCH_SECONDS = 20e-6
 _LAUNCHES_PER_LAYER = 22
 _LAUNCHES_PER_HOP = 4
 # A host has this many GPUs, each with its own 400 Gb/s network card.
@@ -43,10 +45,18 @@ class StepTime(NamedTuple):
 
 
 def estimate_step(footprint: Footprint, card: Card, streams: int, context: int) -> StepTime:
-    """`streams` are those in one step of each replica, which passes through every stage."""
+    """A replayed step. `streams` are those in one step of each replica, through every stage."""
     step = _Step(footprint, card, streams, context)
     parts = [step.dense(), step.experts(), step.attention(), step.launches(), step.communication()]
     return StepTime(*(1000 * seconds for seconds in parts))
+
+
+def estimate_prompt_step(footprint: Footprint, card: Card, tokens: int, start: int) -> float:
+    """The milliseconds of a step in which each replica computes one chunk of a prompt."""
+    step = _Step(footprint, card, tokens, start)
+    parts = [step.dense(), step.experts(), step.chunk_attention(), step.communication()]
+    host_seconds = step.launches() * _EAGER_LAUNCH_SECONDS / _LAUNCH_SECONDS
+    return 1000 * max(host_seconds, sum(parts) + step.launches())
 
 
 @dataclass(frozen=True)
@@ -90,15 +100,37 @@ class _Step:
         return self._moe_layers * self._roofline(nbytes, products, config.expert_format)
 
     def attention(self) -> float:
-        """Each head multiplies every cached number twice: as a key, and as a value."""
-        config = self.footprint.config
-        engine_config = self.footprint.engine_config
         keys = self.streams * self.context
-        stored = config.cache_spec(engine_config.cache_dtype(config.dtype), block_size=256)
+        return self._roofline(keys * self._token_bytes, keys * self._products_per_pair, None)
+
+    def chunk_attention(self) -> float:
+        """Here the streams are the tokens of one chunk, which reads its context only once."""
+        config = self.footprint.config
+        keys = self.context + self.streams
+        pairs = self.streams * (self.context + self.streams / 2)
+        products = pairs * self._products_per_pair
+        if expanded := config.expanded_products():
+            each_key, each_pair = expanded
+            each_head = keys * each_key + pairs * each_pair
+            products = min(products, config.num_hidden_layers * self._heads * each_head)
+        return self._roofline(keys * self._token_bytes, products, None)
+
+    @property
+    def _token_bytes(self) -> int:
+        config = self.footprint.config
+        dtype = self.footprint.engine_config.cache_dtype(config.dtype)
+        return config.cache_spec(dtype, block_size=256).token_bytes
+
+    @property
+    def _products_per_pair(self) -> int:
+        """Each head multiplies every cached number twice: as a key, and as a value."""
         # An FP8 cache has fewer bytes for the same numbers.
-        numbers = config.cache_spec("bfloat16", block_size=256).token_bytes // 2
-        heads = config.num_attention_heads // self.footprint.layout.tp
-        return self._roofline(keys * stored.token_bytes, 2 * keys * numbers * heads, None)
+        numbers = self.footprint.config.cache_spec("bfloat16", block_size=256).token_bytes // 2
+        return 2 * numbers * self._heads
+
+    @property
+    def _heads(self) -> int:
+        return self.footprint.config.num_attention_heads // self.footprint.layout.tp
 
     def launches(self) -> float:
         launches = self.footprint.config.num_hidden_layers * _LAUNCHES_PER_LAYER

@@ -17,6 +17,7 @@ from functools import partial
 import grpc
 
 from splitserve.engine.engine import Engine
+from splitserve.engine.messages import precedence_from_message
 from splitserve.engine.sequence import Sequence
 from splitserve.errors import InvalidRequestError
 from splitserve.kvtransfer.lender import Lender
@@ -86,5 +87,10 @@ class PrefillService(PrefillServicer):
         # sequence.
         hashes.of([*tokens, request.next_token] if self._info.hash_lookahead else tokens)
         return Sequence(
-            tokens, hashes, sampling=None, prompt_length=len(tokens), next_token=request.next_token
+            tokens,
+            hashes,
+            sampling=None,
+            prompt_length=len(tokens),
+            next_token=request.next_token,
+            precedence=precedence_from_message(request.precedence),
         )

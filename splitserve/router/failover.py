@@ -8,10 +8,10 @@ from collections.abc import Iterator
 import grpc
 
 from splitserve.config import Timeouts
-from splitserve.router.placement import Placement, Placer
+from splitserve.router.placement import Demand, Placement, Placer
 from splitserve.router.request import Job
 from splitserve.router.store import Member
-from splitserve.rpc.calls import CallError, OtherWeightsError, TurnedAwayError
+from splitserve.rpc.calls import CallError, OtherWeightsError, TryLaterError, TurnedAwayError
 from splitserve.v1.registry_pb2 import ROLE_DECODE
 
 # A request may itself be what kills its workers, so it is not offered to them all.
@@ -74,7 +74,7 @@ class Failover:
     def place_beside_the_others(self) -> Placement:
         """Places a further answer where the request already runs, with no need of prefill."""
         assert self._current
-        return Placement(self._placer.store, self._current)
+        return Placement(self._placer.store, Demand(precedence=self._job.precedence), self._current)
 
     async def place(self, answer_length: int, refusers: list[Member], is_retry: bool) -> Placement:
         """Places an answer that has this many tokens. One that was cut waits for a spare worker."""
@@ -85,6 +85,8 @@ class Failover:
             self._check_weights()
             placement = self._try_to_place(answer_length, refusers)
             if placement:
+                if self._current is None and not self._job.is_resumed:
+                    self._refuse_if_late(placement)
                 self._current = placement.decode
                 return placement
             if time.monotonic() >= deadline:
@@ -94,6 +96,18 @@ class Failover:
             message = "The decode worker was lost, and no other that fits this request is ready."
             raise CallError(grpc.StatusCode.UNAVAILABLE, message)
         raise TurnedAwayError("No decode worker that fits this request is ready.")
+
+    def _refuse_if_late(self, placement: Placement) -> None:
+        targets = self._placer.targets
+        if targets.target_ttft_ms is None:
+            return
+        forecast = self._placer.forecast(placement)
+        if seconds := forecast.seconds_until_it_fits(targets.ttft_seconds):
+            raise TryLaterError(
+                f"The first token would take about {1000 * forecast.first_token:,.0f} ms, and "
+                f"--target-ttft-ms is {targets.target_ttft_ms:,g}.",
+                seconds,
+            )
 
     def _check_weights(self) -> None:
         """All of a router's workers may have been replaced since the request began."""
@@ -105,8 +119,9 @@ class Failover:
     def _try_to_place(self, answer_length: int, refusers: list[Member]) -> Placement | None:
         length = len(self._job.prompt) + answer_length
         room = max(1, self._job.min_room - answer_length)
+        demand = Demand(self._job.hashes, length, room, self._job.precedence)
         for avoided in self._members_to_avoid():
-            placement = self._placer.place(self._job.hashes, length, room, {*avoided, *refusers})
+            placement = self._placer.place(demand, {*avoided, *refusers})
             if placement:
                 return placement
         return None

@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable
 import grpc
 
 from splitserve.config import Timeouts
+from splitserve.engine.messages import precedence_to_message
 from splitserve.router.answer import Answer
 from splitserve.router.failover import MAX_LOSSES, Failover
 from splitserve.router.metrics import Metrics
@@ -61,6 +62,7 @@ class Generation:
         self.has_begun = asyncio.Event()
         self._job = job
         self._shared = _shared_part(job)
+        self._placer = placer
         self._store = placer.store
         self._failover = Failover(job, placer, timeouts)
         self._channels = channels
@@ -70,6 +72,10 @@ class Generation:
         self._last_token_at: dict[int, float] = {}
         # A call takes one write at a time.
         self._sending = asyncio.Lock()
+
+    @property
+    def open_answers(self) -> int:
+        return self._unfinished
 
     @property
     def is_complete(self) -> bool:
@@ -95,6 +101,7 @@ class Generation:
             with placement:
                 code = await self._call_decode(answer, placement)
             if code == grpc.StatusCode.OK:
+                self._placer.note_answer(len(answer.tokens))
                 return
             placement = None
             self.trace.failovers += 1
@@ -169,6 +176,7 @@ class Generation:
             worker_id=decode.worker_id,
             resumed_tokens=answer.tokens,
             scores_prompt=is_echo_due and job.sampling.HasField("logprobs"),
+            precedence=precedence_to_message(job.precedence),
         )
         room = decode.max_model_len - len(job.prompt)
         request.sampling.max_tokens = min(job.sampling.max_tokens, room)

@@ -7,6 +7,7 @@ a member while it answers probes, whatever Redis says.
 
 import asyncio
 import logging
+import random
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
@@ -164,7 +165,8 @@ class Membership:
         """Probes a member until it has left and its last call has ended."""
         heard_at = time.monotonic()
         while self._store.members.get(member.id) is member or member.calls:
-            await asyncio.sleep(self._timeouts.probe_interval)
+            # Probes at a fixed interval could all miss the pauses of a worker that is throttled.
+            await asyncio.sleep(random.uniform(0.5, 1) * self._timeouts.probe_interval)
             reply = await self._check_health(member)
             if not member.is_direct:
                 if reply is not None:
@@ -192,6 +194,7 @@ class Membership:
         member.calls.note_probe(was_answered=True)
         member.is_healthy = True
         member.probed_at = sent_at
+        member.note_probe_time(time.monotonic() - sent_at)
         return reply
 
     def _ready_decode_members(self) -> list[Member]:

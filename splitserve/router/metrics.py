@@ -6,6 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from splitserve.router.accounts import Accounts
 from splitserve.telemetry.output import dropped_lines
 from splitserve.v1.common_pb2 import BlockCounts, Trace, WorkerCounters
 from splitserve.v1.router_pb2 import StatusReply, Usage
@@ -14,13 +15,22 @@ from splitserve.v1.router_pb2 import StatusReply, Usage
 _BUCKET_SECONDS = [step * 10**power / 1000 for power in range(6) for step in (1, 2, 5)]
 _OUTCOMES = ("finished", "rejected", "cancelled", "failed")
 _STAGES = ("queue", "prefill", "transfer", "decode")
+# The keys are fields of `Usage`, and the values name them as the router's own counters do.
+_TENANT_TOKENS = {
+    "prompt_tokens": "prompt_tokens",
+    "cached_tokens": "cached_tokens",
+    "completion_tokens": "generation_tokens",
+}
 _BLOCK_STATES = sorted(set(BlockCounts.DESCRIPTOR.fields_by_name) - {"total"})
 
 
 class Metrics(Collector):
     """Each router has a registry of its own. What its status has is read from that on demand."""
 
-    def __init__(self, router_name: str, read_status: Callable[[], StatusReply]) -> None:
+    def __init__(
+        self, router_name: str, read_status: Callable[[], StatusReply], accounts: Accounts
+    ) -> None:
+        self._accounts = accounts
         self._router_name = router_name
         self._read_status = read_status
         self._registry = CollectorRegistry()
@@ -75,6 +85,8 @@ class Metrics(Collector):
         dropped.add_metric([self._router_name], dropped_lines())
         yield dropped
         yield from _worker_metrics(status)
+        if self._accounts.tenants:
+            yield from _tenant_metrics(self._router_name, self._accounts)
 
     def _histogram(self, name: str, help_text: str, *labels: str) -> Histogram:
         return Histogram(
@@ -96,6 +108,27 @@ class Metrics(Collector):
         gauge = GaugeMetricFamily(f"splitserve_{name}", help_text, labels=["router"])
         gauge.add_metric([self._router_name], value)
         return gauge
+
+
+def _tenant_metrics(router_name: str, accounts: Accounts) -> list[Metric]:
+    prefix = "splitserve_tenant_"
+    labels = ["router", "tenant"]
+    streams = GaugeMetricFamily(f"{prefix}streams", "Answers in progress.", labels=labels)
+    requests = CounterMetricFamily(
+        f"{prefix}requests", "Requests that have ended.", labels=[*labels, "outcome"]
+    )
+    tokens = {
+        field: CounterMetricFamily(f"{prefix}{name}", "Since the router started.", labels=labels)
+        for field, name in _TENANT_TOKENS.items()
+    }
+    for account in accounts.tenants.values():
+        label_values = [router_name, account.name]
+        streams.add_metric(label_values, account.streams)
+        for outcome in _OUTCOMES:
+            requests.add_metric([*label_values, outcome], account.outcomes[outcome])
+        for field, counter in tokens.items():
+            counter.add_metric(label_values, account.tokens[field])
+    return [streams, requests, *tokens.values()]
 
 
 def _worker_metrics(status: StatusReply) -> list[Metric]:

@@ -1,18 +1,42 @@
 """Places an answer on a decode and a prefill replica, and books the load that it brings."""
 
+import time
 from collections import Counter, deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import count
-from typing import Self
+from typing import NamedTuple, Self
 
-from splitserve.config import RoutingPolicyName
-from splitserve.router import policy
+from splitserve.config import LatencyTargets, RoutingPolicyName
+from splitserve.engine.sequence import DEFAULT_PRECEDENCE, Precedence
+from splitserve.router import forecast, pace, policy
+from splitserve.router.forecast import Forecast
 from splitserve.router.policy import Candidate
-from splitserve.router.store import Booking, Member, Store, count_down
+from splitserve.router.store import BookedPrompt, Booking, Member, Store, count_down
 from splitserve.v1.registry_pb2 import ROLE_DECODE, ROLE_PREFILL
 
 _ONE_REQUEST = Booking(requests=1)
 _REMEMBERED_BRANCH_POINTS = 4096
+_REMEMBERED_ANSWERS = 64
+_NO_TARGETS = LatencyTargets()
+
+
+class Demand(NamedTuple):
+    """What placing needs to know of an answer."""
+
+    # These are the hashes of the blocks that a cache could supply, of `length` known tokens.
+    hashes: Sequence[bytes] = ()
+    length: int = 0
+    # A worker must have room for this many more.
+    room: int = 1
+    precedence: Precedence = DEFAULT_PRECEDENCE
+
+
+class _PromptPlan(NamedTuple):
+    """One way to get a prompt computed."""
+
+    member: Member
+    uncached_tokens: int
+    prompt: BookedPrompt
 
 
 class Placement:
@@ -22,73 +46,128 @@ class Placement:
     """
 
     def __init__(
-        self,
-        store: Store,
-        decode: Member,
-        prefill: Member | None = None,
-        hashes: Sequence[bytes] = (),
-        uncached_tokens: int = 0,
+        self, store: Store, demand: Demand, decode: Member, plan: _PromptPlan | None = None
     ) -> None:
+        self.demand = demand
         self.decode = decode
-        self.prefill = prefill
+        self.prefill = plan.member if plan and plan.member is not decode else None
+        self.prompt = plan.prompt if plan else None
         self._store = store
-        self._hashes = hashes
-        self._prompt_member = prefill or decode
-        self._prompt_booking = Booking(queued_tokens=uncached_tokens)
+        self._plan = plan
         # On decode, the blocks are booked with the answer and not with the prompt.
-        self._prompt_hashes = hashes if prefill else ()
-        self._is_prompt_booked = False
+        self._prompt_hashes = demand.hashes if self.prefill else ()
 
     def __enter__(self) -> Self:
-        self._store.book(self._prompt_member, self._prompt_booking, self._prompt_hashes)
-        self._is_prompt_booked = True
-        self._store.book(self.decode, _ONE_REQUEST, self._hashes)
+        if plan := self._plan:
+            booking = Booking(queued_tokens=plan.uncached_tokens)
+            self._store.book(plan.member, booking, self._prompt_hashes)
+            plan.member.booked_prompts[plan.prompt] += 1
+            self.decode.starting_requests += 1
+        self._store.book(self.decode, _ONE_REQUEST, self.demand.hashes)
+        self.decode.booked_priorities[self.demand.precedence.priority] += 1
         return self
 
     def __exit__(self, *_: object) -> None:
         self.prompt_done()
-        self._store.unbook(self.decode, _ONE_REQUEST, self._hashes)
+        self._store.unbook(self.decode, _ONE_REQUEST, self.demand.hashes)
+        count_down(self.decode.booked_priorities, [self.demand.precedence.priority])
 
     def prompt_done(self) -> None:
         """Gives back the prompt's share of the load, once the prompt has been computed."""
-        if self._is_prompt_booked:
-            self._is_prompt_booked = False
-            self._store.unbook(self._prompt_member, self._prompt_booking, self._prompt_hashes)
+        if plan := self._plan:
+            self._plan = None
+            booking = Booking(queued_tokens=plan.uncached_tokens)
+            self._store.unbook(plan.member, booking, self._prompt_hashes)
+            count_down(plan.member.booked_prompts, [plan.prompt])
+            self.decode.starting_requests -= 1
 
 
 class Placer:
-    def __init__(self, store: Store, policy_name: RoutingPolicyName) -> None:
+    def __init__(
+        self,
+        store: Store,
+        policy_name: RoutingPolicyName,
+        targets: LatencyTargets = _NO_TARGETS,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
         self.store = store
+        self.targets = targets
         self._policy_name = policy_name
+        self._clock = clock
         self._turns = count()
         self._branch_points = _BranchPoints()
+        self._answer_lengths: deque[int] = deque(maxlen=_REMEMBERED_ANSWERS)
 
-    def place(
-        self, hashes: Sequence[bytes], length: int, room: int, avoid: Collection[Member] = ()
-    ) -> Placement | None:
-        """Places `length` known tokens and `room` more, or returns None if no decode worker can."""
+    def place(self, demand: Demand, avoid: Collection[Member] = ()) -> Placement | None:
+        """Returns None if no decode worker can take the answer."""
         turn = next(self._turns)
 
-        def choose(members: list[Member], costs_of: policy.CostFunction) -> tuple[Member, int]:
-            candidates = [self._candidate(member, hashes, length) for member in members]
+        def choose(
+            members: list[Member], costs_of: policy.CostFunction, reference: pace.Reference
+        ) -> _PromptPlan:
+            paces = pace.paces(members, reference, self._clock())
+            candidates = [
+                self._candidate(member, demand, member_pace)
+                for member, member_pace in zip(members, paces, strict=True)
+            ]
             winner = policy.choose(self._policy_name, candidates, costs_of, turn)
-            return members[winner], candidates[winner].uncached_tokens
+            return _plan(members[winner], demand, candidates[winner].uncached_tokens)
 
-        decode_members = self._eligible(ROLE_DECODE, length + room, avoid)
+        decode_members = self._eligible(ROLE_DECODE, demand.length + demand.room, avoid)
         if not decode_members:
             return None
         # Prefill is not given the prompt's last token, which decode runs itself.
-        prefill_members = self._eligible(ROLE_PREFILL, length - 1, avoid)
+        prefill_members = self._eligible(ROLE_PREFILL, demand.length - 1, avoid)
         if prefill_members:
-            prefill, uncached_tokens = choose(prefill_members, policy.prefill_costs)
-            decode, _ = choose(decode_members, policy.decode_costs)
+            handoff = choose(prefill_members, policy.prefill_costs, pace.short_prompt)
+            local = choose(decode_members, policy.decode_costs, pace.short_answer)
+            plan = local if self._is_better_kept_local(local, handoff, demand) else handoff
         else:
-            prefill = None
-            decode, uncached_tokens = choose(decode_members, policy.lone_decode_costs)
-        cached_blocks = (prefill or decode).cached_blocks(hashes)
+            local = choose(decode_members, policy.lone_decode_costs, pace.short_answer)
+            plan = local
+        cached_blocks = plan.member.cached_blocks(demand.hashes)
         if cached_blocks:
-            self._branch_points.note(hashes[cached_blocks - 1])
-        return Placement(self.store, decode, prefill, hashes, uncached_tokens)
+            self._branch_points.note(demand.hashes[cached_blocks - 1])
+        return Placement(self.store, demand, local.member, plan)
+
+    def forecast(self, placement: Placement) -> Forecast:
+        """The time to first token of a placement that has not been booked yet."""
+        assert placement.prompt
+        decode = placement.decode
+        demand = placement.demand
+        if placement.prefill:
+            prompt = forecast.forecast_prompt(placement.prefill, placement.prompt)
+        else:
+            prompt = forecast.forecast_local_prompt(decode, placement.prompt, self.targets)
+        lengths = self._answer_lengths or [demand.room]
+        answer_tokens = sum(lengths) / len(lengths)
+        priority = demand.precedence.priority
+        return forecast.with_first_step(prompt, decode, priority, demand.length, answer_tokens)
+
+    def note_answer(self, tokens: int) -> None:
+        """The lengths of finished answers tell how soon a full decode worker will have room."""
+        self._answer_lengths.append(tokens)
+
+    def _is_better_kept_local(
+        self, local: _PromptPlan, handoff: _PromptPlan, demand: Demand
+    ) -> bool:
+        """Compares the delay to everyone, the streams here and the prompts there included."""
+        decode = local.member
+        if not decode.info.leaves_handoff_to_router:
+            return False
+        if local.uncached_tokens < decode.info.block_size:
+            return True
+        if not (local.prompt.seconds and handoff.prompt.seconds):
+            return False
+        here = forecast.forecast_local_prompt(decode, local.prompt, self.targets).first_token
+        here += forecast.streams_delay(decode, local.prompt)
+        there = forecast.forecast_prompt(handoff.member, handoff.prompt).first_token
+        there += forecast.interruption_seconds(handoff.member, handoff.prompt)
+        # A prefill worker that once measured itself as slow would never get to measure again, so
+        # the prompt itself counts for no more than it would on decode. A queue there still counts.
+        on_decode = _plan(decode, demand, handoff.uncached_tokens).prompt.seconds
+        there -= max(0, handoff.prompt.seconds - on_decode)
+        return here + pace.NOISE_SECONDS < there
 
     def _eligible(self, role: int, tokens: int, avoid: Collection[Member]) -> list[Member]:
         return [
@@ -100,24 +179,28 @@ class Placer:
             and member not in avoid
         ]
 
-    def _candidate(self, member: Member, hashes: Sequence[bytes], length: int) -> Candidate:
-        cached_blocks = member.cached_blocks(hashes)
+    def _candidate(self, member: Member, demand: Demand, member_pace: float) -> Candidate:
+        cached_blocks = member.cached_blocks(demand.hashes)
         sharers = 0
         if cached_blocks:
-            last_hash = hashes[cached_blocks - 1]
+            last_hash = demand.hashes[cached_blocks - 1]
             in_progress = member.expected_hashes.get(last_hash, 0)
             sharers = max(in_progress, self._branch_points.counts.get(last_hash, 0))
-        block_size = member.info.block_size
-        blocks = member.load.kv_blocks
         booked = member.booked
         return Candidate(
-            prompt_tokens=length,
-            uncached_tokens=length - cached_blocks * block_size,
+            prompt_tokens=demand.length,
+            uncached_tokens=demand.length - cached_blocks * member.info.block_size,
             queued_tokens=booked.queued_tokens,
             requests=booked.requests,
             sharers=sharers,
-            free_tokens=(blocks.free + blocks.cached) * block_size,
+            free_tokens=member.free_tokens,
+            pace=member_pace,
         )
+
+
+def _plan(member: Member, demand: Demand, uncached_tokens: int) -> _PromptPlan:
+    seconds = member.costs.prompt_seconds(demand.length - uncached_tokens, demand.length)
+    return _PromptPlan(member, uncached_tokens, BookedPrompt(demand.precedence, seconds))
 
 
 class _BranchPoints:

@@ -1,4 +1,8 @@
-"""The routing policies, which choose among workers. They are pure functions of what is known."""
+"""The routing policies, which choose among workers. They are pure functions of what is known.
+
+A cost is the work that a request would find and bring, times the worker's pace, plus a penalty for
+missing its cache.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -28,6 +32,8 @@ class Candidate(NamedTuple):
     sharers: int
     # This is the room in the replica's cache, counting blocks that can be evicted.
     free_tokens: int
+    # The replica takes this many times as long as the fastest for the same work.
+    pace: float = 1
 
 
 CostFunction = Callable[[Sequence[Candidate]], list[float]]
@@ -38,9 +44,10 @@ def prefill_costs(candidates: Sequence[Candidate]) -> list[float]:
     best_cached = min(
         candidates, key=lambda candidate: (candidate.uncached_tokens, candidate.sharers)
     )
-    miss_weight = max(1, UNSHARED_MISS_WEIGHT / (1 + best_cached.sharers))
+    miss_penalty = max(0, UNSHARED_MISS_WEIGHT / (1 + best_cached.sharers) - 1)
     return [
-        miss_weight * candidate.uncached_tokens + candidate.queued_tokens
+        candidate.pace * (candidate.uncached_tokens + candidate.queued_tokens)
+        + miss_penalty * candidate.uncached_tokens
         for candidate in candidates
     ]
 
@@ -52,7 +59,7 @@ def decode_costs(candidates: Sequence[Candidate]) -> list[float]:
 
 def _decode_cost(candidate: Candidate) -> float:
     miss_cost = SEQUENCES_PER_MISSED_PROMPT * candidate.uncached_tokens / candidate.prompt_tokens
-    cost = candidate.requests + miss_cost
+    cost = candidate.pace * (candidate.requests + 1) + miss_cost
     if candidate.free_tokens < candidate.uncached_tokens:
         cost += SEQUENCES_PER_FULL_CACHE
     return cost

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from splitserve.engine.sequence import Precedence
 from splitserve.errors import InvalidRequestError
 from splitserve.kvcache.blocks import BlockHashes
+from splitserve.router.accounts import Account
 from splitserve.router.chat import RequestTools, grammar_of, read_tools, render
 from splitserve.router.weights import Weights
 from splitserve.rpc import limits
@@ -48,6 +50,7 @@ class Job:
     # These are the hashes of the prompt's blocks that a cache could supply.
     hashes: list[bytes]
     cache_salt: str
+    precedence: Precedence
     answers: int
     sampling: Sampling
     # A worker must have room for this many more tokens. It is below `sampling.max_tokens` if the
@@ -73,7 +76,10 @@ class Job:
         return has_progress(self.resume)
 
 
-def prepare(request: GenerateRequest, model: Model, max_model_len: int) -> Job:
+def prepare(
+    request: GenerateRequest, model: Model, max_model_len: int, account: Account | None = None
+) -> Job:
+    account = account or Account()
     answers = _field_or(request, "n", 1)
     check_sizes(request)
     check_range("n", answers, 1, limits.ANSWERS.most)
@@ -91,12 +97,14 @@ def prepare(request: GenerateRequest, model: Model, max_model_len: int) -> Job:
     markers = map(model.tokenizer.id_of, model.chat.markers if request.messages else ())
     _check_resume(request.resume, answers, max_tokens, model)
     has_grammar = bool(guidance and guidance.grammar)
+    cache_salt = account.salt(request.cache_salt)
     return Job(
         id=request.request_id,
         model=model,
         prompt=prompt,
-        hashes=_cacheable_hashes(prompt, request.cache_salt, model),
-        cache_salt=request.cache_salt,
+        hashes=_cacheable_hashes(prompt, cache_salt, model),
+        cache_salt=cache_salt,
+        precedence=account.precedence(request.priority),
         answers=answers,
         sampling=_sampling(request, model, max_tokens, has_grammar),
         min_room=max(1, _field_or(request, "max_tokens", request.min_tokens)),

@@ -15,6 +15,7 @@ import prometheus_client
 
 from splitserve.config import RouterConfig, RoutingConfig, Timeouts
 from splitserve.errors import UserError
+from splitserve.router.accounts import Accounts
 from splitserve.router.membership import Membership
 from splitserve.router.placement import Placer
 from splitserve.router.redis_store import RedisStore
@@ -66,9 +67,10 @@ async def run_router(config: RouterConfig, supervisor: Supervisor) -> None:
         summary = _listen_on_inner_port(server, config.inner_port) or "router"
         warn_if_open(config.security, config.host, "--api-key", "--secret")
 
-        placer = Placer(store, routing.routing_policy)
+        placer = Placer(store, routing.routing_policy, config.targets)
+        accounts = Accounts(server.keyring)
         name = f"{socket.gethostname()}:{server.port}"
-        service = RouterService(membership, placer, channels, config, name)
+        service = RouterService(membership, placer, channels, accounts, config, name)
         stack.callback(service.note_stopping)
         add_RegistryServicer_to_server(Registry(store, membership), server.grpc)
         add_counted_service(service, router_pb2.DESCRIPTOR.services_by_name["Router"], server.grpc)

@@ -17,6 +17,7 @@ import grpc
 
 from splitserve.config import RouterConfig
 from splitserve.errors import InvalidRequestError
+from splitserve.router.accounts import Account, Accounts
 from splitserve.router.generation import Generation
 from splitserve.router.membership import LAST_DECODE_WARNING, Membership
 from splitserve.router.metrics import Metrics
@@ -26,9 +27,6 @@ from splitserve.router.status import describe_workers, sum_expert_load
 from splitserve.router.tokenizing import detokenize, tokenize
 from splitserve.rpc.calls import (
     RETRIES_KEY,
-    VERDICT_ELSEWHERE,
-    VERDICT_FINAL,
-    VERDICT_KEY,
     CallError,
     TurnedAwayError,
 )
@@ -69,6 +67,7 @@ TextRequest = TypeVar("TextRequest", GenerateRequest, router_pb2.DetokenizeReque
 class _OpenRequest:
     request: GenerateRequest
     arrived_at: float
+    account: Account | None = None
     generation: Generation | None = None
 
 
@@ -78,6 +77,7 @@ class RouterService(RouterServicer):
         membership: Membership,
         placer: Placer,
         channels: ChannelPool,
+        accounts: Accounts,
         config: RouterConfig,
         name: str,
     ) -> None:
@@ -88,11 +88,12 @@ class RouterService(RouterServicer):
         self._placer = placer
         self._store = placer.store
         self._channels = channels
+        self._accounts = accounts
         self._routing = config.routing
         self._timeouts = config.timeouts
         # These requests have no token yet.
         self._queued: set[_OpenRequest] = set()
-        self._metrics = Metrics(name, self._status)
+        self._metrics = Metrics(name, self._status, accounts)
 
     def note_stopping(self) -> None:
         """From now on, a call that ends early was cut by this router and not by its client."""
@@ -120,9 +121,8 @@ class RouterService(RouterServicer):
             # The two refer to each other, which would keep the tokens until a full collection.
             open_request.generation = None
         if failure:
-            verdict = VERDICT_ELSEWHERE if isinstance(failure, TurnedAwayError) else VERDICT_FINAL
             message = str(failure)[:_MAX_ERROR_CHARACTERS]
-            await context.abort(failure.code, message, ((VERDICT_KEY, verdict),))
+            await context.abort(failure.code, message, failure.trailing_metadata)
 
     async def Status(self, request: StatusRequest, context: Context) -> StatusReply:
         return self._status()
@@ -209,6 +209,8 @@ class RouterService(RouterServicer):
         return router_pb2.DrainReply(warning=LAST_DECODE_WARNING if was_last else "")
 
     async def _generate(self, open_request: _OpenRequest, context: Context) -> None:
+        account, is_trusted = self._accounts.of(dict(context.invocation_metadata() or ()))
+        open_request.account = account
         check_counts(open_request.request)
         is_new = not has_progress(open_request.request.resume)
         self._check_admission(is_new)
@@ -222,11 +224,18 @@ class RouterService(RouterServicer):
                     if is_new:
                         waited = time.monotonic() - open_request.arrived_at
                         self._metrics.time_to_first_token.observe(waited)
+                        account.count_prompt(usage)
+                account.count_answer_tokens(len(reply.token_ids))
                 stall.renew()
                 await send(context, reply)
 
-            open_request.generation = await self._prepare(open_request.request, pass_on)
-            await open_request.generation.run()
+            generation = await self._prepare(open_request.request, account, pass_on)
+            open_request.generation = generation
+            usage = generation.usage
+            # A stream that a gateway resumes was let in and paid for where it began.
+            is_paid = is_trusted and not is_new
+            with account.serving(generation.open_answers, usage, is_paid):
+                await generation.run()
 
     def _check_admission(self, is_new: bool) -> None:
         if self._membership.is_leaving:
@@ -249,7 +258,10 @@ class RouterService(RouterServicer):
         return model
 
     async def _prepare(
-        self, request: GenerateRequest, send_reply: Callable[[GenerateReply], Awaitable[None]]
+        self,
+        request: GenerateRequest,
+        account: Account,
+        send_reply: Callable[[GenerateReply], Awaitable[None]],
     ) -> Generation:
         self._membership.check_weights(request.resume.fingerprint)
         model = self._model(request.model)
@@ -257,7 +269,7 @@ class RouterService(RouterServicer):
 
         def make_generation() -> Generation:
             return Generation(
-                prepare(request, model, max_model_len),
+                prepare(request, model, max_model_len, account),
                 placer=self._placer,
                 channels=self._channels,
                 metrics=self._metrics,
@@ -302,6 +314,10 @@ class RouterService(RouterServicer):
                 "decode": generation.trace.decode_worker or "none",
                 "failovers": generation.trace.failovers,
             }
+        if account := open_request.account:
+            account.outcomes[outcome] += 1
+            if account.name:
+                facts["tenant"] = account.name
         self.counts["running"] -= 1
         self.counts[outcome] += 1
         if generation and outcome == "finished":

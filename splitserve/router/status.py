@@ -38,6 +38,9 @@ def _describe(replicas: list[Member]) -> WorkerStatus:
         pids=[rank.pid for rank in ranks],
         # A replica's name for the transport grows after a hand-off, as from "ucx" to "ucx/cma".
         transport=max((member.load.transport for member in replicas), key=len),
+        costs=replicas[0].load.costs,
+        step_settings=info.step_settings,
+        replicas=info.replicas,
     )
     for member in replicas:
         worker.running += member.load.running

@@ -1,14 +1,22 @@
 """What routers know: members, their cached blocks, booked load and hit counts."""
 
 import math
+import statistics
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
+from splitserve.engine.costs import StepCosts
+from splitserve.engine.messages import costs_from_message
+from splitserve.engine.sequence import Precedence
 from splitserve.rpc.calls import OpenCalls
 from splitserve.v1.registry_pb2 import ReplicaInfo, ReplicaLoad
+
+_REMEMBERED_PROBES = 7
+
+Key = TypeVar("Key")
 
 
 class ReplicaId(NamedTuple):
@@ -29,6 +37,12 @@ class Booking(NamedTuple):
         return Booking(self.requests - other.requests, self.queued_tokens - other.queued_tokens)
 
 
+class BookedPrompt(NamedTuple):
+    precedence: Precedence
+    # This is the time that computing it was predicted to take.
+    seconds: float
+
+
 @dataclass(eq=False)
 class Member:
     """A router's view of one replica of a worker."""
@@ -41,8 +55,18 @@ class Member:
     is_healthy: bool = True
     # The latest probe that the replica answered was sent at this time, by `time.monotonic`.
     probed_at: float = -math.inf
+    # The replica takes this many seconds to answer, by the median of its latest probes.
+    delay: float = 0
+    # At this time, the replica was first seen to have computed this many tokens.
+    seen_working_at: float = -math.inf
+    seen_computed_tokens: int = 0
     booked_here: Booking = field(default_factory=Booking)
     booked_elsewhere: Booking = field(default_factory=Booking)
+    # These count this router's unfinished prompts, and its requests by their priority.
+    booked_prompts: Counter[BookedPrompt] = field(default_factory=Counter)
+    booked_priorities: Counter[int] = field(default_factory=Counter)
+    # This many of this router's requests on a decode replica have no first token yet.
+    starting_requests: int = 0
     # The prefix index has the hashes of the blocks that the replica has reported as cached.
     cached_hashes: set[bytes] = field(default_factory=set)
     # Requests in progress will bring these blocks. Each hash counts its requests.
@@ -51,6 +75,21 @@ class Member:
     def __post_init__(self) -> None:
         self.id = ReplicaId(self.info.worker_id, self.info.replica)
         self.calls = OpenCalls()
+        self._probe_seconds: deque[float] = deque([0] * _REMEMBERED_PROBES, _REMEMBERED_PROBES)
+
+    def note_probe_time(self, seconds: float) -> None:
+        self._probe_seconds.append(seconds)
+        self.delay = statistics.median(self._probe_seconds)
+
+    @property
+    def costs(self) -> StepCosts:
+        return costs_from_message(self.load.costs)
+
+    @property
+    def free_tokens(self) -> int:
+        """The room in the replica's cache, counting blocks that can be evicted."""
+        blocks = self.load.kv_blocks
+        return (blocks.free + blocks.cached) * self.info.block_size
 
     @property
     def is_ready(self) -> bool:
@@ -59,6 +98,10 @@ class Member:
     @property
     def booked(self) -> Booking:
         return self.booked_here.plus(self.booked_elsewhere)
+
+    @property
+    def streams(self) -> int:
+        return self.booked.requests - self.starting_requests
 
     def cached_blocks(self, hashes: Sequence[bytes]) -> int:
         """Counts the leading blocks of a prompt that the replica has, or is about to have."""
@@ -75,12 +118,12 @@ def _prefix_length(hashes: Sequence[bytes], held: Container[bytes]) -> int:
     return len(hashes) - missing_at_end
 
 
-def count_down(counts: Counter[bytes], hashes: Iterable[bytes]) -> None:
-    """Lowers each count by one. A hash is removed at zero, so it is no longer `in` the counts."""
-    for block_hash in hashes:
-        remaining = counts.pop(block_hash) - 1
+def count_down(counts: Counter[Key], keys: Iterable[Key]) -> None:
+    """Lowers each count by one. A key is removed at zero, so it is no longer `in` the counts."""
+    for key in keys:
+        remaining = counts.pop(key) - 1
         if remaining:
-            counts[block_hash] = remaining
+            counts[key] = remaining
 
 
 class Store(Protocol):

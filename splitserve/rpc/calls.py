@@ -1,6 +1,7 @@
 """How calls between services fail, and how those to a hung peer are cut."""
 
 import asyncio
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,6 +21,9 @@ VERDICT_ELSEWHERE = "elsewhere"
 # the request if none serves it.
 RETRIES_KEY = "splitserve-retries"
 
+# With RESOURCE_EXHAUSTED, this key in the trailing metadata gives the whole seconds to wait.
+RETRY_AFTER_KEY = "retry-after"
+
 # The calls to a peer are cut when it has missed this many probes in a row.
 MAX_MISSED_PROBES = 4
 
@@ -33,12 +37,33 @@ class CallError(Exception):
         super().__init__(message)
         self.code = code
 
+    @property
+    def trailing_metadata(self) -> tuple[tuple[str, str], ...]:
+        return ((VERDICT_KEY, VERDICT_FINAL),)
+
+
+class TryLaterError(CallError):
+    """A request is refused now, and is expected to be served after this many seconds."""
+
+    def __init__(self, reason: str, seconds: float) -> None:
+        self._seconds = max(1, math.ceil(seconds))
+        message = f"{reason} Try again in {self._seconds} s."
+        super().__init__(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
+
+    @property
+    def trailing_metadata(self) -> tuple[tuple[str, str], ...]:
+        return (*super().trailing_metadata, (RETRY_AFTER_KEY, str(self._seconds)))
+
 
 class TurnedAwayError(CallError):
     """This router cannot take a request now, though another might."""
 
     def __init__(self, message: str, code: grpc.StatusCode = grpc.StatusCode.UNAVAILABLE) -> None:
         super().__init__(code, message)
+
+    @property
+    def trailing_metadata(self) -> tuple[tuple[str, str], ...]:
+        return ((VERDICT_KEY, VERDICT_ELSEWHERE),)
 
 
 class OtherWeightsError(TurnedAwayError):

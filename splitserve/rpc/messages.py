@@ -27,7 +27,10 @@ def to_json(message: Message) -> dict[str, Any]:
 def _json_value(value: Any) -> Any:
     if isinstance(value, Message):
         return to_json(value)
-    return round(value, 2) if isinstance(value, float) else value
+    if not isinstance(value, float):
+        return value
+    # The prices of a step's terms are tiny, and must keep their digits.
+    return round(value, 2) if abs(value) >= 1 else float(f"{value:.3g}")
 
 
 def has_seed(request: GenerateRequest) -> bool:

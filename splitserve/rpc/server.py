@@ -11,11 +11,13 @@ from splitserve.config import Security, Timeouts
 from splitserve.errors import UserError
 from splitserve.rpc.channels import server_options
 from splitserve.rpc.network import join_address, listen
-from splitserve.rpc.security import admits
+from splitserve.rpc.security import OPERATORS_ONLY, Authorization, Keyring
 
 _HEALTH_METHODS = "/grpc.health."
 # On a router, the API key opens these methods. A worker has no public methods.
 _PUBLIC_METHODS = ("/splitserve.v1.Router/", "/splitserve.v1.Multiplex/", "/grpc.reflection.")
+# Of those, a tenant may not call these. The metrics have every tenant's usage.
+_OPERATOR_METHODS = ("/splitserve.v1.Router/Drain", "/splitserve.v1.Router/Metrics")
 
 
 class CallerGoneError(Exception):
@@ -32,24 +34,39 @@ async def send(context: grpc.aio.ServicerContext[Any, Any], message: Message) ->
 class _Authenticator(grpc.aio.ServerInterceptor):
     """Health checks need no key, public methods need the API key, and the rest need the secret."""
 
-    def __init__(self, security: Security, is_router: bool) -> None:
-        self._security = security
+    def __init__(self, keyring: Keyring, is_router: bool) -> None:
+        self._keyring = keyring
         self._is_router = is_router
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
-        method = handler_call_details.method
         metadata = dict(handler_call_details.invocation_metadata or ())
-        is_public = self._is_router and method.startswith(_PUBLIC_METHODS)
-        is_admitted = admits(self._security, metadata.get("authorization"), is_public)
-        if is_admitted or method.startswith(_HEALTH_METHODS):
+        refusal = self._refusal(handler_call_details.method, metadata.get("authorization"))
+        if refusal is None:
             return await continuation(handler_call_details)
 
         async def refuse(requests: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:
-            flag = "--api-key" if is_public else "--secret"
-            message = f"This call needs the server's {flag}, as 'authorization: Bearer KEY'."
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, message)
+            await context.abort(*refusal)
 
         return grpc.stream_stream_rpc_method_handler(refuse)
+
+    def _refusal(
+        self, method: str, authorization: Authorization
+    ) -> tuple[grpc.StatusCode, str] | None:
+        if method.startswith(_HEALTH_METHODS):
+            return None
+        if not (self._is_router and method.startswith(_PUBLIC_METHODS)):
+            return None if self._keyring.admits_service(authorization) else _lacking("--secret")
+        caller = self._keyring.identify(authorization)
+        if caller is None:
+            return _lacking("--api-key")
+        if caller.tenant and method in _OPERATOR_METHODS:
+            return grpc.StatusCode.PERMISSION_DENIED, OPERATORS_ONLY
+        return None
+
+
+def _lacking(flag: str) -> tuple[grpc.StatusCode, str]:
+    message = f"This call needs the server's {flag}, as 'authorization: Bearer KEY'."
+    return grpc.StatusCode.UNAUTHENTICATED, message
 
 
 class Server:
@@ -61,8 +78,9 @@ class Server:
         # The port is tried first, because gRPC's own error does not say why it cannot be had.
         listen(host, port, "--grpc-port").close()
         interceptors = []
-        if security.api_key or security.secret:
-            interceptors.append(_Authenticator(security, is_router="Router" in services))
+        self.keyring = Keyring(security)
+        if self.keyring.guards_clients or self.keyring.guards_services:
+            interceptors.append(_Authenticator(self.keyring, is_router="Router" in services))
         # Sharing a port would let a second server take half of the first one's calls.
         options = [*server_options(timeouts), ("grpc.so_reuseport", 0)]
         self.grpc = grpc.aio.server(interceptors=interceptors, options=options)

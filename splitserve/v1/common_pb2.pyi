@@ -129,6 +129,123 @@ class Timings(_message.Message):
 Global___Timings: _TypeAlias = Timings  # noqa: Y015
 
 @_typing.final
+class Precedence(_message.Message):
+    """What decides a request's place in every queue, before its length does."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    WEIGHT_FIELD_NUMBER: _builtins.int
+    priority: _builtins.int
+    """A lower priority goes first."""
+    tenant: _builtins.str
+    weight: _builtins.float
+    """Tenants of one priority share a worker in proportion to their weights. 0 stands for 1."""
+    def __init__(
+        self,
+        *,
+        priority: _builtins.int = ...,
+        tenant: _builtins.str = ...,
+        weight: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["priority", b"priority", "tenant", b"tenant", "weight", b"weight"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Precedence: _TypeAlias = Precedence  # noqa: Y015
+
+@_typing.final
+class StepCosts(_message.Message):
+    """A replica's fit of the time of its steps. Each field is a price in seconds, and a step takes the
+    sum of each price times its amount. All are 0 if nothing has been measured.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: _builtins.int
+    ROOT_OF_TOKENS_FIELD_NUMBER: _builtins.int
+    STREAM_ROW_FIELD_NUMBER: _builtins.int
+    STREAM_KEY_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKEN_FIELD_NUMBER: _builtins.int
+    PROMPT_KEY_FIELD_NUMBER: _builtins.int
+    PROMPT_PAIR_FIELD_NUMBER: _builtins.int
+    PROMPT_STEP_FIELD_NUMBER: _builtins.int
+    step: _builtins.float
+    root_of_tokens: _builtins.float
+    """This is paid for the square root of the number of tokens in the step."""
+    stream_row: _builtins.float
+    """These are paid for each token that is decoded or drafted, and for each token of context."""
+    stream_key: _builtins.float
+    prompt_token: _builtins.float
+    """A chunk of a prompt pays for its tokens, for the tokens before it, and for each pair of one of
+    its tokens and an earlier one.
+    """
+    prompt_key: _builtins.float
+    prompt_pair: _builtins.float
+    prompt_step: _builtins.float
+    """This is paid once by a step that has any prompt, since it cannot be replayed from a graph."""
+    def __init__(
+        self,
+        *,
+        step: _builtins.float = ...,
+        root_of_tokens: _builtins.float = ...,
+        stream_row: _builtins.float = ...,
+        stream_key: _builtins.float = ...,
+        prompt_token: _builtins.float = ...,
+        prompt_key: _builtins.float = ...,
+        prompt_pair: _builtins.float = ...,
+        prompt_step: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["prompt_key", b"prompt_key", "prompt_pair", b"prompt_pair", "prompt_step", b"prompt_step", "prompt_token", b"prompt_token", "root_of_tokens", b"root_of_tokens", "step", b"step", "stream_key", b"stream_key", "stream_row", b"stream_row"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StepCosts: _TypeAlias = StepCosts  # noqa: Y015
+
+@_typing.final
+class StepSettings(_message.Message):
+    """The settings that shape a replica's steps."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MAX_NUM_SEQS_FIELD_NUMBER: _builtins.int
+    MAX_NUM_BATCHED_TOKENS_FIELD_NUMBER: _builtins.int
+    BLOCK_SIZE_FIELD_NUMBER: _builtins.int
+    PIPELINE_STAGES_FIELD_NUMBER: _builtins.int
+    OVERLAPS_STEPS_FIELD_NUMBER: _builtins.int
+    PLANS_EARLY_FIELD_NUMBER: _builtins.int
+    max_num_seqs: _builtins.int
+    max_num_batched_tokens: _builtins.int
+    block_size: _builtins.int
+    pipeline_stages: _builtins.int
+    overlaps_steps: _builtins.bool
+    """A step is planned while the one before it runs."""
+    plans_early: _builtins.bool
+    """That happens as soon as the one before it has started, and not just near its end."""
+    def __init__(
+        self,
+        *,
+        max_num_seqs: _builtins.int = ...,
+        max_num_batched_tokens: _builtins.int = ...,
+        block_size: _builtins.int = ...,
+        pipeline_stages: _builtins.int = ...,
+        overlaps_steps: _builtins.bool = ...,
+        plans_early: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "overlaps_steps", b"overlaps_steps", "pipeline_stages", b"pipeline_stages", "plans_early", b"plans_early"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StepSettings: _TypeAlias = StepSettings  # noqa: Y015
+
+@_typing.final
 class BlockCounts(_message.Message):
     """A cache's blocks by state. The last four fields add up to `total`."""
 

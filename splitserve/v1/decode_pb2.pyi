@@ -38,6 +38,7 @@ class DecodeRequest(_message.Message):
     WORKER_ID_FIELD_NUMBER: _builtins.int
     GUIDANCE_FIELD_NUMBER: _builtins.int
     SCORES_PROMPT_FIELD_NUMBER: _builtins.int
+    PRECEDENCE_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     cache_salt: _builtins.str
     worker_id: _builtins.str
@@ -60,6 +61,8 @@ class DecodeRequest(_message.Message):
 
     @_builtins.property
     def guidance(self) -> Global___Guidance: ...
+    @_builtins.property
+    def precedence(self) -> _common_pb2.Precedence: ...
     def __init__(
         self,
         *,
@@ -72,10 +75,11 @@ class DecodeRequest(_message.Message):
         worker_id: _builtins.str = ...,
         guidance: Global___Guidance | None = ...,
         scores_prompt: _builtins.bool = ...,
+        precedence: _common_pb2.Precedence | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["guidance", b"guidance", "prefill", b"prefill", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["guidance", b"guidance", "precedence", b"precedence", "prefill", b"prefill", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "guidance", b"guidance", "prefill", b"prefill", "prompt", b"prompt", "request_id", b"request_id", "resumed_tokens", b"resumed_tokens", "sampling", b"sampling", "scores_prompt", b"scores_prompt", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "guidance", b"guidance", "precedence", b"precedence", "prefill", b"prefill", "prompt", b"prompt", "request_id", b"request_id", "resumed_tokens", b"resumed_tokens", "sampling", b"sampling", "scores_prompt", b"scores_prompt", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

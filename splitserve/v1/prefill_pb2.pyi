@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from splitserve.v1 import common_pb2 as _common_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -53,6 +54,7 @@ class HandoffRequest(_message.Message):
         CACHE_SALT_FIELD_NUMBER: _builtins.int
         FIRST_TOKEN_FIELD_NUMBER: _builtins.int
         NEXT_TOKEN_FIELD_NUMBER: _builtins.int
+        PRECEDENCE_FIELD_NUMBER: _builtins.int
         request_id: _builtins.str
         worker_id: _builtins.str
         """This names the worker that the caller means to reach, in case its address has a new owner."""
@@ -67,6 +69,8 @@ class HandoffRequest(_message.Message):
         def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
             """This is the prompt without its last token, which decode runs itself."""
 
+        @_builtins.property
+        def precedence(self) -> _common_pb2.Precedence: ...
         def __init__(
             self,
             *,
@@ -77,10 +81,11 @@ class HandoffRequest(_message.Message):
             cache_salt: _builtins.str = ...,
             first_token: _builtins.int = ...,
             next_token: _builtins.int = ...,
+            precedence: _common_pb2.Precedence | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["precedence", b"precedence"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "first_token", b"first_token", "next_token", b"next_token", "request_id", b"request_id", "signature", b"signature", "tokens", b"tokens", "worker_id", b"worker_id"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "first_token", b"first_token", "next_token", b"next_token", "precedence", b"precedence", "request_id", b"request_id", "signature", b"signature", "tokens", b"tokens", "worker_id", b"worker_id"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -136,6 +136,8 @@ class ReplicaInfo(_message.Message):
     HASH_LOOKAHEAD_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     TAKES_SHARED_PARTS_FIELD_NUMBER: _builtins.int
+    STEP_SETTINGS_FIELD_NUMBER: _builtins.int
+    LEAVES_HANDOFF_TO_ROUTER_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     replica: _builtins.int
     role: Global___Role.ValueType
@@ -157,6 +159,10 @@ class ReplicaInfo(_message.Message):
     """This names the weights. A worker may leave it empty."""
     takes_shared_parts: _builtins.bool
     """The replica reads a multiplexed call's shared part. See decode.proto."""
+    leaves_handoff_to_router: _builtins.bool
+    """With --local-prefill-tokens auto, a router offers this decode replica a prefill worker only if
+    it predicts that a hand-off pays.
+    """
     @_builtins.property
     def ranks(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.RankStatus]:
         """These are the ranks of this replica only."""
@@ -165,6 +171,8 @@ class ReplicaInfo(_message.Message):
     def signature(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The signature has everything that must be equal on both sides of a hand-off, by name."""
 
+    @_builtins.property
+    def step_settings(self) -> _common_pb2.StepSettings: ...
     def __init__(
         self,
         *,
@@ -184,10 +192,12 @@ class ReplicaInfo(_message.Message):
         hash_lookahead: _builtins.int = ...,
         fingerprint: _builtins.str = ...,
         takes_shared_parts: _builtins.bool = ...,
+        step_settings: _common_pb2.StepSettings | None = ...,
+        leaves_handoff_to_router: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["step_settings", b"step_settings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_size", b"block_size", "fingerprint", b"fingerprint", "hash_lookahead", b"hash_lookahead", "kernels", b"kernels", "layout", b"layout", "max_model_len", b"max_model_len", "model_name", b"model_name", "ranks", b"ranks", "replica", b"replica", "replicas", b"replicas", "role", b"role", "signature", b"signature", "takes_shared_parts", b"takes_shared_parts", "vocab_size", b"vocab_size", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_size", b"block_size", "fingerprint", b"fingerprint", "hash_lookahead", b"hash_lookahead", "kernels", b"kernels", "layout", b"layout", "leaves_handoff_to_router", b"leaves_handoff_to_router", "max_model_len", b"max_model_len", "model_name", b"model_name", "ranks", b"ranks", "replica", b"replica", "replicas", b"replicas", "role", b"role", "signature", b"signature", "step_settings", b"step_settings", "takes_shared_parts", b"takes_shared_parts", "vocab_size", b"vocab_size", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -281,15 +291,24 @@ class ReplicaLoad(_message.Message):
     TRANSPORT_FIELD_NUMBER: _builtins.int
     COUNTERS_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
+    COSTS_FIELD_NUMBER: _builtins.int
+    BEGUN_PROMPT_SECONDS_FIELD_NUMBER: _builtins.int
+    STEP_SECONDS_LEFT_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     transport: _builtins.str
     draining: _builtins.bool
     """A draining replica is leaving, and should get no new requests."""
+    begun_prompt_seconds: _builtins.float
+    """This much of the work on the replica's unfinished prompts is done."""
+    step_seconds_left: _builtins.float
+    """The replica's latest step is predicted to run for this much longer."""
     @_builtins.property
     def kv_blocks(self) -> _common_pb2.BlockCounts: ...
     @_builtins.property
     def counters(self) -> _common_pb2.WorkerCounters: ...
+    @_builtins.property
+    def costs(self) -> _common_pb2.StepCosts: ...
     def __init__(
         self,
         *,
@@ -299,10 +318,13 @@ class ReplicaLoad(_message.Message):
         transport: _builtins.str = ...,
         counters: _common_pb2.WorkerCounters | None = ...,
         draining: _builtins.bool = ...,
+        costs: _common_pb2.StepCosts | None = ...,
+        begun_prompt_seconds: _builtins.float = ...,
+        step_seconds_left: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["counters", b"counters", "kv_blocks", b"kv_blocks"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["costs", b"costs", "counters", b"counters", "kv_blocks", b"kv_blocks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["counters", b"counters", "draining", b"draining", "kv_blocks", b"kv_blocks", "running", b"running", "transport", b"transport", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["begun_prompt_seconds", b"begun_prompt_seconds", "costs", b"costs", "counters", b"counters", "draining", b"draining", "kv_blocks", b"kv_blocks", "running", b"running", "step_seconds_left", b"step_seconds_left", "transport", b"transport", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -78,9 +78,10 @@ class RouterServicer:
         """Streams an answer. Cancelling the call stops the work and frees its cache.
 
         INVALID_ARGUMENT: the request can never be served; the message names the field or limit.
-        UNAUTHENTICATED: the metadata lacks "authorization: Bearer KEY", for the router's --api-key.
+        UNAUTHENTICATED: the metadata lacks "authorization: Bearer KEY", for an --api-key or a tenant.
         NOT_FOUND: `model` is not the served one.
-        RESOURCE_EXHAUSTED: too many requests are waiting; try again shortly.
+        RESOURCE_EXHAUSTED: too many requests are waiting, the first token would miss its target, or
+        the tenant is at a limit; the trailing metadata's "retry-after" says how many seconds to wait.
         UNAVAILABLE: no decode worker is ready, or this router is lost; go on with `resume` elsewhere.
         FAILED_PRECONDITION: the answer began on other weights than this router's workers now hold.
         DEADLINE_EXCEEDED: no token passed for the router's --stall-timeout.
@@ -104,7 +105,7 @@ class RouterServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Metrics(self, request, context):
-        """Returns this router's metrics, in Prometheus's text format.
+        """Returns this router's metrics, in Prometheus's text format. A tenant gets PERMISSION_DENIED.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -125,7 +126,8 @@ class RouterServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Drain(self, request, context):
-        """Tells a worker to finish or move its requests and leave. Returns at once.
+        """Tells a worker to finish or move its requests and leave. Returns at once. A tenant gets
+        PERMISSION_DENIED.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

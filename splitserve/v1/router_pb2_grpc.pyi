@@ -35,9 +35,10 @@ class RouterStub:
     """Streams an answer. Cancelling the call stops the work and frees its cache.
 
     INVALID_ARGUMENT: the request can never be served; the message names the field or limit.
-    UNAUTHENTICATED: the metadata lacks "authorization: Bearer KEY", for the router's --api-key.
+    UNAUTHENTICATED: the metadata lacks "authorization: Bearer KEY", for an --api-key or a tenant.
     NOT_FOUND: `model` is not the served one.
-    RESOURCE_EXHAUSTED: too many requests are waiting; try again shortly.
+    RESOURCE_EXHAUSTED: too many requests are waiting, the first token would miss its target, or
+      the tenant is at a limit; the trailing metadata's "retry-after" says how many seconds to wait.
     UNAVAILABLE: no decode worker is ready, or this router is lost; go on with `resume` elsewhere.
     FAILED_PRECONDITION: the answer began on other weights than this router's workers now hold.
     DEADLINE_EXCEEDED: no token passed for the router's --stall-timeout.
@@ -47,13 +48,15 @@ class RouterStub:
     """Returns the prompt that Generate would make of a request."""
     Detokenize: _grpc.UnaryUnaryMultiCallable[_router_pb2.DetokenizeRequest, _router_pb2.DetokenizeReply]
     Metrics: _grpc.UnaryUnaryMultiCallable[_router_pb2.MetricsRequest, _router_pb2.MetricsReply]
-    """Returns this router's metrics, in Prometheus's text format."""
+    """Returns this router's metrics, in Prometheus's text format. A tenant gets PERMISSION_DENIED."""
     Status: _grpc.UnaryUnaryMultiCallable[_router_pb2.StatusRequest, _router_pb2.StatusReply]
     """Describes the served model, the workers and the counters."""
     ExpertLoad: _grpc.UnaryUnaryMultiCallable[_router_pb2.ExpertLoadRequest, _router_pb2.ExpertLoadReply]
     """Counts the tokens routed to each expert, summed over the workers of each role."""
     Drain: _grpc.UnaryUnaryMultiCallable[_router_pb2.DrainRequest, _router_pb2.DrainReply]
-    """Tells a worker to finish or move its requests and leave. Returns at once."""
+    """Tells a worker to finish or move its requests and leave. Returns at once. A tenant gets
+    PERMISSION_DENIED.
+    """
 
 @_typing.type_check_only
 class RouterAsyncStub(RouterStub):
@@ -62,9 +65,10 @@ class RouterAsyncStub(RouterStub):
     """Streams an answer. Cancelling the call stops the work and frees its cache.
 
     INVALID_ARGUMENT: the request can never be served; the message names the field or limit.
-    UNAUTHENTICATED: the metadata lacks "authorization: Bearer KEY", for the router's --api-key.
+    UNAUTHENTICATED: the metadata lacks "authorization: Bearer KEY", for an --api-key or a tenant.
     NOT_FOUND: `model` is not the served one.
-    RESOURCE_EXHAUSTED: too many requests are waiting; try again shortly.
+    RESOURCE_EXHAUSTED: too many requests are waiting, the first token would miss its target, or
+      the tenant is at a limit; the trailing metadata's "retry-after" says how many seconds to wait.
     UNAVAILABLE: no decode worker is ready, or this router is lost; go on with `resume` elsewhere.
     FAILED_PRECONDITION: the answer began on other weights than this router's workers now hold.
     DEADLINE_EXCEEDED: no token passed for the router's --stall-timeout.
@@ -74,13 +78,15 @@ class RouterAsyncStub(RouterStub):
     """Returns the prompt that Generate would make of a request."""
     Detokenize: _aio.UnaryUnaryMultiCallable[_router_pb2.DetokenizeRequest, _router_pb2.DetokenizeReply]  # type: ignore[assignment]
     Metrics: _aio.UnaryUnaryMultiCallable[_router_pb2.MetricsRequest, _router_pb2.MetricsReply]  # type: ignore[assignment]
-    """Returns this router's metrics, in Prometheus's text format."""
+    """Returns this router's metrics, in Prometheus's text format. A tenant gets PERMISSION_DENIED."""
     Status: _aio.UnaryUnaryMultiCallable[_router_pb2.StatusRequest, _router_pb2.StatusReply]  # type: ignore[assignment]
     """Describes the served model, the workers and the counters."""
     ExpertLoad: _aio.UnaryUnaryMultiCallable[_router_pb2.ExpertLoadRequest, _router_pb2.ExpertLoadReply]  # type: ignore[assignment]
     """Counts the tokens routed to each expert, summed over the workers of each role."""
     Drain: _aio.UnaryUnaryMultiCallable[_router_pb2.DrainRequest, _router_pb2.DrainReply]  # type: ignore[assignment]
-    """Tells a worker to finish or move its requests and leave. Returns at once."""
+    """Tells a worker to finish or move its requests and leave. Returns at once. A tenant gets
+    PERMISSION_DENIED.
+    """
 
 class RouterServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -92,9 +98,10 @@ class RouterServicer(metaclass=_abc_1.ABCMeta):
         """Streams an answer. Cancelling the call stops the work and frees its cache.
 
         INVALID_ARGUMENT: the request can never be served; the message names the field or limit.
-        UNAUTHENTICATED: the metadata lacks "authorization: Bearer KEY", for the router's --api-key.
+        UNAUTHENTICATED: the metadata lacks "authorization: Bearer KEY", for an --api-key or a tenant.
         NOT_FOUND: `model` is not the served one.
-        RESOURCE_EXHAUSTED: too many requests are waiting; try again shortly.
+        RESOURCE_EXHAUSTED: too many requests are waiting, the first token would miss its target, or
+          the tenant is at a limit; the trailing metadata's "retry-after" says how many seconds to wait.
         UNAVAILABLE: no decode worker is ready, or this router is lost; go on with `resume` elsewhere.
         FAILED_PRECONDITION: the answer began on other weights than this router's workers now hold.
         DEADLINE_EXCEEDED: no token passed for the router's --stall-timeout.
@@ -122,7 +129,7 @@ class RouterServicer(metaclass=_abc_1.ABCMeta):
         request: _router_pb2.MetricsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_router_pb2.MetricsReply, _abc.Awaitable[_router_pb2.MetricsReply]]:
-        """Returns this router's metrics, in Prometheus's text format."""
+        """Returns this router's metrics, in Prometheus's text format. A tenant gets PERMISSION_DENIED."""
 
     @_abc_1.abstractmethod
     def Status(
@@ -146,6 +153,8 @@ class RouterServicer(metaclass=_abc_1.ABCMeta):
         request: _router_pb2.DrainRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_router_pb2.DrainReply, _abc.Awaitable[_router_pb2.DrainReply]]:
-        """Tells a worker to finish or move its requests and leave. Returns at once."""
+        """Tells a worker to finish or move its requests and leave. Returns at once. A tenant gets
+        PERMISSION_DENIED.
+        """
 
 def add_RouterServicer_to_server(servicer: RouterServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

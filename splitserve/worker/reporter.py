@@ -17,6 +17,8 @@ from splitserve.worker.service import WorkerService
 log = logging.getLogger(__name__)
 
 _REPORT_GAP_SECONDS = 0.02
+# A long step brings no news, so the time that is left of it is reported this often.
+_LONG_STEP_SECONDS = 0.1
 _RETRY_SECONDS = 0.25
 _REFUSALS = (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.UNAUTHENTICATED)
 
@@ -94,9 +96,12 @@ class Reporter:
             backlog.has_news.clear()
             changes = backlog.changes
             backlog.changes = {}
+            load = self._worker.load()
             yield JoinRequest(
-                load=self._worker.load(),
+                load=load,
                 stored=[block_hash for block_hash, is_stored in changes.items() if is_stored],
                 evicted=[block_hash for block_hash, is_stored in changes.items() if not is_stored],
             )
+            if load.step_seconds_left > _LONG_STEP_SECONDS:
+                asyncio.get_running_loop().call_later(_LONG_STEP_SECONDS, backlog.has_news.set)
             await asyncio.sleep(_REPORT_GAP_SECONDS)

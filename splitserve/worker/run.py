@@ -12,7 +12,9 @@ from splitserve.config import WorkerConfig
 from splitserve.decode.service import DecodeService
 from splitserve.distributed.environment import RankEnvironment
 from splitserve.engine.engine import Engine
-from splitserve.engine.policy import SchedulingPolicy, default_policy
+from splitserve.engine.fair_policy import default_policy
+from splitserve.engine.messages import step_settings
+from splitserve.engine.policy import SchedulingPolicy
 from splitserve.kvcache.manager import CacheManager
 from splitserve.kvcache.spec import FULL
 from splitserve.kvtransfer.endpoint import TransferStats
@@ -79,7 +81,7 @@ async def run_worker(
         info = _describe(config, coords, replica, server.port)
         engine_config = replica.engine_config
         cache = CacheManager.of(replica.cache, replica.blocks, engine_config, config.layout.pp)
-        policy = policy or default_policy(engine_config)
+        policy = policy or default_policy(engine_config, config.targets, replica.executor.traits)
         engine = Engine(engine_config, cache, replica.executor, policy)
         worker = _add_services(server, config, info, replica, engine, channels)
         reporter = Reporter(config, worker, engine)
@@ -152,6 +154,8 @@ def _describe(
         max_model_len=max_model_len,
         hash_lookahead=replica.cache.hash_lookahead,
         takes_shared_parts=True,
+        step_settings=step_settings(replica.engine_config, replica.executor.traits),
+        leaves_handoff_to_router=config.runtime.local_prefill_tokens is None,
     )
 
 

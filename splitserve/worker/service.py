@@ -7,6 +7,7 @@ from typing import Any
 import grpc
 
 from splitserve.engine.engine import Engine
+from splitserve.engine.messages import costs_to_message
 from splitserve.kvtransfer.endpoint import TransferStats
 from splitserve.rpc.validation import check_identity
 from splitserve.telemetry.output import dropped_lines
@@ -70,6 +71,9 @@ class WorkerService(WorkerServicer):
             transport=self._transfers.transport,
             counters=counters,
             draining=self._replica.drain.is_requested,
+            costs=costs_to_message(self._engine.costs),
+            begun_prompt_seconds=self._engine.begun_prompt_seconds(),
+            step_seconds_left=self._engine.step_seconds_left(),
         )
 
     async def Probe(self, request: ProbeRequest, context: Context) -> ProbeReply:

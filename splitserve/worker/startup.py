@@ -12,7 +12,7 @@ from splitserve.distributed.world import JOIN_TIME, World
 from splitserve.engine.executor import ExecutorTraits
 from splitserve.errors import UserError
 from splitserve.executor.drain import SharedDrain
-from splitserve.executor.loading import RankLoader
+from splitserve.executor.loading import LoadedRank, RankLoader
 from splitserve.executor.lockstep import Lockstep, group_of_first_ranks
 from splitserve.executor.replica_executor import ReplicaExecutor, follow
 from splitserve.executor.watchdog import Watchdog
@@ -91,7 +91,7 @@ async def _load(
         links,
         coords.layout.tp,
         loaded.sources,
-        _traits(plan),
+        _traits(plan, loaded),
         lockstep,
         plan.engine_config.max_num_seqs,
     )
@@ -115,12 +115,14 @@ async def _load(
     )
 
 
-def _traits(plan: Plan) -> ExecutorTraits:
+def _traits(plan: Plan, loaded: LoadedRank) -> ExecutorTraits:
     return ExecutorTraits(
         pipeline_stages=plan.layout.pp,
         # Sampling on the host leaves the tokens on one tensor-parallel rank only.
         supports_overlap=plan.backend.samples_on_device or plan.layout.tp == 1,
+        plans_early=loaded.queues_steps,
         uses_mtp=plan.config.uses_mtp,
+        trial_steps=loaded.trial_steps,
     )
 
 

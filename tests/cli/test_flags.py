@@ -96,6 +96,30 @@ def test_chat_takes_the_first_of_the_workers_routers():
     assert f"No router answers at {address}." in result.stderr
 
 
+def test_local_prefill_tokens_is_auto_or_a_number(config_of):
+    def tokens(*flags, **variables):
+        return config_of("decode", "model", *flags, **variables).runtime.local_prefill_tokens
+
+    assert tokens() is tokens("--local-prefill-tokens=auto") is None
+    assert tokens("--local-prefill-tokens=0") == 0
+    assert tokens(SPLITSERVE_LOCAL_PREFILL_TOKENS="64") == 64
+    for text in ("-1", "some"):
+        result = run_in_process("decode", "model", f"--local-prefill-tokens={text}")
+        assert result.returncode == 2
+
+
+@pytest.mark.parametrize("target", ["0", "-5", "nan", "inf"])
+def test_a_target_that_is_no_positive_time_is_refused(target):
+    result = run_in_process("router", f"--target-ttft-ms={target}")
+    assert "--target-ttft-ms should be a positive number" in result.stderr
+
+
+def test_each_api_key_counts_and_the_variable_holds_one_on_a_line(config_of):
+    assert config_of("gateway", "--api-key=a", "--api-key=b").security.api_key == ["a", "b"]
+    assert config_of("gateway", SPLITSERVE_API_KEY="a,b").security.api_key == ["a,b"]
+    assert config_of("gateway", SPLITSERVE_API_KEY="a\nb").security.api_key == ["a", "b"]
+
+
 def test_each_served_model_name_counts_and_the_variable_holds_one(config_of):
     repeated = config_of("router", "--served-model-name=a", "--served-model-name=b")
     assert repeated.routing.served_model_name == ["a", "b"]

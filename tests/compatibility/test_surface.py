@@ -13,8 +13,16 @@ from tests.compatibility.surface import (
     read_released,
 )
 
-# This default depends on the device. tests/planner/test_step_defaults.py holds CPUs to 1,024.
-DEFAULT_BY_DEVICE = " --max-num-batched-tokens: default was 1024, and is now None."
+ALLOWED_CHANGES = (
+    # This default depends on the device. tests/planner/test_step_defaults.py holds CPUs to 1,024.
+    " --max-num-batched-tokens: default was 1024, and is now None.",
+    # This flag also takes `auto`, its new default. tests/cli/test_flags.py tries its numbers.
+    " --local-prefill-tokens: default was 16, and is now None.",
+    " --local-prefill-tokens: type was 'int', and is now 'n|auto'.",
+    " --local-prefill-tokens: min was 0, and is now None.",
+    # With --url, a running cluster says what its devices hold.
+    " plan --device-memory: required was True, and is now None.",
+)
 
 
 @pytest.mark.parametrize("part", PARTS)
@@ -22,7 +30,7 @@ def test_everything_that_was_released_is_still_there(part):
     released = read_released(part)
     assert released
     breaks = find_breaks(released, PARTS[part]())
-    breaks = [each for each in breaks if not each.endswith(DEFAULT_BY_DEVICE)]
+    breaks = [each for each in breaks if not each.endswith(ALLOWED_CHANGES)]
     assert not breaks, "\n".join(breaks)
 
 

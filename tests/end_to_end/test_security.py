@@ -162,15 +162,15 @@ def test_a_worker_joins_over_tls_only_with_the_secret(locked, tls, tmp_path):
 
 def test_listening_beyond_loopback_without_a_key_is_warned_of(caplog):
     warn_if_open(Security(), "127.0.0.1", "--api-key")
-    warn_if_open(Security("key"), "0.0.0.0", "--api-key")
+    warn_if_open(Security(["key"]), "0.0.0.0", "--api-key")
     assert not caplog.text
-    warn_if_open(Security("key"), "0.0.0.0", "--api-key", "--secret")
+    warn_if_open(Security(["key"]), "0.0.0.0", "--api-key", "--secret")
     assert "without --secret" in caplog.text
 
 
 def test_unusable_keys_and_certificates_are_refused_at_once(tls):
     for fields in [
-        {"api_key": ""},
+        {"api_key": ["good", ""]},
         {"secret": "a b"},
         {"ssl_certfile": tls.certificate},
         {"ssl_ca_certs": tls.key},

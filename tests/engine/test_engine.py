@@ -5,6 +5,8 @@ import contextlib
 import functools
 
 from splitserve.config import EngineConfig
+from splitserve.engine.cost_model import TimedStep
+from splitserve.engine.costs import Work
 from splitserve.engine.engine import Engine
 from splitserve.engine.executor import ExecutorTraits
 from splitserve.engine.policy import FirstComeFirstServed
@@ -18,10 +20,10 @@ BLOCK = 4
 
 
 class HeldExecutor:
-    traits = ExecutorTraits()
     peers_need_step = False
 
-    def __init__(self):
+    def __init__(self, traits):
+        self.traits = traits
         self.steps = asyncio.Queue()
 
     def when_peers_need_step(self, callback):
@@ -34,8 +36,8 @@ class HeldExecutor:
 
 
 @contextlib.asynccontextmanager
-async def running_engine(blocks=4):
-    executor = HeldExecutor()
+async def running_engine(blocks=4, **traits):
+    executor = HeldExecutor(ExecutorTraits(**traits))
     cache = CacheManager(BLOCK, BlockPool(blocks))
     engine = Engine(EngineConfig(block_size=BLOCK), cache, executor, FirstComeFirstServed())
     task = asyncio.create_task(engine.run())
@@ -116,3 +118,20 @@ async def test_an_idle_replica_steps_when_others_need_its_experts():
         executor.wake_engine()
         chunks, _ = await executor.steps.get()
         assert chunks == []
+
+
+@on_event_loop
+async def test_a_step_that_is_planned_late_takes_in_a_newcomer_and_still_overlaps():
+    trial = TimedStep(Work(stream_rows=1), seconds=0.9)
+    traits = {"supports_overlap": True, "plans_early": False, "trial_steps": (trial,)}
+    async with running_engine(**traits) as (engine, executor):
+        stream = Sequence([1], engine.new_hashes(""), SamplingParams(5), 1)
+        with engine.running(stream):
+            _, samples = await executor.steps.get()
+            samples.set_result([SampledToken(7)])
+            await executor.steps.get()
+            assert engine.step_seconds_left() > 0
+            await let_the_engine_run()
+            with engine.running(new_sequence(engine, [8, 9])):
+                chunks, _ = await executor.steps.get()
+    assert [len(chunk.tokens) for chunk in chunks] == [1, 2]

@@ -6,14 +6,18 @@ from dataclasses import replace
 
 import pytest
 
-from splitserve.engine.sequence import FinishReason, State
+from splitserve.config import LatencyTargets
+from splitserve.engine.costs import StepCosts
+from splitserve.engine.fair_policy import FairShortestFirst
+from splitserve.engine.sequence import FinishReason, Precedence, State
 from splitserve.executor.step_codec import StepDecoder, StepEncoder
 from tests.support.scheduling import BLOCK, World, next_token
 
 ARRIVALS = 30
 
 
-def random_world(source, mode, windows):
+def random_world(source, mode, windows, is_fair):
+    targets = LatencyTargets(source.choice([None, 20]), source.choice([None, 10]))
     return World(
         blocks=source.randint(6, 20),
         max_num_seqs=source.randint(1, 8),
@@ -23,14 +27,17 @@ def random_world(source, mode, windows):
         drafts=mode if mode in ("mtp", "lookup") else None,
         windows=windows,
         window_sequences=source.randint(1, 8),
+        policy=FairShortestFirst(targets) if is_fair else None,
+        costs=source.choice([None, StepCosts(step=0.0001, stream_row=0.001, prompt_token=0.001)]),
     )
 
 
-def add_random_sequence(world, source, stems):
+def add_random_sequence(world, source, stems, lent_share):
     room = world.cache.capacity_tokens
     prompt = source.choice(stems)[: source.randint(1, room - 1)]
-    if source.random() < 0.2:
-        world.add(prompt)
+    precedence = Precedence(source.choice([-1, 0, 0, 0, 5]), *source.choice([("a", 1), ("b", 3)]))
+    if source.random() < lent_share:
+        world.add(prompt, precedence=precedence)
         return
     # A hand-off offers all tokens but the last, and a cache elsewhere may offer fewer.
     fill_end = source.choice(
@@ -40,6 +47,7 @@ def add_random_sequence(world, source, stems):
         prompt,
         max_tokens=source.randint(1, room - len(prompt)),
         fill_end=fill_end,
+        precedence=precedence,
         min_uncached=source.choice([0, 6]),
         stop_tokens=frozenset(source.choice([[], [], [2]])),
         presence_penalty=1 if source.random() < 0.3 else 0,
@@ -53,6 +61,8 @@ def end_some_leases(world, source, live):
         chance = source.random()
         if sequence.state is State.PINNED and chance < 0.3:
             world.scheduler.remove(sequence)
+        elif sequence.state is State.RECEIVING and sequence.must_yield and chance < 0.7:
+            world.fill(sequence, 0)
         elif sequence.state is State.RECEIVING and chance < 0.1:
             world.fill(sequence, source.randint(0, sequence.fill_offer.end))
         elif sequence.state is State.RECEIVING and chance < 0.4:
@@ -87,7 +97,11 @@ def check_answer(sequence):
 )
 def test_random_traffic_loses_no_block_and_no_token(seed, mode):
     source = random.Random(seed)
-    world = random_world(source, mode, [[], ["window"], [], ["narrow", "window"]][seed % 4])
+    world = random_world(
+        source, mode, [[], ["window"], [], ["narrow", "window"]][seed % 4], is_fair=seed % 5 > 0
+    )
+    # A worker either lends all its prompts or none, but mixing them tries more of the scheduler.
+    lent_share = source.choice([0.2, 0.2, 1])
     scheduler = world.scheduler
     stems = [[source.randrange(3) for _ in range(20 * BLOCK)] for _ in range(3)]
     in_flight = []
@@ -101,7 +115,7 @@ def test_random_traffic_loses_no_block_and_no_token(seed, mode):
         if not (has_arrivals or live or in_flight):
             break
         if has_arrivals and source.random() < 0.3:
-            add_random_sequence(world, source, stems)
+            add_random_sequence(world, source, stems, lent_share)
         if live and source.random() < 0.02:
             victim = source.choice(live)
             cancelled.add(victim)

@@ -1,6 +1,6 @@
 """The scheduler's behaviour, step by step."""
 
-from splitserve.engine.policy import FirstComeFirstServed
+from splitserve.engine.policy import FirstComeFirstServed, StepBudget
 from splitserve.engine.sampling_params import SampledToken
 from splitserve.engine.sequence import FinishReason, State
 from splitserve.kvcache.spec import FULL
@@ -74,6 +74,23 @@ def test_a_burst_computes_its_shared_prefix_once_and_holds_up_no_other():
     assert world.run() == [[13, 5], [1, 1]]
 
 
+def test_a_prompt_that_lacks_only_a_share_of_the_step_holds_up_no_hand_off():
+    world = World(blocks=100)
+    world.add(range(200), 1)
+    tiny = world.add([7, 7], 1)
+    handed_off = world.add(range(300, 340), 1, fill_end=39)
+    world.scheduler.schedule()
+    assert (tiny.state, handed_off.state) == (State.WAITING, State.RECEIVING)
+
+
+def test_a_hand_off_begins_without_waiting_for_the_next_step():
+    world = World(blocks=100)
+    computed_here = world.add(range(20), 1)
+    handed_off = world.add(range(300, 340), 1, fill_end=39)
+    world.scheduler.admit_fills()
+    assert (computed_here.state, handed_off.state) == (State.WAITING, State.RECEIVING)
+
+
 def test_nan_fails_its_own_sequence_only():
     world = World(blocks=8)
     bad = world.add([1], 2)
@@ -143,16 +160,13 @@ def test_a_fill_that_ends_short_of_the_sliding_window_is_recomputed_in_full():
 
 
 class ShortestFirst(FirstComeFirstServed):
-    """Differs from the default in each of a policy's choices."""
+    """Differs from its base in the order, the budget and the victim."""
 
-    def order_prompts(self, begun, waiting):
-        return sorted([*begun, *waiting], key=lambda s: len(s.tokens) - s.computed)
+    def order_prompts(self, prompts, costs):
+        return sorted(prompts, key=lambda sequence: sequence.tokens_left)
 
-    def prompt_budget(self, step_tokens, decodes):
-        return min(step_tokens, 12)
-
-    def chunk_tokens(self, sequence, budget):
-        return 8
+    def budget(self, prompts, streams, costs):
+        return StepBudget(prompt_tokens=12)
 
     def choose_victim(self, candidates):
         return candidates[0]
@@ -163,7 +177,7 @@ def test_a_policy_orders_prompts_and_divides_the_step():
     world.add(range(30), 1)
     world.finish(world.scheduler.schedule())
     world.add(range(100, 110), 1)
-    assert world.run() == [[8, 4], [2, 8], [8], [2]]
+    assert world.run() == [[10, 2], [12], [4]]
 
 
 def test_a_policy_chooses_the_victim():

@@ -65,7 +65,7 @@ class EchoingRouters:
 
     timeouts = Timeouts()
 
-    async def generate(self, request):
+    async def generate(self, request, tenant):
         for word in request.prompt.split():
             yield GenerateReply(text=word)
         raise ApiError(429, "Busy.")
@@ -74,7 +74,9 @@ class EchoingRouters:
 @pytest.fixture
 def post(monkeypatch):
     monkeypatch.setattr(gateway_app, "DIALECTS", [*gateway_app.DIALECTS, OTHER])
-    transport = httpx.ASGITransport(gateway_app.make_app(EchoingRouters(), Security(api_key="key")))
+    transport = httpx.ASGITransport(
+        gateway_app.make_app(EchoingRouters(), Security(api_key=["key"]))
+    )
 
     async def send(path, **options):
         async with httpx.AsyncClient(transport=transport, base_url="http://gateway") as client:

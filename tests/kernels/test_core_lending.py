@@ -1,22 +1,35 @@
+import pytest
+
 from splitserve.kernels.cpu.core_lending import CoreLending, make_busy_flags
+from splitserve.kernels.cpu.library import load
 
 
-def test_a_short_step_borrows_the_cores_of_idle_workers_only():
-    workers = [CoreLending(flag, own_threads=4, host_cores=12) for flag in make_busy_flags(3)]
-    with (
-        workers[0].running_step(is_short=False) as long_step,
-        workers[1].running_step(is_short=True) as beside_one,
-        workers[2].running_step(is_short=True) as beside_two,
-    ):
-        assert long_step == 4
-        assert beside_one == 6
-        assert beside_two == 4
-    with workers[2].running_step(is_short=True) as alone:
-        assert alone == 12
+@pytest.fixture
+def library():
+    library = load("portable")
+    threads = library.usable_threads()
+    yield library
+    library.set_threads(threads)
 
 
-def test_a_python_without_memfd_create_can_lend_cores(monkeypatch):
+def test_a_step_has_the_cores_of_idle_workers_only_until_they_want_them(library):
+    ours, second, third = (
+        CoreLending(flag, own_threads=2, host_cores=6) for flag in make_busy_flags(3)
+    )
+    ours.attach(library)
+    with ours.running_step():
+        assert library.usable_threads() == 6
+        with second.running_step():
+            assert library.usable_threads() == 3
+            with third.running_step():
+                assert library.usable_threads() == 2
+        assert library.usable_threads() == 6
+
+
+def test_a_python_without_memfd_create_can_lend_cores(monkeypatch, library):
     monkeypatch.delattr("os.memfd_create", raising=False)
     flag, _ = make_busy_flags(2)
-    with CoreLending(flag, own_threads=1, host_cores=2).running_step(is_short=True) as threads:
-        assert threads == 2
+    lending = CoreLending(flag, own_threads=1, host_cores=2)
+    lending.attach(library)
+    with lending.running_step():
+        assert library.usable_threads() == 2

@@ -18,7 +18,7 @@ from splitserve.layout import Layout
 from tests.support.command_line import run_in_process
 
 ROUTERS = ("127.0.0.1:7001", "[::1]:7002")
-KEYS = Security(api_key="hidden-key", secret="hidden-secret")
+KEYS = Security(api_key=["hidden-key", "hidden-second-key"], secret="hidden-secret")
 
 WORKER = WorkerConfig(
     role="prefill",

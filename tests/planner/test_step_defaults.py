@@ -1,4 +1,4 @@
-"""The size of a step, and the prompts' share of it, where no flag gives them."""
+"""The size of a step where no flag gives it."""
 
 from dataclasses import replace
 
@@ -6,7 +6,6 @@ import pytest
 
 from splitserve.bench.random_model import BENCH_CONFIG
 from splitserve.config import EngineConfig
-from splitserve.engine.policy import default_policy
 from splitserve.kernels.gpu.backend import TritonBackend
 from splitserve.kernels.select import Resources, select_backend
 from splitserve.kernels.sizes import GIB
@@ -16,37 +15,31 @@ from splitserve.planner.plan import make_plan
 GPU = TritonBackend(80 * GIB)
 
 
-def step_and_share(backend, role, layout="tp=1", **flags):
+def step_tokens(backend, role, layout="tp=1", **flags):
     config = backend.with_defaults(EngineConfig(**flags).for_role(role), Layout.parse(layout))
-    return config.step_tokens, default_policy(config).prompt_budget(config.step_tokens, decodes=1)
+    return config.step_tokens
 
 
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 @pytest.mark.parametrize("kernels", ["native", "reference"])
 def test_cpus_take_small_steps(kernels, role):
     backend = select_backend(kernels, Resources(GIB, threads=1, host_cores=1))
-    assert step_and_share(backend, role) == (1024, 128)
+    assert step_tokens(backend, role) == 1024
 
 
 def test_gpus_take_long_steps():
-    assert step_and_share(GPU, "prefill", "tp=8") == (8192, 2048)
-    assert step_and_share(GPU, "decode", "tp=8") == (3072, 2048)
+    assert step_tokens(GPU, "prefill", "tp=8") == 8192
+    assert step_tokens(GPU, "decode", "tp=8") == 3072
 
 
 def test_steps_shrink_as_more_replicas_share_the_exchange():
-    steps = [step_and_share(GPU, "prefill", f"dp={dp}")[0] for dp in (16, 32, 144)]
+    steps = [step_tokens(GPU, "prefill", f"dp={dp}") for dp in (16, 32, 144)]
     assert steps == [8192, 4096, 1024]
 
 
 def test_flags_override_the_devices_defaults():
-    flags = {"max_num_batched_tokens": 1024, "prompt_tokens_beside_decodes": 64}
-    assert step_and_share(GPU, "prefill", **flags) == (1024, 64)
-    assert step_and_share(GPU, "decode", "dp=144", max_num_batched_tokens=8192)[0] == 8192
-
-
-def test_prompts_leave_a_short_step_room_for_its_drafts():
-    flags = {"max_num_batched_tokens": 1024, "max_num_seqs": 128, "speculative_tokens": 3}
-    assert step_and_share(GPU, "decode", **flags) == (1024, 512)
+    assert step_tokens(GPU, "prefill", max_num_batched_tokens=1024) == 1024
+    assert step_tokens(GPU, "decode", "dp=144", max_num_batched_tokens=8192) == 8192
 
 
 def test_a_gpu_with_no_room_for_a_long_step_takes_a_small_one():

@@ -6,13 +6,15 @@ import contextlib
 import grpc
 import pytest
 
-from splitserve.config import Timeouts
+from splitserve.config import Security, Timeouts
+from splitserve.router.accounts import Accounts
 from splitserve.router.generation import Generation
 from splitserve.router.metrics import Metrics
 from splitserve.router.placement import Placer
 from splitserve.router.request import prepare
 from splitserve.router.store import Member, MemoryStore
 from splitserve.rpc.calls import CallError
+from splitserve.rpc.security import Keyring
 from splitserve.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_UNSPECIFIED
 from splitserve.v1.decode_pb2 import DecodeReply
 from splitserve.v1.registry_pb2 import ROLE_DECODE, ReplicaInfo, ReplicaLoad
@@ -67,7 +69,7 @@ def run_request(model, replicas_by_worker, dies, answers=1):
         prepare(GenerateRequest(prompt_token_ids=[5, 6], n=answers), model, MAX_MODEL_LEN),
         placer=Placer(store, "cache-aware"),
         channels=channels,
-        metrics=Metrics("router", read_status=None),
+        metrics=Metrics("router", read_status=None, accounts=Accounts(Keyring(Security()))),
         timeouts=Timeouts(reconnect=0, probe_interval=0, probe=0.1),
         send=lambda reply: asyncio.sleep(0),
     )

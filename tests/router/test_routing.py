@@ -13,7 +13,7 @@ import pytest
 from splitserve.bench.datasets import Arrival, read_trace
 from splitserve.bench.routing import replay
 from splitserve.kvcache.blocks import BlockHashes
-from splitserve.router.placement import Placer
+from splitserve.router.placement import Demand, Placer
 from splitserve.router.store import Booking, Member, MemoryStore
 from splitserve.v1.common_pb2 import BlockCounts
 from splitserve.v1.registry_pb2 import ROLE_DECODE, ROLE_PREFILL, ReplicaInfo, ReplicaLoad
@@ -40,7 +40,7 @@ def hashes_of(prompt):
 
 
 def place(placer, prompt):
-    return placer.place(hashes_of(prompt), len(prompt), room=10)
+    return placer.place(Demand(hashes_of(prompt), len(prompt), room=10))
 
 
 def chosen_workers(placer, prompt):

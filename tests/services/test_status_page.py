@@ -147,7 +147,7 @@ def test_a_proxys_page_is_reported_and_not_quoted(page, harness, status, cause):
 
 
 def test_a_wrong_key_is_refused_and_a_right_one_lasts_through_a_reload(page):
-    with Harness(gateway_security=Security(api_key="right")) as harness:
+    with Harness(gateway_security=Security(api_key=["right"])) as harness:
         harness.http.headers["Authorization"] = "Bearer right"
         harness.add_workers("prefill", "decode")
         for key in ("wrong", "鍵"):

@@ -52,6 +52,10 @@ def random_prompt(length, seed):
     return [source.randrange(EOS + 1, VOCABULARY) for _ in range(length)]
 
 
+def bearer(key):
+    return {"Authorization": f"Bearer {key}"}
+
+
 def cached_tokens(reply):
     return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
@@ -123,8 +127,9 @@ class Client:
         time.sleep(0.05)
         wait_for(is_clean)
 
-    def post(self, prompt, **fields):
-        return self.http.post("/v1/completions", json=_completion_body(prompt, **fields))
+    def post(self, prompt, key=None, **fields):
+        body = _completion_body(prompt, **fields)
+        return self.http.post("/v1/completions", json=body, headers=key and bearer(key))
 
     def complete(self, prompt, **fields):
         response = self.post(prompt, **fields)

@@ -32,6 +32,8 @@ COMMAND = [sys.executable, "-m", "splitserve"]
 
 _SITECUSTOMIZE_FOLDER = Path(__file__).with_name("faults")
 _START_SECONDS = 180
+# Under `auto`, whether a prompt is handed off depends on timing. A flag overrides this.
+_FIXED_PLACEMENT = {"SPLITSERVE_LOCAL_PREFILL_TOKENS": "16"}
 _STOP_SECONDS = 15
 
 
@@ -59,7 +61,7 @@ class Service:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=os.environ | (env or {}),
+                env=os.environ | _FIXED_PLACEMENT | (env or {}),
                 cwd=folder,
             )
 

@@ -7,11 +7,12 @@ shared or left unwritten by mistake fails the test at once.
 from collections import Counter
 
 from splitserve.config import EngineConfig
+from splitserve.engine.costs import StepCosts
 from splitserve.engine.executor import ExecutorTraits
 from splitserve.engine.policy import FirstComeFirstServed
 from splitserve.engine.sampling_params import SampledToken, SamplingParams
 from splitserve.engine.scheduler import Scheduler
-from splitserve.engine.sequence import FillOffer, Sequence, State
+from splitserve.engine.sequence import DEFAULT_PRECEDENCE, FillOffer, Sequence, State
 from splitserve.kvcache.manager import CacheManager
 from splitserve.kvcache.sliding_window import WindowBudget
 from splitserve.kvcache.spec import FULL, CacheGroup, CacheSpec
@@ -49,6 +50,7 @@ class World:
         windows=(),
         window_sequences=0,
         policy=None,
+        costs=None,
     ):
         self.config = EngineConfig(
             block_size=BLOCK,
@@ -67,14 +69,25 @@ class World:
         policy = policy or FirstComeFirstServed(prompt_tokens_beside_decodes=6)
         traits = ExecutorTraits(stages, supports_overlap=overlaps, uses_mtp=drafts == "mtp")
         self.scheduler = Scheduler(self.config, self.cache, policy, traits)
+        self.scheduler.cost_model.costs = costs or StepCosts()
         self.sequences = []
         self._entries = {}
         self._latest_samples = []
 
-    def add(self, prompt, max_tokens=None, salt="", fill_end=None, min_uncached=0, **sampling):
+    def add(
+        self,
+        prompt,
+        max_tokens=None,
+        salt="",
+        fill_end=None,
+        min_uncached=0,
+        precedence=DEFAULT_PRECEDENCE,
+        **sampling,
+    ):
         """Without `max_tokens`, the sequence is one that prefill computes for a reader."""
         params = SamplingParams(max_tokens, **sampling) if max_tokens else None
         sequence = Sequence(list(prompt), self.cache.new_hashes(salt), params, len(prompt))
+        sequence.precedence = precedence
         if fill_end is not None:
             sequence.fill_offer = FillOffer(fill_end, min_uncached)
         self.sequences.append(sequence)

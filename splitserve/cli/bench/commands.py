@@ -15,5 +15,6 @@ for function in (
     services.transfer,
     services.overhead,
     services.routing,
+    services.queueing,
 ):
     app.command()(function)

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import secrets
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,6 +12,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from typer import Argument, Exit, Option
 
+from splitserve.bench.goodput import describe_goodput, highest_good_rate, rates_to_try
 from splitserve.bench.workloads import FIRST_TOKEN, Workload, WorkloadName
 from splitserve.cli import flags
 from splitserve.config import DEFAULT_URL, ApiKey
@@ -25,8 +27,8 @@ def _workload_option(help_text: str, **settings: Any) -> Any:
     return Option(help=help_text, rich_help_panel="Workload", **settings)
 
 
-def _limit_option(help_text: str) -> Any:
-    return Option(help=help_text, min=0, rich_help_panel="Limits for goodput")
+def _limit_option(help_text: str, *names: str) -> Any:
+    return Option(*names, help=help_text, min=0, rich_help_panel="Limits for goodput")
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,10 @@ class WorkloadFlags:
     length_spread: Annotated[
         float, _workload_option("Lengths vary by this share.", min=0, max=1)
     ] = 0
+    long_share: Annotated[
+        float, _workload_option("This share of the prompts are long.", min=0, max=1)
+    ] = 0
+    long_len: Annotated[int, _workload_option("Tokens of a long prompt.", min=1)] = 2048
     prefix_len: Annotated[int, _workload_option("Tokens of a shared prefix.", min=1)] = 1024
     prefixes: Annotated[int, _workload_option("Different shared prefixes.", min=1)] = 4
     time_scale: Annotated[float, _workload_option("Multiplies a trace's times.", min=0)] = 1
@@ -64,9 +70,14 @@ class WorkloadFlags:
 
 @dataclass(frozen=True)
 class LimitFlags:
-    max_first_token_ms: Annotated[float | None, _limit_option("Time to first token.")] = None
+    max_first_token_ms: Annotated[
+        float | None,
+        _limit_option("Time to first token.", "--max-first-token-ms", "--target-ttft-ms"),
+    ] = None
     max_per_token_ms: Annotated[float | None, _limit_option("Mean time per later token.")] = None
-    max_token_gap_ms: Annotated[float | None, _limit_option("The longest gap.")] = None
+    max_token_gap_ms: Annotated[
+        float | None, _limit_option("The longest gap.", "--max-token-gap-ms", "--target-itl-ms")
+    ] = None
 
 
 @flags.with_flag_groups
@@ -81,6 +92,9 @@ def serve(
         str | None,
         _workload_option("Poisson arrivals a second. A list, such as 1,2,4, is a sweep."),
     ] = None,
+    goodput: Annotated[
+        bool, _limit_option("Search, from --rate, for the most that meets the limits.", "--goodput")
+    ] = False,
     seed: Annotated[
         int | None, _workload_option("Repeats a run.", show_default="new, to miss caches")
     ] = None,
@@ -116,24 +130,44 @@ def serve(
     )
     first_seed = secrets.randbits(31) if seed is None else seed
 
+    has_limits = any(vars(limits).values())
+    attainments: dict[float, float] = {}
+    rates = _search(rate, has_limits, attainments) if goodput else _parse_rates(rate)
+
     runs = []
-    for run_seed, run_rate in enumerate(_parse_rates(rate), start=first_seed):
+    for run_seed, run_rate in enumerate(rates, start=first_seed):
         run_workload = Workload(workload, rate=run_rate, seed=run_seed, **vars(workload_flags))
         results, seconds = _send_with_progress_bar(server, run_workload)
         run = report.make_run(name or "", run_workload, limits, results, seconds)
         runs.append(run)
+        if run_rate and has_limits:
+            attainments[run_rate] = run["attainment"]
         if not as_json:
             for part in report.describe(run):
                 Console().print(part)
         if output:
-            output.write_text(report.as_json(runs))
+            output.write_text(report.as_json(runs, attainments))
 
     if as_json:
-        print(report.as_json(runs))
+        print(report.as_json(runs, attainments))
+    elif len(attainments) > 1:
+        print(describe_goodput(attainments))
     if plot:
         draw(runs, plot)
-    if any(run["failed"] for run in runs):
+    # A search overloads the server on purpose, so it fails only if it finds no rate.
+    if goodput and highest_good_rate(attainments) is None:
         raise Exit(1)
+    if not goodput and any(run["failed"] for run in runs):
+        raise Exit(1)
+
+
+def _search(rate: str | None, has_limits: bool, attainments: dict[float, float]) -> Iterator[float]:
+    if not has_limits:
+        raise UserError("--goodput needs targets: give --target-ttft-ms and --target-itl-ms.")
+    first_rate, *others = _parse_rates(rate)
+    if others:
+        raise UserError("With --goodput, --rate is the one rate that the search begins at.")
+    return rates_to_try(first_rate or 1, attainments)
 
 
 def _check_writable(path: Path | None) -> None:

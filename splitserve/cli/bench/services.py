@@ -1,4 +1,4 @@
-"""`splitserve bench transfer`, `overhead` and `routing`, which time parts that run no model."""
+"""`splitserve bench transfer`, `overhead`, `routing` and `queueing`, which run no model."""
 
 import json
 from pathlib import Path
@@ -100,3 +100,22 @@ def _print_replays(arrivals: list["Arrival"], workers: int, blocks: int) -> None
                 f"{result['busiest']:.2f}",
             )
     Console().print("", table)
+
+
+def queueing(
+    trace: Annotated[Path, Argument(help="A Mooncake trace.")],
+    load: Annotated[float, Option(min=0.01, max=1, help="How busy the workers are.")] = 0.8,
+    workers: Annotated[int, Option(min=1, max=256, help="Simulated prefill workers.")] = 8,
+    blocks: Annotated[int, Option(min=1, help="Blocks of the trace that each caches.")] = 6000,
+) -> None:
+    """Simulate a trace's times to first token, in arrival order and in the workers' own."""
+    from splitserve.bench.datasets import read_trace
+    from splitserve.bench.queueing import replay_queues
+
+    arrivals = read_trace(trace)
+    table = Table("order", "load", "mean, s", "short p99, s", "long p99, s", box=None)
+    for name, in_arrival_order in [("arrival", True), ("splitserve", False)]:
+        result = replay_queues(arrivals, workers, blocks, load, in_arrival_order)
+        times = (result.mean, result.short_p99, result.long_p99)
+        table.add_row(name, f"{result.load:.0%}", *(f"{seconds:.2f}" for seconds in times))
+    Console().print(table)

@@ -17,6 +17,7 @@ from splitserve.rpc.sizes import check_answer_products
 from splitserve.v1.router_pb2 import DetokenizeRequest, GenerateRequest
 
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
+Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 TokenId = Annotated[StrictInt, Field(ge=0, lt=2**31)]
 TokenIds = Annotated[list[TokenId], FAIL_FAST]
 
@@ -112,7 +113,8 @@ class GenerationBody(Body):
     frequency_penalty: float = 0
     repetition_penalty: float | None = None
     logit_bias: Annotated[dict[Int32, float], FAIL_FAST, at_most(limits.LOGIT_BIASES)] = {}
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
+    seed: Int64 | None = None
+    priority: Int64 = 0
     skip_special_tokens: bool | None = None
     add_special_tokens: bool | None = None
     response_format: ResponseFormat | None = None

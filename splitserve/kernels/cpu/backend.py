@@ -55,8 +55,8 @@ class NativeBackend(Backend):
         return packed_bytes(weight_format, rows, inputs)
 
     def mla_scratch(self, shape: MlaShape, tokens: int, element_bytes: int) -> int:
-        """Each thread expands one head at a time."""
-        return self.threads * expansion_scratch(shape, tokens)
+        """Each thread expands one head at a time, and a worker may borrow all the host's cores."""
+        return max(self.threads, self.host_cores) * expansion_scratch(shape, tokens)
 
     def graph_sizes(self, config: EngineConfig, ranks: int) -> list[int]:
         """Every size is captured, so none is padded. Collectives cannot be captured."""

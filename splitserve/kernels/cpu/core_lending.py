@@ -1,4 +1,8 @@
-"""Lets the CPU workers that `up` starts lend each other their cores while they have no step."""
+"""Lets the CPU workers that `up` starts lend each other their cores while they have no step.
+
+Each worker has a flag in shared memory, which is set while it runs a step. Every kernel reads the
+flags as it starts, so a lender has its cores back within one kernel, however long the step is.
+"""
 
 import ctypes
 import mmap
@@ -6,6 +10,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 
 def make_busy_flags(workers: int) -> list[str]:
@@ -26,18 +31,15 @@ class CoreLending:
         self._own_threads = own_threads
         self._host_cores = host_cores
 
-    @contextmanager
-    def running_step(self, is_short: bool) -> Iterator[int]:
-        """Marks this worker as busy, and gives the number of threads that its step may use.
+    def attach(self, library: Any) -> None:
+        """Has the native kernels size their pool of threads by the flags from now on."""
+        address = ctypes.addressof(ctypes.c_char.from_buffer(self._flags))
+        library.share_cores(address, len(self._flags), self._own_threads, self._host_cores)
 
-        Only a short step borrows, because the lender may want its cores back at any moment.
-        """
+    @contextmanager
+    def running_step(self) -> Iterator[None]:
         self._flags[self._index] = 1
-        threads = self._own_threads
-        if is_short:
-            busy_workers = self._flags[:].count(1)
-            threads = max(threads, self._host_cores // busy_workers)
         try:
-            yield threads
+            yield
         finally:
             self._flags[self._index] = 0

@@ -13,6 +13,13 @@ INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 _SIGNATURES: dict[str, dict[str, type]] = {
     "instruction_set_level": {},
     "set_threads": {"threads": c_int64},
+    "share_cores": {
+        "flags": c_void_p,
+        "workers": c_int64,
+        "own_threads": c_int64,
+        "host_cores": c_int64,
+    },
+    "usable_threads": {},
     "read_memory": {"memory": c_void_p, "bytes": c_int64},
     "multiply_add": {"rounds": c_int64},
     "scratch_bytes": {},

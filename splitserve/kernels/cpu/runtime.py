@@ -1,7 +1,6 @@
 """Recorded steps and borrowed cores, for the native CPU kernels."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -18,6 +17,8 @@ class CpuRuntime(Runtime):
         self.library = library
         self._lending = lending
         library.set_threads(threads)
+        if lending:
+            lending.attach(library)
 
     def capture(self, work: Work) -> Work:
         library = self.library
@@ -28,11 +29,5 @@ class CpuRuntime(Runtime):
         self.library = library
         return tape.replay
 
-    @contextmanager
-    def running_step(self, is_short: bool) -> Iterator[None]:
-        if self._lending is None:
-            yield
-            return
-        with self._lending.running_step(is_short) as threads:
-            self.library.set_threads(threads)
-            yield
+    def running_step(self) -> AbstractContextManager[object]:
+        return self._lending.running_step() if self._lending else nullcontext()

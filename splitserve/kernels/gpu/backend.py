@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from splitserve.config import SMALL_PROMPT_SHARE, SMALL_STEP_TOKENS, DType, EngineConfig
+from splitserve.config import SMALL_STEP_TOKENS, DType, EngineConfig
 from splitserve.errors import UserError
 from splitserve.kernels.backend import Backend, GraphNeeds, MlaShape, RankSetup
 from splitserve.kernels.formats.base import WeightFormat
@@ -26,8 +26,7 @@ _DRIVER_GRAPH_BYTES = 16 << 20
 # Beside the most decoding rows, the largest graph has this many for the tokens of short prompts.
 _PROMPT_ROWS = 32
 # An eager step takes the same host time at any size, so a step must be long to keep a GPU busy.
-_PROMPT_TOKENS_BESIDE_DECODES = 2048
-_STEP_TOKENS = {"prefill": 8192, "decode": _PROMPT_TOKENS_BESIDE_DECODES + SMALL_STEP_TOKENS}
+_STEP_TOKENS = {"prefill": 8192, "decode": 3072}
 # A rank's exchange buffers have room for a whole step of every replica, up to this many tokens.
 _MOST_EXCHANGED_TOKENS = 128 * SMALL_STEP_TOKENS
 
@@ -62,11 +61,6 @@ class TritonBackend(Backend):
             exchangeable = max(SMALL_STEP_TOKENS, _MOST_EXCHANGED_TOKENS // layout.dp)
             step_tokens = min(_STEP_TOKENS[config.role], exchangeable)
             config = replace(config, max_num_batched_tokens=step_tokens)
-        if config.prompt_tokens_beside_decodes is None:
-            # Drafts get only what prompts leave of a step, so prompts leave them their rows.
-            spare = max(SMALL_PROMPT_SHARE, config.step_tokens - config.max_decode_rows)
-            share = min(_PROMPT_TOKENS_BESIDE_DECODES, spare)
-            config = replace(config, prompt_tokens_beside_decodes=share)
         return config
 
     def usable_bytes(self, config: EngineConfig) -> int:

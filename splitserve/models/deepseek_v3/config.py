@@ -130,6 +130,10 @@ class DeepseekV3Config(ModelConfig):
         shared = 2 * (self.q_lora_rank or 0) + self.kv_lora_rank + self.qk_rope_head_dim
         return shared + self.num_attention_heads // tp * each_head
 
+    def expanded_products(self) -> tuple[int, int]:
+        each_key = self.kv_lora_rank * (self.qk_nope_head_dim + self.v_head_dim)
+        return each_key, self.qk_head_dim + self.v_head_dim
+
     def attention_scratch(self, backend: Backend, tp: int, tokens: int, element_bytes: int) -> int:
         heads = self.num_attention_heads // tp
         shape = MlaShape(heads, self.qk_head_dim, self.v_head_dim, self.kv_lora_rank)

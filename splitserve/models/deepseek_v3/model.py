@@ -151,9 +151,9 @@ class DeepseekV3Model(Decoder):
         """
         config = self.config
         pairs = queries * (context - queries / 2)
-        projection = config.kv_lora_rank * (config.qk_nope_head_dim + config.v_head_dim)
+        projection, each_pair = config.expanded_products()
         absorbed = queries * projection + pairs * (2 * config.kv_lora_rank + config.rope_width)
-        expanded = context * projection + pairs * (config.qk_head_dim + config.v_head_dim)
+        expanded = context * projection + pairs * each_pair
         return queries == 1 or absorbed < expanded
 
 

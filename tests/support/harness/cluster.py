@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 from splitserve.config import (
     EngineConfig,
     GatewayConfig,
+    LatencyTargets,
     RouterConfig,
     RoutingConfig,
     RuntimeConfig,
@@ -31,8 +32,10 @@ SHORT_TIMEOUTS = Timeouts(probe_interval=0.1, drain_notice=0.3, stuck_read=0.5)
 _SLOW_STEP_SECONDS = 0.008
 _ENGINE = EngineConfig(kv_cache_tokens=4096, max_num_batched_tokens=128)
 _ROUTING = RoutingConfig()
-_RUNTIME = RuntimeConfig()
+# Under `auto`, whether a prompt is handed off would depend on timing.
+_RUNTIME = RuntimeConfig(local_prefill_tokens=16)
 _NO_KEYS = Security()
+_NO_TARGETS = LatencyTargets()
 
 
 class Harness(Client):
@@ -53,26 +56,30 @@ class Harness(Client):
         runtime=_RUNTIME,
         timeouts=SHORT_TIMEOUTS,
         text=None,
-        gateway_security=_NO_KEYS,
+        targets=_NO_TARGETS,
+        security=_NO_KEYS,
+        gateway_security=None,
         **engine_fields,
     ):
         self.shared = SharedState()
         self._text = text or text_files()
         self.tokenizer = Tokenizer.from_str(self._text.tokenizer_json)
         engine = replace(_ENGINE, **engine_fields)
-        self._worker_config = WorkerConfig(engine=engine, runtime=runtime, timeouts=timeouts)
+        common = {"targets": targets, "security": security, "timeouts": timeouts}
+        self._worker_config = WorkerConfig(engine=engine, runtime=runtime, **common)
         self._services = []
         with contextlib.ExitStack() as self._stack:
             self._stack.enter_context(capturing_logs())
             self._stack.enter_context(routing_through_relays())
-            router_config = RouterConfig(routing=routing, timeouts=timeouts)
+            router_config = RouterConfig(routing=routing, **common)
             self.routers = [self._start(Router(router_config)) for _ in range(routers)]
             addresses = tuple(self.router_addresses)
             gateway_config = GatewayConfig(
-                routers=addresses, port=0, security=gateway_security, timeouts=timeouts
+                routers=addresses, port=0, security=gateway_security or security, timeouts=timeouts
             )
             self.gateway = self._start(Gateway(gateway_config))
             super().__init__(self.gateway.url)
+            self.http.headers.update(security.metadata)
             self._stack.callback(self.http.close)
             # Everything has started, so from here on it is `__exit__` that stops it.
             self._stack = self._stack.pop_all()

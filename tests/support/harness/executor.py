@@ -61,6 +61,8 @@ class MadeUpExecutor:
         self.on_the_way = lambda blocks: None
         # This counts the sequences of the step that is running.
         self.sequences_in_step = 0
+        # Each token adds this much to a step of this worker.
+        self.token_seconds = 0
         self._block_size = block_size
         self._shared = shared
         self._weights = weights
@@ -100,7 +102,8 @@ class MadeUpExecutor:
     async def _step(self, chunks):
         async with self._device:
             self.sequences_in_step = len(chunks)
-            await asyncio.sleep(self._shared.step_seconds)
+            tokens = sum(len(chunk.tokens) for chunk in chunks)
+            await asyncio.sleep(self._shared.step_seconds + tokens * self.token_seconds)
             await self.steps_may_run.wait()
             samples = [sample for chunk in chunks for sample in self._compute(chunk)]
             self._latest_samples = samples

@@ -24,6 +24,20 @@ static struct {
 } pool = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER,
           .started = 1, .threads = 1};
 
+// Each worker of a host sets its byte of `flags` while it runs a step. See core_lending.py.
+static struct {
+    const volatile unsigned char *flags;
+    i64 workers, own_threads, host_cores;
+} lending;
+
+// The threads that the next kernel may use: the host's cores are divided among its busy workers.
+i64 thread_count(void) {
+    if (!lending.flags) return pool.threads;
+    i64 busy = 0;
+    for (i64 i = 0; i < lending.workers; i++) busy += lending.flags[i];
+    return MIN(pool.started, MAX(lending.own_threads, lending.host_cores / MAX(1, busy)));
+}
+
 static i64 nanoseconds(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
@@ -60,11 +74,13 @@ static void *serve(void *argument) {
 }
 
 void parallel_for(i64 count, Task task, const void *job) {
-    if (count <= 1 || pool.threads == 1) {
+    i64 threads = thread_count();
+    if (count <= 1 || threads == 1) {
         for (i64 index = 0; index < count; index++) task(job, index);
         return;
     }
     pthread_mutex_lock(&pool.caller);
+    pool.threads = threads;
     pool.task = task;
     pool.job = job;
     pool.count = count;
@@ -101,7 +117,7 @@ static void take_runs(const void *argument, i64 own) {
 }
 
 void parallel_in_runs(i64 count, Task task, const void *job) {
-    i64 threads = MAX(1, MIN(count, pool.threads));
+    i64 threads = MAX(1, MIN(count, thread_count()));
     Run runs[threads];
     for (i64 i = 0; i < threads; i++) {
         atomic_init(&runs[i].next, i * count / threads);
@@ -110,8 +126,6 @@ void parallel_in_runs(i64 count, Task task, const void *job) {
     parallel_for(threads, take_runs, &(Runs){task, job, runs, threads});
 }
 
-i64 thread_count(void) { return pool.threads; }
-
 EXPORT void set_threads(i64 wanted) {
     pthread_mutex_lock(&pool.caller);
     for (pthread_t thread; pool.started < wanted; pool.started++) {
@@ -119,8 +133,19 @@ EXPORT void set_threads(i64 wanted) {
         pthread_detach(thread);
     }
     pool.threads = MIN(wanted, pool.started);
+    lending.flags = NULL;
     pthread_mutex_unlock(&pool.caller);
 }
+
+EXPORT void share_cores(const unsigned char *flags, i64 workers, i64 own_threads, i64 host_cores) {
+    set_threads(MAX(own_threads, host_cores));
+    lending.workers = workers;
+    lending.own_threads = own_threads;
+    lending.host_cores = host_cores;
+    lending.flags = flags;
+}
+
+EXPORT i64 usable_threads(void) { return thread_count(); }
 
 static _Atomic i64 scratch_total;
 
