@@ -4,30 +4,18 @@ It needs the dev extra, and a llama.cpp folder in which build/bin/llama-server w
 """
 
 import argparse
-import asyncio
-import contextlib
 import dataclasses
 import json
-import signal
-import socket
 import statistics
-import subprocess
-import sys
-import time
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import IO, Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
-import httpx
-import psutil
+from servers import WARM_UP, comparison_parser, prepare_commands, run_workload, serving
 
-from splitserve.bench.load import TargetServer, run_load
 from splitserve.bench.plot import draw
-from splitserve.bench.random_model import BENCH_CONFIG
-from splitserve.bench.report import LatencyLimits, Run, summarize
+from splitserve.bench.report import Run
 from splitserve.bench.workloads import Workload
 
-TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LOADS = {
     "short prompt": Workload(requests=5, concurrency=1, input_len=512, output_len=1),
     "short context": Workload(requests=3, concurrency=1, input_len=32, output_len=128),
@@ -36,7 +24,6 @@ LOADS = {
     "mixed": Workload("mixed"),
 }
 SINGLE_REQUEST_LOADS = ["short prompt", "short context", "long"]
-WARM_UP = Workload(requests=2, output_len=8, seed=-1)
 
 
 class Setup(NamedTuple):
@@ -55,11 +42,13 @@ class Setup(NamedTuple):
 SETUPS = [
     Setup("splitserve", "--prefill none", "--prefill none", list(LOADS)),
     Setup("splitserve", "prefill and decode", "", ["mixed"]),
+    Setup("earlier splitserve", "prefill and decode", "", ["mixed"]),
     Setup("llama.cpp", "-np 1 -fa on", "-np 1 -c 8192 -fa on", SINGLE_REQUEST_LOADS),
     Setup("llama.cpp", "-np 1 -fa off", "-np 1 -c 8192 -fa off", SINGLE_REQUEST_LOADS),
     Setup("llama.cpp", "-fa on", "-np 16 -c 40960 -fa on", ["streams", "mixed"]),
     Setup("llama.cpp", "-fa off", "-np 16 -c 40960 -fa off", ["streams", "mixed"]),
     Setup("llama.cpp", "-fa on -b 128", "-np 16 -c 40960 -fa on -b 128 -ub 128", ["mixed"]),
+    Setup("llama.cpp", "-fa off -b 128", "-np 16 -c 40960 -fa off -b 128 -ub 128", ["mixed"]),
 ]
 
 
@@ -75,8 +64,8 @@ def output_tokens_per_s(run: Run) -> float:
     return run["output_tokens_per_s"]
 
 
-def first_token_ms(kind: str) -> Callable[[Run], float]:
-    return lambda run: run["kinds"][kind]["first_token_ms"]["median"]
+def first_token_ms(kind: str, percentile: str = "median") -> Callable[[Run], float]:
+    return lambda run: run["kinds"][kind]["first_token_ms"][percentile]
 
 
 class Row(NamedTuple):
@@ -98,84 +87,14 @@ ROWS = [
     Row("Mixed: longest gap, ms", "mixed", lambda run: run["token_gap_ms"]["max"], min),
     Row("Mixed: long prompt, ms", "mixed", first_token_ms("long prompt"), min),
     Row("Mixed: chat, ms", "mixed", first_token_ms("chat"), min),
+    Row("Mixed: chat p90, ms", "mixed", first_token_ms("chat", "p90"), min),
 ]
 
 
-def make_checkpoint(folder: Path) -> None:
-    """Saves the `bench` model, with random weights, in the form that both servers can read."""
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-
-    sizes = {name: value for name, value in vars(BENCH_CONFIG).items() if type(value) is int}
-    sizes |= {"num_key_value_heads": sizes["num_attention_heads"], "eos_token_id": 2}
-    torch.manual_seed(0)
-    config = AutoConfig.for_model("deepseek_v3", bos_token_id=1, **sizes)
-    AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder)
-    AutoTokenizer.from_pretrained(TOKENIZER).save_pretrained(folder)
-
-
-def prepare_commands(options: argparse.Namespace) -> dict[str, list[Any]]:
-    """Makes the model in each product's format if it is missing, and returns their commands."""
-    model = options.folder / "bench"
-    if not model.exists():
-        make_checkpoint(model)
-    gguf = options.folder / "bench-f16.gguf"
-    if not gguf.exists():
-        converter = options.llama_cpp / "convert_hf_to_gguf.py"
-        subprocess.run(
-            [sys.executable, converter, model, "--outtype=f16", "--outfile", gguf], check=True
-        )
-    llama_server = options.llama_cpp / "build/bin/llama-server"
-    return {
-        "splitserve": [sys.executable, "-m", "splitserve", "up", model, "--grpc-port=0"],
-        "llama.cpp": [llama_server, "-m", gguf, "-t", options.threads],
-    }
-
-
-@contextlib.contextmanager
-def serving(command: list[Any], log: IO[Any]) -> Iterator[str]:
-    """Runs a server on a free port, and gives its URL once it is healthy."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    url = f"http://127.0.0.1:{port}"
-    process = subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log)
-    try:
-        while not is_healthy(url):
-            if process.poll() is not None:
-                sys.exit(f"{command[0]} ended. See {log.name}.")
-            time.sleep(0.2)
-        yield url
-    finally:
-        process.send_signal(signal.SIGINT)
-        process.wait()
-
-
-def is_healthy(url: str) -> bool:
-    try:
-        return httpx.get(f"{url}/health", trust_env=False).is_success
-    except httpx.HTTPError:
-        return False
-
-
-def run_workload(url: str, name: str, workload: Workload) -> Run:
-    # psutil reports the shares of CPU time since its previous call.
-    psutil.cpu_times_percent()
-    results, seconds = asyncio.run(run_load(TargetServer(url), workload.lanes(), workload.seconds))
-    figures = summarize(results, seconds, LatencyLimits())
-    if figures["failed"]:
-        print(f"{name}: {figures['failures']}", file=sys.stderr)
-    # This is the time that a virtual machine's host gave to other guests.
-    figures["stolen_percent"] = psutil.cpu_times_percent().steal
-    return {"name": name, "workload": dataclasses.asdict(workload)} | figures
-
-
 def parse_options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("llama_cpp", type=Path)
-    parser.add_argument("folder", type=Path, help="for the checkpoint and the results")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--threads", default="2")
+    parser = comparison_parser(__doc__)
     parser.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
+    parser.add_argument("--skip", nargs="+", default=[], help="setups, by their labels")
     return parser.parse_args()
 
 
@@ -187,7 +106,7 @@ def main() -> None:
         for round_number in range(options.rounds):
             for setup in SETUPS:
                 loads = [load for load in setup.loads if load in options.loads]
-                if not loads:
+                if not loads or setup.product not in commands or setup.label in options.skip:
                     continue
                 with serving([*commands[setup.product], *setup.flags.split()], log) as url:
                     run_workload(url, setup.label, WARM_UP)
@@ -210,7 +129,7 @@ def print_report(runs: dict[str, list[Run]]) -> None:
         medians = {name: statistics.median(values) for name, values in figures.items()}
         llama_cpp = [median for name, median in medians.items() if name.startswith("llama.cpp")]
         for name, median in medians.items():
-            print(f"{row.title:24}{name:32}{median:10,.1f}{median / row.best(llama_cpp):8.2f} x")
+            print(f"{row.title:24}{name:40}{median:10,.1f}{median / row.best(llama_cpp):8.2f} x")
 
 
 if __name__ == "__main__":

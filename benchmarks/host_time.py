@@ -19,9 +19,9 @@ import torch
 from torch import Tensor
 
 from splitserve.bench.random_model import BENCH_CONFIG, RandomWeights
-from splitserve.config import EngineConfig
+from splitserve.config import EngineConfig, LatencyTargets
 from splitserve.engine.executor import ExecutorTraits
-from splitserve.engine.policy import default_policy
+from splitserve.engine.fair_policy import default_policy
 from splitserve.engine.sampling_params import LogitBias, Samples, SamplingParams
 from splitserve.engine.scheduler import Scheduler
 from splitserve.engine.sequence import FillOffer, Sequence
@@ -111,7 +111,9 @@ class Replica:
         blocks = case.streams * (blocks_for(longest, BLOCK_SIZE) + 1)
         cache = CacheManager.of(self._first.cache.spec, {FULL: blocks}, config)
         traits = ExecutorTraits(supports_overlap=True)
-        self._scheduler = Scheduler(config, cache, default_policy(config), traits)
+        self._scheduler = Scheduler(
+            config, cache, default_policy(config, LatencyTargets(), traits), traits
+        )
         self._admit(case, cache)
         self._costs = Costs()
         self._in_flight = self._start()
