@@ -132,8 +132,8 @@ class Replica:
             # The lengths differ, so that every step has some streams that take a block.
             length = case.context + stream % STEPS_IN_ROUND
             tokens = [stream, *(index % CONFIG.vocab_size for index in range(1, length))]
-            offer = FillOffer(length - 1)
-            sequences.append(Sequence(tokens, cache.new_hashes(""), case.params, length, offer))
+            offers = [FillOffer(length - 1)]
+            sequences.append(Sequence(tokens, cache.new_hashes(""), case.params, length, offers))
             self._scheduler.add(sequences[-1])
         self._scheduler.schedule()
         for sequence in sequences:

@@ -42,6 +42,8 @@ class Flag:
     default_text: str | None = None
     # The value is a positive count that may have a suffix, as in 32k.
     is_count: bool = False
+    # The value is a number of bytes with its unit, as in 64MiB.
+    is_size: bool = False
     # The value is a whole number, or the word auto, which is read as None.
     may_be_auto: bool = False
     # Only splitserve's own launcher passes this flag.
@@ -153,6 +155,32 @@ class EngineConfig:
 
 
 @dataclass(frozen=True)
+class TierConfig:
+    """Where a worker keeps blocks beside its KV cache."""
+
+    host_cache: Annotated[
+        int | None,
+        Flag("Host memory for each worker's cache blocks, such as 200GiB.", "Cache", is_size=True),
+    ] = None
+    disk_cache: Annotated[
+        Path | None, Flag("A folder for cache blocks, which workers may share.", "Cache")
+    ] = None
+    disk_cache_size: Annotated[
+        int | None,
+        Flag(
+            "The most that all workers together keep in that folder.",
+            "Cache",
+            default_text="a tenth of its file system",
+            is_size=True,
+        ),
+    ] = None
+
+    def __post_init__(self) -> None:
+        if self.disk_cache_size and not self.disk_cache:
+            raise UserError("--disk-cache-size needs --disk-cache.")
+
+
+@dataclass(frozen=True)
 class RuntimeConfig:
     """What a worker computes on and how it moves blocks. `splitserve up` passes these on."""
 
@@ -193,6 +221,7 @@ class RuntimeConfig:
             default_text="a share of the cores",
         ),
     ] = None
+    tiers: TierConfig = TierConfig()
 
 
 @dataclass(frozen=True)
@@ -358,11 +387,15 @@ class Timeouts:
     # An HTTP client that takes nothing from its stream for this long has vanished.
     unread_stream: float = 300
 
-    # Decode waits this long to reach a prefill worker, the lookup of its name included.
+    # A reader waits this long to reach a lender, the lookup of its name included.
     lease_connect: float = 4
     # Decode waits this long for prefill's next message. It is less than --stall-timeout, so that
     # there is time left to recompute the prompt.
     lease_silence: float = 240
+    # A lender that computes nothing has this long for each of its messages.
+    loan_silence: float = 15
+    # A file of the disk tier that is not read in this time is a miss.
+    disk_read: float = 10
     # One read of announced blocks may take this long.
     block_read: float = 30
     # Requests stop waiting for the blocks of an abandoned read once it has lasted this long.
@@ -374,6 +407,10 @@ class Timeouts:
     drain: float = 25
     # A draining worker stays this long after its last request, so every router's probe hears of it.
     drain_notice: float = 1
+    # After moving its streams away, it stays until none has pulled from it for this long.
+    handover_quiet: float = 2
+    # Lending to those streams and writing to disk may each keep it for this long at most.
+    handover: float = 20
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from splitserve.errors import UserError
 from splitserve.rpc.lifecycle import run_together
 
 _TOO_FEW_TOKENS = "fewer tokens than asked for (see --no-ignore-eos)"
+_NO_TOKEN_IDS = "the server ignored return_token_ids, so the conversation cannot go on"
 # A chat event carries a token if its delta has any of these.
 _TOKEN_FIELDS = ("content", "reasoning_content", "reasoning", "tool_calls")
 _GOOD_FINISH_REASONS = ("stop", "length", "tool_calls")
@@ -51,6 +52,8 @@ class RequestResult:
     cached_tokens: int = 0
     transfer_ms: float | None = None
     failure: str | None = None
+    # These are asked for only if a later turn resends them.
+    token_ids: list[int] = field(default_factory=list)
 
 
 async def run_load(
@@ -72,9 +75,19 @@ async def run_load(
         async def send(request: Request, slots: asyncio.Semaphore) -> None:
             # A request that had to wait for a slot is late, and its latency must show that.
             due = time.perf_counter() if request.at is None else began + request.at
-            results.append(await sender.send(request, due))
+            while True:
+                result = await sender.send(request, due)
+                results.append(result)
+                on_request_end()
+                due = time.perf_counter()
+                if (
+                    result.failure
+                    or not request.later_turns
+                    or due - began >= (seconds or math.inf)
+                ):
+                    break
+                request = request.next_turn(result.token_ids)
             slots.release()
-            on_request_end()
 
         async def send_lane(lane: Lane) -> None:
             slots = asyncio.Semaphore(lane.concurrency or _UNLIMITED_CONCURRENCY)
@@ -144,6 +157,8 @@ class _Sender:
         is_short = ignores_eos and 0 < result.output_tokens < request.output_tokens
         if is_short and not result.failure:
             result.failure = _TOO_FEW_TOKENS
+        if request.later_turns and not (result.token_ids or result.failure):
+            result.failure = _NO_TOKEN_IDS
         # The counts are estimated for a server that reports no usage.
         if not result.output_tokens:
             result.output_tokens = len(result.event_times)
@@ -161,6 +176,8 @@ class _Sender:
         }
         if self._server.ignores_eos:
             body["ignore_eos"] = True
+        if request.later_turns:
+            body["return_token_ids"] = True
         if isinstance(request.prompt, str):
             body["messages"] = [{"role": "user", "content": request.prompt}]
         else:
@@ -186,6 +203,7 @@ async def _read_stream(
             return f"an error in the stream: {json.dumps(event['error'])[:_QUOTED_CHARACTERS]}"
         for choice in event.get("choices") or ():
             finish_reason = choice.get("finish_reason") or finish_reason
+            result.token_ids += choice.get("token_ids") or ()
             # An answer that ends before any text still has a time to its first token.
             if _has_token(choice) or (finish_reason and not result.event_times):
                 result.event_times.append(time.perf_counter())

@@ -12,6 +12,7 @@ from splitserve.engine.sampling_params import SampledToken, Samples
 from splitserve.engine.step import Chunk
 from splitserve.kvcache.blocks import blocks_for
 from splitserve.kvcache.spec import FULL, CacheSpec
+from splitserve.kvcache.tiers.tier import Bytes, Rows
 from splitserve.kvtransfer.endpoint import ReadResult, Source
 from splitserve.kvtransfer.transport import TransferError
 from splitserve.rpc.lifecycle import Supervisor
@@ -83,4 +84,13 @@ class NoModel:
     async def read(
         self, group: str, sources: list[Source], theirs: list[int], ours: list[int]
     ) -> ReadResult:
+        raise TransferError(_NO_CACHE)
+
+    def allocate_host(self, size: int) -> Bytes:
+        raise TransferError(_NO_CACHE)
+
+    async def copy_out(self, group: str, blocks: list[int], rows: Rows) -> list[int]:
+        raise TransferError(_NO_CACHE)
+
+    async def copy_in(self, group: str, blocks: list[int], rows: Rows) -> list[list[int]]:
         raise TransferError(_NO_CACHE)

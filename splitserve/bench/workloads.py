@@ -11,7 +11,7 @@ from typing import Literal
 from splitserve.bench.datasets import TRACE_BLOCK_TOKENS, Arrival, read_sharegpt, read_trace
 from splitserve.errors import UserError
 
-WorkloadName = Literal["random", "shared-prefix", "mixed", "sharegpt", "mooncake"]
+WorkloadName = Literal["random", "shared-prefix", "mixed", "agent", "sharegpt", "mooncake"]
 
 # Made-up prompts use no id below this one, because special tokens often come first.
 FIRST_TOKEN = 20
@@ -31,6 +31,12 @@ _LONG_PROMPT_INTERVAL_SECONDS = 20
 _LONG_PROMPT_TOKENS = 2048
 _LONG_PROMPT_ANSWER_TOKENS = 16
 
+# The agent workload's requests are conversations, which begin with instructions and tools.
+_AGENT_CONVERSATIONS = 16
+_AGENT_FIRST_PROMPT_TOKENS = 1024
+FIRST_TURN = "first turn"
+LATER_TURN = "later turn"
+
 
 @dataclass(frozen=True)
 class Request:
@@ -41,6 +47,15 @@ class Request:
     at: float | None = None
     # The report gives the latencies of each kind of request apart.
     kind: str = ""
+    # In a conversation, these are the tokens that each later turn adds to the history.
+    later_turns: tuple[list[int], ...] = ()
+
+    def next_turn(self, answer: list[int]) -> "Request":
+        """Resends the prompt and its answer, with the next turn's new tokens."""
+        assert isinstance(self.prompt, list)
+        added, *others = self.later_turns
+        prompt = self.prompt + answer + added
+        return Request(prompt, self.output_tokens, kind=LATER_TURN, later_turns=tuple(others))
 
 
 @dataclass(frozen=True)
@@ -75,6 +90,8 @@ class Workload:
     length_scale: float = 1
     vocab_size: int = 30000
     seed: int = 0
+    turns: int = 8
+    turn_len: int = 256
 
     @property
     def seconds(self) -> float | None:
@@ -85,10 +102,17 @@ class Workload:
 
     @property
     def count(self) -> int | None:
-        """The number of requests, unless the duration or the trace decides it."""
+        """The number of requests or conversations, unless the duration or the trace decides it."""
         if self.requests:
             return self.requests
-        return None if self.seconds or self.name == "mooncake" else _DEFAULT_REQUESTS
+        if self.seconds or self.name == "mooncake":
+            return None
+        return _AGENT_CONVERSATIONS if self.name == "agent" else _DEFAULT_REQUESTS
+
+    @property
+    def total_requests(self) -> int | None:
+        """Like `count`, but with every turn of a conversation."""
+        return self.count and self.count * (self.turns if self.name == "agent" else 1)
 
     def lanes(self) -> list[Lane]:
         needs_file = self.name in ("sharegpt", "mooncake")
@@ -114,6 +138,8 @@ class Workload:
         return _MIXED_CONCURRENCY if self.name == "mixed" else _DEFAULT_CONCURRENCY
 
     def _requests(self, rng: random.Random) -> Iterator[Request]:
+        if self.name == "agent":
+            return self._conversations(rng)
         # A file is read at once, so that a bad one is reported before anything is sent.
         if self.file is None:
             return self._made_up_requests(rng)
@@ -126,10 +152,20 @@ class Workload:
             for question, answer in itertools.cycle(conversations)
         )
 
-    def _made_up_requests(self, rng: random.Random) -> Iterator[Request]:
-        def vary(length: int) -> int:
-            return max(1, round(length * (1 + rng.uniform(-1, 1) * self.length_spread)))
+    def _varied(self, length: int, rng: random.Random) -> int:
+        return max(1, round(length * (1 + rng.uniform(-1, 1) * self.length_spread)))
 
+    def _conversations(self, rng: random.Random) -> Iterator[Request]:
+        lengths = [
+            self.input_len or _AGENT_FIRST_PROMPT_TOKENS,
+            *[self.turn_len] * (self.turns - 1),
+        ]
+        while True:
+            first, *later = (self._random_tokens(self._varied(each, rng), rng) for each in lengths)
+            answer_tokens = self._varied(self.output_len or _DEFAULT_ANSWER_TOKENS, rng)
+            yield Request(first, answer_tokens, kind=FIRST_TURN, later_turns=tuple(later))
+
+    def _made_up_requests(self, rng: random.Random) -> Iterator[Request]:
         is_mixed = self.name == "mixed"
         default_prompt_tokens = _MIXED_CHAT_PROMPT_TOKENS if is_mixed else _DEFAULT_PROMPT_TOKENS
         prefix_len = self.prefix_len if self.name == "shared-prefix" else 0
@@ -139,8 +175,8 @@ class Workload:
             is_long = self._is_long(number)
             prompt_tokens = self.long_len if is_long else self.input_len or default_prompt_tokens
             prefix = rng.choice(prefixes)
-            suffix = self._random_tokens(vary(prompt_tokens), rng)
-            answer_tokens = vary(self.output_len or _DEFAULT_ANSWER_TOKENS)
+            suffix = self._random_tokens(self._varied(prompt_tokens, rng), rng)
+            answer_tokens = self._varied(self.output_len or _DEFAULT_ANSWER_TOKENS, rng)
             kind = "long prompt" if is_long else short_kind
             yield Request(prefix + suffix, answer_tokens, kind=kind)
 

@@ -13,6 +13,7 @@ from typer import Argument, BadParameter, Option
 
 from splitserve.config import DEFAULT_ROUTER, DEFAULT_URL, ApiKey, CaCerts, Flag, LogFormat
 from splitserve.errors import UserError
+from splitserve.kernels.sizes import parse_bytes
 from splitserve.launch.command_line import flag_name
 from splitserve.layout import Layout
 
@@ -43,6 +44,12 @@ def parse_count(text: str | int) -> int:
     if count < 1:
         raise BadParameter(f"{text!r} is not a positive count, such as 4096, 32k or 32K.")
     return count
+
+
+def parse_size(text: str | int) -> int:
+    if size := parse_bytes(str(text)):
+        return size
+    raise BadParameter(f"{text!r} is not a size with its unit, such as 64MiB or 2TB.")
 
 
 def parse_number_or_auto(text: str | int) -> int | None:
@@ -170,6 +177,8 @@ def _for_typer(parameter: inspect.Parameter) -> inspect.Parameter:
 def _parser_of(flag: Flag) -> dict[str, Any]:
     if flag.is_count:
         return {"parser": parse_count, "metavar": "COUNT"}
+    if flag.is_size:
+        return {"parser": parse_size, "metavar": "SIZE"}
     if flag.may_be_auto:
         return {"parser": parse_number_or_auto, "metavar": "N|auto"}
     return {}

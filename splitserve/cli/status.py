@@ -56,6 +56,8 @@ def _print_totals(cluster: dict[str, Any]) -> None:
     hit_tokens = cluster["prefix_cache"]["hit_tokens"]
     hit_rate = hit_tokens / max(prompt_tokens, 1)
     print(f"Prefix cache: {hit_tokens:,} of {prompt_tokens:,} prompt tokens hit ({hit_rate:.0%})")
+    if hit_tokens and (hits := cluster["prefix_cache"].get("hits")):
+        print("Hits by source:", ", ".join(f"{count:,} {source}" for source, count in hits.items()))
 
     drafted = sum(worker["counters"]["drafted_tokens"] for worker in cluster["workers"])
     accepted = sum(worker["counters"]["accepted_tokens"] for worker in cluster["workers"])

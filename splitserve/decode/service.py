@@ -3,8 +3,8 @@
 The life of a call:
 
 1. Its prompt joins the engine as a sequence, waits for blocks, and takes what the prefix cache has.
-2. If enough is left and the router offered a prefill worker, a hand-off fills the rest. Otherwise,
-   and after any failure, the engine computes it here.
+2. Its tiers, a hand-off or a pull from another worker fill what they can (`kvtransfer.filler`). The
+   engine computes the rest here.
 3. The last prompt token always runs here, so the first new token is no special case.
 4. Each step's tokens are sent until the sequence finishes or the caller leaves.
 """
@@ -15,7 +15,6 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from urllib.parse import quote
 
 import grpc
 
@@ -24,10 +23,9 @@ from splitserve.decode.messages import add_tokens, scores_of
 from splitserve.decode.shared_fields import SharedFields
 from splitserve.engine.engine import Engine
 from splitserve.engine.messages import precedence_from_message
-from splitserve.engine.sequence import FillOffer, FinishReason, Sequence, State
+from splitserve.engine.sequence import FinishReason, Sequence
 from splitserve.errors import InvalidRequestError
-from splitserve.kvtransfer.reader import Reader, Receipt
-from splitserve.kvtransfer.transport import TransferError
+from splitserve.kvtransfer.filler import Filler, Fills
 from splitserve.rpc.multiplex import derive_from_shared
 from splitserve.rpc.offload import offload
 from splitserve.rpc.server import CallerGoneError, send
@@ -37,7 +35,6 @@ from splitserve.text.files import TextFiles
 from splitserve.v1 import common_pb2
 from splitserve.v1.decode_pb2 import DecodeReply, DecodeRequest
 from splitserve.v1.decode_pb2_grpc import DecodeServicer
-from splitserve.v1.prefill_pb2 import HandoffRequest
 from splitserve.v1.registry_pb2 import ReplicaInfo
 
 log = logging.getLogger(__name__)
@@ -56,6 +53,7 @@ _FAILURES = {
         grpc.StatusCode.RESOURCE_EXHAUSTED,
         "The cache blocks that this request needs are held by a transfer from a frozen worker.",
     ),
+    FinishReason.DISMISSED: (grpc.StatusCode.RESOURCE_EXHAUSTED, "This worker is leaving."),
 }
 
 
@@ -64,13 +62,13 @@ class DecodeService(DecodeServicer):
         self,
         info: ReplicaInfo,
         engine: Engine,
-        reader: Reader,
+        filler: Filler,
         text: TextFiles,
         local_prefill_tokens: int | None,
     ) -> None:
         self._info = info
         self._engine = engine
-        self._reader = reader
+        self._filler = filler
         self._vocabulary = Vocabulary(text, info.vocab_size)
         if local_prefill_tokens is None:
             # The router chooses, but less than a block is never worth a hand-off.
@@ -85,8 +83,14 @@ class DecodeService(DecodeServicer):
             sequence = await self._new_sequence(request, shared)
         except InvalidRequestError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        fills = Fills(
+            sequence, request.request_id, request.lender, request.prefill, shared.cache_salt
+        )
+        # Scores need the prompt's logits, which no fill brings.
+        if not request.scores_prompt:
+            self._filler.make_offers(fills, self._local_prefill_tokens)
         with suppress(CallerGoneError), self._engine.running(sequence):
-            reply = await self._reach_first_token(sequence, request, shared.cache_salt)
+            reply = await self._reach_first_token(fills)
             while True:
                 await _abort_if_failed(sequence, context)
                 finish_reason = sequence.finish_reason
@@ -124,98 +128,52 @@ class DecodeService(DecodeServicer):
         length = len(shared.prompt) + len(request.resumed_tokens)
         sequence = await offload(length, partial(self._checked_sequence, request, shared))
         if request.scores_prompt:
-            # Scores need the prompt's logits, which a hand-off does not bring.
             sequence.prompt_scores = []
-        elif request.HasField("prefill"):
-            sequence.fill_offer = FillOffer(sequence.input_tokens, self._local_prefill_tokens)
         if shared.guidance is not None:
             sequence.guide = await asyncio.to_thread(AnswerGuide, self._vocabulary, shared.guidance)
         return sequence
-
-    async def _wait_for_blocks(self, sequence: Sequence) -> None:
-        await self._engine.until(
-            sequence, lambda: sequence.allocation or sequence.finish_reason or sequence.output
-        )
 
     async def _wait_for_output(self, sequence: Sequence) -> None:
         await self._engine.until(
             sequence, lambda: sequence.output or sequence.finish_reason or sequence.guide_error
         )
 
-    async def _reach_first_token(
-        self, sequence: Sequence, request: DecodeRequest, cache_salt: str
-    ) -> DecodeReply:
+    async def _reach_first_token(self, fills: Fills) -> DecodeReply:
         """Brings a sequence to its first token. The reply says how it got there."""
+        sequence = fills.sequence
         arrived_at = time.monotonic()
-        receipt = None
-        while True:
-            await self._wait_for_blocks(sequence)
-            admitted_at = time.monotonic()
-            missing_tokens = sequence.input_tokens - sequence.computed
-            if sequence.state is State.RECEIVING:
-                receipt = await self._hand_off(sequence, request, cache_salt)
-            # A hand-off that gave way to another request begins again once there are blocks.
-            if not (sequence.state is State.WAITING and sequence.fill_offer):
-                break
+        await self._filler.fill(fills)
         received_at = time.monotonic()
         await self._wait_for_output(sequence)
         first_token_at = time.monotonic()
 
-        reply = DecodeReply()
+        reply = DecodeReply(cached_tokens=fills.cached_tokens)
         if sequence.prompt_scores:
             await asyncio.to_thread(
                 reply.prompt_scores.extend, map(scores_of, sequence.prompt_scores)
             )
         trace = reply.trace
         trace.decode_worker = self._info.worker_id
-        if receipt:
-            # What prefill recomputed is no hit, even if this worker had it.
-            reply.cached_tokens = receipt.cached_tokens
-            trace.prefill_worker = request.prefill.worker_id
-            trace.transferred_tokens = missing_tokens
-            trace.transport = self._reader.transport
+        trace.hits.CopyFrom(fills.hits)
+        if receipt := fills.handoff:
+            trace.prefill_worker = fills.prefill.worker_id
+            trace.transferred_tokens = receipt.transferred_tokens
+            trace.transport = receipt.transport
             trace.timings_ms.queue = 1000 * (receipt.accepted_at - arrived_at)
             trace.timings_ms.prefill = 1000 * (receipt.computed_at - receipt.accepted_at)
             trace.timings_ms.transfer = 1000 * (received_at - receipt.computed_at)
             trace.timings_ms.decode = 1000 * (first_token_at - received_at)
         else:
-            reply.cached_tokens = sequence.cached_tokens or 0
-            trace.timings_ms.queue = 1000 * (admitted_at - arrived_at)
-            trace.timings_ms.prefill = 1000 * (first_token_at - admitted_at)
+            trace.timings_ms.queue = 1000 * (fills.admitted_at - arrived_at)
+            trace.timings_ms.prefill = 1000 * (first_token_at - fills.admitted_at)
         log_request(
             log,
-            request.request_id,
+            fills.request_id,
             event="first_token",
             worker=trace.decode_worker,
             transferred_tokens=trace.transferred_tokens,
         )
         return reply
-
-    async def _hand_off(
-        self, sequence: Sequence, request: DecodeRequest, cache_salt: str
-    ) -> Receipt | None:
-        """Has the offered prefill worker compute all tokens but the last. None if it did not."""
-        opening = HandoffRequest.Open(
-            request_id=request.request_id,
-            worker_id=request.prefill.worker_id,
-            signature=self._info.signature,
-            tokens=sequence.tokens[:-1],
-            cache_salt=cache_salt,
-            # This is a position: the lender need not send the entries before it.
-            first_token=sequence.computed,
-            next_token=sequence.tokens[-1],
-            precedence=request.precedence,
-        )
-        try:
-            return await self._reader.fill(sequence, request.prefill.address, opening)
-        except TransferError as error:
-            log.warning(
-                "Request %s is computed here, as its hand-off from %s failed: %s",
-                quote(request.request_id),
-                request.prefill.worker_id,
-                error,
-            )
-            return None
 
 
 async def _abort_if_failed(sequence: Sequence, context: Context) -> None:

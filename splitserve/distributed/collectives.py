@@ -77,6 +77,12 @@ class Collectives:
             dist.all_gather(list(gathered), x, self._tensor_group)
         return gathered.flatten(0, 1)
 
+    def broadcast(self, x: Tensor) -> Tensor:
+        """Overwrites x, on every tensor-parallel rank, with the first one's."""
+        with self._waiting("a broadcast"):
+            dist.broadcast(x, self.coords.rank - self.coords.tp_index, self._tensor_group)
+        return x
+
     def all_to_all(
         self,
         received: Tensor,

@@ -103,3 +103,9 @@ class StepCosts(NamedTuple):
         chunk = self.tokens_within(self.efficient_step_seconds, NO_WORK, middle, _MAX_CHUNK_TOKENS)
         chunk = min(max(chunk, MIN_CHUNK_TOKENS), tokens)
         return tokens / chunk * self.chunk_seconds(middle - chunk // 2, chunk)
+
+    def is_reading_quicker(self, start: int, end: int, seconds_per_token: float) -> bool:
+        """Whether to fetch a prompt's entries from `start` to `end`, and not to compute them."""
+        if not seconds_per_token or not any(self):
+            return True
+        return seconds_per_token * (end - start) <= self.prompt_seconds(start, end)

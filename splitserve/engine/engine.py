@@ -14,6 +14,7 @@ from typing import Any
 from splitserve.config import EngineConfig
 from splitserve.engine.costs import NO_WORK, StepCosts, Work
 from splitserve.engine.executor import Executor
+from splitserve.engine.loans import Loans
 from splitserve.engine.masks import MaskMaker
 from splitserve.engine.policy import SchedulingPolicy
 from splitserve.engine.roster import SchedulerStats
@@ -23,7 +24,7 @@ from splitserve.engine.sequence import Sequence
 from splitserve.engine.step import Step, work_of
 from splitserve.engine.step_length import planning_lead
 from splitserve.kvcache.block_pool import PoolCounts
-from splitserve.kvcache.blocks import BlockHashes
+from splitserve.kvcache.blocks import BlockHashes, BlockTable
 from splitserve.kvcache.manager import CacheManager, Quarantine
 
 # An observer gets the block hashes that were stored (true) and evicted (false) since its last call.
@@ -43,6 +44,7 @@ class Engine:
         self._scheduler = Scheduler(config, cache, policy, executor.traits)
         self._masks = MaskMaker(config.max_num_seqs, self._on_mask)
         self._has_work = asyncio.Event()
+        self.loans = Loans(cache, on_release=self._has_work.set)
         self._watchers: dict[Sequence, asyncio.Event] = {}
         self._observers: list[Observer] = []
         self._abandoned_reads: set[asyncio.Future[Any]] = set()
@@ -78,12 +80,23 @@ class Engine:
             changed.clear()
             await changed.wait()
 
-    def end_fill(self, sequence: Sequence, valid_tokens: int) -> None:
-        """Ends the RECEIVING state. The engine computes whatever lies after `valid_tokens`.
+    def begin_fill(self, sequence: Sequence, tokens: int) -> dict[str, BlockTable]:
+        """The blocks, by group, that a RECEIVING sequence lacks of its first `tokens` tokens."""
+        assert sequence.allocation
+        return self._cache.prepare_fill(sequence.allocation, tokens)
 
-        A sequence that ends its fill because it must yield is offered that fill again.
-        """
+    def end_fill(self, sequence: Sequence, valid_tokens: int) -> None:
+        """The sequence takes its next fill, or the engine computes what follows `valid_tokens`."""
         self._scheduler.end_fill(sequence, valid_tokens)
+        self._has_work.set()
+
+    def dismiss_answers(self) -> int:
+        """Ends the answers here, so that they go on elsewhere. Returns how many were ended."""
+        self._has_work.set()
+        return self._scheduler.dismiss_answers()
+
+    def reset_prefix_cache(self) -> None:
+        self._cache.reset()
         self._has_work.set()
 
     def quarantine(

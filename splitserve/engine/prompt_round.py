@@ -4,7 +4,7 @@ from splitserve.config import EngineConfig
 from splitserve.engine.costs import MIN_CHUNK_TOKENS, StepCosts
 from splitserve.engine.policy import SchedulingPolicy, StepBudget
 from splitserve.engine.roster import Roster
-from splitserve.engine.sequence import Sequence, State
+from splitserve.engine.sequence import HANDOFF, Sequence, State
 from splitserve.engine.step import Step, work_of
 
 # One step more or less makes little difference to a prompt that needs this many.
@@ -44,14 +44,14 @@ class PromptRound:
             self._take_turn(sequence)
 
     def _try_to_admit(self, sequence: Sequence) -> None:
-        if not self._admissions_to_try or (self._is_step_full and not sequence.fill_offer):
+        if not self._admissions_to_try or (self._is_step_full and not sequence.fill_offers):
             return
         self._admissions_to_try -= 1
         if self._waits_for_shared_block(sequence):
             return
         match = self._roster.match(sequence)
         sequence.expected_hit = match.tokens
-        is_filled = sequence.fill_end(match.tokens) is not None
+        is_filled = sequence.next_fill(match.tokens) is not None
         if not is_filled and not self._chunk_limit(sequence):
             # It lacks only a share of this step, which is no reason to hold up a hand-off.
             return
@@ -62,7 +62,7 @@ class PromptRound:
             self._stop_admitting()
             return
         self._roster.admit(sequence, match)
-        if sequence.state is State.RECEIVING:
+        if any(offer.source == HANDOFF for offer in sequence.fill_offers):
             seconds = self._costs.chunk_seconds(sequence.next_position, sequence.tokens_left)
             self._policy.charge_prompt(sequence, seconds)
 

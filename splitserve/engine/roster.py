@@ -59,8 +59,7 @@ class Roster:
         self.waiting.append(sequence)
 
     def match(self, sequence: Sequence) -> PrefixMatch:
-        reusable_blocks = sequence.reusable_tokens // self._cache.block_size
-        return self._cache.match(sequence.block_hashes()[:reusable_blocks])
+        return self._cache.match(sequence.reusable_hashes())
 
     def sharer_of(self, sequence: Sequence) -> Sequence | None:
         """A sequence that is about to have a block of this one, which waiting would save."""
@@ -87,18 +86,26 @@ class Roster:
 
     def admit(self, sequence: Sequence, match: PrefixMatch) -> None:
         length = len(sequence.tokens)
-        fill_end = sequence.fill_end(match.tokens)
         self.waiting.remove(sequence)
         self.admitted.append(sequence)
-        sequence.allocation = self._cache.reserve(match, length, sequence.input_tokens, fill_end)
+        sequence.allocation = self._cache.reserve(match, length, sequence.input_tokens)
         sequence.admission = next(_ADMISSIONS)
-        sequence.state = State.RUNNING if fill_end is None else State.RECEIVING
-        sequence.expected_hit = match.tokens
         if sequence.cached_tokens is None:
             sequence.cached_tokens = match.tokens
             self.totals.prompt_tokens += length
             self.totals.hit_tokens += match.tokens
-        self.advance(sequence, match.tokens)
+        self.go_on_from(sequence, match.tokens)
+
+    def go_on_from(self, sequence: Sequence, cached_tokens: int) -> None:
+        """After a hit or a fill, a sequence takes its next fill or else begins to compute."""
+        if sequence.next_fill(cached_tokens):
+            sequence.state = State.RECEIVING
+        else:
+            sequence.state = State.RUNNING
+            sequence.fill_offers = []
+        sequence.expected_hit = cached_tokens
+        sequence.must_yield = False
+        self.advance(sequence, cached_tokens)
 
     def make_room(self, newcomer: Sequence, match: PrefixMatch, others: list[Sequence]) -> None:
         """Has the first few of `others` give way, if that would be enough for the newcomer."""
@@ -108,7 +115,7 @@ class Roster:
         slots = 0
         for position, other in enumerate(others):
             assert other.allocation
-            if other.is_prefill_only:
+            if other.may_have_a_reader:
                 blocks += self._cache.blocks_after(other.allocation, other.next_position)
             else:
                 blocks += self._cache.unshared_blocks(other.allocation, match)
@@ -134,17 +141,13 @@ class Roster:
 
     def preempt(self, sequence: Sequence) -> None:
         self.totals.preemptions += 1
-        # A hand-off that had not ended is tried again. After one that had, little is missing.
-        offer = sequence.fill_offer if sequence.state is State.RECEIVING else None
         self.requeue(sequence)
-        sequence.fill_offer = offer
 
     def requeue(self, sequence: Sequence) -> None:
-        """Takes a sequence's blocks, and has it wait to be computed here."""
+        """Takes a sequence's blocks, and has it wait for others."""
         sequence.expected_hit = sequence.computed
         self.release_if_idle(sequence)
         sequence.state = State.WAITING
-        sequence.fill_offer = None
         sequence.must_yield = False
         self.waiting.append(sequence)
 
@@ -167,7 +170,7 @@ class Roster:
 
     def _displace(self, sequence: Sequence) -> None:
         assert sequence.allocation
-        if sequence.is_prefill_only:
+        if sequence.may_have_a_reader:
             self._cache.shrink(sequence.allocation, sequence.next_position)
             # Ranks take it that the blocks of one admission only grow.
             sequence.admission = next(_ADMISSIONS)

@@ -68,10 +68,10 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         self._roster.add(sequence)
-        self._has_new_fill_offer |= sequence.fill_offer is not None
+        self._has_new_fill_offer |= bool(sequence.fill_offers)
 
     def admit_fills(self) -> None:
-        """Starts the hand-offs of newcomers at once, since they need no share of a step."""
+        """Starts the fills of newcomers at once, since they need no share of a step."""
         if self._has_new_fill_offer:
             self._schedule_prompts(Step(self._cache), self._prompts(), StepBudget(prompt_tokens=0))
 
@@ -80,22 +80,35 @@ class Scheduler:
         if sequence.state is not State.FINISHED:
             self._roster.finish(sequence, FinishReason.CANCELLED)
 
-    def end_fill(self, sequence: Sequence, valid_tokens: int) -> None:
-        """Ends a transfer after which the first `valid_tokens` have entries. The rest are computed.
+    def dismiss_answers(self) -> int:
+        """Ends the answers that no fill is writing to. Returns how many there were."""
+        answers = [
+            sequence
+            for sequence in self._roster.admitted + self._roster.waiting
+            if sequence.sampling and sequence.state in (State.WAITING, State.RUNNING)
+        ]
+        for sequence in answers:
+            self._roster.finish(sequence, FinishReason.DISMISSED)
+        return len(answers)
 
-        If the transfer brought nothing usable, the sequence starts over in other blocks, because
-        an abandoned read may still write to these.
+    def end_fill(self, sequence: Sequence, valid_tokens: int) -> None:
+        """Ends a fill after which the first `valid_tokens` have entries.
+
+        If it brought nothing usable, the sequence starts over in other blocks, because an
+        abandoned read may still write to these. A fill that had to yield is offered again.
         """
-        assert sequence.allocation
+        offer = sequence.next_fill(sequence.computed)
+        assert sequence.allocation and offer
         is_progress = valid_tokens > sequence.computed
         if is_progress and self._cache.can_resume(sequence.allocation, valid_tokens):
-            sequence.state = State.RUNNING
-            sequence.must_yield = False
-            self._roster.advance(sequence, valid_tokens)
+            sequence.fill_offers.remove(offer)
+            self._roster.go_on_from(sequence, valid_tokens)
         elif sequence.must_yield:
             self._roster.preempt(sequence)
         else:
+            sequence.fill_offers.remove(offer)
             self._roster.requeue(sequence)
+            self._has_new_fill_offer |= bool(sequence.fill_offers)
 
     def can_schedule(self, steps_in_flight: int) -> bool:
         if steps_in_flight < self._stages:

@@ -1,10 +1,10 @@
 """One answer, or one prompt for another worker, as the engine tracks it.
 
     WAITING -> RUNNING -> FINISHED        decode computes the prompt itself
-    WAITING -> RECEIVING -> RUNNING       decode gets the prompt's entries by a transfer
+    WAITING -> RECEIVING -> RUNNING       fills bring entries from a tier or from another worker
     WAITING -> RUNNING -> PINNED          prefill computes a prompt and holds it for its reader
 
-Preemption and a failed transfer lead back to WAITING. Every state can lead to FINISHED.
+Preemption and a failed fill lead back to WAITING. Every state can lead to FINISHED.
 """
 
 from dataclasses import dataclass, field
@@ -31,6 +31,8 @@ class FinishReason(Enum):
     NOT_A_NUMBER = auto()
     # The sequence needs blocks that a stuck transfer holds.
     NO_ROOM = auto()
+    # The worker is leaving, and the answer should go on elsewhere.
+    DISMISSED = auto()
 
 
 class Precedence(NamedTuple):
@@ -46,6 +48,11 @@ class Precedence(NamedTuple):
 DEFAULT_PRECEDENCE = Precedence()
 
 
+# A fill comes from a tier, by that tier's name, or from one of these two.
+HANDOFF = "handoff"
+PEER = "peer"
+
+
 @dataclass(frozen=True)
 class FillOffer:
     """Another source can supply a sequence's cache entries, so that they need not be computed."""
@@ -54,6 +61,7 @@ class FillOffer:
     end: int
     # With fewer uncached tokens than this, computing them is quicker.
     min_uncached_tokens: int = 0
+    source: str = HANDOFF
 
 
 @dataclass(eq=False)
@@ -64,7 +72,8 @@ class Sequence:
     # Without sampling parameters, the engine computes the tokens' entries and nothing more.
     sampling: SamplingParams | None
     prompt_length: int
-    fill_offer: FillOffer | None = None
+    # Each of these that is worth taking is tried once, in order. The scheduler removes them.
+    fill_offers: list[FillOffer] = field(default_factory=list)
     guide: Guide | None = None
     # An empty list asks for the logprobs of the prompt's tokens, and collects them.
     prompt_scores: list[SampledToken] | None = None
@@ -106,6 +115,10 @@ class Sequence:
     @property
     def is_prefill_only(self) -> bool:
         return self.sampling is None
+
+    @property
+    def may_have_a_reader(self) -> bool:
+        return self.is_prefill_only and self.state is not State.RECEIVING
 
     @property
     def max_length(self) -> int:
@@ -175,16 +188,20 @@ class Sequence:
             return len(self.prompt_scores or ())
         return self.input_tokens
 
-    def fill_end(self, cached_tokens: int) -> int | None:
-        """The tokens that its offered fill would reach, or None if that is not worth taking."""
-        offer = self.fill_offer
-        if offer is None or len(self.tokens) - cached_tokens < offer.min_uncached_tokens:
-            return None
-        end = min(offer.end, self.reusable_tokens)
-        return end if end > cached_tokens else None
+    def next_fill(self, cached_tokens: int) -> FillOffer | None:
+        """The first offer that is worth taking once this many tokens have entries."""
+        uncached_tokens = len(self.tokens) - cached_tokens
+        for offer in self.fill_offers:
+            brings_more = min(offer.end, self.reusable_tokens) > cached_tokens
+            if brings_more and uncached_tokens >= offer.min_uncached_tokens:
+                return offer
+        return None
 
     def block_hashes(self) -> list[bytes]:
         return self.hashes.of(self.tokens)
+
+    def reusable_hashes(self) -> list[bytes]:
+        return self.hashes.of_first(self.reusable_tokens, self.tokens)
 
     def append(self, sampled: list[SampledToken]) -> FinishReason | None:
         """Adds sampled tokens, up to the first that ends the answer."""

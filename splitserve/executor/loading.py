@@ -27,6 +27,7 @@ from splitserve.engine.cost_model import TimedStep
 from splitserve.engine.step import work_of
 from splitserve.errors import UserError
 from splitserve.executor.batches import shape_of
+from splitserve.executor.block_copies import StageCopier
 from splitserve.executor.drafter import MtpDrafter
 from splitserve.executor.graphs import DecodeGraphs
 from splitserve.executor.rank import Rank
@@ -57,6 +58,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 10_000
 @dataclass(frozen=True)
 class LoadedRank:
     rank: Rank
+    copier: StageCopier
     kernels: str
     # The number of blocks that sequences can be given, by cache group.
     blocks: dict[str, int]
@@ -118,6 +120,7 @@ class RankLoader:
         )
         return LoadedRank(
             rank=rank,
+            copier=StageCopier(cache, kernels.runtime),
             kernels=kernels.name,
             blocks=blocks,
             sources=self._gather_in_replica(source),

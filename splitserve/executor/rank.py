@@ -7,7 +7,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from splitserve.distributed.collectives import PeerLostError
+from torch import Tensor
+
+from splitserve.distributed.collectives import Collectives, PeerLostError
 from splitserve.distributed.step_shape import StepShape
 from splitserve.engine.sampling_params import Samples
 from splitserve.engine.step import Chunk
@@ -15,7 +17,7 @@ from splitserve.executor.runner import ModelRunner
 from splitserve.executor.watchdog import Activity, Watchdog
 from splitserve.kvtransfer.endpoint import Source
 from splitserve.kvtransfer.mapping import plan_reads
-from splitserve.kvtransfer.shares import exchange_shares, own_share
+from splitserve.kvtransfer.shares import exchange_shares, own_share, spread_from_first
 from splitserve.kvtransfer.transport import Spans, TransferError, Transport, read_all
 
 Result = TypeVar("Result")
@@ -84,15 +86,26 @@ class Rank:
         )
 
     def exchange_shares(self, group: str, blocks: list[int]) -> Future[None]:
-        """Gives the other tensor-parallel ranks this one's share of the blocks, and takes theirs.
+        """Trades this rank's share of the blocks for those of the other tensor-parallel ranks."""
+        return self._between_steps(exchange_shares, group, blocks)
 
-        It runs on the steps' thread and stream. Every rank is called in the same order, so all
-        put it between the same two steps, and it cannot cross their collectives or graphs.
+    def spread_from_first(self, group: str, blocks: list[int]) -> Future[None]:
+        return self._between_steps(spread_from_first, group, blocks)
+
+    def _between_steps(
+        self,
+        exchange: Callable[[Tensor, list[int], Collectives], None],
+        group: str,
+        blocks: list[int],
+    ) -> Future[None]:
+        """Runs an exchange of blocks on the steps' thread and stream.
+
+        Every rank is called in the same order, so all put it between the same two steps, and it
+        cannot cross their collectives or graphs.
         """
 
         def start() -> Callable[[], None]:
-            pool = self._runner.cache.pools[group]
-            exchange_shares(pool, blocks, self._runner.model.collectives)
+            exchange(self._runner.cache.pools[group], blocks, self._runner.model.collectives)
             return self._runtime.fence()
 
         started = self._step_thread.submit(self._guarded, start)
@@ -106,7 +119,7 @@ class Rank:
         try:
             held = [cache.spec.groups[group].piece(source.layers) for source in sources]
         except IndexError:
-            raise TransferError("the prefill ranks hold other layers than these") from None
+            raise TransferError("the lender's ranks hold other layers than these") from None
         # Starting at different copies spreads the ranks' reads, and successive reads, evenly.
         first_copy = self._runner.model.coords.rank + theirs[0]
         planned = plan_reads(held, cache.piece(group), theirs, ours, first_copy)

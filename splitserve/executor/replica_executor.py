@@ -16,9 +16,11 @@ from splitserve.engine.executor import ExecutorTraits
 from splitserve.engine.sampling_params import Samples
 from splitserve.engine.step import Chunk
 from splitserve.executor.batches import shape_of
+from splitserve.executor.block_copies import BlockCopier
 from splitserve.executor.lockstep import Lockstep
 from splitserve.executor.rank import Rank, StepResult
 from splitserve.executor.step_codec import StepDecoder, StepEncoder
+from splitserve.kvcache.tiers.tier import Bytes, Rows
 from splitserve.kvtransfer.endpoint import ReadResult, Source
 from splitserve.kvtransfer.transport import TransferError, uncancellable_future
 
@@ -48,6 +50,7 @@ class ReplicaExecutor:
         traits: ExecutorTraits,
         lockstep: Lockstep | None,
         max_num_seqs: int,
+        copier: BlockCopier,
     ) -> None:
         self.sources = sources
         self.traits = traits
@@ -55,6 +58,7 @@ class ReplicaExecutor:
         self._own_rank = own_rank
         self._links = links
         self._tp = tp
+        self._copier = copier
         self._lockstep = lockstep
         self._encoder = StepEncoder(max_num_seqs)
         self._call_ids = count()
@@ -83,9 +87,7 @@ class ReplicaExecutor:
         return asyncio.ensure_future(self._samples(results))
 
     async def checksums(self, group: str, blocks: list[int]) -> list[int]:
-        with _failing_the_transfer():
-            terms = await self._call_all(Rank.checksums, group, blocks)
-        return _add_stages(terms[:: self._tp])
+        return (await self._checksums_of_each_copy(group, blocks))[0]
 
     async def read(
         self, group: str, sources: list[Source], theirs: list[int], ours: list[int]
@@ -96,16 +98,34 @@ class ReplicaExecutor:
             # inside the collective.
             if self._tp > 1:
                 await self._call_all(Rank.exchange_shares, group, ours)
-            terms = await self._call_all(Rank.checksums, group, ours)
         return ReadResult(
-            checksums=[_add_stages(terms[index :: self._tp]) for index in range(self._tp)],
+            checksums=await self._checksums_of_each_copy(group, ours),
             transport=reads[0].transport,
             nbytes=sum(read.nbytes for read in reads),
         )
 
+    def allocate_host(self, size: int) -> Bytes:
+        return self._copier.allocate_host(size)
+
+    async def copy_out(self, group: str, blocks: list[int], rows: Rows) -> list[int]:
+        await asyncio.wrap_future(self._copier.copy_out(group, blocks, rows))
+        return await self.checksums(group, blocks)
+
+    async def copy_in(self, group: str, blocks: list[int], rows: Rows) -> list[list[int]]:
+        await asyncio.wrap_future(self._copier.copy_in(group, blocks, rows))
+        if self._tp > 1:
+            with _failing_the_transfer():
+                await self._call_all(Rank.spread_from_first, group, blocks)
+        return await self._checksums_of_each_copy(group, blocks)
+
     async def expert_counts(self) -> dict[int, list[int]]:
         stages = (await self._call_all(Rank.expert_counts))[:: self._tp]
         return {layer: counts for stage in stages for layer, counts in stage.items()}
+
+    async def _checksums_of_each_copy(self, group: str, blocks: list[int]) -> list[list[int]]:
+        with _failing_the_transfer():
+            terms = await self._call_all(Rank.checksums, group, blocks)
+        return [_add_stages(terms[index :: self._tp]) for index in range(self._tp)]
 
     async def _samples(self, pending: asyncio.Future[list[StepResult]]) -> Samples:
         results = await pending

@@ -1,4 +1,4 @@
-"""The routes for those who run the cluster: health, status, metrics, expert load and draining.
+"""The routes for those who run the cluster: health, status, metrics, expert load, drains, resets.
 
 FastAPI publishes a route's name and docstring in the OpenAPI document.
 """
@@ -14,7 +14,13 @@ from splitserve.gateway.metrics import join_metrics
 from splitserve.gateway.upstream import Routers
 from splitserve.rpc.messages import to_json
 from splitserve.v1.common_pb2 import ExpertCounts
-from splitserve.v1.router_pb2 import DrainRequest, ExpertLoadRequest, MetricsRequest, StatusRequest
+from splitserve.v1.router_pb2 import (
+    DrainRequest,
+    ExpertLoadRequest,
+    MetricsRequest,
+    ResetPrefixCacheRequest,
+    StatusRequest,
+)
 
 HEALTH_PATH = "/health"
 
@@ -52,6 +58,13 @@ def add_operator_routes(app: FastAPI, routers: Routers) -> None:
         reply = await routers.ask("Drain", DrainRequest(worker_id=worker_id))
         warning = {"warning": reply.warning} if reply.warning else {}
         return JSONResponse({"id": worker_id, "state": "draining"} | warning)
+
+    @app.post("/reset_prefix_cache")
+    async def reset_prefix_cache(request: Request) -> Response:
+        """Empties every worker's prefix cache, in memory and in every tier."""
+        require_operator(request.scope)
+        await routers.ask("ResetPrefixCache", ResetPrefixCacheRequest())
+        return JSONResponse({"success": True})
 
 
 def _tokens_by_layer(counts: ExpertCounts) -> dict[int, list[int]]:

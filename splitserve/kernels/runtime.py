@@ -50,6 +50,10 @@ class Runtime:
             return allocate_huge_pages(size)
         return torch.zeros(size, dtype=torch.uint8, device=self.device)
 
+    def allocate_pinned(self, size: int) -> Tensor:
+        """Bytes on the host, which the device can copy to and from directly."""
+        return allocate_huge_pages(size)
+
     def capture(self, work: Work) -> Work:
         """Returns something that repeats the work, on the same memory and with less overhead."""
         return work

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,13 @@ class PoolCounts:
     quarantined: int
 
 
+class Location(NamedTuple):
+    """Where a hash is cached. While this stays the same, the block has not been written to."""
+
+    block: int
+    evictions: int
+
+
 class BlockPool:
     """Reference-counted blocks, with least-recently-used eviction of those that nobody holds."""
 
@@ -24,6 +32,7 @@ class BlockPool:
         # Free blocks are a stack, so that few of the pool's pages are ever touched.
         self._free = list(reversed(range(total)))
         self._holders = [0] * total
+        self._evictions = [0] * total
         # These blocks have a hash but no holder. The next to be evicted comes first.
         self._evictable: OrderedDict[int, None] = OrderedDict()
         self._quarantined: set[int] = set()
@@ -67,6 +76,10 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
+    def locate(self, block_hash: bytes) -> Location | None:
+        block = self._block_of.get(block_hash)
+        return None if block is None else Location(block, self._evictions[block])
+
     def hold(self, blocks: list[int]) -> None:
         for block in blocks:
             self._evictable.pop(block, None)
@@ -98,6 +111,20 @@ class BlockPool:
             self._hash_of[block] = block_hash
             self._note_change(block_hash, is_stored=True)
 
+    def unpublish(self, block_hash: bytes) -> None:
+        """Takes a block out of the prefix cache. Whoever holds it keeps it."""
+        block = self._block_of.get(block_hash)
+        if block is None:
+            return
+        self._forget(block)
+        if block in self._evictable:
+            del self._evictable[block]
+            self._free.append(block)
+
+    def unpublish_all(self) -> None:
+        for block_hash in self.hashes():
+            self.unpublish(block_hash)
+
     def quarantine(self, blocks: list[int]) -> None:
         """Keeps blocks from reuse while an abandoned transfer may still write to them."""
         self.hold(blocks)
@@ -118,10 +145,14 @@ class BlockPool:
 
     def _evict(self) -> int:
         block, _ = self._evictable.popitem(last=False)
+        self._forget(block)
+        return block
+
+    def _forget(self, block: int) -> None:
         block_hash = self._hash_of.pop(block)
         del self._block_of[block_hash]
+        self._evictions[block] += 1
         self._note_change(block_hash, is_stored=False)
-        return block
 
     def _note_change(self, block_hash: bytes, is_stored: bool) -> None:
         # Opposite changes cancel, which bounds the record however long nobody takes it.

@@ -1,10 +1,13 @@
 """Blocks of tokens: their hashes, which are the same in every process, and tables of them."""
 
 from array import array
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from copy import copy
 from hashlib import blake2b
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+Key = TypeVar("Key")
 
 # The hash is cryptographic, because a crafted collision would serve one user another's cache.
 HASH_BYTES = 16
@@ -22,6 +25,18 @@ def blocks_for(tokens: int, block_size: int) -> int:
 def gathered_blocks(block_bytes: int, tp: int) -> int:
     """The most blocks in one all-gather among tensor-parallel ranks, which give as many each."""
     return tp * max(1, _GATHERED_BYTES // (tp * block_bytes))
+
+
+def split_hashes(joined: bytes) -> list[bytes]:
+    return [joined[start : start + HASH_BYTES] for start in range(0, len(joined), HASH_BYTES)]
+
+
+def count_down(counts: Counter[Key], keys: Iterable[Key]) -> None:
+    """Lowers each count by one. A key is removed at zero, so it is no longer `in` the counts."""
+    for key in keys:
+        remaining = counts.pop(key) - 1
+        if remaining:
+            counts[key] = remaining
 
 
 class BlockHashes:
@@ -49,6 +64,18 @@ class BlockHashes:
                 self._hashes.append(self._chain.digest())
         return self._hashes
 
+    def of_first(self, count: int, tokens: Sequence[int]) -> list[bytes]:
+        """The hashes of the full blocks among the first `count` tokens."""
+        return self.of(tokens)[: count // self._block_size]
+
+    def further(self, tokens: Sequence[int], more: Sequence[int]) -> list[bytes]:
+        """The hashes that `more` would add after `tokens`. The work does not grow with those."""
+        unhashed = tokens[len(self.of(tokens)) * self._block_size :]
+        other = copy(self)
+        other._chain = self._chain.copy()
+        other._hashes = []
+        return other.of([*unhashed, *more])
+
     def fork(self) -> "BlockHashes":
         """The hashes of another sequence, which begins with the tokens hashed so far."""
         other = copy(self)
@@ -71,3 +98,7 @@ class BlockTable(NamedTuple):
         """The part of the table from the sequence's block number `index` on."""
         skipped = max(0, index - self.first)
         return BlockTable(self.first + skipped, self.blocks[skipped:])
+
+    def before(self, index: int) -> "BlockTable":
+        """The part of the table before the sequence's block number `index`."""
+        return BlockTable(self.first, self.blocks[: max(0, index - self.first)])

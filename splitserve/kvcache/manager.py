@@ -7,17 +7,32 @@ A sequence's blocks go through four calls:
 3. `commit` records that its first tokens have valid entries, and offers their blocks for reuse.
    It does not matter whether a step computed them or a transfer filled them.
 4. `release` gives the blocks back. Committed ones stay cached until they are evicted.
+
+Along the way, `on_worth_saving` hears of the prefixes that the slower tiers should copy.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 from splitserve.config import EngineConfig
-from splitserve.kvcache.block_pool import BlockPool, PoolCounts
+from splitserve.kvcache.block_pool import BlockPool, Location, PoolCounts
 from splitserve.kvcache.blocks import BlockHashes, BlockTable, blocks_for
 from splitserve.kvcache.sliding_window import SlidingWindow, WindowBudget
 from splitserve.kvcache.spec import FULL, CacheSpec
+
+# A growing sequence is saved after this many blocks, or after an eighth of its length if that is
+# more, since each save walks all of its blocks.
+_BLOCKS_BETWEEN_SAVES = 64
+_SAVES_IN_A_LENGTH = 8
+
+
+class Prefix(NamedTuple):
+    """The leading blocks of a sequence."""
+
+    hashes: list[bytes]
+    # A later prompt may well go on from its end, and would need the sliding windows there.
+    is_reuse_point: bool
 
 
 @dataclass(frozen=True)
@@ -46,10 +61,18 @@ class Allocation:
     published: int
     # Later prompts may well share this many blocks, so the windows there are worth keeping.
     reuse_points: tuple[int, ...]
+    # These begin with the hashes of the published blocks.
+    hashes: list[bytes]
+    # This many leading blocks have been offered to the tiers, or were a hit.
+    saved: int
 
     def tables(self) -> dict[str, BlockTable]:
         """The table of every group, the full one first."""
         return {FULL: BlockTable(0, self.blocks), **self.windows}
+
+    def tables_between(self, first: int, end: int) -> dict[str, BlockTable]:
+        """The parts of those tables from the sequence's block number `first` up to `end`."""
+        return {name: table.since(first).before(end) for name, table in self.tables().items()}
 
 
 @dataclass(eq=False)
@@ -71,11 +94,12 @@ class CacheManager:
         hash_lookahead: int = 0,
     ) -> None:
         self.block_size = block_size
+        self.on_worth_saving: Callable[[Prefix], None] | None = None
         self._pool = pool
         self._windows = windows or {}
         self._pools = {FULL: pool} | {name: window.pool for name, window in self._windows.items()}
         self._hash_lookahead = hash_lookahead
-        self._allocations = 0
+        self._allocations: set[Allocation] = set()
         self._quarantines: set[Quarantine] = set()
 
     @classmethod
@@ -112,41 +136,46 @@ class CacheManager:
     def is_cached(self, block_hash: bytes) -> bool:
         return block_hash in self._pool
 
+    def locate(self, group: str, block_hash: bytes) -> Location | None:
+        return self._pools[group].locate(block_hash)
+
     def can_reserve(
         self, match: PrefixMatch, tokens: int, spare_blocks: int = 0, leaving: int = 0
     ) -> bool:
         """Whether a sequence fits with `spare_blocks` left over, once `leaving` others are gone."""
-        sequences = self._allocations + 1 - leaving
+        sequences = len(self._allocations) + 1 - leaving
         if not all(window.has_room_for(sequences) for window in self._windows.values()):
             return False
         needed = blocks_for(tokens, self.block_size) - len(match.blocks)
         return needed + spare_blocks <= self._pool.available_beside(match.blocks)
 
-    def reserve(
-        self, match: PrefixMatch, tokens: int, input_tokens: int, fill_end: int | None = None
-    ) -> Allocation:
+    def reserve(self, match: PrefixMatch, tokens: int, input_tokens: int) -> Allocation:
         """Gives a sequence blocks for `tokens` tokens, beginning with those of its prefix hit.
 
-        A repeat of the sequence could find `input_tokens` of them cached. If a transfer fills the
-        entries up to `fill_end`, sliding windows are placed there and not at the end of the hit.
+        A repeat of the sequence could find `input_tokens` of them cached.
         """
-        self._allocations += 1
         self._pool.hold(match.blocks)
         hit_blocks = len(match.blocks)
         new_blocks = self._pool.allocate(blocks_for(tokens, self.block_size) - hit_blocks)
-        next_block = hit_blocks if fill_end is None else fill_end // self.block_size
         allocation = Allocation(
             blocks=match.blocks + new_blocks,
-            windows={
-                name: window.open(match.hashes, next_block)
-                for name, window in self._windows.items()
-            },
+            windows={name: window.open(match.hashes) for name, window in self._windows.items()},
             published=hit_blocks,
             reuse_points=(hit_blocks, match.full_group_blocks, input_tokens // self.block_size),
+            hashes=match.hashes,
+            saved=hit_blocks,
         )
-        if fill_end is not None:
-            self.cover(allocation, fill_end + 1)
+        self._allocations.add(allocation)
         return allocation
+
+    def prepare_fill(self, allocation: Allocation, tokens: int) -> dict[str, BlockTable]:
+        """Moves the sliding windows to where a fill of the first `tokens` tokens will end.
+
+        Returns the blocks that the fill must write, by group.
+        """
+        self._slide(allocation, tokens // self.block_size)
+        self.cover(allocation, tokens)
+        return allocation.tables_between(allocation.published, blocks_for(tokens, self.block_size))
 
     def grow(self, allocation: Allocation, tokens: int, spare_blocks: int = 0) -> int:
         """Adds blocks toward `tokens` tokens, as far as it can while leaving `spare_blocks`.
@@ -206,18 +235,29 @@ class CacheManager:
         for index in finished:
             self._pool.publish(allocation.blocks[index], hashes[index])
         allocation.published = finished.stop
+        allocation.hashes = hashes
         if allocation.windows:
-            windows = {}
             for name, table in allocation.windows.items():
-                window = self._windows[name]
-                window.publish(table, hashes, finished)
-                windows[name] = window.slide(table, next_block, allocation.reuse_points)
-            allocation.windows = windows
+                self._windows[name].publish(table, hashes, finished)
+            self._slide(allocation, next_block)
+        if finished and self.on_worth_saving:
+            self._save_if_due(allocation, finished)
 
     def release(self, allocation: Allocation) -> None:
-        self._allocations -= 1
+        self._allocations.remove(allocation)
+        self._save(allocation, allocation.published, is_reuse_point=True)
         for name, table in allocation.tables().items():
             self._pools[name].release(table.blocks)
+
+    def save_all(self) -> None:
+        """Offers the tiers all that the running sequences have so far."""
+        for allocation in self._allocations:
+            self._save(allocation, allocation.published, is_reuse_point=True)
+
+    def reset(self) -> None:
+        """Empties the prefix cache. Running sequences keep their blocks."""
+        for pool in self._pools.values():
+            pool.unpublish_all()
 
     def quarantine(self, group: str, blocks: list[int]) -> Quarantine:
         """Keeps blocks from reuse, even after their sequence releases them."""
@@ -258,6 +298,26 @@ class CacheManager:
     def take_changes(self) -> dict[bytes, bool]:
         """The hashes that were stored (true) and evicted (false) since the last call."""
         return self._pool.take_changes()
+
+    def _slide(self, allocation: Allocation, next_block: int) -> None:
+        allocation.windows = {
+            name: self._windows[name].slide(table, next_block, allocation.reuse_points)
+            for name, table in allocation.windows.items()
+        }
+
+    def _save_if_due(self, allocation: Allocation, finished: range) -> None:
+        if allocation.windows:
+            for point in sorted(set(allocation.reuse_points)):
+                if point - 1 in finished:
+                    self._save(allocation, point, is_reuse_point=True)
+        interval = max(_BLOCKS_BETWEEN_SAVES, allocation.published // _SAVES_IN_A_LENGTH)
+        if allocation.published - allocation.saved >= interval:
+            self._save(allocation, allocation.published, is_reuse_point=False)
+
+    def _save(self, allocation: Allocation, blocks: int, is_reuse_point: bool) -> None:
+        if blocks and self.on_worth_saving:
+            allocation.saved = blocks
+            self.on_worth_saving(Prefix(allocation.hashes[:blocks], is_reuse_point))
 
     def _stuck_blocks_of(self, group: str) -> int:
         return sum(

@@ -5,6 +5,7 @@ They are hashed like its other blocks, and a prefix is a hit only while the wind
 cached too.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -42,6 +43,17 @@ class WindowBudget:
         return sequences * (self.reach + _STRADDLED_BLOCKS + self.for_drafts) + self.for_steps
 
 
+def resumable_blocks(hashes: list[bytes], reach: int, is_held: Callable[[bytes], bool]) -> int:
+    """The length of the longest prefix of these blocks whose last `reach` are all held."""
+    end = len(hashes)
+    for index in reversed(range(end)):
+        if index < end - reach:
+            break
+        if not is_held(hashes[index]):
+            end = index
+    return end
+
+
 class SlidingWindow:
     """Sequences are admitted only while all of them could grow, so `cover` never fails.
 
@@ -59,21 +71,15 @@ class SlidingWindow:
 
     def resumable_blocks(self, hashes: list[bytes]) -> int:
         """The length of the longest prefix of these blocks whose window is cached."""
-        end = len(hashes)
-        for index in reversed(range(end)):
-            if index < end - self._reach:
-                break
-            if hashes[index] not in self.pool:
-                end = index
-        return end
+        return resumable_blocks(hashes, self._reach, self.pool.__contains__)
 
     def first_reached(self, block: int) -> int:
         """The earliest block of a sequence that a token in its block number `block` reads."""
         return max(0, block - self._reach)
 
-    def open(self, hit: list[bytes], next_block: int) -> BlockTable:
-        """Holds those blocks of a prefix hit that a token in `next_block` can reach."""
-        first = self.first_reached(next_block)
+    def open(self, hit: list[bytes]) -> BlockTable:
+        """Holds those blocks of a prefix hit that the token after it can reach."""
+        first = self.first_reached(len(hit))
         blocks = self.pool.match(hit[first:])
         self.pool.hold(blocks)
         return BlockTable(first, blocks)

@@ -1,9 +1,11 @@
-"""One replica's cache memory, as either end of a lease uses it."""
+"""One replica's cache memory, as leases and tiers use it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
+from splitserve.kvcache.tiers.tier import Bytes, Rows
+from splitserve.kvtransfer.speed import ReadSpeed
 from splitserve.kvtransfer.transport import Peer
 
 
@@ -47,6 +49,15 @@ class BlockMemory(Protocol):
         It ends, either way, only once no more bytes can land.
         """
 
+    def allocate_host(self, size: int) -> Bytes:
+        """Host memory to and from which blocks are copied quickest."""
+
+    async def copy_out(self, group: str, blocks: list[int], rows: Rows) -> list[int]:
+        """Copies whole blocks to the host and returns their checksums, or raises TransferError."""
+
+    async def copy_in(self, group: str, blocks: list[int], rows: Rows) -> list[list[int]]:
+        """The reverse. Like `read`, it gives each copy's checksums once no more bytes can land."""
+
 
 @dataclass
 class TransferStats:
@@ -56,3 +67,9 @@ class TransferStats:
     failed_handoffs: int = 0
     checksum_failures: int = 0
     transferred_bytes: int = 0
+    pulls: int = 0
+    failed_pulls: int = 0
+    saved_blocks: int = 0
+    unsaved_blocks: int = 0
+    # This is the speed of reads from other workers.
+    speed: ReadSpeed = field(default_factory=ReadSpeed)

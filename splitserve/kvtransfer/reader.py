@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,38 +12,75 @@ import grpc
 from splitserve.config import Timeouts
 from splitserve.engine.engine import Engine
 from splitserve.engine.sequence import Sequence
-from splitserve.kvcache.blocks import BlockTable, blocks_for
+from splitserve.kvcache.blocks import BlockTable
 from splitserve.kvcache.spec import FULL
-from splitserve.kvtransfer.endpoint import BlockMemory, Source, TransferStats
+from splitserve.kvtransfer.endpoint import BlockMemory, TransferStats
 from splitserve.kvtransfer.protocol import ANNOUNCEMENT_FIELDS, source_from_message
+from splitserve.kvtransfer.quarantine import WriteGuard
 from splitserve.kvtransfer.transport import TransferError
 from splitserve.rpc.channels import ChannelPool
-from splitserve.rpc.lifecycle import run_until_first
+from splitserve.v1.common_pb2 import HitSources
 from splitserve.v1.prefill_pb2 import HandoffReply, HandoffRequest
 from splitserve.v1.prefill_pb2_grpc import PrefillStub
+from splitserve.v1.worker_pb2_grpc import WorkerStub
 
 _LeaseCall = grpc.aio.StreamStreamCall[HandoffRequest, HandoffReply]
 
 
 @dataclass(frozen=True)
 class Receipt:
-    """What a finished lease reports. Times are by `time.monotonic`."""
+    """What a finished hand-off reports. Times are by `time.monotonic`."""
 
-    # The lender found this many tokens in its own prefix cache.
+    # Prefill had this many tokens without computing them.
     cached_tokens: int
+    hits: HitSources
+    transferred_tokens: int
+    transport: str
     accepted_at: float
     computed_at: float
 
 
-@dataclass(frozen=True)
 class _Lease:
-    call: _LeaseCall
-    sources: list[Source]
-    # This is done once the call has ended, and with it the lender's pin.
-    ended: asyncio.Future[Any]
+    """One call to a lender. Its blocks are pinned for as long as the call is open."""
+
+    def __init__(self, call: _LeaseCall, lender: str, silence: float) -> None:
+        """`lender` names the other end in errors, and it has `silence` seconds for each message."""
+        self.call = call
+        self.lender = lender
+        self.accepted = HandoffReply.Accepted()
+        self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._silence = silence
+        call.add_done_callback(lambda _: self.ended.set_result(None))
+
+    async def open(self, opening: HandoffRequest.Open, connect_seconds: float) -> None:
+        # gRPC limits each attempt to connect, but may first spend 12 s on looking up a name.
+        try:
+            async with asyncio.timeout(connect_seconds):
+                await self.call.wait_for_connection()
+        except TimeoutError:
+            message = f"{self.lender} could not be reached in {connect_seconds:g} s"
+            raise TransferError(message) from None
+        await self.call.write(HandoffRequest(open=opening))
+        self.accepted = await self.expect("accepted")
+
+    async def expect(self, field: str) -> Any:
+        """Reads the lender's next message, which must have this field, and returns its value."""
+        try:
+            async with asyncio.timeout(self._silence):
+                reply = await self.call.read()
+        except TimeoutError:
+            raise TransferError(f"{self.lender} sent nothing for {self._silence:g} s") from None
+        if not isinstance(reply, HandoffReply) or reply.WhichOneof("step") != field:
+            raise TransferError(f"{self.lender} did not send {field!r} when it was due")
+        return getattr(reply, field)
 
 
 class Reader:
+    """Its calls take a sequence in the RECEIVING state, and raise TransferError if they fail.
+
+    Without the lender's confirmation at the end, not even the blocks that did arrive are trusted.
+    """
+
     def __init__(
         self,
         engine: Engine,
@@ -57,138 +96,109 @@ class Reader:
         self._stats = stats
         self._channels = channels
         self._timeouts = timeouts
+        self._guard = WriteGuard(engine, timeouts)
 
-    @property
-    def transport(self) -> str:
-        return self._stats.transport
-
-    async def fill(
-        self, sequence: Sequence, address: str, opening: HandoffRequest.Open
-    ) -> Receipt | None:
-        """Fetches the entries of `opening.tokens` for a sequence in the RECEIVING state.
-
-        If that fails it raises TransferError, and the engine computes what is missing. It returns
-        None if the sequence had to give its blocks to another.
-        """
-        receipt = None
-
-        async def lease() -> None:
-            nonlocal receipt
-            receipt = await self._lease(sequence, address, opening)
-
-        must_yield = self._engine.until(sequence, lambda: sequence.must_yield)
-        try:
-            await run_until_first(lease(), must_yield)
-        except TransferError:
-            self._stats.failed_handoffs += 1
-            # Without the lender's confirmation, not even the blocks that did arrive are trusted.
-            self._engine.end_fill(sequence, valid_tokens=0)
-            raise
-        if receipt is None:
-            self._engine.end_fill(sequence, valid_tokens=0)
-            return None
-        self._stats.handoffs += 1
-        self._engine.end_fill(sequence, valid_tokens=len(opening.tokens))
-        return receipt
-
-    async def _lease(
+    async def hand_off(
         self, sequence: Sequence, address: str, opening: HandoffRequest.Open
     ) -> Receipt:
+        """Fetches the entries of `opening.tokens`, which a prefill worker computes if it must."""
+        silence = self._timeouts.lease_silence
+        try:
+            async with self._lease(_handoff_method, address, opening, "prefill", silence) as lease:
+                accepted_at = time.monotonic()
+                computed_at = await self._read_all(lease, sequence, len(opening.tokens))
+        except TransferError:
+            self._stats.failed_handoffs += 1
+            raise
+        self._stats.handoffs += 1
+        return Receipt(
+            cached_tokens=lease.accepted.cached_tokens,
+            hits=lease.accepted.hits,
+            transferred_tokens=len(opening.tokens) - opening.first_token,
+            transport=self._stats.transport,
+            accepted_at=accepted_at,
+            computed_at=computed_at,
+        )
+
+    async def pull(self, sequence: Sequence, address: str, opening: HandoffRequest.Open) -> int:
+        """Fetches what a worker has of `opening.block_hashes`. Returns the tokens that it had."""
+        silence = self._timeouts.loan_silence
+        try:
+            async with self._lease(_lend_method, address, opening, "the lender", silence) as lease:
+                tokens = lease.accepted.cached_tokens
+                if tokens <= opening.first_token:
+                    return 0
+                if tokens % self._block_size or tokens > sequence.reusable_tokens:
+                    raise TransferError("the lender offered other blocks than those asked for")
+                await self._read_all(lease, sequence, tokens)
+        except TransferError:
+            self._stats.failed_pulls += 1
+            raise
+        self._stats.pulls += 1
+        return tokens
+
+    @asynccontextmanager
+    async def _lease(
+        self,
+        method_of: Callable[[grpc.aio.Channel], Any],
+        address: str,
+        opening: HandoffRequest.Open,
+        lender: str,
+        silence: float,
+    ) -> AsyncIterator[_Lease]:
         with self._channels.use(address) as channel:
-            call: _LeaseCall = PrefillStub(channel).Handoff(metadata=self._channels.metadata)
+            call: _LeaseCall = method_of(channel)(metadata=self._channels.metadata)
             try:
-                return await self._converse(call, sequence, opening)
+                lease = _Lease(call, lender, silence)
+                await lease.open(opening, self._timeouts.lease_connect)
+                yield lease
             except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
                 raise TransferError(await call.details() or "the call ended early") from None
             finally:
                 call.cancel()
 
-    async def _converse(
-        self, call: _LeaseCall, sequence: Sequence, opening: HandoffRequest.Open
-    ) -> Receipt:
-        await self._connect(call)
-        await call.write(HandoffRequest(open=opening))
-        accepted: HandoffReply.Accepted = await self._expect(call, "accepted")
-        accepted_at = time.monotonic()
-        ended = asyncio.get_running_loop().create_future()
-        call.add_done_callback(lambda _: ended.set_result(None))
-        lease = _Lease(call, [source_from_message(source) for source in accepted.sources], ended)
-
-        assert sequence.allocation
-        first = opening.first_token // self._block_size
-        end = blocks_for(len(opening.tokens), self._block_size)
+    async def _read_all(self, lease: _Lease, sequence: Sequence, tokens: int) -> float:
+        """Returns the time at which the full group's last blocks were announced."""
         announced_at = {
-            group: await self._read_group(lease, group, table.since(first), end)
-            for group, table in sequence.allocation.tables().items()
+            group: await self._read_group(lease, group, table)
+            for group, table in self._engine.begin_fill(sequence, tokens).items()
         }
+        done = HandoffRequest.Done(transport=self._stats.transport)
+        await lease.call.write(HandoffRequest(done=done))
+        await lease.expect("released")
+        return announced_at[FULL]
 
-        await call.write(HandoffRequest(done=HandoffRequest.Done(transport=self.transport)))
-        await self._expect(call, "released")
-        return Receipt(accepted.cached_tokens, accepted_at, computed_at=announced_at[FULL])
-
-    async def _connect(self, call: _LeaseCall) -> None:
-        """gRPC limits each attempt to connect, but may first spend 12 s on looking up a name."""
-        seconds = self._timeouts.lease_connect
-        try:
-            async with asyncio.timeout(seconds):
-                await call.wait_for_connection()
-        except TimeoutError:
-            raise TransferError(f"prefill could not be reached in {seconds:g} s") from None
-
-    async def _read_group(self, lease: _Lease, group: str, ours: BlockTable, end: int) -> float:
-        """Reads a group's blocks up to number `end`. Returns when the last were announced."""
+    async def _read_group(self, lease: _Lease, group: str, ours: BlockTable) -> float:
         announced_at = time.monotonic()
-        while ours.first < end:
-            theirs: HandoffReply.Blocks = await self._expect(lease.call, ANNOUNCEMENT_FIELDS[group])
+        while ours.blocks:
+            theirs: HandoffReply.Blocks = await lease.expect(ANNOUNCEMENT_FIELDS[group])
             announced_at = time.monotonic()
             count = len(theirs.block_ids)
             is_next = theirs.first_token == ours.first * self._block_size
-            if not is_next or not 0 < count <= end - ours.first:
-                raise TransferError("prefill announced other blocks than those asked for")
+            if not is_next or not 0 < count <= len(ours.blocks):
+                raise TransferError(f"{lease.lender} announced other blocks than those asked for")
             await self._read_blocks(lease, group, theirs, ours.blocks[:count])
+            if group == FULL:
+                self._stats.speed.note(count * self._block_size, time.monotonic() - announced_at)
             ours = ours.since(ours.first + count)
         return announced_at
 
     async def _read_blocks(
         self, lease: _Lease, group: str, theirs: HandoffReply.Blocks, ours: list[int]
     ) -> None:
-        read = asyncio.create_task(
-            self._memory.read(group, lease.sources, list(theirs.block_ids), ours)
-        )
-        read.add_done_callback(_ignore_failure)
-        try:
-            await asyncio.wait(
-                [read, lease.ended],
-                timeout=self._timeouts.block_read,
-                return_when=asyncio.FIRST_COMPLETED,
-            )
-        finally:
-            # A read cannot be cancelled. If this request leaves, it still writes to the blocks.
-            if not read.done():
-                self._engine.quarantine(group, ours, read, self._timeouts.stuck_read)
-        if not read.done():
-            raise TransferError("the prefill worker stopped answering in the middle of a read")
-        result = read.result()
+        sources = [source_from_message(source) for source in lease.accepted.sources]
+        read = self._memory.read(group, sources, list(theirs.block_ids), ours)
+        result = await self._guard.finish(group, ours, read, lease.ended)
         self._stats.transport = result.transport
         if any(checksums != list(theirs.checksums) for checksums in result.checksums):
             self._stats.checksum_failures += 1
             raise TransferError("a block's checksum does not match")
         self._stats.transferred_bytes += result.nbytes
 
-    async def _expect(self, call: _LeaseCall, field: str) -> Any:
-        """Reads the lender's next message, which must have this field, and returns its value."""
-        seconds = self._timeouts.lease_silence
-        try:
-            async with asyncio.timeout(seconds):
-                reply = await call.read()
-        except TimeoutError:
-            raise TransferError(f"prefill sent nothing for {seconds:g} s") from None
-        if not isinstance(reply, HandoffReply) or reply.WhichOneof("step") != field:
-            raise TransferError(f"prefill did not send {field!r} when it was due")
-        return getattr(reply, field)
+
+def _handoff_method(channel: grpc.aio.Channel) -> Any:
+    return PrefillStub(channel).Handoff
 
 
-def _ignore_failure(read: asyncio.Task[Any]) -> None:
-    """Keeps asyncio from logging the failure of a read that its request has abandoned."""
-    if not read.cancelled():
-        read.exception()
+def _lend_method(channel: grpc.aio.Channel) -> Any:
+    return WorkerStub(channel).Lend

@@ -48,6 +48,14 @@ def exchange_shares(pool: Tensor, blocks: list[int], collectives: Collectives) -
         words.index_copy_(0, targets, gathered[: len(targets)])
 
 
+def spread_from_first(pool: Tensor, blocks: list[int], collectives: Collectives) -> None:
+    """Gives every rank the blocks that the first has loaded from a tier. All must call it."""
+    indices = upload(blocks, np.int64, pool.device)
+    words = pool.view(torch.int32)
+    for part in indices.split(gathered_blocks(pool.shape[1], collectives.coords.layout.tp)):
+        words.index_copy_(0, part, collectives.broadcast(words.index_select(0, part)))
+
+
 def _rounds(count: int, block_bytes: int, tp: int) -> list[_Round]:
     longest = gathered_blocks(block_bytes, tp)
     parts = [range(count)[first : first + longest] for first in range(0, count, longest)]

@@ -7,7 +7,7 @@ reach the process.
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
-from typing import Annotated, Any, get_origin
+from typing import Annotated, Any, get_args, get_origin
 
 from splitserve.config import GatewayConfig, LogFormat, RouterConfig, WorkerConfig
 
@@ -91,4 +91,5 @@ def _settings_with_flags(config: Any) -> Iterator[tuple[str, Any]]:
         if is_dataclass(value):
             yield from _settings_with_flags(value)
         elif get_origin(setting.type) is Annotated:
-            yield setting.name, value
+            _, flag = get_args(setting.type)
+            yield setting.name, f"{value}B" if flag.is_size and value else value

@@ -1,8 +1,8 @@
 """Runs one service as a process, started by a person or by the launcher.
 
 `run_service` gives the service a `Supervisor` that suits whoever started it, and runs it on an
-event loop. Until the service asks to handle SIGTERM, that signal ends the process at once, as
-SIGINT always does. The process exits with 0 after a wind-down or a signal, and with 1 on an error.
+event loop. Until the service asks to handle SIGTERM or SIGINT, each ends the process at once. The
+process exits with 0 after a wind-down or a signal, and with 1 on an error.
 """
 
 import asyncio
@@ -31,12 +31,23 @@ log = logging.getLogger(__name__)
 
 # This prctl option names a signal that Linux sends to a process when its parent ends.
 _PR_SET_PDEATHSIG = 1
+# A launcher kills its children 3 s after it has interrupted them.
+_HURRY_SECONDS = 2.5
 _SHOW_CURSOR = "\x1b[?25h"
 
 
 class _ProcessSupervisor:
     def on_terminate(self, wind_down: Callable[[], None]) -> None:
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, wind_down)
+
+    def on_interrupt(self, hurry: Callable[[], None]) -> None:
+        loop = asyncio.get_running_loop()
+
+        def hurry_and_leave() -> None:
+            loop.call_later(_HURRY_SECONDS, self.leave)
+            hurry()
+
+        loop.add_signal_handler(signal.SIGINT, hurry_and_leave)
 
     def leave(self) -> NoReturn:
         _exit(0)

@@ -1,10 +1,9 @@
 """The GPUs that can be planned for by name, and a device's memory as people type it."""
 
-import re
 from typing import NamedTuple
 
 from splitserve.errors import UserError
-from splitserve.kernels.sizes import GIB
+from splitserve.kernels.sizes import GIB, parse_bytes
 
 _TARGETS_WITHOUT_FP8 = ("sm_80", "sm_86")
 
@@ -46,14 +45,6 @@ CARDS = {
     ]
 }
 
-_UNITS = {"": 1, "b": 1} | {
-    prefix + ending: base**power
-    for power, prefix in enumerate("kmgt", 1)
-    for ending, base in [("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000)]
-}
-# A smaller number with no unit was surely not meant as bytes.
-_LEAST_BARE_BYTES = 1 << 20
-
 
 def card_named(text: str) -> Card | None:
     return CARDS.get(text.strip().upper())
@@ -62,12 +53,8 @@ def card_named(text: str) -> Card | None:
 def parse_memory(text: str) -> int:
     if card := card_named(text):
         return card.gib * GIB
-    match = re.fullmatch(r"\s*(\d{1,15}(?:\.\d+)?)\s*([a-z]*)\s*", text.lower())
-    if match:
-        number = float(match[1])
-        unit = match[2]
-        if unit in _UNITS and (unit or number >= _LEAST_BARE_BYTES):
-            return int(number * _UNITS[unit])
+    if size := parse_bytes(text):
+        return size
     raise UserError(
         f"--device-memory {text!r} should be a size with its unit, such as 141GiB, or one of "
         f"{', '.join(CARDS)}."

@@ -166,7 +166,7 @@ class Footprint:
         """The buffers in which tensor-parallel ranks give each other the blocks that they read."""
         tp = self.layout.tp
         engine_config = self.engine_config
-        if tp == 1 or engine_config.role != "decode":
+        if tp == 1:
             return 0
         dtype = engine_config.cache_dtype(self.config.dtype)
         groups = self.config.cache_spec(dtype, engine_config.block_size).groups.values()

@@ -3,8 +3,9 @@
 The life of a call:
 
 1. Its tokens join the engine as a sequence that samples nothing, and wait for blocks.
-2. They are computed in chunks. Each chunk's finished blocks are announced while the next runs.
-3. The blocks stay pinned until the call ends, however it ends. Then they are only cached.
+2. Whatever this worker's tiers or another worker have of them is fetched.
+3. The rest is computed in chunks. Each chunk's finished blocks are announced while the next runs.
+4. The blocks stay pinned until the call ends, however it ends. Then they are only cached.
 
 prefill.proto has the messages, and `kvtransfer.lender` sends them.
 """
@@ -20,12 +21,12 @@ from splitserve.engine.engine import Engine
 from splitserve.engine.messages import precedence_from_message
 from splitserve.engine.sequence import Sequence
 from splitserve.errors import InvalidRequestError
+from splitserve.kvtransfer.filler import Filler, Fills
 from splitserve.kvtransfer.lender import Lender
 from splitserve.kvtransfer.transport import TransferError
 from splitserve.rpc.offload import offload
 from splitserve.rpc.server import CallerGoneError, send
-from splitserve.rpc.signature import first_difference
-from splitserve.rpc.validation import check_fits, check_identity, check_token_ids
+from splitserve.rpc.validation import check_fits, check_lease, check_token_ids
 from splitserve.telemetry.logs import log_request
 from splitserve.v1.prefill_pb2 import HandoffReply, HandoffRequest
 from splitserve.v1.prefill_pb2_grpc import PrefillServicer
@@ -37,46 +38,43 @@ Context = grpc.aio.ServicerContext[HandoffRequest, HandoffReply]
 
 
 class PrefillService(PrefillServicer):
-    def __init__(self, info: ReplicaInfo, engine: Engine, lender: Lender) -> None:
+    def __init__(self, info: ReplicaInfo, engine: Engine, filler: Filler, lender: Lender) -> None:
         self._info = info
         self._engine = engine
+        self._filler = filler
         self._lender = lender
 
     async def Handoff(  # type: ignore[override]
         self, request_iterator: AsyncIterator[HandoffRequest], context: Context
     ) -> None:
         request = (await anext(request_iterator, HandoffRequest())).open
-        await self._check(request, context)
+        await check_lease(self._info, request, context)
         try:
             sequence = await offload(request.ByteSize(), partial(self._new_sequence, request))
         except InvalidRequestError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        fills = Fills(sequence, request.request_id, request.lender)
+        self._filler.make_offers(fills)
         try:
             with suppress(CallerGoneError), self._engine.running(sequence):
-                was_read = await self._lender.lend(
-                    sequence, request.first_token, request_iterator, partial(send, context)
+                await self._filler.fill(fills)
+                was_read = await self._lender.hand_off(
+                    fills, request.first_token, request_iterator, partial(send, context)
                 )
                 if was_read:
-                    self._log_handoff(request, sequence)
+                    self._log_handoff(fills)
         except TransferError as error:
             await context.abort(grpc.StatusCode.INTERNAL, str(error))
 
-    def _log_handoff(self, request: HandoffRequest.Open, sequence: Sequence) -> None:
+    def _log_handoff(self, fills: Fills) -> None:
         log_request(
             log,
-            request.request_id,
+            fills.request_id,
             event="handoff",
             worker=self._info.worker_id,
-            tokens=len(sequence.tokens),
-            cached_tokens=sequence.cached_tokens,
+            tokens=len(fills.sequence.tokens),
+            cached_tokens=fills.cached_tokens,
         )
-
-    async def _check(self, request: HandoffRequest.Open, context: Context) -> None:
-        await check_identity(self._info, request.worker_id, context)
-        difference = first_difference(self._info.signature, request.signature)
-        if difference:
-            message = f"The decode and prefill workers differ in {difference}."
-            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, message)
 
     def _new_sequence(self, request: HandoffRequest.Open) -> Sequence:
         check_fits(self._info, request.tokens, max_tokens=0)

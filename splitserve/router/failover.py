@@ -76,14 +76,15 @@ class Failover:
         assert self._current
         return Placement(self._placer.store, Demand(precedence=self._job.precedence), self._current)
 
-    async def place(self, answer_length: int, refusers: list[Member], is_retry: bool) -> Placement:
-        """Places an answer that has this many tokens. One that was cut waits for a spare worker."""
+    async def place(self, answer: list[int], refusers: list[Member], is_retry: bool) -> Placement:
+        """Places an answer, given its tokens so far. One that was cut waits for a spare worker."""
+        demand = self._demand_of(answer)
         deadline = time.monotonic()
         if is_retry or self._job.is_resumed:
             deadline += self._timeouts.spare_worker
         while True:
             self._check_weights()
-            placement = self._try_to_place(answer_length, refusers)
+            placement = self._try_to_place(demand, refusers)
             if placement:
                 if self._current is None and not self._job.is_resumed:
                     self._refuse_if_late(placement)
@@ -116,10 +117,13 @@ class Failover:
             if not weights.are_held_by(member.info):
                 raise OtherWeightsError(weights.fingerprint, member.info.fingerprint)
 
-    def _try_to_place(self, answer_length: int, refusers: list[Member]) -> Placement | None:
-        length = len(self._job.prompt) + answer_length
-        room = max(1, self._job.min_room - answer_length)
-        demand = Demand(self._job.hashes, length, room, self._job.precedence)
+    def _demand_of(self, answer: list[int]) -> Demand:
+        job = self._job
+        hashes = job.hashes + job.hashes_added_by(answer) if answer else job.hashes
+        room = max(1, job.min_room - len(answer))
+        return Demand(hashes, len(job.prompt) + len(answer), room, job.precedence)
+
+    def _try_to_place(self, demand: Demand, refusers: list[Member]) -> Placement | None:
         for avoided in self._members_to_avoid():
             placement = self._placer.place(demand, {*avoided, *refusers})
             if placement:

@@ -6,18 +6,20 @@ are all that an answer needs, so when its worker is lost it goes on elsewhere.
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 import grpc
 
 from splitserve.config import Timeouts
 from splitserve.engine.messages import precedence_to_message
+from splitserve.kvcache.blocks import count_down
+from splitserve.router import hits
 from splitserve.router.answer import Answer
 from splitserve.router.failover import MAX_LOSSES, Failover
 from splitserve.router.metrics import Metrics
 from splitserve.router.placement import Placement, Placer
 from splitserve.router.request import Job
-from splitserve.router.store import Booking, Member
+from splitserve.router.store import Member
 from splitserve.rpc.calls import CallError
 from splitserve.rpc.channels import ChannelPool
 from splitserve.rpc.lifecycle import run_together
@@ -96,7 +98,7 @@ class Generation:
         for attempt in range(MAX_LOSSES):
             if placement is None:
                 is_retry = attempt > 0
-                placement = await self._failover.place(len(answer.tokens), refusers, is_retry)
+                placement = await self._failover.place(answer.tokens, refusers, is_retry)
             member = placement.decode
             with placement:
                 code = await self._call_decode(answer, placement)
@@ -107,6 +109,8 @@ class Generation:
             self.trace.failovers += 1
             if code == grpc.StatusCode.RESOURCE_EXHAUSTED:
                 refusers.append(member)
+                # A worker that is leaving lends the answer's blocks to the next.
+                self._note_answers_blocks(answer, member)
             else:
                 self._failover.note_loss(member.id.worker)
                 if await self._failover.should_give_up():
@@ -151,6 +155,8 @@ class Generation:
             # Decode does not know of stop strings, and would go on.
             if reply.finish_reason and not decoded.finish_reason:
                 call.cancel()
+            if reply.finish_reason:
+                self._note_answers_blocks(answer, placement.decode)
             await self._pass_on(reply, decoded, placement)
             if reply.finish_reason:
                 return
@@ -177,13 +183,18 @@ class Generation:
             resumed_tokens=answer.tokens,
             scores_prompt=is_echo_due and job.sampling.HasField("logprobs"),
             precedence=precedence_to_message(job.precedence),
+            lender=placement.decode_lender,
         )
         room = decode.max_model_len - len(job.prompt)
         request.sampling.max_tokens = min(job.sampling.max_tokens, room)
         request.sampling.seed = (job.sampling.seed + answer.index * _SEED_STEP) % 2**64
         if placement.prefill:
             prefill = placement.prefill.info
-            offer = PrefillOffer(worker_id=prefill.worker_id, address=prefill.address)
+            offer = PrefillOffer(
+                worker_id=prefill.worker_id,
+                address=prefill.address,
+                lender=placement.prefill_lender,
+            )
             request.prefill.CopyFrom(offer)
         return request
 
@@ -208,18 +219,14 @@ class Generation:
             await self._send(reply)
 
     def _note_prompt_done(self, placement: Placement, trace: Trace) -> None:
-        self._expect_blocks_until_reported(placement.decode)
+        _assume_until_reported(placement.decode, placement.demand.hashes)
         if placement.prefill and trace.prefill_worker:
-            self._expect_blocks_until_reported(placement.prefill)
+            _assume_until_reported(placement.prefill, placement.demand.hashes)
         placement.prompt_done()
         self.trace.decode_worker = trace.decode_worker
 
-    def _expect_blocks_until_reported(self, member: Member) -> None:
-        """A client's next request can come sooner than the worker's report of these blocks."""
-        hashes = self._job.hashes
-        self._store.book(member, Booking(), hashes)
-        loop = asyncio.get_running_loop()
-        loop.call_later(_REPORT_SECONDS, self._store.unbook, member, Booking(), hashes)
+    def _note_answers_blocks(self, answer: Answer, member: Member) -> None:
+        _assume_until_reported(member, self._job.hashes_added_by(answer.tokens))
 
     def _note_first_token(self, decoded: DecodeReply) -> None:
         self._first_token_at = time.monotonic()
@@ -227,8 +234,12 @@ class Generation:
         # The router that began a resumed request has counted its prompt.
         if not self._job.is_resumed:
             self.usage.cached_tokens = decoded.cached_tokens
-            self._store.count_hits(self.usage.prompt_tokens, decoded.cached_tokens)
-            self._metrics.count_prompt(self.usage)
+            counts = hits.counts_of(
+                self.usage.prompt_tokens, decoded.cached_tokens, self.trace.hits
+            )
+            self.trace.hits.CopyFrom(hits.describe(counts).hits)
+            self._store.count_hits(counts)
+            self._metrics.count_prompt(self.usage, self.trace.hits)
         self.has_begun.set()
 
     def _add_totals(self, last_reply: GenerateReply) -> None:
@@ -236,6 +247,14 @@ class Generation:
         self.usage.reasoning_tokens = sum(answer.reasoning_tokens for answer in self._answers)
         last_reply.usage.CopyFrom(self.usage)
         last_reply.trace.CopyFrom(self.trace)
+
+
+def _assume_until_reported(member: Member, hashes: Sequence[bytes]) -> None:
+    """A client's next request can come sooner than the worker's report of these blocks."""
+    if hashes:
+        finished = member.index.finished
+        finished.update(hashes)
+        asyncio.get_running_loop().call_later(_REPORT_SECONDS, count_down, finished, hashes)
 
 
 def _shared_part(job: Job) -> SharedPart:

@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 
 from splitserve.router.accounts import Accounts
 from splitserve.telemetry.output import dropped_lines
-from splitserve.v1.common_pb2 import BlockCounts, Trace, WorkerCounters
+from splitserve.v1.common_pb2 import BlockCounts, HitSources, Trace, WorkerCounters
 from splitserve.v1.router_pb2 import StatusReply, Usage
 
 # The buckets go 1, 2, 5, 10 and so on, from 1 ms to 500 s.
@@ -47,15 +47,27 @@ class Metrics(Collector):
         self._cached_tokens = self._counter(
             "cached_tokens", "Prompt tokens that no worker computed for their request."
         )
+        hit_tokens = Counter(
+            "splitserve_hit_tokens",
+            "The cached tokens, by where they were found.",
+            ["router", "source"],
+            registry=self._registry,
+        )
+        self._hit_tokens = {
+            source: hit_tokens.labels(router_name, source)
+            for source in HitSources.DESCRIPTOR.fields_by_name
+        }
         self.generation_tokens = self._counter("generation_tokens", "Tokens of answers.")
         self._failovers = self._counter(
             "failovers", "Moves of an answer to another decode worker or router."
         )
         self._registry.register(self)
 
-    def count_prompt(self, usage: Usage) -> None:
+    def count_prompt(self, usage: Usage, hits: HitSources) -> None:
         self._prompt_tokens.inc(usage.prompt_tokens)
         self._cached_tokens.inc(usage.cached_tokens)
+        for source, tokens in hits.ListFields():
+            self._hit_tokens[source.name].inc(tokens)
 
     def count_finished(self, trace: Trace, seconds: float) -> None:
         self._request_latency.observe(seconds)

@@ -8,10 +8,13 @@ from typing import NamedTuple, Self
 
 from splitserve.config import LatencyTargets, RoutingPolicyName
 from splitserve.engine.sequence import DEFAULT_PRECEDENCE, Precedence
+from splitserve.kvcache.blocks import count_down
 from splitserve.router import forecast, pace, policy
 from splitserve.router.forecast import Forecast
 from splitserve.router.policy import Candidate
-from splitserve.router.store import BookedPrompt, Booking, Member, Store, count_down
+from splitserve.router.store import BookedPrompt, Booking, Member, Store
+from splitserve.router.supply import Supplies, Supply
+from splitserve.v1.common_pb2 import LenderOffer
 from splitserve.v1.registry_pb2 import ROLE_DECODE, ROLE_PREFILL
 
 _ONE_REQUEST = Booking(requests=1)
@@ -37,6 +40,7 @@ class _PromptPlan(NamedTuple):
     member: Member
     uncached_tokens: int
     prompt: BookedPrompt
+    supply: Supply
 
 
 class Placement:
@@ -46,11 +50,19 @@ class Placement:
     """
 
     def __init__(
-        self, store: Store, demand: Demand, decode: Member, plan: _PromptPlan | None = None
+        self,
+        store: Store,
+        demand: Demand,
+        decode: Member,
+        plan: _PromptPlan | None = None,
+        decode_lender: LenderOffer | None = None,
     ) -> None:
         self.demand = demand
         self.decode = decode
         self.prefill = plan.member if plan and plan.member is not decode else None
+        # Each of the two may pull a prefix from another worker.
+        self.decode_lender = decode_lender
+        self.prefill_lender = plan.supply.lender if plan and self.prefill else None
         self.prompt = plan.prompt if plan else None
         self._store = store
         self._plan = plan
@@ -101,17 +113,19 @@ class Placer:
     def place(self, demand: Demand, avoid: Collection[Member] = ()) -> Placement | None:
         """Returns None if no decode worker can take the answer."""
         turn = next(self._turns)
+        supplies = Supplies(self.store.members.values(), demand.hashes)
 
         def choose(
             members: list[Member], costs_of: policy.CostFunction, reference: pace.Reference
         ) -> _PromptPlan:
             paces = pace.paces(members, reference, self._clock())
+            supplied = [supplies.of(member) for member in members]
             candidates = [
-                self._candidate(member, demand, member_pace)
-                for member, member_pace in zip(members, paces, strict=True)
+                self._candidate(demand, *each)
+                for each in zip(members, supplied, paces, strict=True)
             ]
             winner = policy.choose(self._policy_name, candidates, costs_of, turn)
-            return _plan(members[winner], demand, candidates[winner].uncached_tokens)
+            return _plan(members[winner], demand, supplied[winner])
 
         decode_members = self._eligible(ROLE_DECODE, demand.length + demand.room, avoid)
         if not decode_members:
@@ -125,10 +139,9 @@ class Placer:
         else:
             local = choose(decode_members, policy.lone_decode_costs, pace.short_answer)
             plan = local
-        cached_blocks = plan.member.cached_blocks(demand.hashes)
-        if cached_blocks:
-            self._branch_points.note(demand.hashes[cached_blocks - 1])
-        return Placement(self.store, demand, local.member, plan)
+        if branch_point := _last_hash(plan.member, demand, plan.supply):
+            self._branch_points.note(branch_point)
+        return Placement(self.store, demand, local.member, plan, local.supply.lender)
 
     def forecast(self, placement: Placement) -> Forecast:
         """The time to first token of a placement that has not been booked yet."""
@@ -155,7 +168,7 @@ class Placer:
         decode = local.member
         if not decode.info.leaves_handoff_to_router:
             return False
-        if local.uncached_tokens < decode.info.block_size:
+        if local.uncached_tokens <= decode.info.block_size:
             return True
         if not (local.prompt.seconds and handoff.prompt.seconds):
             return False
@@ -165,7 +178,7 @@ class Placer:
         there += forecast.interruption_seconds(handoff.member, handoff.prompt)
         # A prefill worker that once measured itself as slow would never get to measure again, so
         # the prompt itself counts for no more than it would on decode. A queue there still counts.
-        on_decode = _plan(decode, demand, handoff.uncached_tokens).prompt.seconds
+        on_decode = _plan(decode, demand, handoff.supply).prompt.seconds
         there -= max(0, handoff.prompt.seconds - on_decode)
         return here + pace.NOISE_SECONDS < there
 
@@ -179,28 +192,37 @@ class Placer:
             and member not in avoid
         ]
 
-    def _candidate(self, member: Member, demand: Demand, member_pace: float) -> Candidate:
-        cached_blocks = member.cached_blocks(demand.hashes)
+    def _candidate(
+        self, demand: Demand, member: Member, supply: Supply, member_pace: float
+    ) -> Candidate:
         sharers = 0
-        if cached_blocks:
-            last_hash = demand.hashes[cached_blocks - 1]
-            in_progress = member.expected_hashes.get(last_hash, 0)
+        if last_hash := _last_hash(member, demand, supply):
+            in_progress = member.index.expected.get(last_hash, 0)
             sharers = max(in_progress, self._branch_points.counts.get(last_hash, 0))
         booked = member.booked
         return Candidate(
             prompt_tokens=demand.length,
-            uncached_tokens=demand.length - cached_blocks * member.info.block_size,
+            uncached_tokens=demand.length - supply.tokens,
             queued_tokens=booked.queued_tokens,
             requests=booked.requests,
             sharers=sharers,
             free_tokens=member.free_tokens,
             pace=member_pace,
+            fetched_tokens=supply.tokens - supply.resident_tokens,
+            fetch_effort=supply.effort,
         )
 
 
-def _plan(member: Member, demand: Demand, uncached_tokens: int) -> _PromptPlan:
-    seconds = member.costs.prompt_seconds(demand.length - uncached_tokens, demand.length)
-    return _PromptPlan(member, uncached_tokens, BookedPrompt(demand.precedence, seconds))
+def _plan(member: Member, demand: Demand, supply: Supply) -> _PromptPlan:
+    seconds = supply.pull_seconds + member.costs.prompt_seconds(supply.tokens, demand.length)
+    prompt = BookedPrompt(demand.precedence, seconds)
+    return _PromptPlan(member, demand.length - supply.tokens, prompt, supply)
+
+
+def _last_hash(member: Member, demand: Demand, supply: Supply) -> bytes | None:
+    """The hash of the last block that the member need not compute."""
+    blocks = supply.tokens // member.info.block_size
+    return demand.hashes[blocks - 1] if blocks else None
 
 
 class _BranchPoints:

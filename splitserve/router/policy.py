@@ -12,6 +12,8 @@ from splitserve.config import RoutingPolicyName
 # A miss costs more than its own time: it also fills a second cache with the same prefix, which
 # evicts what later requests need. The requests that share the prefix divide that cost among them.
 UNSHARED_MISS_WEIGHT = 32
+# Pulling a token's entries is taken to cost this share of computing them.
+PULL_WEIGHT = 1 / 8
 # On decode a miss costs only a transfer, so a whole prompt is worth no more than a few sequences.
 SEQUENCES_PER_MISSED_PROMPT = 4
 # A decoding sequence slows its neighbours about as much as this many prompt tokens delay one.
@@ -24,6 +26,7 @@ class Candidate(NamedTuple):
     """One replica, as it would be for one request."""
 
     prompt_tokens: int
+    # The replica would have to compute these.
     uncached_tokens: int
     # These two are the load that routers have booked on the replica.
     queued_tokens: int
@@ -34,6 +37,13 @@ class Candidate(NamedTuple):
     free_tokens: int
     # The replica takes this many times as long as the fastest for the same work.
     pace: float = 1
+    # It would fetch this many from its tiers or a lender, with the effort of pulling that many.
+    fetched_tokens: int = 0
+    fetch_effort: float = 0
+
+    @property
+    def work_tokens(self) -> float:
+        return self.uncached_tokens + PULL_WEIGHT * self.fetch_effort
 
 
 CostFunction = Callable[[Sequence[Candidate]], list[float]]
@@ -41,13 +51,11 @@ CostFunction = Callable[[Sequence[Candidate]], list[float]]
 
 def prefill_costs(candidates: Sequence[Candidate]) -> list[float]:
     """Costs in tokens. A conversation stays with its cache, and a popular prefix spreads out."""
-    best_cached = min(
-        candidates, key=lambda candidate: (candidate.uncached_tokens, candidate.sharers)
-    )
+    best_cached = min(candidates, key=lambda candidate: (candidate.work_tokens, candidate.sharers))
     miss_penalty = max(0, UNSHARED_MISS_WEIGHT / (1 + best_cached.sharers) - 1)
     return [
-        candidate.pace * (candidate.uncached_tokens + candidate.queued_tokens)
-        + miss_penalty * candidate.uncached_tokens
+        candidate.pace * (candidate.work_tokens + candidate.queued_tokens)
+        + miss_penalty * candidate.work_tokens
         for candidate in candidates
     ]
 
@@ -58,9 +66,10 @@ def decode_costs(candidates: Sequence[Candidate]) -> list[float]:
 
 
 def _decode_cost(candidate: Candidate) -> float:
-    miss_cost = SEQUENCES_PER_MISSED_PROMPT * candidate.uncached_tokens / candidate.prompt_tokens
+    missed_tokens = candidate.uncached_tokens + candidate.fetch_effort
+    miss_cost = SEQUENCES_PER_MISSED_PROMPT * missed_tokens / candidate.prompt_tokens
     cost = candidate.pace * (candidate.requests + 1) + miss_cost
-    if candidate.free_tokens < candidate.uncached_tokens:
+    if candidate.free_tokens < candidate.uncached_tokens + candidate.fetched_tokens:
         cost += SEQUENCES_PER_FULL_CACHE
     return cost
 

@@ -6,7 +6,7 @@ These keys are under the prefix `splitserve:v1:NAMESPACE:`, and all have an expi
   member:NAME        a replica's description, its owner, and its index's epoch
   index:NAME         a list of block reports: a snapshot, then changes numbered by their place
   router:NAME        the load that one router has booked on each replica
-  hits               prompt and hit tokens
+  hits               prompt and hit tokens, and the hits by source
 
 A replica's owner is the one router that publishes it. Each sync first writes what this router owns
 and has booked, and then reads the rest. Whatever is missing or out of step is written or read
@@ -19,7 +19,8 @@ import json
 import logging
 import secrets
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -29,6 +30,8 @@ from redis.exceptions import RedisError
 
 from splitserve.config import Timeouts
 from splitserve.errors import UserError
+from splitserve.kvcache.places import MEMORY, UnsentChanges, parts_of, snapshot_report
+from splitserve.router import hits
 from splitserve.router.redis_batch import Batch, Result
 from splitserve.router.store import Booking, Member, MemoryStore, ReplicaId
 from splitserve.rpc.lifecycle import is_this_task_cancelled
@@ -75,8 +78,8 @@ class _IndexCursor:
     epoch: bytes = b""
     # This counts the reports so far. At 0, the next must be a snapshot.
     position: int = 0
-    # The fields below are only for writing. This says of each changed hash whether it is stored.
-    unsent: dict[bytes, bool] = field(default_factory=dict)
+    # The fields below are only for writing.
+    unsent: UnsentChanges = field(default_factory=UnsentChanges)
     bytes_until_snapshot: int = 0
     renewed_at: float = 0
 
@@ -119,8 +122,7 @@ class RedisStore(MemoryStore):
         self._owners: dict[str, bytes] = {}
         # This router owned these names, and has yet to delete their keys.
         self._departed: set[str] = set()
-        self._unsent_prompt_tokens = 0
-        self._unsent_hit_tokens = 0
+        self._unsent_hits: Counter[str] = Counter()
 
     def join(self, member: Member) -> None:
         replaced = self.members.get(member.id)
@@ -137,20 +139,23 @@ class RedisStore(MemoryStore):
             self._departed.add(name)
 
     def report(
-        self, member: Member, load: ReplicaLoad, stored: Iterable[bytes], evicted: Iterable[bytes]
+        self,
+        member: Member,
+        load: ReplicaLoad,
+        stored: Iterable[bytes],
+        evicted: Iterable[bytes],
+        place: str = MEMORY,
     ) -> None:
         stored = list(stored)
         evicted = list(evicted)
-        super().report(member, load, stored, evicted)
+        super().report(member, load, stored, evicted, place)
         cursor = self._cursors.get(member)
         if cursor and cursor.position:
-            cursor.unsent.update(dict.fromkeys(stored, True))
-            cursor.unsent.update(dict.fromkeys(evicted, False))
+            cursor.unsent.add(place, dict.fromkeys(stored, True) | dict.fromkeys(evicted, False))
 
-    def count_hits(self, prompt_tokens: int, hit_tokens: int) -> None:
-        super().count_hits(prompt_tokens, hit_tokens)
-        self._unsent_prompt_tokens += prompt_tokens
-        self._unsent_hit_tokens += hit_tokens
+    def count_hits(self, counts: Mapping[str, int]) -> None:
+        super().count_hits(counts)
+        self._unsent_hits.update(counts)
 
     def is_vouched_for(self, member: Member) -> bool:
         return member.is_direct or _name(member.id) in self._owners
@@ -212,11 +217,11 @@ class RedisStore(MemoryStore):
         index_lengths = self._publish_members(batch)
         self._delete_departed(batch)
         self._publish_bookings(batch)
-        sent_prompt_tokens = self._unsent_prompt_tokens
-        sent_hit_tokens = self._unsent_hit_tokens
+        sent_hits = self._unsent_hits.copy()
         hits_key = self._key("hits")
-        prompt_tokens = batch.add("HINCRBY", hits_key, "prompt_tokens", sent_prompt_tokens)
-        hit_tokens = batch.add("HINCRBY", hits_key, "hit_tokens", sent_hit_tokens)
+        totals = {
+            name: batch.add("HINCRBY", hits_key, name, sent_hits[name]) for name in hits.FIELDS
+        }
         batch.add("PEXPIRE", hits_key, _HITS_EXPIRY_MS)
         member_names = batch.add("SMEMBERS", self._key("members"))
         router_names = batch.add("SMEMBERS", self._key("routers"))
@@ -225,10 +230,9 @@ class RedisStore(MemoryStore):
         for cursor, length in index_lengths:
             cursor.position = length.value
         # More hits may have been counted while the batch was under way.
-        self._unsent_prompt_tokens -= sent_prompt_tokens
-        self._unsent_hit_tokens -= sent_hit_tokens
-        self.prompt_tokens = prompt_tokens.value + self._unsent_prompt_tokens
-        self.hit_tokens = hit_tokens.value + self._unsent_hit_tokens
+        self._unsent_hits -= sent_hits
+        self.hit_counts = Counter({name: total.value for name, total in totals.items()})
+        self.hit_counts.update(self._unsent_hits)
         return _Directory(
             members=[name.decode() for name in member_names.value],
             routers=[name.decode() for name in router_names.value],
@@ -245,7 +249,7 @@ class RedisStore(MemoryStore):
             if owner not in (None, self._router_id.encode()):
                 # If this router ever takes the member over, it starts with a snapshot.
                 cursor.position = 0
-                cursor.unsent = {}
+                cursor.unsent = UnsentChanges()
                 continue
             is_renewal_due = time.monotonic() - cursor.renewed_at >= renewal_interval
             if not cursor.position or cursor.unsent or is_renewal_due:
@@ -256,17 +260,17 @@ class RedisStore(MemoryStore):
         if cursor.position and cursor.bytes_until_snapshot > 0:
             position = cursor.position
             info = b""
-            report = _serialize_changes(cursor.unsent)
+            report = cursor.unsent.take_report().SerializeToString()
             cursor.bytes_until_snapshot -= len(report)
         else:
             position = 0
             info = member.info.SerializeToString()
-            report = JoinRequest(stored=member.cached_hashes).SerializeToString()
+            report = snapshot_report(member.index.reported).SerializeToString()
             cursor.epoch = secrets.token_hex(8).encode()
             cursor.bytes_until_snapshot = max(len(report), _MIN_CHANGE_BYTES)
             # From here on, changes are kept for the next report.
             cursor.position = 1
-        cursor.unsent = {}
+        cursor.unsent = UnsentChanges()
         cursor.renewed_at = time.monotonic()
         name = _name(member.id)
         keys = [self._key("member", name), self._key("index", name), self._key("members")]
@@ -329,9 +333,10 @@ class RedisStore(MemoryStore):
             cursor.position = 0
             return
         if not cursor.position:
-            member.cached_hashes.clear()
+            member.index.forget_reports()
         for report in map(JoinRequest.FromString, reports):
-            super().report(member, member.load, report.stored, report.evicted)
+            for part in parts_of(report):
+                member.index.update(*part)
         cursor.epoch = epoch
         cursor.position += len(reports)
 
@@ -348,9 +353,3 @@ class RedisStore(MemoryStore):
     async def _unlist(self, set_name: str, expired_names: set[str]) -> None:
         if expired_names:
             await self._redis.srem(self._key(set_name), *expired_names)
-
-
-def _serialize_changes(changes: dict[bytes, bool]) -> bytes:
-    stored = [block_hash for block_hash, is_stored in changes.items() if is_stored]
-    evicted = [block_hash for block_hash, is_stored in changes.items() if not is_stored]
-    return JoinRequest(stored=stored, evicted=evicted).SerializeToString()

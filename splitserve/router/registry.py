@@ -11,6 +11,7 @@ from copy import deepcopy
 import grpc
 
 from splitserve.errors import UserError
+from splitserve.kvcache.places import parts_of
 from splitserve.router.membership import Membership
 from splitserve.router.store import Member, Store
 from splitserve.rpc.server import CallerGoneError, send
@@ -33,14 +34,15 @@ class Registry(RegistryServicer):
         first = await anext(request_iterator, JoinRequest())
         # The first report has a tokenizer and a snapshot. Its small parts are copied, so that the
         # rest can be freed.
-        member = Member(deepcopy(first.info), deepcopy(first.load), cached_hashes=set(first.stored))
+        member = Member(deepcopy(first.info), deepcopy(first.load))
+        self._note_blocks(member, first)
         try:
             await self._membership.admit(member, first.text)
             del first
             await send(context, JoinReply())
             async for report in request_iterator:
                 await self._membership.check_for_drain(member, report.load)
-                self._store.report(member, report.load, report.stored, report.evicted)
+                self._note_blocks(member, report)
         except UserError as error:
             log.warning("%s", error)
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
@@ -48,3 +50,9 @@ class Registry(RegistryServicer):
             pass
         finally:
             await self._membership.remove(member)
+
+    def _note_blocks(self, member: Member, report: JoinRequest) -> None:
+        # A report may be large. Its load is copied, so that the rest can be freed.
+        load = deepcopy(report.load)
+        for place, stored, evicted in parts_of(report):
+            self._store.report(member, load, stored, evicted, place)

@@ -49,6 +49,7 @@ class Job:
     prompt: list[int]
     # These are the hashes of the prompt's blocks that a cache could supply.
     hashes: list[bytes]
+    hash_chain: BlockHashes
     cache_salt: str
     precedence: Precedence
     answers: int
@@ -75,6 +76,13 @@ class Job:
     def is_resumed(self) -> bool:
         return has_progress(self.resume)
 
+    def hashes_added_by(self, answer: list[int]) -> list[bytes]:
+        """The hashes that follow `hashes` for the prompt and this answer together."""
+        known = len(self.hashes)
+        chain = self.hash_chain
+        added = chain.of(self.prompt)[known:] + chain.further(self.prompt, answer)
+        return added[: (len(self.prompt) + len(answer) - 1) // self.model.block_size - known]
+
 
 def prepare(
     request: GenerateRequest, model: Model, max_model_len: int, account: Account | None = None
@@ -98,11 +106,14 @@ def prepare(
     _check_resume(request.resume, answers, max_tokens, model)
     has_grammar = bool(guidance and guidance.grammar)
     cache_salt = account.salt(request.cache_salt)
+    hash_chain = BlockHashes(model.block_size, cache_salt, model.hash_lookahead)
     return Job(
         id=request.request_id,
         model=model,
         prompt=prompt,
-        hashes=_cacheable_hashes(prompt, cache_salt, model),
+        # The last token is always computed, so no cache can supply its block.
+        hashes=hash_chain.of_first(len(prompt) - 1, prompt),
+        hash_chain=hash_chain,
         cache_salt=cache_salt,
         precedence=account.precedence(request.priority),
         answers=answers,
@@ -126,12 +137,6 @@ def _check_products(request: GenerateRequest, prompt_tokens: int, answers: int) 
     check_answer_products(request, prompt_tokens, answers, prompts=1)
     if request.echo and request.HasField("logprobs"):
         limits.ECHO_LOGPROBS.check(prompt_tokens * (request.logprobs + 1))
-
-
-def _cacheable_hashes(prompt: list[int], cache_salt: str, model: Model) -> list[bytes]:
-    """The last token is always computed, so no cache can supply its block."""
-    hashes = BlockHashes(model.block_size, cache_salt, model.hash_lookahead).of(prompt)
-    return hashes[: (len(prompt) - 1) // model.block_size]
 
 
 def _guidance(

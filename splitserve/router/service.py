@@ -17,12 +17,14 @@ import grpc
 
 from splitserve.config import RouterConfig
 from splitserve.errors import InvalidRequestError
+from splitserve.router import hits
 from splitserve.router.accounts import Account, Accounts
 from splitserve.router.generation import Generation
 from splitserve.router.membership import LAST_DECODE_WARNING, Membership
 from splitserve.router.metrics import Metrics
 from splitserve.router.placement import Placer
 from splitserve.router.request import Model, prepare
+from splitserve.router.reset import reset_prefix_caches
 from splitserve.router.status import describe_workers, sum_expert_load
 from splitserve.router.tokenizing import detokenize, tokenize
 from splitserve.rpc.calls import (
@@ -162,9 +164,7 @@ class RouterService(RouterServicer):
             workers=describe_workers(store.members.values()),
             queued_requests=len(self._queued),
             requests=router_pb2.RequestCounts(**self.counts),
-            prefix_cache=router_pb2.PrefixCacheCounts(
-                prompt_tokens=store.prompt_tokens, hit_tokens=store.hit_tokens
-            ),
+            prefix_cache=hits.describe(store.hit_counts),
         )
         if model:
             reply.model.name = model.name
@@ -207,6 +207,15 @@ class RouterService(RouterServicer):
         await self._membership.note_drain(request.worker_id)
         was_last = replicas[0].info.role == ROLE_DECODE and not self._membership.can_decode
         return router_pb2.DrainReply(warning=LAST_DECODE_WARNING if was_last else "")
+
+    async def ResetPrefixCache(
+        self, request: router_pb2.ResetPrefixCacheRequest, context: Context
+    ) -> router_pb2.ResetPrefixCacheReply:
+        try:
+            await reset_prefix_caches(list(self._store.members.values()), self._channels)
+        except CallError as error:
+            await context.abort(error.code, str(error)[:_MAX_ERROR_CHARACTERS])
+        return router_pb2.ResetPrefixCacheReply()
 
     async def _generate(self, open_request: _OpenRequest, context: Context) -> None:
         account, is_trusted = self._accounts.of(dict(context.invocation_metadata() or ()))

@@ -2,21 +2,21 @@
 
 import math
 import statistics
-from bisect import bisect_left
 from collections import Counter, deque
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 from splitserve.engine.costs import StepCosts
 from splitserve.engine.messages import costs_from_message
 from splitserve.engine.sequence import Precedence
+from splitserve.kvcache.blocks import count_down
+from splitserve.kvcache.places import MEMORY
+from splitserve.router.prefix_index import PrefixIndex
 from splitserve.rpc.calls import OpenCalls
 from splitserve.v1.registry_pb2 import ReplicaInfo, ReplicaLoad
 
 _REMEMBERED_PROBES = 7
-
-Key = TypeVar("Key")
 
 
 class ReplicaId(NamedTuple):
@@ -67,10 +67,7 @@ class Member:
     booked_priorities: Counter[int] = field(default_factory=Counter)
     # This many of this router's requests on a decode replica have no first token yet.
     starting_requests: int = 0
-    # The prefix index has the hashes of the blocks that the replica has reported as cached.
-    cached_hashes: set[bytes] = field(default_factory=set)
-    # Requests in progress will bring these blocks. Each hash counts its requests.
-    expected_hashes: Counter[bytes] = field(default_factory=Counter)
+    index: PrefixIndex = field(default_factory=PrefixIndex)
 
     def __post_init__(self) -> None:
         self.id = ReplicaId(self.info.worker_id, self.info.replica)
@@ -103,34 +100,12 @@ class Member:
     def streams(self) -> int:
         return self.booked.requests - self.starting_requests
 
-    def cached_blocks(self, hashes: Sequence[bytes]) -> int:
-        """Counts the leading blocks of a prompt that the replica has, or is about to have."""
-        cached = _prefix_length(hashes, self.cached_hashes)
-        expected = _prefix_length(hashes, self.expected_hashes)
-        return max(cached, expected)
-
-
-def _prefix_length(hashes: Sequence[bytes], held: Container[bytes]) -> int:
-    """A cache evicts a prompt's tail first, so bisection finds the last block that it holds."""
-    if not hashes or hashes[0] not in held:
-        return 0
-    missing_at_end = bisect_left(hashes[::-1], True, key=held.__contains__)
-    return len(hashes) - missing_at_end
-
-
-def count_down(counts: Counter[Key], keys: Iterable[Key]) -> None:
-    """Lowers each count by one. A key is removed at zero, so it is no longer `in` the counts."""
-    for key in keys:
-        remaining = counts.pop(key) - 1
-        if remaining:
-            counts[key] = remaining
-
 
 class Store(Protocol):
     """Every call is answered from the router's own memory, so none can hold up a request."""
 
-    prompt_tokens: int
-    hit_tokens: int
+    # The keys are `hits.FIELDS`.
+    hit_counts: Counter[str]
 
     @property
     def members(self) -> Mapping[ReplicaId, Member]: ...
@@ -141,14 +116,19 @@ class Store(Protocol):
     def leave(self, member: Member) -> None: ...
 
     def report(
-        self, member: Member, load: ReplicaLoad, stored: Iterable[bytes], evicted: Iterable[bytes]
+        self,
+        member: Member,
+        load: ReplicaLoad,
+        stored: Iterable[bytes],
+        evicted: Iterable[bytes],
+        place: str = MEMORY,
     ) -> None: ...
 
     def book(self, member: Member, booking: Booking, hashes: Sequence[bytes] = ()) -> None: ...
 
     def unbook(self, member: Member, booking: Booking, hashes: Sequence[bytes] = ()) -> None: ...
 
-    def count_hits(self, prompt_tokens: int, hit_tokens: int) -> None: ...
+    def count_hits(self, counts: Mapping[str, int]) -> None: ...
 
     def is_vouched_for(self, member: Member) -> bool:
         """Whether some router still has it as a direct member."""
@@ -159,8 +139,7 @@ class MemoryStore:
 
     def __init__(self) -> None:
         self.members: dict[ReplicaId, Member] = {}
-        self.prompt_tokens = 0
-        self.hit_tokens = 0
+        self.hit_counts: Counter[str] = Counter()
 
     def join(self, member: Member) -> None:
         self.members[member.id] = member
@@ -171,23 +150,26 @@ class MemoryStore:
             del self.members[member.id]
 
     def report(
-        self, member: Member, load: ReplicaLoad, stored: Iterable[bytes], evicted: Iterable[bytes]
+        self,
+        member: Member,
+        load: ReplicaLoad,
+        stored: Iterable[bytes],
+        evicted: Iterable[bytes],
+        place: str = MEMORY,
     ) -> None:
         member.load = load
-        member.cached_hashes.update(stored)
-        member.cached_hashes.difference_update(evicted)
+        member.index.update(place, stored, evicted)
 
     def book(self, member: Member, booking: Booking, hashes: Sequence[bytes] = ()) -> None:
         member.booked_here = member.booked_here.plus(booking)
-        member.expected_hashes.update(hashes)
+        member.index.expected.update(hashes)
 
     def unbook(self, member: Member, booking: Booking, hashes: Sequence[bytes] = ()) -> None:
         member.booked_here = member.booked_here.minus(booking)
-        count_down(member.expected_hashes, hashes)
+        count_down(member.index.expected, hashes)
 
-    def count_hits(self, prompt_tokens: int, hit_tokens: int) -> None:
-        self.prompt_tokens += prompt_tokens
-        self.hit_tokens += hit_tokens
+    def count_hits(self, counts: Mapping[str, int]) -> None:
+        self.hit_counts.update(counts)
 
     def is_vouched_for(self, member: Member) -> bool:
         return member.is_direct

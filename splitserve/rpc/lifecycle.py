@@ -23,6 +23,9 @@ class Supervisor(Protocol):
     def on_terminate(self, wind_down: Callable[[], None]) -> None:
         """From now on SIGTERM calls `wind_down` on the event loop, and does not end the process."""
 
+    def on_interrupt(self, hurry: Callable[[], None]) -> None:
+        """From now on SIGINT calls `hurry` on the event loop, and ends the process soon after."""
+
     def leave(self) -> NoReturn:
         """Ends the process after an orderly wind-down."""
 
@@ -38,6 +41,8 @@ class InProcessSupervisor:
         self.address: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         # Calling this has the effect that SIGTERM has on a process.
         self.wind_down: Callable[[], None] | None = None
+        # This is the same for SIGINT, if the service has asked to hear of it.
+        self.hurry: Callable[[], None] | None = None
 
     def progress(self, fraction: float) -> None:
         pass
@@ -47,6 +52,9 @@ class InProcessSupervisor:
 
     def on_terminate(self, wind_down: Callable[[], None]) -> None:
         self.wind_down = wind_down
+
+    def on_interrupt(self, hurry: Callable[[], None]) -> None:
+        self.hurry = hurry
 
     def leave(self) -> NoReturn:
         raise asyncio.CancelledError

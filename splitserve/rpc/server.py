@@ -17,7 +17,11 @@ _HEALTH_METHODS = "/grpc.health."
 # On a router, the API key opens these methods. A worker has no public methods.
 _PUBLIC_METHODS = ("/splitserve.v1.Router/", "/splitserve.v1.Multiplex/", "/grpc.reflection.")
 # Of those, a tenant may not call these. The metrics have every tenant's usage.
-_OPERATOR_METHODS = ("/splitserve.v1.Router/Drain", "/splitserve.v1.Router/Metrics")
+_OPERATOR_METHODS = (
+    "/splitserve.v1.Router/Drain",
+    "/splitserve.v1.Router/Metrics",
+    "/splitserve.v1.Router/ResetPrefixCache",
+)
 
 
 class CallerGoneError(Exception):

@@ -7,7 +7,9 @@ import grpc
 
 from splitserve.errors import InvalidRequestError
 from splitserve.rpc import limits
+from splitserve.rpc.signature import first_difference
 from splitserve.v1.decode_pb2 import Sampling
+from splitserve.v1.prefill_pb2 import HandoffRequest
 from splitserve.v1.registry_pb2 import ReplicaInfo
 
 
@@ -61,3 +63,13 @@ async def check_identity(
     if worker_id != replica.worker_id:
         message = f"This is {replica.worker_id}, not {worker_id[:100]}."
         await context.abort(grpc.StatusCode.NOT_FOUND, message)
+
+
+async def check_lease(
+    replica: ReplicaInfo, opening: HandoffRequest.Open, context: grpc.aio.ServicerContext[Any, Any]
+) -> None:
+    """Ends a call from a worker that could not use this one's blocks."""
+    await check_identity(replica, opening.worker_id, context)
+    if difference := first_difference(replica.signature, opening.signature):
+        message = f"The two workers differ in {difference}."
+        await context.abort(grpc.StatusCode.FAILED_PRECONDITION, message)

@@ -166,7 +166,7 @@ class _Call:
             self._clock.after(self._decode.queueing_seconds, add)
             return
         self._prefill = prefill
-        self._sequence.fill_offer = FillOffer(self._sequence.input_tokens)
+        self._sequence.fill_offers = [FillOffer(self._sequence.input_tokens)]
         add()
 
     def _on_decode_change(self) -> None:

@@ -95,6 +95,9 @@ class SimulatedReplica:
     def end_fill(self, sequence: Sequence, valid_tokens: int) -> None:
         self._end_repeats()
         self._has_news = True
+        if valid_tokens:
+            assert sequence.allocation
+            self.cache.prepare_fill(sequence.allocation, valid_tokens)
         self._scheduler.end_fill(sequence, valid_tokens)
         self._wake()
 

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asplitserve/v1/common.proto\x12\rsplitserve.v1\"\xcf\x01\n\x05Trace\x12\x1b\n\x0eprefill_worker\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x15\n\rdecode_worker\x18\x02 \x01(\t\x12\x1a\n\x12transferred_tokens\x18\x03 \x01(\r\x12\x16\n\ttransport\x18\x04 \x01(\tH\x01\x88\x01\x01\x12*\n\ntimings_ms\x18\x05 \x01(\x0b\x32\x16.splitserve.v1.Timings\x12\x11\n\tfailovers\x18\x06 \x01(\rB\x11\n\x0f_prefill_workerB\x0c\n\n_transport\"K\n\x07Timings\x12\r\n\x05queue\x18\x01 \x01(\x01\x12\x0f\n\x07prefill\x18\x02 \x01(\x01\x12\x10\n\x08transfer\x18\x03 \x01(\x01\x12\x0e\n\x06\x64\x65\x63ode\x18\x04 \x01(\x01\">\n\nPrecedence\x12\x10\n\x08priority\x18\x01 \x01(\x12\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\x0e\n\x06weight\x18\x03 \x01(\x01\"\xad\x01\n\tStepCosts\x12\x0c\n\x04step\x18\x01 \x01(\x01\x12\x16\n\x0eroot_of_tokens\x18\x02 \x01(\x01\x12\x12\n\nstream_row\x18\x03 \x01(\x01\x12\x12\n\nstream_key\x18\x04 \x01(\x01\x12\x14\n\x0cprompt_token\x18\x05 \x01(\x01\x12\x12\n\nprompt_key\x18\x06 \x01(\x01\x12\x13\n\x0bprompt_pair\x18\x07 \x01(\x01\x12\x13\n\x0bprompt_step\x18\x08 \x01(\x01\"\x9e\x01\n\x0cStepSettings\x12\x14\n\x0cmax_num_seqs\x18\x01 \x01(\r\x12\x1e\n\x16max_num_batched_tokens\x18\x02 \x01(\r\x12\x12\n\nblock_size\x18\x03 \x01(\r\x12\x17\n\x0fpipeline_stages\x18\x04 \x01(\r\x12\x16\n\x0eoverlaps_steps\x18\x05 \x01(\x08\x12\x13\n\x0bplans_early\x18\x06 \x01(\x08\"_\n\x0b\x42lockCounts\x12\r\n\x05total\x18\x01 \x01(\x04\x12\x0c\n\x04\x66ree\x18\x02 \x01(\x04\x12\x0e\n\x06\x63\x61\x63hed\x18\x03 \x01(\x04\x12\x0e\n\x06in_use\x18\x04 \x01(\x04\x12\x13\n\x0bquarantined\x18\x05 \x01(\x04\"\xad\x02\n\x0eWorkerCounters\x12\x17\n\x0f\x63omputed_tokens\x18\x01 \x01(\x04\x12\x13\n\x0bpreemptions\x18\x02 \x01(\x04\x12\x10\n\x08handoffs\x18\x03 \x01(\x04\x12\x17\n\x0f\x66\x61iled_handoffs\x18\x04 \x01(\x04\x12\x19\n\x11\x63hecksum_failures\x18\x05 \x01(\x04\x12\x15\n\rprompt_tokens\x18\x06 \x01(\x04\x12\x12\n\nhit_tokens\x18\x07 \x01(\x04\x12\x15\n\rlate_compiles\x18\x08 \x01(\x04\x12\x19\n\x11transferred_bytes\x18\t \x01(\x04\x12\x16\n\x0e\x64rafted_tokens\x18\n \x01(\x04\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x0b \x01(\x04\x12\x19\n\x11\x64ropped_log_lines\x18\x0c \x01(\x04\"|\n\nRankStatus\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\x0e\n\x06layers\x18\x03 \x03(\r\x12\x14\n\x0cweight_bytes\x18\x04 \x01(\x04\x12\x1b\n\x13\x63ommunication_bytes\x18\x05 \x01(\x04\x12\x10\n\x08kv_bytes\x18\x06 \x01(\x04\"\xb2\x01\n\x0c\x45xpertCounts\x12\x37\n\x06layers\x18\x01 \x03(\x0b\x32\'.splitserve.v1.ExpertCounts.LayersEntry\x1a\x17\n\x05Layer\x12\x0e\n\x06tokens\x18\x01 \x03(\x04\x1aP\n\x0bLayersEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\x30\n\x05value\x18\x02 \x01(\x0b\x32!.splitserve.v1.ExpertCounts.Layer:\x02\x38\x01*}\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asplitserve/v1/common.proto\x12\rsplitserve.v1\"\xf8\x01\n\x05Trace\x12\x1b\n\x0eprefill_worker\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x15\n\rdecode_worker\x18\x02 \x01(\t\x12\x1a\n\x12transferred_tokens\x18\x03 \x01(\r\x12\x16\n\ttransport\x18\x04 \x01(\tH\x01\x88\x01\x01\x12*\n\ntimings_ms\x18\x05 \x01(\x0b\x32\x16.splitserve.v1.Timings\x12\x11\n\tfailovers\x18\x06 \x01(\r\x12\'\n\x04hits\x18\x07 \x01(\x0b\x32\x19.splitserve.v1.HitSourcesB\x11\n\x0f_prefill_workerB\x0c\n\n_transport\"F\n\nHitSources\x12\x0e\n\x06memory\x18\x01 \x01(\x04\x12\x0c\n\x04host\x18\x02 \x01(\x04\x12\x0c\n\x04\x64isk\x18\x03 \x01(\x04\x12\x0c\n\x04peer\x18\x04 \x01(\x04\"A\n\x0bLenderOffer\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0e\n\x06tokens\x18\x03 \x01(\r\"K\n\x07Timings\x12\r\n\x05queue\x18\x01 \x01(\x01\x12\x0f\n\x07prefill\x18\x02 \x01(\x01\x12\x10\n\x08transfer\x18\x03 \x01(\x01\x12\x0e\n\x06\x64\x65\x63ode\x18\x04 \x01(\x01\">\n\nPrecedence\x12\x10\n\x08priority\x18\x01 \x01(\x12\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\x0e\n\x06weight\x18\x03 \x01(\x01\"\xad\x01\n\tStepCosts\x12\x0c\n\x04step\x18\x01 \x01(\x01\x12\x16\n\x0eroot_of_tokens\x18\x02 \x01(\x01\x12\x12\n\nstream_row\x18\x03 \x01(\x01\x12\x12\n\nstream_key\x18\x04 \x01(\x01\x12\x14\n\x0cprompt_token\x18\x05 \x01(\x01\x12\x12\n\nprompt_key\x18\x06 \x01(\x01\x12\x13\n\x0bprompt_pair\x18\x07 \x01(\x01\x12\x13\n\x0bprompt_step\x18\x08 \x01(\x01\"\x9e\x01\n\x0cStepSettings\x12\x14\n\x0cmax_num_seqs\x18\x01 \x01(\r\x12\x1e\n\x16max_num_batched_tokens\x18\x02 \x01(\r\x12\x12\n\nblock_size\x18\x03 \x01(\r\x12\x17\n\x0fpipeline_stages\x18\x04 \x01(\r\x12\x16\n\x0eoverlaps_steps\x18\x05 \x01(\x08\x12\x13\n\x0bplans_early\x18\x06 \x01(\x08\"_\n\x0b\x42lockCounts\x12\r\n\x05total\x18\x01 \x01(\x04\x12\x0c\n\x04\x66ree\x18\x02 \x01(\x04\x12\x0e\n\x06\x63\x61\x63hed\x18\x03 \x01(\x04\x12\x0e\n\x06in_use\x18\x04 \x01(\x04\x12\x13\n\x0bquarantined\x18\x05 \x01(\x04\"\x80\x03\n\x0eWorkerCounters\x12\x17\n\x0f\x63omputed_tokens\x18\x01 \x01(\x04\x12\x13\n\x0bpreemptions\x18\x02 \x01(\x04\x12\x10\n\x08handoffs\x18\x03 \x01(\x04\x12\x17\n\x0f\x66\x61iled_handoffs\x18\x04 \x01(\x04\x12\x19\n\x11\x63hecksum_failures\x18\x05 \x01(\x04\x12\x15\n\rprompt_tokens\x18\x06 \x01(\x04\x12\x12\n\nhit_tokens\x18\x07 \x01(\x04\x12\x15\n\rlate_compiles\x18\x08 \x01(\x04\x12\x19\n\x11transferred_bytes\x18\t \x01(\x04\x12\x16\n\x0e\x64rafted_tokens\x18\n \x01(\x04\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x0b \x01(\x04\x12\x19\n\x11\x64ropped_log_lines\x18\x0c \x01(\x04\x12\r\n\x05pulls\x18\r \x01(\x04\x12\x14\n\x0c\x66\x61iled_pulls\x18\x0e \x01(\x04\x12\x14\n\x0csaved_blocks\x18\x0f \x01(\x04\x12\x16\n\x0eunsaved_blocks\x18\x10 \x01(\x04\"|\n\nRankStatus\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\x0e\n\x06layers\x18\x03 \x03(\r\x12\x14\n\x0cweight_bytes\x18\x04 \x01(\x04\x12\x1b\n\x13\x63ommunication_bytes\x18\x05 \x01(\x04\x12\x10\n\x08kv_bytes\x18\x06 \x01(\x04\"\xb2\x01\n\x0c\x45xpertCounts\x12\x37\n\x06layers\x18\x01 \x03(\x0b\x32\'.splitserve.v1.ExpertCounts.LayersEntry\x1a\x17\n\x05Layer\x12\x0e\n\x06tokens\x18\x01 \x03(\x04\x1aP\n\x0bLayersEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\x30\n\x05value\x18\x02 \x01(\x0b\x32!.splitserve.v1.ExpertCounts.Layer:\x02\x38\x01*}\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,28 +33,32 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_EXPERTCOUNTS_LAYERSENTRY']._loaded_options = None
   _globals['_EXPERTCOUNTS_LAYERSENTRY']._serialized_options = b'8\001'
-  _globals['_FINISHREASON']._serialized_start=1441
-  _globals['_FINISHREASON']._serialized_end=1566
+  _globals['_FINISHREASON']._serialized_start=1704
+  _globals['_FINISHREASON']._serialized_end=1829
   _globals['_TRACE']._serialized_start=46
-  _globals['_TRACE']._serialized_end=253
-  _globals['_TIMINGS']._serialized_start=255
-  _globals['_TIMINGS']._serialized_end=330
-  _globals['_PRECEDENCE']._serialized_start=332
-  _globals['_PRECEDENCE']._serialized_end=394
-  _globals['_STEPCOSTS']._serialized_start=397
-  _globals['_STEPCOSTS']._serialized_end=570
-  _globals['_STEPSETTINGS']._serialized_start=573
-  _globals['_STEPSETTINGS']._serialized_end=731
-  _globals['_BLOCKCOUNTS']._serialized_start=733
-  _globals['_BLOCKCOUNTS']._serialized_end=828
-  _globals['_WORKERCOUNTERS']._serialized_start=831
-  _globals['_WORKERCOUNTERS']._serialized_end=1132
-  _globals['_RANKSTATUS']._serialized_start=1134
-  _globals['_RANKSTATUS']._serialized_end=1258
-  _globals['_EXPERTCOUNTS']._serialized_start=1261
-  _globals['_EXPERTCOUNTS']._serialized_end=1439
-  _globals['_EXPERTCOUNTS_LAYER']._serialized_start=1334
-  _globals['_EXPERTCOUNTS_LAYER']._serialized_end=1357
-  _globals['_EXPERTCOUNTS_LAYERSENTRY']._serialized_start=1359
-  _globals['_EXPERTCOUNTS_LAYERSENTRY']._serialized_end=1439
+  _globals['_TRACE']._serialized_end=294
+  _globals['_HITSOURCES']._serialized_start=296
+  _globals['_HITSOURCES']._serialized_end=366
+  _globals['_LENDEROFFER']._serialized_start=368
+  _globals['_LENDEROFFER']._serialized_end=433
+  _globals['_TIMINGS']._serialized_start=435
+  _globals['_TIMINGS']._serialized_end=510
+  _globals['_PRECEDENCE']._serialized_start=512
+  _globals['_PRECEDENCE']._serialized_end=574
+  _globals['_STEPCOSTS']._serialized_start=577
+  _globals['_STEPCOSTS']._serialized_end=750
+  _globals['_STEPSETTINGS']._serialized_start=753
+  _globals['_STEPSETTINGS']._serialized_end=911
+  _globals['_BLOCKCOUNTS']._serialized_start=913
+  _globals['_BLOCKCOUNTS']._serialized_end=1008
+  _globals['_WORKERCOUNTERS']._serialized_start=1011
+  _globals['_WORKERCOUNTERS']._serialized_end=1395
+  _globals['_RANKSTATUS']._serialized_start=1397
+  _globals['_RANKSTATUS']._serialized_end=1521
+  _globals['_EXPERTCOUNTS']._serialized_start=1524
+  _globals['_EXPERTCOUNTS']._serialized_end=1702
+  _globals['_EXPERTCOUNTS_LAYER']._serialized_start=1597
+  _globals['_EXPERTCOUNTS_LAYER']._serialized_end=1620
+  _globals['_EXPERTCOUNTS_LAYERSENTRY']._serialized_start=1622
+  _globals['_EXPERTCOUNTS_LAYERSENTRY']._serialized_end=1702
 # @@protoc_insertion_point(module_scope)

@@ -58,6 +58,7 @@ class Trace(_message.Message):
     TRANSPORT_FIELD_NUMBER: _builtins.int
     TIMINGS_MS_FIELD_NUMBER: _builtins.int
     FAILOVERS_FIELD_NUMBER: _builtins.int
+    HITS_FIELD_NUMBER: _builtins.int
     prefill_worker: _builtins.str
     """This is unset if decode computed the prompt itself."""
     decode_worker: _builtins.str
@@ -71,6 +72,8 @@ class Trace(_message.Message):
     """
     @_builtins.property
     def timings_ms(self) -> Global___Timings: ...
+    @_builtins.property
+    def hits(self) -> Global___HitSources: ...
     def __init__(
         self,
         *,
@@ -80,10 +83,11 @@ class Trace(_message.Message):
         transport: _builtins.str | None = ...,
         timings_ms: Global___Timings | None = ...,
         failovers: _builtins.int = ...,
+        hits: Global___HitSources | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker", "_transport", b"_transport", "prefill_worker", b"prefill_worker", "timings_ms", b"timings_ms", "transport", b"transport"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker", "_transport", b"_transport", "hits", b"hits", "prefill_worker", b"prefill_worker", "timings_ms", b"timings_ms", "transport", b"transport"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker", "_transport", b"_transport", "decode_worker", b"decode_worker", "failovers", b"failovers", "prefill_worker", b"prefill_worker", "timings_ms", b"timings_ms", "transferred_tokens", b"transferred_tokens", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker", "_transport", b"_transport", "decode_worker", b"decode_worker", "failovers", b"failovers", "hits", b"hits", "prefill_worker", b"prefill_worker", "timings_ms", b"timings_ms", "transferred_tokens", b"transferred_tokens", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__prefill_worker: _TypeAlias = _typing.Literal["prefill_worker"]  # noqa: Y015
     _WhichOneofArgType__prefill_worker: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker"]  # noqa: Y015
@@ -95,6 +99,67 @@ class Trace(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__transport) -> _WhichOneofReturnType__transport | None: ...
 
 Global___Trace: _TypeAlias = Trace  # noqa: Y015
+
+@_typing.final
+class HitSources(_message.Message):
+    """Prompt tokens that no worker computed, by where their cache entries were found."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MEMORY_FIELD_NUMBER: _builtins.int
+    HOST_FIELD_NUMBER: _builtins.int
+    DISK_FIELD_NUMBER: _builtins.int
+    PEER_FIELD_NUMBER: _builtins.int
+    memory: _builtins.int
+    """These were in the cache of the worker that went on with the prompt."""
+    host: _builtins.int
+    """These two came from that worker's --host-cache and --disk-cache."""
+    disk: _builtins.int
+    peer: _builtins.int
+    """These came from another worker."""
+    def __init__(
+        self,
+        *,
+        memory: _builtins.int = ...,
+        host: _builtins.int = ...,
+        disk: _builtins.int = ...,
+        peer: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disk", b"disk", "host", b"host", "memory", b"memory", "peer", b"peer"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HitSources: _TypeAlias = HitSources  # noqa: Y015
+
+@_typing.final
+class LenderOffer(_message.Message):
+    """A worker from which a prefix can be pulled."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKER_ID_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    worker_id: _builtins.str
+    address: _builtins.str
+    tokens: _builtins.int
+    """The router believes that it has this many leading tokens."""
+    def __init__(
+        self,
+        *,
+        worker_id: _builtins.str = ...,
+        address: _builtins.str = ...,
+        tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "tokens", b"tokens", "worker_id", b"worker_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LenderOffer: _TypeAlias = LenderOffer  # noqa: Y015
 
 @_typing.final
 class Timings(_message.Message):
@@ -298,6 +363,10 @@ class WorkerCounters(_message.Message):
     DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
     ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
     DROPPED_LOG_LINES_FIELD_NUMBER: _builtins.int
+    PULLS_FIELD_NUMBER: _builtins.int
+    FAILED_PULLS_FIELD_NUMBER: _builtins.int
+    SAVED_BLOCKS_FIELD_NUMBER: _builtins.int
+    UNSAVED_BLOCKS_FIELD_NUMBER: _builtins.int
     computed_tokens: _builtins.int
     """These tokens went through the model."""
     preemptions: _builtins.int
@@ -312,12 +381,18 @@ class WorkerCounters(_message.Message):
     late_compiles: _builtins.int
     """This counts the GPU kernels that were compiled after the worker was ready. Any is a bug."""
     transferred_bytes: _builtins.int
-    """A decode worker's ranks read this many bytes in hand-offs."""
+    """The worker's ranks read this many bytes in hand-offs and pulls."""
     drafted_tokens: _builtins.int
     """These two count the draft tokens of speculative decoding, and those that were accepted."""
     accepted_tokens: _builtins.int
     dropped_log_lines: _builtins.int
     """The output of the replicas' first ranks did not take this many lines."""
+    pulls: _builtins.int
+    """These two count the prefixes that the worker pulled from others, and those that failed."""
+    failed_pulls: _builtins.int
+    saved_blocks: _builtins.int
+    """These two count the blocks that were copied to a tier, and those that were dropped instead."""
+    unsaved_blocks: _builtins.int
     def __init__(
         self,
         *,
@@ -333,10 +408,14 @@ class WorkerCounters(_message.Message):
         drafted_tokens: _builtins.int = ...,
         accepted_tokens: _builtins.int = ...,
         dropped_log_lines: _builtins.int = ...,
+        pulls: _builtins.int = ...,
+        failed_pulls: _builtins.int = ...,
+        saved_blocks: _builtins.int = ...,
+        unsaved_blocks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "checksum_failures", b"checksum_failures", "computed_tokens", b"computed_tokens", "drafted_tokens", b"drafted_tokens", "dropped_log_lines", b"dropped_log_lines", "failed_handoffs", b"failed_handoffs", "handoffs", b"handoffs", "hit_tokens", b"hit_tokens", "late_compiles", b"late_compiles", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens", "transferred_bytes", b"transferred_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "checksum_failures", b"checksum_failures", "computed_tokens", b"computed_tokens", "drafted_tokens", b"drafted_tokens", "dropped_log_lines", b"dropped_log_lines", "failed_handoffs", b"failed_handoffs", "failed_pulls", b"failed_pulls", "handoffs", b"handoffs", "hit_tokens", b"hit_tokens", "late_compiles", b"late_compiles", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens", "pulls", b"pulls", "saved_blocks", b"saved_blocks", "transferred_bytes", b"transferred_bytes", "unsaved_blocks", b"unsaved_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

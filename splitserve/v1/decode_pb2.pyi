@@ -39,6 +39,7 @@ class DecodeRequest(_message.Message):
     GUIDANCE_FIELD_NUMBER: _builtins.int
     SCORES_PROMPT_FIELD_NUMBER: _builtins.int
     PRECEDENCE_FIELD_NUMBER: _builtins.int
+    LENDER_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     cache_salt: _builtins.str
     worker_id: _builtins.str
@@ -63,6 +64,10 @@ class DecodeRequest(_message.Message):
     def guidance(self) -> Global___Guidance: ...
     @_builtins.property
     def precedence(self) -> _common_pb2.Precedence: ...
+    @_builtins.property
+    def lender(self) -> _common_pb2.LenderOffer:
+        """Unless a hand-off brings the prompt, decode pulls what it can from this worker."""
+
     def __init__(
         self,
         *,
@@ -76,10 +81,11 @@ class DecodeRequest(_message.Message):
         guidance: Global___Guidance | None = ...,
         scores_prompt: _builtins.bool = ...,
         precedence: _common_pb2.Precedence | None = ...,
+        lender: _common_pb2.LenderOffer | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["guidance", b"guidance", "precedence", b"precedence", "prefill", b"prefill", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["guidance", b"guidance", "lender", b"lender", "precedence", b"precedence", "prefill", b"prefill", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "guidance", b"guidance", "precedence", b"precedence", "prefill", b"prefill", "prompt", b"prompt", "request_id", b"request_id", "resumed_tokens", b"resumed_tokens", "sampling", b"sampling", "scores_prompt", b"scores_prompt", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "guidance", b"guidance", "lender", b"lender", "precedence", b"precedence", "prefill", b"prefill", "prompt", b"prompt", "request_id", b"request_id", "resumed_tokens", b"resumed_tokens", "sampling", b"sampling", "scores_prompt", b"scores_prompt", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -120,17 +126,23 @@ class PrefillOffer(_message.Message):
 
     WORKER_ID_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
+    LENDER_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     address: _builtins.str
+    @_builtins.property
+    def lender(self) -> _common_pb2.LenderOffer:
+        """Decode passes this on to prefill."""
+
     def __init__(
         self,
         *,
         worker_id: _builtins.str = ...,
         address: _builtins.str = ...,
+        lender: _common_pb2.LenderOffer | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["lender", b"lender"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "lender", b"lender", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -48,7 +48,7 @@ class DecodeServicer:
         """Streams one answer's tokens. Cancelling the call frees its cache.
 
         NOT_FOUND: another worker has this address now.
-        RESOURCE_EXHAUSTED: a stuck transfer holds the blocks that it needs.
+        RESOURCE_EXHAUSTED: a stuck transfer holds the blocks that it needs, or the worker is leaving.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -37,7 +37,7 @@ class DecodeStub:
     """Streams one answer's tokens. Cancelling the call frees its cache.
 
     NOT_FOUND: another worker has this address now.
-    RESOURCE_EXHAUSTED: a stuck transfer holds the blocks that it needs.
+    RESOURCE_EXHAUSTED: a stuck transfer holds the blocks that it needs, or the worker is leaving.
     """
 
 @_typing.type_check_only
@@ -47,7 +47,7 @@ class DecodeAsyncStub(DecodeStub):
     """Streams one answer's tokens. Cancelling the call frees its cache.
 
     NOT_FOUND: another worker has this address now.
-    RESOURCE_EXHAUSTED: a stuck transfer holds the blocks that it needs.
+    RESOURCE_EXHAUSTED: a stuck transfer holds the blocks that it needs, or the worker is leaving.
     """
 
 class DecodeServicer(metaclass=_abc_1.ABCMeta):
@@ -60,7 +60,7 @@ class DecodeServicer(metaclass=_abc_1.ABCMeta):
         """Streams one answer's tokens. Cancelling the call frees its cache.
 
         NOT_FOUND: another worker has this address now.
-        RESOURCE_EXHAUSTED: a stuck transfer holds the blocks that it needs.
+        RESOURCE_EXHAUSTED: a stuck transfer holds the blocks that it needs, or the worker is leaving.
         """
 
 def add_DecodeServicer_to_server(servicer: DecodeServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

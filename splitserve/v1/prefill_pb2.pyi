@@ -55,6 +55,8 @@ class HandoffRequest(_message.Message):
         FIRST_TOKEN_FIELD_NUMBER: _builtins.int
         NEXT_TOKEN_FIELD_NUMBER: _builtins.int
         PRECEDENCE_FIELD_NUMBER: _builtins.int
+        LENDER_FIELD_NUMBER: _builtins.int
+        BLOCK_HASHES_FIELD_NUMBER: _builtins.int
         request_id: _builtins.str
         worker_id: _builtins.str
         """This names the worker that the caller means to reach, in case its address has a new owner."""
@@ -71,6 +73,14 @@ class HandoffRequest(_message.Message):
 
         @_builtins.property
         def precedence(self) -> _common_pb2.Precedence: ...
+        @_builtins.property
+        def lender(self) -> _common_pb2.LenderOffer:
+            """Prefill pulls what it can from this worker, and computes only the rest."""
+
+        @_builtins.property
+        def block_hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+            """Worker.Lend takes these in place of the tokens. They begin with the prompt's first block."""
+
         def __init__(
             self,
             *,
@@ -82,10 +92,12 @@ class HandoffRequest(_message.Message):
             first_token: _builtins.int = ...,
             next_token: _builtins.int = ...,
             precedence: _common_pb2.Precedence | None = ...,
+            lender: _common_pb2.LenderOffer | None = ...,
+            block_hashes: _abc.Iterable[_builtins.bytes] | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["precedence", b"precedence"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["lender", b"lender", "precedence", b"precedence"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "first_token", b"first_token", "next_token", b"next_token", "precedence", b"precedence", "request_id", b"request_id", "signature", b"signature", "tokens", b"tokens", "worker_id", b"worker_id"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "cache_salt", b"cache_salt", "first_token", b"first_token", "lender", b"lender", "next_token", b"next_token", "precedence", b"precedence", "request_id", b"request_id", "signature", b"signature", "tokens", b"tokens", "worker_id", b"worker_id"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -175,19 +187,23 @@ class HandoffReply(_message.Message):
 
         CACHED_TOKENS_FIELD_NUMBER: _builtins.int
         SOURCES_FIELD_NUMBER: _builtins.int
+        HITS_FIELD_NUMBER: _builtins.int
         cached_tokens: _builtins.int
-        """Prefill found this many tokens in its own prefix cache."""
+        """The lender has this many leading tokens without computing them."""
         @_builtins.property
         def sources(self) -> _containers.RepeatedCompositeFieldContainer[Global___Source]: ...
+        @_builtins.property
+        def hits(self) -> _common_pb2.HitSources: ...
         def __init__(
             self,
             *,
             cached_tokens: _builtins.int = ...,
             sources: _abc.Iterable[Global___Source] | None = ...,
+            hits: _common_pb2.HitSources | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["hits", b"hits"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "sources", b"sources"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "hits", b"hits", "sources", b"sources"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

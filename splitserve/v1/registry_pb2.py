@@ -25,37 +25,43 @@ _sym_db = _symbol_database.Default()
 from splitserve.v1 import common_pb2 as splitserve_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1csplitserve/v1/registry.proto\x12\rsplitserve.v1\x1a\x1asplitserve/v1/common.proto\"\xaa\x01\n\x0bJoinRequest\x12(\n\x04info\x18\x01 \x01(\x0b\x32\x1a.splitserve.v1.ReplicaInfo\x12&\n\x04text\x18\x02 \x01(\x0b\x32\x18.splitserve.v1.ModelText\x12(\n\x04load\x18\x03 \x01(\x0b\x32\x1a.splitserve.v1.ReplicaLoad\x12\x0e\n\x06stored\x18\x04 \x03(\x0c\x12\x0f\n\x07\x65victed\x18\x05 \x03(\x0c\"\x0b\n\tJoinReply\"\xa4\x04\n\x0bReplicaInfo\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0f\n\x07replica\x18\x02 \x01(\r\x12!\n\x04role\x18\x03 \x01(\x0e\x32\x13.splitserve.v1.Role\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\x12\x0e\n\x06layout\x18\x05 \x01(\t\x12(\n\x05ranks\x18\x06 \x03(\x0b\x32\x19.splitserve.v1.RankStatus\x12\x0f\n\x07kernels\x18\x07 \x01(\t\x12<\n\tsignature\x18\x08 \x03(\x0b\x32).splitserve.v1.ReplicaInfo.SignatureEntry\x12\x12\n\nmodel_name\x18\t \x01(\t\x12\x12\n\nvocab_size\x18\n \x01(\r\x12\x12\n\nblock_size\x18\x0b \x01(\r\x12\x15\n\rmax_model_len\x18\x0c \x01(\r\x12\x10\n\x08replicas\x18\r \x01(\r\x12\x16\n\x0ehash_lookahead\x18\x0e \x01(\r\x12\x13\n\x0b\x66ingerprint\x18\x0f \x01(\t\x12\x1a\n\x12takes_shared_parts\x18\x10 \x01(\x08\x12\x32\n\rstep_settings\x18\x11 \x01(\x0b\x32\x1b.splitserve.v1.StepSettings\x12 \n\x18leaves_handoff_to_router\x18\x12 \x01(\x08\x1a\x30\n\x0eSignatureEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xd0\x02\n\tModelText\x12\x16\n\x0etokenizer_json\x18\x01 \x01(\t\x12\x15\n\rchat_template\x18\x02 \x01(\t\x12\x43\n\x0especial_tokens\x18\x03 \x03(\x0b\x32+.splitserve.v1.ModelText.SpecialTokensEntry\x12\x15\n\reos_token_ids\x18\x04 \x03(\x05\x12I\n\x11sampling_defaults\x18\x05 \x03(\x0b\x32..splitserve.v1.ModelText.SamplingDefaultsEntry\x1a\x34\n\x12SpecialTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x37\n\x15SamplingDefaultsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x96\x02\n\x0bReplicaLoad\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12-\n\tkv_blocks\x18\x03 \x01(\x0b\x32\x1a.splitserve.v1.BlockCounts\x12\x11\n\ttransport\x18\x04 \x01(\t\x12/\n\x08\x63ounters\x18\x05 \x01(\x0b\x32\x1d.splitserve.v1.WorkerCounters\x12\x10\n\x08\x64raining\x18\x06 \x01(\x08\x12\'\n\x05\x63osts\x18\x07 \x01(\x0b\x32\x18.splitserve.v1.StepCosts\x12\x1c\n\x14\x62\x65gun_prompt_seconds\x18\x08 \x01(\x01\x12\x19\n\x11step_seconds_left\x18\t \x01(\x01*?\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x10\n\x0cROLE_PREFILL\x10\x01\x12\x0f\n\x0bROLE_DECODE\x10\x02\x32L\n\x08Registry\x12@\n\x04Join\x12\x1a.splitserve.v1.JoinRequest\x1a\x18.splitserve.v1.JoinReply(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1csplitserve/v1/registry.proto\x12\rsplitserve.v1\x1a\x1asplitserve/v1/common.proto\"\xaa\x02\n\x0bJoinRequest\x12(\n\x04info\x18\x01 \x01(\x0b\x32\x1a.splitserve.v1.ReplicaInfo\x12&\n\x04text\x18\x02 \x01(\x0b\x32\x18.splitserve.v1.ModelText\x12(\n\x04load\x18\x03 \x01(\x0b\x32\x1a.splitserve.v1.ReplicaLoad\x12\x0e\n\x06stored\x18\x04 \x03(\x0c\x12\x0f\n\x07\x65victed\x18\x05 \x03(\x0c\x12\x34\n\x05tiers\x18\x06 \x03(\x0b\x32%.splitserve.v1.JoinRequest.TiersEntry\x1aH\n\nTiersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.splitserve.v1.TierChanges:\x02\x38\x01\".\n\x0bTierChanges\x12\x0e\n\x06stored\x18\x01 \x03(\x0c\x12\x0f\n\x07\x65victed\x18\x02 \x03(\x0c\"\x0b\n\tJoinReply\"\xb3\x04\n\x0bReplicaInfo\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0f\n\x07replica\x18\x02 \x01(\r\x12!\n\x04role\x18\x03 \x01(\x0e\x32\x13.splitserve.v1.Role\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\x12\x0e\n\x06layout\x18\x05 \x01(\t\x12(\n\x05ranks\x18\x06 \x03(\x0b\x32\x19.splitserve.v1.RankStatus\x12\x0f\n\x07kernels\x18\x07 \x01(\t\x12<\n\tsignature\x18\x08 \x03(\x0b\x32).splitserve.v1.ReplicaInfo.SignatureEntry\x12\x12\n\nmodel_name\x18\t \x01(\t\x12\x12\n\nvocab_size\x18\n \x01(\r\x12\x12\n\nblock_size\x18\x0b \x01(\r\x12\x15\n\rmax_model_len\x18\x0c \x01(\r\x12\x10\n\x08replicas\x18\r \x01(\r\x12\x16\n\x0ehash_lookahead\x18\x0e \x01(\r\x12\x13\n\x0b\x66ingerprint\x18\x0f \x01(\t\x12\x1a\n\x12takes_shared_parts\x18\x10 \x01(\x08\x12\x32\n\rstep_settings\x18\x11 \x01(\x0b\x32\x1b.splitserve.v1.StepSettings\x12 \n\x18leaves_handoff_to_router\x18\x12 \x01(\x08\x12\r\n\x05lends\x18\x13 \x01(\x08\x1a\x30\n\x0eSignatureEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xd0\x02\n\tModelText\x12\x16\n\x0etokenizer_json\x18\x01 \x01(\t\x12\x15\n\rchat_template\x18\x02 \x01(\t\x12\x43\n\x0especial_tokens\x18\x03 \x03(\x0b\x32+.splitserve.v1.ModelText.SpecialTokensEntry\x12\x15\n\reos_token_ids\x18\x04 \x03(\x05\x12I\n\x11sampling_defaults\x18\x05 \x03(\x0b\x32..splitserve.v1.ModelText.SamplingDefaultsEntry\x1a\x34\n\x12SpecialTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x37\n\x15SamplingDefaultsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xb6\x02\n\x0bReplicaLoad\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12-\n\tkv_blocks\x18\x03 \x01(\x0b\x32\x1a.splitserve.v1.BlockCounts\x12\x11\n\ttransport\x18\x04 \x01(\t\x12/\n\x08\x63ounters\x18\x05 \x01(\x0b\x32\x1d.splitserve.v1.WorkerCounters\x12\x10\n\x08\x64raining\x18\x06 \x01(\x08\x12\'\n\x05\x63osts\x18\x07 \x01(\x0b\x32\x18.splitserve.v1.StepCosts\x12\x1c\n\x14\x62\x65gun_prompt_seconds\x18\x08 \x01(\x01\x12\x19\n\x11step_seconds_left\x18\t \x01(\x01\x12\x1e\n\x16read_seconds_per_token\x18\n \x01(\x01*?\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x10\n\x0cROLE_PREFILL\x10\x01\x12\x0f\n\x0bROLE_DECODE\x10\x02\x32L\n\x08Registry\x12@\n\x04Join\x12\x1a.splitserve.v1.JoinRequest\x1a\x18.splitserve.v1.JoinReply(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'splitserve.v1.registry_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_JOINREQUEST_TIERSENTRY']._loaded_options = None
+  _globals['_JOINREQUEST_TIERSENTRY']._serialized_options = b'8\001'
   _globals['_REPLICAINFO_SIGNATUREENTRY']._loaded_options = None
   _globals['_REPLICAINFO_SIGNATUREENTRY']._serialized_options = b'8\001'
   _globals['_MODELTEXT_SPECIALTOKENSENTRY']._loaded_options = None
   _globals['_MODELTEXT_SPECIALTOKENSENTRY']._serialized_options = b'8\001'
   _globals['_MODELTEXT_SAMPLINGDEFAULTSENTRY']._loaded_options = None
   _globals['_MODELTEXT_SAMPLINGDEFAULTSENTRY']._serialized_options = b'8\001'
-  _globals['_ROLE']._serialized_start=1432
-  _globals['_ROLE']._serialized_end=1495
+  _globals['_ROLE']._serialized_start=1655
+  _globals['_ROLE']._serialized_end=1718
   _globals['_JOINREQUEST']._serialized_start=76
-  _globals['_JOINREQUEST']._serialized_end=246
-  _globals['_JOINREPLY']._serialized_start=248
-  _globals['_JOINREPLY']._serialized_end=259
-  _globals['_REPLICAINFO']._serialized_start=262
-  _globals['_REPLICAINFO']._serialized_end=810
-  _globals['_REPLICAINFO_SIGNATUREENTRY']._serialized_start=762
-  _globals['_REPLICAINFO_SIGNATUREENTRY']._serialized_end=810
-  _globals['_MODELTEXT']._serialized_start=813
-  _globals['_MODELTEXT']._serialized_end=1149
-  _globals['_MODELTEXT_SPECIALTOKENSENTRY']._serialized_start=1040
-  _globals['_MODELTEXT_SPECIALTOKENSENTRY']._serialized_end=1092
-  _globals['_MODELTEXT_SAMPLINGDEFAULTSENTRY']._serialized_start=1094
-  _globals['_MODELTEXT_SAMPLINGDEFAULTSENTRY']._serialized_end=1149
-  _globals['_REPLICALOAD']._serialized_start=1152
-  _globals['_REPLICALOAD']._serialized_end=1430
-  _globals['_REGISTRY']._serialized_start=1497
-  _globals['_REGISTRY']._serialized_end=1573
+  _globals['_JOINREQUEST']._serialized_end=374
+  _globals['_JOINREQUEST_TIERSENTRY']._serialized_start=302
+  _globals['_JOINREQUEST_TIERSENTRY']._serialized_end=374
+  _globals['_TIERCHANGES']._serialized_start=376
+  _globals['_TIERCHANGES']._serialized_end=422
+  _globals['_JOINREPLY']._serialized_start=424
+  _globals['_JOINREPLY']._serialized_end=435
+  _globals['_REPLICAINFO']._serialized_start=438
+  _globals['_REPLICAINFO']._serialized_end=1001
+  _globals['_REPLICAINFO_SIGNATUREENTRY']._serialized_start=953
+  _globals['_REPLICAINFO_SIGNATUREENTRY']._serialized_end=1001
+  _globals['_MODELTEXT']._serialized_start=1004
+  _globals['_MODELTEXT']._serialized_end=1340
+  _globals['_MODELTEXT_SPECIALTOKENSENTRY']._serialized_start=1231
+  _globals['_MODELTEXT_SPECIALTOKENSENTRY']._serialized_end=1283
+  _globals['_MODELTEXT_SAMPLINGDEFAULTSENTRY']._serialized_start=1285
+  _globals['_MODELTEXT_SAMPLINGDEFAULTSENTRY']._serialized_end=1340
+  _globals['_REPLICALOAD']._serialized_start=1343
+  _globals['_REPLICALOAD']._serialized_end=1653
+  _globals['_REGISTRY']._serialized_start=1720
+  _globals['_REGISTRY']._serialized_end=1796
 # @@protoc_insertion_point(module_scope)

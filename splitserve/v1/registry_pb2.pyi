@@ -41,11 +41,33 @@ Global___Role: _TypeAlias = Role  # noqa: Y015
 class JoinRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class TiersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___TierChanges: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___TierChanges | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     INFO_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     STORED_FIELD_NUMBER: _builtins.int
     EVICTED_FIELD_NUMBER: _builtins.int
+    TIERS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def info(self) -> Global___ReplicaInfo:
         """These two are set in the first report only."""
@@ -62,6 +84,12 @@ class JoinRequest(_message.Message):
 
     @_builtins.property
     def evicted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    @_builtins.property
+    def tiers(self) -> _containers.MessageMap[_builtins.str, Global___TierChanges]:
+        """This has the same for the tiers "host" and "disk". The disk lists only its landmarks: each
+        block that ends a file, and every 16th of a prompt.
+        """
+
     def __init__(
         self,
         *,
@@ -70,14 +98,39 @@ class JoinRequest(_message.Message):
         load: Global___ReplicaLoad | None = ...,
         stored: _abc.Iterable[_builtins.bytes] | None = ...,
         evicted: _abc.Iterable[_builtins.bytes] | None = ...,
+        tiers: _abc.Mapping[_builtins.str, Global___TierChanges] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "load", b"load", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["evicted", b"evicted", "info", b"info", "load", b"load", "stored", b"stored", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["evicted", b"evicted", "info", b"info", "load", b"load", "stored", b"stored", "text", b"text", "tiers", b"tiers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___JoinRequest: _TypeAlias = JoinRequest  # noqa: Y015
+
+@_typing.final
+class TierChanges(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STORED_FIELD_NUMBER: _builtins.int
+    EVICTED_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def stored(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    @_builtins.property
+    def evicted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        stored: _abc.Iterable[_builtins.bytes] | None = ...,
+        evicted: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["evicted", b"evicted", "stored", b"stored"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TierChanges: _TypeAlias = TierChanges  # noqa: Y015
 
 @_typing.final
 class JoinReply(_message.Message):
@@ -138,6 +191,7 @@ class ReplicaInfo(_message.Message):
     TAKES_SHARED_PARTS_FIELD_NUMBER: _builtins.int
     STEP_SETTINGS_FIELD_NUMBER: _builtins.int
     LEAVES_HANDOFF_TO_ROUTER_FIELD_NUMBER: _builtins.int
+    LENDS_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     replica: _builtins.int
     role: Global___Role.ValueType
@@ -163,6 +217,8 @@ class ReplicaInfo(_message.Message):
     """With --local-prefill-tokens auto, a router offers this decode replica a prefill worker only if
     it predicts that a hand-off pays.
     """
+    lends: _builtins.bool
+    """The replica serves Worker.Lend, and pulls from the lenders that it is offered."""
     @_builtins.property
     def ranks(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.RankStatus]:
         """These are the ranks of this replica only."""
@@ -194,10 +250,11 @@ class ReplicaInfo(_message.Message):
         takes_shared_parts: _builtins.bool = ...,
         step_settings: _common_pb2.StepSettings | None = ...,
         leaves_handoff_to_router: _builtins.bool = ...,
+        lends: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["step_settings", b"step_settings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_size", b"block_size", "fingerprint", b"fingerprint", "hash_lookahead", b"hash_lookahead", "kernels", b"kernels", "layout", b"layout", "leaves_handoff_to_router", b"leaves_handoff_to_router", "max_model_len", b"max_model_len", "model_name", b"model_name", "ranks", b"ranks", "replica", b"replica", "replicas", b"replicas", "role", b"role", "signature", b"signature", "step_settings", b"step_settings", "takes_shared_parts", b"takes_shared_parts", "vocab_size", b"vocab_size", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_size", b"block_size", "fingerprint", b"fingerprint", "hash_lookahead", b"hash_lookahead", "kernels", b"kernels", "layout", b"layout", "leaves_handoff_to_router", b"leaves_handoff_to_router", "lends", b"lends", "max_model_len", b"max_model_len", "model_name", b"model_name", "ranks", b"ranks", "replica", b"replica", "replicas", b"replicas", "role", b"role", "signature", b"signature", "step_settings", b"step_settings", "takes_shared_parts", b"takes_shared_parts", "vocab_size", b"vocab_size", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -294,6 +351,7 @@ class ReplicaLoad(_message.Message):
     COSTS_FIELD_NUMBER: _builtins.int
     BEGUN_PROMPT_SECONDS_FIELD_NUMBER: _builtins.int
     STEP_SECONDS_LEFT_FIELD_NUMBER: _builtins.int
+    READ_SECONDS_PER_TOKEN_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     transport: _builtins.str
@@ -303,6 +361,8 @@ class ReplicaLoad(_message.Message):
     """This much of the work on the replica's unfinished prompts is done."""
     step_seconds_left: _builtins.float
     """The replica's latest step is predicted to run for this much longer."""
+    read_seconds_per_token: _builtins.float
+    """Of late, reading a token's entries from another worker has taken at least this long."""
     @_builtins.property
     def kv_blocks(self) -> _common_pb2.BlockCounts: ...
     @_builtins.property
@@ -321,10 +381,11 @@ class ReplicaLoad(_message.Message):
         costs: _common_pb2.StepCosts | None = ...,
         begun_prompt_seconds: _builtins.float = ...,
         step_seconds_left: _builtins.float = ...,
+        read_seconds_per_token: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["costs", b"costs", "counters", b"counters", "kv_blocks", b"kv_blocks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["begun_prompt_seconds", b"begun_prompt_seconds", "costs", b"costs", "counters", b"counters", "draining", b"draining", "kv_blocks", b"kv_blocks", "running", b"running", "step_seconds_left", b"step_seconds_left", "transport", b"transport", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["begun_prompt_seconds", b"begun_prompt_seconds", "costs", b"costs", "counters", b"counters", "draining", b"draining", "kv_blocks", b"kv_blocks", "read_seconds_per_token", b"read_seconds_per_token", "running", b"running", "step_seconds_left", b"step_seconds_left", "transport", b"transport", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

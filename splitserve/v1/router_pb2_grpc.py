@@ -69,6 +69,11 @@ class RouterStub:
                 request_serializer=splitserve_dot_v1_dot_router__pb2.DrainRequest.SerializeToString,
                 response_deserializer=splitserve_dot_v1_dot_router__pb2.DrainReply.FromString,
                 _registered_method=True)
+        self.ResetPrefixCache = channel.unary_unary(
+                '/splitserve.v1.Router/ResetPrefixCache',
+                request_serializer=splitserve_dot_v1_dot_router__pb2.ResetPrefixCacheRequest.SerializeToString,
+                response_deserializer=splitserve_dot_v1_dot_router__pb2.ResetPrefixCacheReply.FromString,
+                _registered_method=True)
 
 
 class RouterServicer:
@@ -133,6 +138,16 @@ class RouterServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ResetPrefixCache(self, request, context):
+        """Empties the prefix cache of every worker, in every tier. Running requests go on. A tenant gets
+        PERMISSION_DENIED.
+
+        UNAVAILABLE: a worker did not empty its cache; the message names it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RouterServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -170,6 +185,11 @@ def add_RouterServicer_to_server(servicer, server):
                     servicer.Drain,
                     request_deserializer=splitserve_dot_v1_dot_router__pb2.DrainRequest.FromString,
                     response_serializer=splitserve_dot_v1_dot_router__pb2.DrainReply.SerializeToString,
+            ),
+            'ResetPrefixCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResetPrefixCache,
+                    request_deserializer=splitserve_dot_v1_dot_router__pb2.ResetPrefixCacheRequest.FromString,
+                    response_serializer=splitserve_dot_v1_dot_router__pb2.ResetPrefixCacheReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -361,6 +381,33 @@ class Router:
             '/splitserve.v1.Router/Drain',
             splitserve_dot_v1_dot_router__pb2.DrainRequest.SerializeToString,
             splitserve_dot_v1_dot_router__pb2.DrainReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResetPrefixCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitserve.v1.Router/ResetPrefixCache',
+            splitserve_dot_v1_dot_router__pb2.ResetPrefixCacheRequest.SerializeToString,
+            splitserve_dot_v1_dot_router__pb2.ResetPrefixCacheReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -57,6 +57,12 @@ class RouterStub:
     """Tells a worker to finish or move its requests and leave. Returns at once. A tenant gets
     PERMISSION_DENIED.
     """
+    ResetPrefixCache: _grpc.UnaryUnaryMultiCallable[_router_pb2.ResetPrefixCacheRequest, _router_pb2.ResetPrefixCacheReply]
+    """Empties the prefix cache of every worker, in every tier. Running requests go on. A tenant gets
+    PERMISSION_DENIED.
+
+    UNAVAILABLE: a worker did not empty its cache; the message names it.
+    """
 
 @_typing.type_check_only
 class RouterAsyncStub(RouterStub):
@@ -86,6 +92,12 @@ class RouterAsyncStub(RouterStub):
     Drain: _aio.UnaryUnaryMultiCallable[_router_pb2.DrainRequest, _router_pb2.DrainReply]  # type: ignore[assignment]
     """Tells a worker to finish or move its requests and leave. Returns at once. A tenant gets
     PERMISSION_DENIED.
+    """
+    ResetPrefixCache: _aio.UnaryUnaryMultiCallable[_router_pb2.ResetPrefixCacheRequest, _router_pb2.ResetPrefixCacheReply]  # type: ignore[assignment]
+    """Empties the prefix cache of every worker, in every tier. Running requests go on. A tenant gets
+    PERMISSION_DENIED.
+
+    UNAVAILABLE: a worker did not empty its cache; the message names it.
     """
 
 class RouterServicer(metaclass=_abc_1.ABCMeta):
@@ -155,6 +167,18 @@ class RouterServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_router_pb2.DrainReply, _abc.Awaitable[_router_pb2.DrainReply]]:
         """Tells a worker to finish or move its requests and leave. Returns at once. A tenant gets
         PERMISSION_DENIED.
+        """
+
+    @_abc_1.abstractmethod
+    def ResetPrefixCache(
+        self,
+        request: _router_pb2.ResetPrefixCacheRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_router_pb2.ResetPrefixCacheReply, _abc.Awaitable[_router_pb2.ResetPrefixCacheReply]]:
+        """Empties the prefix cache of every worker, in every tier. Running requests go on. A tenant gets
+        PERMISSION_DENIED.
+
+        UNAVAILABLE: a worker did not empty its cache; the message names it.
         """
 
 def add_RouterServicer_to_server(servicer: RouterServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -23,26 +23,31 @@ _sym_db = _symbol_database.Default()
 
 
 from splitserve.v1 import common_pb2 as splitserve_dot_v1_dot_common__pb2
+from splitserve.v1 import prefill_pb2 as splitserve_dot_v1_dot_prefill__pb2
 from splitserve.v1 import registry_pb2 as splitserve_dot_v1_dot_registry__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asplitserve/v1/worker.proto\x12\rsplitserve.v1\x1a\x1asplitserve/v1/common.proto\x1a\x1csplitserve/v1/registry.proto\"5\n\x0cProbeRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x12\n\nwants_text\x18\x02 \x01(\x08\"^\n\nProbeReply\x12(\n\x04load\x18\x01 \x01(\x0b\x32\x1a.splitserve.v1.ReplicaLoad\x12&\n\x04text\x18\x02 \x01(\x0b\x32\x18.splitserve.v1.ModelText\"\x14\n\x12\x44rainWorkerRequest\"\x12\n\x10\x44rainWorkerReply\"\x15\n\x13\x43ountExpertsRequest2\xe7\x01\n\x06Worker\x12?\n\x05Probe\x12\x1b.splitserve.v1.ProbeRequest\x1a\x19.splitserve.v1.ProbeReply\x12K\n\x05\x44rain\x12!.splitserve.v1.DrainWorkerRequest\x1a\x1f.splitserve.v1.DrainWorkerReply\x12O\n\x0c\x43ountExperts\x12\".splitserve.v1.CountExpertsRequest\x1a\x1b.splitserve.v1.ExpertCountsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asplitserve/v1/worker.proto\x12\rsplitserve.v1\x1a\x1asplitserve/v1/common.proto\x1a\x1bsplitserve/v1/prefill.proto\x1a\x1csplitserve/v1/registry.proto\"5\n\x0cProbeRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x12\n\nwants_text\x18\x02 \x01(\x08\"^\n\nProbeReply\x12(\n\x04load\x18\x01 \x01(\x0b\x32\x1a.splitserve.v1.ReplicaLoad\x12&\n\x04text\x18\x02 \x01(\x0b\x32\x18.splitserve.v1.ModelText\"\x14\n\x12\x44rainWorkerRequest\"\x12\n\x10\x44rainWorkerReply\"\x15\n\x13\x43ountExpertsRequest\"\x13\n\x11ResetCacheRequest\"\x11\n\x0fResetCacheReply2\xff\x02\n\x06Worker\x12?\n\x05Probe\x12\x1b.splitserve.v1.ProbeRequest\x1a\x19.splitserve.v1.ProbeReply\x12K\n\x05\x44rain\x12!.splitserve.v1.DrainWorkerRequest\x1a\x1f.splitserve.v1.DrainWorkerReply\x12O\n\x0c\x43ountExperts\x12\".splitserve.v1.CountExpertsRequest\x1a\x1b.splitserve.v1.ExpertCounts\x12\x46\n\x04Lend\x12\x1d.splitserve.v1.HandoffRequest\x1a\x1b.splitserve.v1.HandoffReply(\x01\x30\x01\x12N\n\nResetCache\x12 .splitserve.v1.ResetCacheRequest\x1a\x1e.splitserve.v1.ResetCacheReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'splitserve.v1.worker_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_PROBEREQUEST']._serialized_start=103
-  _globals['_PROBEREQUEST']._serialized_end=156
-  _globals['_PROBEREPLY']._serialized_start=158
-  _globals['_PROBEREPLY']._serialized_end=252
-  _globals['_DRAINWORKERREQUEST']._serialized_start=254
-  _globals['_DRAINWORKERREQUEST']._serialized_end=274
-  _globals['_DRAINWORKERREPLY']._serialized_start=276
-  _globals['_DRAINWORKERREPLY']._serialized_end=294
-  _globals['_COUNTEXPERTSREQUEST']._serialized_start=296
-  _globals['_COUNTEXPERTSREQUEST']._serialized_end=317
-  _globals['_WORKER']._serialized_start=320
-  _globals['_WORKER']._serialized_end=551
+  _globals['_PROBEREQUEST']._serialized_start=132
+  _globals['_PROBEREQUEST']._serialized_end=185
+  _globals['_PROBEREPLY']._serialized_start=187
+  _globals['_PROBEREPLY']._serialized_end=281
+  _globals['_DRAINWORKERREQUEST']._serialized_start=283
+  _globals['_DRAINWORKERREQUEST']._serialized_end=303
+  _globals['_DRAINWORKERREPLY']._serialized_start=305
+  _globals['_DRAINWORKERREPLY']._serialized_end=323
+  _globals['_COUNTEXPERTSREQUEST']._serialized_start=325
+  _globals['_COUNTEXPERTSREQUEST']._serialized_end=346
+  _globals['_RESETCACHEREQUEST']._serialized_start=348
+  _globals['_RESETCACHEREQUEST']._serialized_end=367
+  _globals['_RESETCACHEREPLY']._serialized_start=369
+  _globals['_RESETCACHEREPLY']._serialized_end=386
+  _globals['_WORKER']._serialized_start=389
+  _globals['_WORKER']._serialized_end=772
 # @@protoc_insertion_point(module_scope)

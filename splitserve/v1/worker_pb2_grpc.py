@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from splitserve.v1 import common_pb2 as splitserve_dot_v1_dot_common__pb2
+from splitserve.v1 import prefill_pb2 as splitserve_dot_v1_dot_prefill__pb2
 from splitserve.v1 import worker_pb2 as splitserve_dot_v1_dot_worker__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
@@ -50,6 +51,16 @@ class WorkerStub:
                 request_serializer=splitserve_dot_v1_dot_worker__pb2.CountExpertsRequest.SerializeToString,
                 response_deserializer=splitserve_dot_v1_dot_common__pb2.ExpertCounts.FromString,
                 _registered_method=True)
+        self.Lend = channel.stream_stream(
+                '/splitserve.v1.Worker/Lend',
+                request_serializer=splitserve_dot_v1_dot_prefill__pb2.HandoffRequest.SerializeToString,
+                response_deserializer=splitserve_dot_v1_dot_prefill__pb2.HandoffReply.FromString,
+                _registered_method=True)
+        self.ResetCache = channel.unary_unary(
+                '/splitserve.v1.Worker/ResetCache',
+                request_serializer=splitserve_dot_v1_dot_worker__pb2.ResetCacheRequest.SerializeToString,
+                response_deserializer=splitserve_dot_v1_dot_worker__pb2.ResetCacheReply.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer:
@@ -79,6 +90,24 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Lend(self, request_iterator, context):
+        """A lease like Prefill.Handoff, which computes nothing and waits for nothing. It lends the longest
+        prefix of `block_hashes` that the replica has in any tier. If that ends at or before
+        `first_token`, the call ends after `accepted`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResetCache(self, request, context):
+        """Empties the replica's prefix cache, in every tier.
+
+        INTERNAL: the disk tier could not be emptied; the message says why.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -96,6 +125,16 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.CountExperts,
                     request_deserializer=splitserve_dot_v1_dot_worker__pb2.CountExpertsRequest.FromString,
                     response_serializer=splitserve_dot_v1_dot_common__pb2.ExpertCounts.SerializeToString,
+            ),
+            'Lend': grpc.stream_stream_rpc_method_handler(
+                    servicer.Lend,
+                    request_deserializer=splitserve_dot_v1_dot_prefill__pb2.HandoffRequest.FromString,
+                    response_serializer=splitserve_dot_v1_dot_prefill__pb2.HandoffReply.SerializeToString,
+            ),
+            'ResetCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResetCache,
+                    request_deserializer=splitserve_dot_v1_dot_worker__pb2.ResetCacheRequest.FromString,
+                    response_serializer=splitserve_dot_v1_dot_worker__pb2.ResetCacheReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -179,6 +218,60 @@ class Worker:
             '/splitserve.v1.Worker/CountExperts',
             splitserve_dot_v1_dot_worker__pb2.CountExpertsRequest.SerializeToString,
             splitserve_dot_v1_dot_common__pb2.ExpertCounts.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Lend(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/splitserve.v1.Worker/Lend',
+            splitserve_dot_v1_dot_prefill__pb2.HandoffRequest.SerializeToString,
+            splitserve_dot_v1_dot_prefill__pb2.HandoffReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResetCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitserve.v1.Worker/ResetCache',
+            splitserve_dot_v1_dot_worker__pb2.ResetCacheRequest.SerializeToString,
+            splitserve_dot_v1_dot_worker__pb2.ResetCacheReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -14,6 +14,7 @@ from splitserve.planner.plan import Plan
 from splitserve.text.files import TextFiles
 from splitserve.text.tokenizer import Tokenizer
 from splitserve.worker.host import Host
+from splitserve.worker.tiers import check_tier_flags
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ def preflight(config: WorkerConfig) -> Preflight:
         local_rank=environment.local_rank,
         spans_hosts=environment.spans_hosts,
     )
+    check_tier_flags(config, environment.local_world_size, host.memory)
 
     def plan_for(model_config: ModelConfig) -> Plan:
         return host.plan(model_config, config.layout, config.engine.for_role(config.role))

@@ -3,12 +3,15 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
+from functools import partial
 
 import grpc
 
 from splitserve.config import WorkerConfig
 from splitserve.engine.engine import Engine
 from splitserve.errors import UserError
+from splitserve.kvcache.places import MEMORY, UnsentChanges, snapshot_report
+from splitserve.kvtransfer.tiers import Tiers
 from splitserve.rpc.channels import open_channel
 from splitserve.v1.registry_pb2 import JoinRequest
 from splitserve.v1.registry_pb2_grpc import RegistryStub
@@ -27,8 +30,7 @@ class _Backlog:
     """What one router has yet to be told."""
 
     def __init__(self) -> None:
-        # These block hashes were stored (true) or evicted (false).
-        self.changes: dict[bytes, bool] = {}
+        self.changes = UnsentChanges()
         self.has_news = asyncio.Event()
         self.is_open = True
 
@@ -38,13 +40,17 @@ class _Backlog:
 
 
 class Reporter:
-    def __init__(self, config: WorkerConfig, worker: WorkerService, engine: Engine) -> None:
+    def __init__(
+        self, config: WorkerConfig, worker: WorkerService, engine: Engine, tiers: Tiers
+    ) -> None:
         self.joined = asyncio.Event()
         self._config = config
         self._worker = worker
         self._engine = engine
+        self._tiers = tiers
         self._backlogs: dict[str, _Backlog] = {}
-        engine.observe(self._note_changes)
+        engine.observe(partial(self._note_changes, MEMORY))
+        tiers.observe(self._note_changes)
 
     def report_soon(self) -> None:
         for backlog in self._backlogs.values():
@@ -71,7 +77,8 @@ class Reporter:
                     is_refused = error.code() in _REFUSALS
                     if is_refused and not self.joined.is_set():
                         raise UserError(error.details()) from None
-                    if not has_warned:
+                    # A worker that is leaving may well outlive its router.
+                    if not (has_warned or self._worker.load().draining):
                         trouble = f"says: {error.details()}" if is_refused else "does not answer."
                         log.warning("The router at %s %s Trying on.", router, trouble)
                     has_warned = True
@@ -79,29 +86,27 @@ class Reporter:
                     backlog.close()
                 await asyncio.sleep(_RETRY_SECONDS)
 
-    def _note_changes(self, changes: dict[bytes, bool]) -> None:
+    def _note_changes(self, place: str, changes: dict[bytes, bool]) -> None:
         for backlog in self._backlogs.values():
-            backlog.changes |= changes
+            backlog.changes.add(place, changes)
         self.report_soon()
 
     async def _reports(self, backlog: _Backlog) -> AsyncIterator[JoinRequest]:
         """The first report is a snapshot, and the others have the changes since the last."""
-        yield JoinRequest(
-            info=self._worker.info,
-            text=self._worker.text,
-            load=self._worker.load(),
-            stored=self._engine.cached_hashes(),
+        first = snapshot_report(
+            {MEMORY: self._engine.cached_hashes()} | self._tiers.reported_hashes()
         )
+        first.info.CopyFrom(self._worker.info)
+        first.text.CopyFrom(self._worker.text)
+        first.load.CopyFrom(self._worker.load())
+        yield first
+        del first
         while await backlog.has_news.wait() and backlog.is_open:
             backlog.has_news.clear()
-            changes = backlog.changes
-            backlog.changes = {}
+            report = backlog.changes.take_report()
             load = self._worker.load()
-            yield JoinRequest(
-                load=load,
-                stored=[block_hash for block_hash, is_stored in changes.items() if is_stored],
-                evicted=[block_hash for block_hash, is_stored in changes.items() if not is_stored],
-            )
+            report.load.CopyFrom(load)
+            yield report
             if load.step_seconds_left > _LONG_STEP_SECONDS:
                 asyncio.get_running_loop().call_later(_LONG_STEP_SECONDS, backlog.has_news.set)
             await asyncio.sleep(_REPORT_GAP_SECONDS)

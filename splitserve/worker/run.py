@@ -18,9 +18,11 @@ from splitserve.engine.policy import SchedulingPolicy
 from splitserve.kvcache.manager import CacheManager
 from splitserve.kvcache.spec import FULL
 from splitserve.kvtransfer.endpoint import TransferStats
+from splitserve.kvtransfer.filler import Filler
 from splitserve.kvtransfer.lender import Lender
-from splitserve.kvtransfer.quarantine import enforce_quarantine_cap
+from splitserve.kvtransfer.quarantine import WriteGuard, enforce_quarantine_cap
 from splitserve.kvtransfer.reader import Reader
+from splitserve.kvtransfer.tiers import Tiers
 from splitserve.layout import RankCoords
 from splitserve.prefill.service import PrefillService
 from splitserve.rpc.channels import ChannelPool
@@ -35,10 +37,11 @@ from splitserve.v1.multiplex_pb2_grpc import add_MultiplexServicer_to_server
 from splitserve.v1.prefill_pb2_grpc import add_PrefillServicer_to_server
 from splitserve.v1.registry_pb2 import ROLE_DECODE, ROLE_PREFILL, ReplicaInfo
 from splitserve.v1.worker_pb2_grpc import add_WorkerServicer_to_server
-from splitserve.worker.drain import drain_when_asked
+from splitserve.worker.drain import Departure
 from splitserve.worker.replica import LoadedReplica, ReplicaLoader
 from splitserve.worker.reporter import Reporter
 from splitserve.worker.service import WorkerService
+from splitserve.worker.tiers import open_tiers
 
 log = logging.getLogger(__name__)
 
@@ -83,10 +86,17 @@ async def run_worker(
         cache = CacheManager.of(replica.cache, replica.blocks, engine_config, config.layout.pp)
         policy = policy or default_policy(engine_config, config.targets, replica.executor.traits)
         engine = Engine(engine_config, cache, replica.executor, policy)
-        worker = _add_services(server, config, info, replica, engine, channels)
-        reporter = Reporter(config, worker, engine)
+        transfers = TransferStats(replica.transport)
+        guard = WriteGuard(engine, config.timeouts)
+        stores = await open_tiers(config, replica)
+        tiers = Tiers(stores, replica.cache, cache, replica.executor, guard, transfers)
+        worker = _add_services(server, config, info, replica, engine, tiers, transfers, channels)
+        reporter = Reporter(config, worker, engine, tiers)
         worker.on_drain = reporter.report_soon
         supervisor.on_terminate(worker.begin_drain)
+        departure = Departure(replica.drain, engine, tiers, config.timeouts)
+        if config.runtime.tiers.disk_cache:
+            supervisor.on_interrupt(departure.hurry)
         await server.set_serving(True)
         await server.grpc.start()
 
@@ -96,9 +106,10 @@ async def run_worker(
             await asyncio.Event().wait()
 
         await run_until_first(
-            drain_when_asked(replica.drain, engine, config.timeouts, reporter.report_soon),
+            departure.run(on_begin=reporter.report_soon),
+            tiers.run(),
             engine.run(),
-            enforce_quarantine_cap(cache, config.timeouts),
+            enforce_quarantine_cap(cache, config.role, config.timeouts),
             announce_and_serve(),
             *map(reporter.stay_joined, config.routers),
         )
@@ -110,20 +121,22 @@ def _add_services(
     info: ReplicaInfo,
     replica: LoadedReplica,
     engine: Engine,
+    tiers: Tiers,
+    transfers: TransferStats,
     channels: ChannelPool,
 ) -> WorkerService:
-    transfers = TransferStats(replica.transport)
     memory = replica.executor
+    reader = Reader(engine, memory, info.block_size, transfers, channels, config.timeouts)
+    filler = Filler(engine, reader, tiers.loaders, info.signature, info.block_size)
+    lender = Lender(engine, memory, tiers.loaders, info.block_size, transfers, config.timeouts)
     if config.role == "prefill":
-        lender = Lender(engine, memory, info.block_size, transfers)
-        add_PrefillServicer_to_server(PrefillService(info, engine, lender), server.grpc)
+        add_PrefillServicer_to_server(PrefillService(info, engine, filler, lender), server.grpc)
     else:
-        reader = Reader(engine, memory, info.block_size, transfers, channels, config.timeouts)
         local_prefill_tokens = config.runtime.local_prefill_tokens
-        decode = DecodeService(info, engine, reader, replica.text, local_prefill_tokens)
+        decode = DecodeService(info, engine, filler, replica.text, local_prefill_tokens)
         add_DecodeServicer_to_server(decode, server.grpc)
         add_MultiplexServicer_to_server(MultiplexService(decode.Decode, DecodeRequest), server.grpc)
-    worker = WorkerService(info, replica, engine, transfers)
+    worker = WorkerService(info, replica, engine, transfers, lender, tiers)
     add_WorkerServicer_to_server(worker, server.grpc)
     return worker
 
@@ -156,6 +169,7 @@ def _describe(
         takes_shared_parts=True,
         step_settings=step_settings(replica.engine_config, replica.executor.traits),
         leaves_handoff_to_router=config.runtime.local_prefill_tokens is None,
+        lends=True,
     )
 
 

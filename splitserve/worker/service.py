@@ -1,17 +1,26 @@
-"""The Worker service, which routers call on either role: probes, drains and expert counts."""
+"""The Worker service, which either role offers: probes, drains, loans, resets, expert counts."""
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import grpc
 
 from splitserve.engine.engine import Engine
 from splitserve.engine.messages import costs_to_message
+from splitserve.kvcache.tiers.tier import TierError
 from splitserve.kvtransfer.endpoint import TransferStats
-from splitserve.rpc.validation import check_identity
+from splitserve.kvtransfer.lender import Lender
+from splitserve.kvtransfer.tiers import Tiers
+from splitserve.kvtransfer.transport import TransferError
+from splitserve.rpc.server import CallerGoneError, send
+from splitserve.rpc.validation import check_identity, check_lease
 from splitserve.telemetry.output import dropped_lines
 from splitserve.v1.common_pb2 import BlockCounts, ExpertCounts, WorkerCounters
+from splitserve.v1.prefill_pb2 import HandoffRequest
 from splitserve.v1.registry_pb2 import ModelText, ReplicaInfo, ReplicaLoad
 from splitserve.v1.worker_pb2 import (
     CountExpertsRequest,
@@ -19,6 +28,8 @@ from splitserve.v1.worker_pb2 import (
     DrainWorkerRequest,
     ProbeReply,
     ProbeRequest,
+    ResetCacheReply,
+    ResetCacheRequest,
 )
 from splitserve.v1.worker_pb2_grpc import WorkerServicer
 from splitserve.worker.replica import LoadedReplica
@@ -28,7 +39,13 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 class WorkerService(WorkerServicer):
     def __init__(
-        self, info: ReplicaInfo, replica: LoadedReplica, engine: Engine, transfers: TransferStats
+        self,
+        info: ReplicaInfo,
+        replica: LoadedReplica,
+        engine: Engine,
+        transfers: TransferStats,
+        lender: Lender,
+        tiers: Tiers,
     ) -> None:
         self.info = info
         self.text = ModelText(
@@ -43,6 +60,8 @@ class WorkerService(WorkerServicer):
         self._replica = replica
         self._engine = engine
         self._transfers = transfers
+        self._lender = lender
+        self._tiers = tiers
 
     def begin_drain(self) -> None:
         self._replica.drain.request()
@@ -61,6 +80,10 @@ class WorkerService(WorkerServicer):
             failed_handoffs=self._transfers.failed_handoffs,
             checksum_failures=self._transfers.checksum_failures,
             transferred_bytes=self._transfers.transferred_bytes,
+            pulls=self._transfers.pulls,
+            failed_pulls=self._transfers.failed_pulls,
+            saved_blocks=self._transfers.saved_blocks,
+            unsaved_blocks=self._transfers.unsaved_blocks,
             dropped_log_lines=dropped_lines(),
             late_compiles=self._replica.executor.late_compiles,
         )
@@ -74,6 +97,7 @@ class WorkerService(WorkerServicer):
             costs=costs_to_message(self._engine.costs),
             begun_prompt_seconds=self._engine.begun_prompt_seconds(),
             step_seconds_left=self._engine.step_seconds_left(),
+            read_seconds_per_token=self._transfers.speed.seconds_per_token,
         )
 
     async def Probe(self, request: ProbeRequest, context: Context) -> ProbeReply:
@@ -88,3 +112,29 @@ class WorkerService(WorkerServicer):
         counts = await self._replica.executor.expert_counts()
         layers = {layer: ExpertCounts.Layer(tokens=tokens) for layer, tokens in counts.items()}
         return ExpertCounts(layers=layers)
+
+    async def Lend(  # type: ignore[override]
+        self, request_iterator: AsyncIterator[HandoffRequest], context: Context
+    ) -> None:
+        request = (await anext(request_iterator, HandoffRequest())).open
+        await check_lease(self.info, request, context)
+        hashes = request.block_hashes[: self.info.max_model_len // self.info.block_size]
+        reply = partial(send, context)
+        try:
+            with suppress(CallerGoneError):
+                await self._lender.lend(hashes, request.first_token, request_iterator, reply)
+        except TransferError as error:
+            await context.abort(grpc.StatusCode.INTERNAL, str(error))
+
+    async def ResetCache(self, request: ResetCacheRequest, context: Context) -> ResetCacheReply:
+        try:
+            # A caller that leaves must not stop the reset half way.
+            await asyncio.shield(self._reset_cache())
+        except TierError as error:
+            await context.abort(grpc.StatusCode.INTERNAL, str(error))
+        return ResetCacheReply()
+
+    async def _reset_cache(self) -> None:
+        # Memory is emptied first, or a saver could copy its blocks to a tier that was just emptied.
+        self._engine.reset_prefix_cache()
+        await self._tiers.clear()

@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import socket
+import threading
 from functools import partial
 
 from splitserve.config import WorkerConfig
@@ -11,6 +12,7 @@ from splitserve.distributed.environment import RankEnvironment
 from splitserve.distributed.world import JOIN_TIME, World
 from splitserve.engine.executor import ExecutorTraits
 from splitserve.errors import UserError
+from splitserve.executor.block_copies import BlockCopier
 from splitserve.executor.drain import SharedDrain
 from splitserve.executor.loading import LoadedRank, RankLoader
 from splitserve.executor.lockstep import Lockstep, group_of_first_ranks
@@ -76,24 +78,35 @@ async def _load(
     loader = RankLoader(config, plan, checked.checkpoint, checked.expert_load, world, watchdog)
     loaded = await asyncio.to_thread(loader.load, open_transport, supervisor.progress)
     links = list(world.link("replica", coords.replica_ranks).values())
+    tp = coords.layout.tp
+    copy_links = []
+    if coords.tp_index == 0:
+        copy_links = list(world.link("blocks", coords.replica_ranks[::tp]).values())
     lockstep_group = group_of_first_ranks(world) if plan.footprint.exchange else None
     watchdog.is_serving = True
 
     if not coords.leads:
+        for link in copy_links:
+            threading.Thread(target=loaded.copier.follow, args=[link], daemon=True).start()
         supervisor.on_terminate(drain.request)
+        if config.runtime.tiers.disk_cache:
+            # The first rank needs this one until it has written its last blocks.
+            supervisor.on_interrupt(drain.request)
         supervisor.ready(host, f"{worker_id}, rank {coords.rank}")
         await asyncio.to_thread(follow, loaded.rank, links[0])
         raise PeerLostError("its replica's first rank hung up")
 
     lockstep = None if lockstep_group is None else Lockstep(world, lockstep_group, watchdog)
+    later_layers = [source.layers for source in loaded.sources[tp::tp]]
     executor = ReplicaExecutor(
         loaded.rank,
         links,
-        coords.layout.tp,
+        tp,
         loaded.sources,
         _traits(plan, loaded),
         lockstep,
         plan.engine_config.max_num_seqs,
+        BlockCopier(loaded.copier, dict(zip(copy_links, later_layers, strict=True))),
     )
     return LoadedReplica(
         worker_id=worker_id,

@@ -108,11 +108,12 @@ def test_cached_and_transferred_tokens_add_up_on_and_beside_block_edges(small, v
         assert token_ids(cold) == token_ids(warm)
 
 
-def test_a_prefix_that_only_decode_has_is_not_transferred(small, variant):
+def test_a_prefix_that_only_decode_has_is_pulled_by_prefill_and_is_not_sent_back(small, variant):
     opening = random_prompt(5, "decode only")
     answer = token_ids(small.matches(opening, max_tokens=2 * variant.block_size))
     reply = small.matches(opening + answer + random_prompt(7, "follow-up"))
-    assert (cached_tokens(reply), transferred_tokens(reply)) == (0, 11)
+    assert (cached_tokens(reply), transferred_tokens(reply)) == (2 * variant.block_size, 11)
+    assert reply["splitserve"]["hits"]["peer"] == 2 * variant.block_size
 
 
 def test_a_prefix_that_only_prefill_has_is_a_hit_and_is_transferred(small, variant):

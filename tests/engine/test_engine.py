@@ -95,7 +95,7 @@ async def test_observers_hear_of_each_stored_and_evicted_block():
 async def test_quarantined_blocks_fail_what_needs_them_and_return_when_the_read_ends():
     async with running_engine() as (engine, _):
         read = asyncio.get_running_loop().create_future()
-        abandoned = new_sequence(engine, range(8), fill_offer=FillOffer(7))
+        abandoned = new_sequence(engine, range(8), fill_offers=[FillOffer(7)])
         with engine.running(abandoned):
             await engine.until(abandoned, lambda: abandoned.state is State.RECEIVING)
             engine.quarantine(FULL, abandoned.allocation.blocks, read, stuck_after=0.01)

@@ -49,7 +49,7 @@ class Worker:
         sequence = Sequence(tokens, self.cache.new_hashes(""), sampling, len(tokens))
         sequence.precedence = Precedence(**precedence)
         if is_handed_off:
-            sequence.fill_offer = FillOffer(len(tokens) - 1)
+            sequence.fill_offers = [FillOffer(len(tokens) - 1)]
         self.scheduler.add(sequence)
         self.arrived_at[sequence] = self.now
         return sequence

@@ -36,8 +36,9 @@ def add_random_sequence(world, source, stems, lent_share):
     room = world.cache.capacity_tokens
     prompt = source.choice(stems)[: source.randint(1, room - 1)]
     precedence = Precedence(source.choice([-1, 0, 0, 0, 5]), *source.choice([("a", 1), ("b", 3)]))
+    pull_ends = [source.randrange(len(prompt)) // BLOCK * BLOCK for _ in range(source.randrange(3))]
     if source.random() < lent_share:
-        world.add(prompt, precedence=precedence)
+        world.add(prompt, precedence=precedence, pull_ends=pull_ends)
         return
     # A hand-off offers all tokens but the last, and a cache elsewhere may offer fewer.
     fill_end = source.choice(
@@ -47,12 +48,13 @@ def add_random_sequence(world, source, stems, lent_share):
         prompt,
         max_tokens=source.randint(1, room - len(prompt)),
         fill_end=fill_end,
+        pull_ends=pull_ends,
         precedence=precedence,
         min_uncached=source.choice([0, 6]),
         stop_tokens=frozenset(source.choice([[], [], [2]])),
         presence_penalty=1 if source.random() < 0.3 else 0,
     )
-    if fill_end is None and source.random() < 0.3:
+    if not sequence.fill_offers and source.random() < 0.3:
         sequence.prompt_scores = []
 
 
@@ -64,9 +66,10 @@ def end_some_leases(world, source, live):
         elif sequence.state is State.RECEIVING and sequence.must_yield and chance < 0.7:
             world.fill(sequence, 0)
         elif sequence.state is State.RECEIVING and chance < 0.1:
-            world.fill(sequence, source.randint(0, sequence.fill_offer.end))
+            end = sequence.next_fill(sequence.computed).end
+            world.fill(sequence, source.randint(0, end) // BLOCK * BLOCK)
         elif sequence.state is State.RECEIVING and chance < 0.4:
-            world.fill(sequence, sequence.fill_offer.end)
+            world.fill(sequence, sequence.next_fill(sequence.computed).end)
 
 
 def with_known_history(chunk):

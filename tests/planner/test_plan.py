@@ -22,6 +22,7 @@ from splitserve.kernels.sizes import GIB
 from splitserve.layout import Layout
 from splitserve.models.registry import read_config
 from splitserve.planner.cards import parse_memory
+from splitserve.planner.footprint import Footprint
 from splitserve.planner.plan import make_plan
 from splitserve.planner.stages import balance_stages
 from tests.support.command_line import run_in_process
@@ -105,7 +106,7 @@ def test_communication_buffers_count_against_the_fit(r1):
     assert "for communication" in make_plan(config, layout, engine_config, too_small).problem
 
 
-def test_the_products_scratch_and_a_hand_offs_all_gather_are_workspace(r1):
+def test_the_products_scratch_and_a_hand_offs_all_gather_are_workspace(r1, monkeypatch):
     config = read_config(r1)
     backend = TritonBackend(141 * GIB)
     engine_config = EngineConfig(enforce_eager=True, max_num_batched_tokens=1024)
@@ -114,8 +115,12 @@ def test_the_products_scratch_and_a_hand_offs_all_gather_are_workspace(r1):
         plan = make_plan(config, Layout.parse("tp=8"), engine_config.for_role(role), backend)
         return plan.ranks[0].workspace_bytes
 
-    # A round of R1's blocks is a little under 32 MiB, and is held twice.
-    assert 48 << 20 < workspace("decode", backend) - workspace("prefill", backend) < 68 << 20
+    # A round of R1's blocks is a little under 32 MiB, and is held twice. Either role may read.
+    for role in ("prefill", "decode"):
+        planned = workspace(role, backend)
+        with monkeypatch.context() as patch:
+            patch.setattr(Footprint, "_hand_off_bytes", 0)
+            assert 48 << 20 < planned - workspace(role, backend) < 68 << 20
 
     class WithoutScratch(TritonBackend):
         kept_scratch_bytes = 0

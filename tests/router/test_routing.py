@@ -86,7 +86,7 @@ def test_load_outweighs_a_short_prefix_and_is_given_back(store):
         assert chosen_workers(placer, [*range(16), *range(500, 600)]) == ("p2", "d2")
     for member in store.members.values():
         assert member.booked == Booking()
-        assert not member.expected_hashes
+        assert not member.index.expected
 
 
 def test_workers_too_small_for_a_prompt_are_passed_over():

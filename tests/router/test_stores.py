@@ -7,9 +7,12 @@ import random
 import pytest
 
 from splitserve.config import Timeouts
+from splitserve.kvcache.places import DISK, HOST, MEMORY
+from splitserve.router import hits
 from splitserve.router.redis_store import RedisStore
 from splitserve.router.store import Booking, Member, MemoryStore
 from splitserve.rpc.lifecycle import cancel_and_wait
+from splitserve.v1.common_pb2 import HitSources
 from splitserve.v1.registry_pb2 import ReplicaInfo, ReplicaLoad
 from tests.support.site import RedisServer
 
@@ -71,20 +74,20 @@ def routers(request, runner):
 def test_stored_and_evicted_blocks_decide_the_prefix(routers):
     member = routers.join()
     routers.ours.report(member, LOAD, HASHES[:6], [])
-    assert routers.seen().cached_blocks(HASHES) == 6
+    assert routers.seen().index.held_blocks(HASHES)[MEMORY] == 6
     routers.ours.report(member, LOAD, [], HASHES[4:6])
-    assert routers.seen().cached_blocks(HASHES) == 4
-    assert routers.seen().cached_blocks(HASHES[::-1]) == 0
+    assert routers.seen().index.held_blocks(HASHES)[MEMORY] == 4
+    assert routers.seen().index.held_blocks(HASHES[::-1])[MEMORY] == 0
 
 
 def test_a_worker_that_rejoins_is_not_credited_or_removed_by_its_old_call(routers):
     old = routers.join()
     routers.ours.report(old, LOAD, HASHES, [])
-    assert routers.seen().cached_hashes
+    assert routers.seen().index.reported[MEMORY]
     routers.join()
     routers.ours.report(old, LOAD, HASHES, [])
     routers.ours.leave(old)
-    assert not routers.seen().cached_hashes
+    assert not routers.seen().index.reported[MEMORY]
 
 
 def test_a_worker_that_leaves_is_vouched_for_no_more(routers):
@@ -100,20 +103,30 @@ def test_bookings_add_up_and_come_back(routers):
     for store, booked in [(routers.ours, member), (routers.theirs, routers.seen())]:
         store.book(booked, Booking(1, 100), HASHES)
     assert routers.seen().booked == member.booked == (2, 200)
-    assert member.cached_blocks(HASHES) == 10
+    assert member.index.expected_blocks(HASHES) == 10
     for store, booked in [(routers.ours, member), (routers.theirs, routers.seen())]:
         store.unbook(booked, Booking(1, 100), HASHES)
     assert routers.seen().booked == member.booked == (0, 0)
-    assert member.cached_blocks(HASHES) == 0
+    assert member.index.expected_blocks(HASHES) == 0
 
 
 def test_hits_add_up(routers):
-    routers.ours.count_hits(100, 30)
-    routers.theirs.count_hits(10, 1)
+    routers.ours.count_hits(hits.counts_of(100, 30, HitSources(disk=16, peer=4)))
+    routers.theirs.count_hits(hits.counts_of(10, 1, HitSources()))
     routers.sync()
     for store in (routers.ours, routers.theirs):
-        assert store.prompt_tokens == 110
-        assert store.hit_tokens == 31
+        counts = hits.describe(store.hit_counts)
+        assert (counts.prompt_tokens, counts.hit_tokens) == (110, 31)
+        assert counts.hits == HitSources(memory=11, disk=16, peer=4)
+
+
+def test_each_tier_is_known_apart_in_a_snapshot_and_in_changes(routers):
+    member = routers.join()
+    routers.ours.report(member, LOAD, HASHES[:5], [], HOST)
+    assert routers.seen().index.held_blocks(HASHES) == {MEMORY: 0, HOST: 5, DISK: 0}
+    routers.ours.report(member, LOAD, [], HASHES[3:5], HOST)
+    routers.ours.report(member, LOAD, [HASHES[7]], [], DISK)
+    assert routers.seen().index.held_blocks(HASHES) == {MEMORY: 0, HOST: 3, DISK: 8}
 
 
 @pytest.mark.parametrize("seed", [0, 1, pytest.param(2, marks=pytest.mark.full)])
@@ -123,14 +136,16 @@ def test_the_copy_converges_and_stays_bounded_whatever_is_lost(runner, server, s
     rng = random.Random(seed)
     member = routers.join()
     for turn in range(150):
-        evicted = rng.sample(sorted(member.cached_hashes), max(0, len(member.cached_hashes) - 200))
+        evicted = rng.sample(
+            sorted(member.index.reported[MEMORY]), max(0, len(member.index.reported[MEMORY]) - 200)
+        )
         routers.ours.report(member, LOAD, [rng.randbytes(16) for _ in range(100)], evicted)
         runner.run(rng.choice(routers.redis_stores).sync())
         if seed != 0 and rng.random() < 0.1:
             keys = sorted(server.client.keys())
             server.client.delete(*rng.sample(keys, rng.randint(1, len(keys))))
         if turn % 25 == 24:
-            assert routers.seen().cached_hashes == member.cached_hashes
+            assert routers.seen().index.reported[MEMORY] == member.index.reported[MEMORY]
     keys = server.client.keys()
     for key in keys:
         assert key.startswith(b"splitserve:v1:test:")

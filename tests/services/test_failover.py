@@ -9,7 +9,7 @@ import pytest
 
 from splitserve.router.failover import MAX_LOSSES_WITHOUT_A_TOKEN
 from splitserve.rpc.channels import ChannelPool
-from tests.support.client import cached_tokens, random_prompt, wait_for
+from tests.support.client import random_prompt, wait_for
 from tests.support.cluster import run
 from tests.support.failover import disturb_a_stream
 from tests.support.harness import SHORT_TIMEOUTS, Harness
@@ -113,7 +113,7 @@ def test_a_restarted_worker_is_not_credited_with_its_old_cache(harness, prefill,
     prefill.start()
     harness.wait_until_ready(prefill)
     reply = harness.matches(prompt + random_prompt(40, "more"))
-    assert cached_tokens(reply) == 0
+    assert reply["splitserve"]["hits"] == {"memory": 0, "host": 0, "disk": 0, "peer": 96}
     assert reply["splitserve"]["prefill_worker"] == prefill.id
 
 

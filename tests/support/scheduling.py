@@ -12,7 +12,7 @@ from splitserve.engine.executor import ExecutorTraits
 from splitserve.engine.policy import FirstComeFirstServed
 from splitserve.engine.sampling_params import SampledToken, SamplingParams
 from splitserve.engine.scheduler import Scheduler
-from splitserve.engine.sequence import DEFAULT_PRECEDENCE, FillOffer, Sequence, State
+from splitserve.engine.sequence import DEFAULT_PRECEDENCE, PEER, FillOffer, Sequence, State
 from splitserve.kvcache.manager import CacheManager
 from splitserve.kvcache.sliding_window import WindowBudget
 from splitserve.kvcache.spec import FULL, CacheGroup, CacheSpec
@@ -81,6 +81,7 @@ class World:
         salt="",
         fill_end=None,
         min_uncached=0,
+        pull_ends=(),
         precedence=DEFAULT_PRECEDENCE,
         **sampling,
     ):
@@ -88,15 +89,18 @@ class World:
         params = SamplingParams(max_tokens, **sampling) if max_tokens else None
         sequence = Sequence(list(prompt), self.cache.new_hashes(salt), params, len(prompt))
         sequence.precedence = precedence
+        sequence.fill_offers = [FillOffer(end, source=PEER) for end in pull_ends]
         if fill_end is not None:
-            sequence.fill_offer = FillOffer(fill_end, min_uncached)
+            sequence.fill_offers.append(FillOffer(fill_end, min_uncached))
         self.sequences.append(sequence)
         self.scheduler.add(sequence)
         return sequence
 
     def fill(self, sequence, end):
         """Ends a sequence's transfer, which has delivered the entries before `end`."""
-        self._write(sequence.tokens, sequence.allocation, range(sequence.computed, end))
+        self.cache.prepare_fill(sequence.allocation, sequence.next_fill(sequence.computed).end)
+        known = [*sequence.tokens, 0]
+        self._write(known, sequence.allocation, range(sequence.computed, end))
         self.scheduler.end_fill(sequence, end)
 
     def finish(self, step):

@@ -37,7 +37,8 @@ class WorkloadFlags:
         None
     )
     requests: Annotated[
-        int | None, _workload_option("How many to send.", min=1, show_default="64")
+        int | None,
+        _workload_option("How many to send.", min=1, show_default="64; 16 conversations"),
     ] = None
     duration: Annotated[float | None, _workload_option("Seconds to go on sending.", min=0.001)] = (
         None
@@ -47,7 +48,8 @@ class WorkloadFlags:
         _workload_option("Most requests open at once.", min=1, show_default="16; none if timed"),
     ] = None
     input_len: Annotated[
-        int | None, _workload_option("Prompt tokens.", min=1, show_default="128")
+        int | None,
+        _workload_option("Prompt tokens.", min=1, show_default="128; an agent's first, 1024"),
     ] = None
     output_len: Annotated[
         int | None, _workload_option("Answer tokens.", min=1, show_default="128")
@@ -61,6 +63,8 @@ class WorkloadFlags:
     long_len: Annotated[int, _workload_option("Tokens of a long prompt.", min=1)] = 2048
     prefix_len: Annotated[int, _workload_option("Tokens of a shared prefix.", min=1)] = 1024
     prefixes: Annotated[int, _workload_option("Different shared prefixes.", min=1)] = 4
+    turns: Annotated[int, _workload_option("Turns of an agent's conversation.", min=1)] = 8
+    turn_len: Annotated[int, _workload_option("New tokens in each later turn.", min=1)] = 256
     time_scale: Annotated[float, _workload_option("Multiplies a trace's times.", min=0)] = 1
     length_scale: Annotated[float, _workload_option("Multiplies a trace's lengths.", min=0)] = 1
     vocab_size: Annotated[
@@ -194,7 +198,7 @@ def _send_with_progress_bar(
         disable=not stderr.is_terminal,
     ) as progress:
         label = f"{workload.rate:g} a second" if workload.rate else "Requests"
-        task = progress.add_task(label, total=workload.count)
+        task = progress.add_task(label, total=workload.total_requests)
         return uvloop.run(run_load(server, lanes, workload.seconds, lambda: progress.advance(task)))
 
 

@@ -56,6 +56,8 @@ function showStatus({ model, workers, requests, queued_requests, prefix_cache })
   say("queued", count(queued_requests));
   for (const name of ["received", "finished", "cancelled", "failed", "rejected"]) say(name, count(requests[name]));
   say("hits", percent(prefix_cache.hit_tokens, prefix_cache.prompt_tokens));
+  const sources = Object.entries(prefix_cache.hits ?? {}).filter(([, tokens]) => tokens);
+  say("hit-sources", sources.map(([name, tokens]) => `${name} ${percent(tokens, prefix_cache.prompt_tokens)}`).join(", "));
   $("workers").replaceChildren(...workers.map(showWorker));
   showHealth(workers);
 }

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from splitserve.errors import UserError
 from splitserve.kernels.gpu.launch import KernelLauncher, Size
 from splitserve.kernels.gpu.source.penalties import penalise
 from splitserve.kernels.runtime import GENERATED, IS_STOP, Runtime, SamplingKernel, Work
@@ -77,6 +78,18 @@ class CudaRuntime(TritonRuntime):
     @cached_property
     def _graph_pool(self) -> Any:
         return torch.cuda.graph_pool_handle()
+
+    def allocate_pinned(self, size: int) -> Tensor:
+        """torch's own pinned memory is not used, as its size is rounded up to a power of two."""
+        memory = super().allocate_pinned(size)
+        with torch.cuda.device(self.device):
+            status = torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), size, 0)
+        if int(status):
+            raise UserError(
+                f"The GPU's driver could not pin {size:,} bytes of host memory (error "
+                f"{int(status)}). Lower --host-cache."
+            )
+        return memory
 
     def capture(self, work: Work) -> Work:
         stream = self._capture_stream

@@ -27,7 +27,7 @@ from tests.support.harness.text import text_files
 
 # The limits on a peer's silence keep their usual values, so that a busy machine does not pass for
 # a fault. A test that waits for one of them shortens it.
-SHORT_TIMEOUTS = Timeouts(probe_interval=0.1, drain_notice=0.3, stuck_read=0.5)
+SHORT_TIMEOUTS = Timeouts(probe_interval=0.1, drain_notice=0.3, handover_quiet=0.5, stuck_read=0.5)
 
 _SLOW_STEP_SECONDS = 0.008
 _ENGINE = EngineConfig(kv_cache_tokens=4096, max_num_batched_tokens=128)
@@ -108,10 +108,12 @@ class Harness(Client):
         """The log lines of all the services, including those that have ended."""
         return "".join(service.output for service in self._services)
 
-    def start_worker(self, role, routers=None, weights=model.WEIGHTS, **engine_fields):
+    def start_worker(self, role, routers=None, weights=model.WEIGHTS, tiers=None, **engine_fields):
         """Returns once a router has admitted the worker. By default it joins every router."""
         engine = replace(self._worker_config.engine, **engine_fields)
         config = replace(self._worker_config, role=role, engine=engine)
+        if tiers:
+            config = replace(config, runtime=replace(config.runtime, tiers=tiers))
         routers = routers or self.routers
         return self._start(Worker(config, routers, self._text, self.shared, weights))
 

@@ -55,6 +55,9 @@ class MadeUpExecutor:
         self.reads_may_land = asyncio.Event()
         self.reads_may_land.set()
         self.reads_in_flight = 0
+        self.saves_may_end = asyncio.Event()
+        self.saves_may_end.set()
+        self.host_memory = None
         self.is_awake = asyncio.Event()
         self.is_awake.set()
         # This is given the blocks of each read before they land, and may change them.
@@ -98,6 +101,23 @@ class MadeUpExecutor:
         self.pool[ours] = blocks
         checksums = await self.checksums(group, ours)
         return ReadResult([checksums], TRANSPORT, nbytes=self.pool[ours].nbytes)
+
+    def allocate_host(self, size):
+        self.host_memory = np.zeros(size, np.uint8)
+        return self.host_memory
+
+    async def copy_out(self, group, blocks, rows):
+        await self.saves_may_end.wait()
+        for block, row in zip(blocks, rows, strict=True):
+            row[:] = self.pool[block].view(np.uint8)
+        return await self.checksums(group, blocks)
+
+    async def copy_in(self, group, blocks, rows):
+        self.reads_in_flight += 1
+        await self.reads_may_land.wait()
+        self.reads_in_flight -= 1
+        self.pool[blocks] = np.stack(rows).view(np.uint64)
+        return [await self.checksums(group, blocks)]
 
     async def _step(self, chunks):
         async with self._device:

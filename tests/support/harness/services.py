@@ -13,7 +13,7 @@ from dataclasses import replace
 from functools import partial
 
 from splitserve.gateway.app import run_gateway
-from splitserve.kvcache.spec import FULL, CacheSpec
+from splitserve.kvcache.spec import FULL, CacheSpec, EntrySpec
 from splitserve.router.serve import run_router
 from splitserve.rpc.lifecycle import InProcessSupervisor
 from splitserve.rpc.signature import PROTOCOL_VERSION
@@ -25,6 +25,8 @@ from tests.support.client import wait_for
 from tests.support.harness.executor import TRANSPORT, CrashError, MadeUpExecutor, flip_a_bit
 from tests.support.harness.loop import Process, service_loop
 from tests.support.harness.network import RELAY_HOST, SERVICE_HOST, Interface
+
+ENTRY = EntrySpec("made_up", layers=[0], dtype="float32", entry_bytes=8)
 
 
 class InProcessService:
@@ -66,6 +68,10 @@ class InProcessService:
     def terminate(self):
         """Has the effect of SIGTERM, which begins a drain."""
         self._loop.call(self._supervisor.wind_down)
+
+    def interrupt(self):
+        """Has the effect of SIGINT on a service that has something to save first."""
+        self._loop.call(self._supervisor.hurry)
 
     def hung(self):
         """Stops the service's Python for a `with` block. gRPC's own threads still answer pings."""
@@ -184,6 +190,11 @@ class Worker(InProcessService):
         gate = self.executor.reads_may_land
         return self._during(gate.clear, gate.set)
 
+    def holding_saves(self):
+        """Its copies to a tier are made only at the end of a `with` block."""
+        gate = self.executor.saves_may_end
+        return self._during(gate.clear, gate.set)
+
     @contextlib.contextmanager
     def frozen(self):
         """Reads of its blocks wait too, as they do over TCP, and land when it wakes."""
@@ -231,10 +242,11 @@ class Worker(InProcessService):
             signature={
                 "protocol": PROTOCOL_VERSION,
                 "block_size": str(engine.block_size),
+                "kv_cache_dtype": ENTRY.dtype,
                 "weights": str(self.weights.seed),
             },
             engine_config=engine,
-            cache=CacheSpec.of([], engine.block_size, layer_count=1),
+            cache=CacheSpec.of([ENTRY], engine.block_size, layer_count=1),
             blocks={FULL: block_count},
             executor=self.executor,
             drain=LoneDrain(),

@@ -1,0 +1,1 @@
+"""Slower and larger stores of cache blocks: host memory, and a folder that workers may share."""
