@@ -79,11 +79,13 @@ def prepare_commands(options: argparse.Namespace) -> dict[str, list[Any]]:
         "llama.cpp": [llama_server, "-m", gguf, "-t", options.threads],
     }
     if options.earlier:
-        # Python looks in these two places before it finds the installed package.
-        earlier = options.earlier.resolve()
-        in_earlier = ["env", "-C", earlier, f"PYTHONPATH={earlier}"]
-        commands["earlier splitserve"] = [*in_earlier, *splitserve]
+        commands["earlier splitserve"] = in_checkout(options.earlier, splitserve)
     return commands
+
+
+def in_checkout(checkout: Path, command: list[Any]) -> list[Any]:
+    """Python looks in these two places before it finds the installed package."""
+    return ["env", "-C", checkout.resolve(), f"PYTHONPATH={checkout.resolve()}", *command]
 
 
 @contextlib.contextmanager

@@ -54,6 +54,8 @@ class Saver:
                 await asyncio.sleep(0)
             self._has_work.clear()
             self.is_idle.set()
+            # This has the counters reported, which may have moved though the tier has not.
+            self._tier.on_changes({})
 
     async def _save(self, prefix: Prefix) -> None:
         runs = self._runs_of(prefix)

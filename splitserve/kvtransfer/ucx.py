@@ -73,7 +73,8 @@ class UcxTransport:
         self._agent = UcxAgent(package, name, pool, devices)
         self.peer = self._agent.peer
         self._connections: dict[str, _Connection] = {}
-        self._requests: queue.SimpleQueue[_Read | None] = queue.SimpleQueue()
+        # In Python 3.11, a SimpleQueue can wait for ever if its time-out passes during the call.
+        self._requests: queue.Queue[_Read | None] = queue.Queue()
         threading.Thread(target=self._run, name="ucx-read", daemon=True).start()
 
     @property

@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 
 from tests.support.checkpoints import TOLERANCE
-from tests.support.client import random_prompt, router_status, wait_for
+from tests.support.client import hits, random_prompt, router_status, wait_for
 from tests.support.site import RedisServer, Site, frozen
 from tests.support.two_routers import both_have_all_workers, busiest_router
 
@@ -36,12 +36,21 @@ def make_requests(count, source):
 class Chaos:
     """Causes one fault at a time, so that a spare always exists."""
 
-    def __init__(self, site, redis, source):
+    def __init__(self, site, redis, source, cache_folder):
         self._site = site
         self._redis = redis
         self._source = source
-        workers = site.add_workers("prefill", "prefill", "decode", "decode")
-        self._workers = {"prefill": workers[:2], "decode": workers[2:]}
+        # The tiers are so small that they evict. Prefill must pull what decode has on disk.
+        self._tiers = {
+            "prefill": {"SPLITSERVE_HOST_CACHE": "4MiB"},
+            "decode": {
+                "SPLITSERVE_DISK_CACHE": str(cache_folder),
+                "SPLITSERVE_DISK_CACHE_SIZE": "4MiB",
+            },
+        }
+        self._workers = {
+            role: site.add_workers(role, role, env=tiers) for role, tiers in self._tiers.items()
+        }
 
     def shuffled_faults(self):
         faults = [
@@ -59,7 +68,7 @@ class Chaos:
         workers = self._workers[role]
         index = self._source.randrange(len(workers))
         workers[index].kill()
-        (workers[index],) = self._site.add_workers(role)
+        (workers[index],) = self._site.add_workers(role, env=self._tiers[role])
 
     def _freeze_worker(self, role):
         # The shorter freeze is within every time limit, and the longer is past them.
@@ -126,7 +135,7 @@ def test_no_request_is_lost_or_changed(checkpoints, tmp_path, count, rounds):
         contextlib.closing(RedisServer()) as redis,
         Site(tmp_path, model, routers=2, router_flags=["--redis", redis.url]) as site,
     ):
-        chaos = Chaos(site, redis, source)
+        chaos = Chaos(site, redis, source, tmp_path / "cache")
         faults = [fault for _ in range(rounds) for fault in chaos.shuffled_faults()]
         replies = stream_under_faults(site, requests, faults, source)
         check_counts_and_logs(site, replies, killed_routers=rounds)
@@ -150,4 +159,8 @@ def test_no_request_is_lost_or_changed(checkpoints, tmp_path, count, rounds):
     moved = [reply for reply in replies if reply["splitserve"]["failovers"]]
     print(f"{len(replies)} matched; {len(moved)} were moved; {near_ties} differ by a near tie")
     assert moved
+    sources = sum((Counter(hits(reply)) for reply in replies), Counter())
+    print(f"Hits by source: {dict(sources)}")
+    assert sources["peer"]
+    assert list((tmp_path / "cache").rglob("*.kv"))
     assert near_ties <= count // 100

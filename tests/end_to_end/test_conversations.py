@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.support.client import cached_tokens, random_prompt, token_ids, wait_for
+from tests.support.client import cached_tokens, hits, random_prompt, token_ids, wait_for
 from tests.support.cluster import Cluster
 from tests.support.families import published, with_mtp
 
@@ -21,10 +21,6 @@ def model_of(family, folder):
         model, _ = with_mtp(folder, "right")
         return model, model, ["--speculative-tokens=3"]
     return *published(family, folder), []
-
-
-def hits(reply):
-    return {source: count for source, count in reply["splitserve"]["hits"].items() if count}
 
 
 @pytest.mark.parametrize(

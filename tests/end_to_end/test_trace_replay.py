@@ -60,3 +60,22 @@ def test_real_workers_get_nine_tenths_of_a_pooled_caches_hits_and_twice_round_ro
     pooled = pooled_hits(trace, PREFILL_WORKERS * BLOCKS_PER_WORKER)
     print({policy: f"{count / pooled:.1%} of pooled" for policy, count in hits.items()})
     assert hits["cache-aware"] >= max(0.9 * pooled, 2 * hits["round-robin"])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not TRACE.exists(), reason="needs the Mooncake trace in ../shared/data")
+@pytest.mark.parametrize(("has_disk", "least", "most"), [(False, 0.15, 0.19), (True, 0.34, 0.367)])
+def test_a_disk_tier_doubles_the_hits_of_8000_blocks_of_memory(tmp_path, has_disk, least, most):
+    trace = read_trace(TRACE)
+    model = make_checkpoint(tmp_path / "model", num_hidden_layers=1)
+    flags = [f"--block-size={BLOCK_TOKENS}", "--local-prefill-tokens=auto"]
+    flags += [f"--kv-cache-tokens={8000 // 4 * BLOCK_TOKENS}"]
+    flags += [f"--disk-cache={tmp_path / 'cache'}"] if has_disk else []
+    with Site(tmp_path, model, worker_flags=flags) as site, ThreadPoolExecutor(CLIENTS) as clients:
+        site.add_workers(*["decode"] * 4)
+        ask = functools.partial(site.complete, max_tokens=1, logprobs=None)
+        hit_tokens = sum(map(cached_tokens, clients.map(ask, map(prompt_of, trace))))
+        print(site.status()["prefix_cache"])
+    share = hit_tokens / BLOCK_TOKENS / sum(len(arrival.blocks) for arrival in trace)
+    print(f"{share:.1%} of the trace's blocks were hits")
+    assert least <= share <= most

@@ -91,6 +91,18 @@ def test_a_read_from_a_frozen_owner_does_not_end_while_bytes_can_still_land(pair
     assert torch.equal(pool, pattern())
 
 
+@pytest.mark.parametrize("pair", ["ucx"], indirect=True)
+def test_reads_go_on_though_a_poll_comes_due_just_as_the_thread_begins_to_wait(pair, monkeypatch):
+    transport, _, peer, _ = pair
+    transport.read(peer, FIRST_BYTES).result(30)
+    polls = Mock(side_effect=lambda: 1e-9)
+    monkeypatch.setattr(transport, "_seconds_until_due", polls)
+    for _ in range(50):
+        transport.read(peer, FIRST_BYTES).result(30)
+        polled = polls.call_count
+        wait_for(lambda polled=polled: polls.call_count > polled + 1, seconds=10)
+
+
 def test_the_socket_transport_serves_only_readers_that_a_handoff_introduced():
     pool = torch.zeros(SIZE, dtype=torch.uint8)
     owner = open_transport("tcp", "owner", pattern())

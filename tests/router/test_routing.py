@@ -24,13 +24,14 @@ LOAD = ReplicaLoad(kv_blocks=BlockCounts(total=1000, free=1000))
 TRACE_SECONDS = 3000
 
 
-def join(store, worker_id, max_model_len=10_000):
+def join(store, worker_id, max_model_len=10_000, lends=False):
     """Adds a prefill worker if the id starts with p, and otherwise a decode worker."""
     info = ReplicaInfo(
         worker_id=worker_id,
         role=ROLE_PREFILL if worker_id.startswith("p") else ROLE_DECODE,
         block_size=BLOCK_SIZE,
         max_model_len=max_model_len,
+        lends=lends,
     )
     store.join(Member(info, LOAD))
 

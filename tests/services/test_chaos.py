@@ -7,7 +7,7 @@ from itertools import product
 
 import pytest
 
-from splitserve.config import Timeouts
+from splitserve.config import TierConfig, Timeouts
 from tests.support.chaos.faults import FAULTS
 from tests.support.chaos.run import EFFECTS, ROLES, run_chaos
 from tests.support.harness import Harness
@@ -18,14 +18,17 @@ LONG_RUN_REQUESTS = int(os.environ.get("CHAOS_REQUESTS", "100000"))
 SEED = int(os.environ.get("CHAOS_SEED", "0"))
 
 
-def run_on_a_new_cluster(monkeypatch, requests, round_size):
+def run_on_a_new_cluster(monkeypatch, folder, requests, round_size):
     # pytest would keep every log record until the test ends.
     monkeypatch.setattr(logging.getLogger("splitserve"), "propagate", False)
     # The caches are small, so that blocks are soon evicted and reused.
     with Harness(
         routers=2, timeouts=TIMEOUTS, kv_cache_tokens=6144, max_num_batched_tokens=1024
     ) as harness:
-        workers = harness.add_workers("prefill", "prefill", "decode", "decode", "decode")
+        both = TierConfig(host_cache=96 << 10, disk_cache=folder, disk_cache_size=1 << 20)
+        # A worker with no disk tier must pull what the others read from theirs.
+        workers = harness.add_workers("prefill", "decode", "decode", tiers=both)
+        workers += harness.add_workers("prefill", "decode", tiers=TierConfig(host_cache=96 << 10))
         harness.shared.step_seconds = 0.05
         harness.shared.read_seconds = 0.01
         return run_chaos(harness, workers, requests=requests, round_size=round_size, seed=SEED)
@@ -39,8 +42,8 @@ def run_on_a_new_cluster(monkeypatch, requests, round_size):
     ],
     ids=["short", "long"],
 )
-def test_no_request_is_lost_or_wrong(monkeypatch, requests, round_size):
-    report = run_on_a_new_cluster(monkeypatch, requests, round_size)
+def test_no_request_is_lost_or_wrong(monkeypatch, tmp_path, requests, round_size):
+    report = run_on_a_new_cluster(monkeypatch, tmp_path, requests, round_size)
     print(f"\nSeed {SEED}: {report}")
     assert not report.lost
     assert not report.wrong

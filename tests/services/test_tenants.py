@@ -8,7 +8,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from splitserve.config import Security
-from splitserve.v1.router_pb2 import DrainRequest, GenerateRequest
+from splitserve.v1.router_pb2 import DrainRequest, GenerateRequest, ResetPrefixCacheRequest
 from splitserve.v1.router_pb2_grpc import RouterStub
 from tests.support.client import bearer, cached_tokens, random_prompt, wait_for
 from tests.support.harness import Harness
@@ -77,7 +77,7 @@ def test_a_tenant_finds_only_its_own_prompts_cached_and_has_its_own_usage(harnes
     }
 
 
-def test_only_an_operator_drains_or_reads_everyones_usage(harness):
+def test_only_an_operator_drains_resets_or_reads_everyones_usage(harness):
     (prefill,) = harness.workers("prefill")
     drain = f"/workers/{prefill['id']}/drain"
     assert harness.http.post(drain, headers=bearer("ann-1")).status_code == 403
@@ -86,6 +86,11 @@ def test_only_an_operator_drains_or_reads_everyones_usage(harness):
         stub.Drain(DrainRequest(worker_id=prefill["id"]), metadata=as_metadata("ann-1"))
     assert raised.value.code() == grpc.StatusCode.PERMISSION_DENIED
     assert harness.state(prefill["id"]) == "ready"
+    assert harness.http.post("/reset_prefix_cache", headers=bearer("ann-1")).status_code == 403
+    with router_stub(harness) as stub, pytest.raises(grpc.RpcError) as raised:
+        stub.ResetPrefixCache(ResetPrefixCacheRequest(), metadata=as_metadata("ann-1"))
+    assert raised.value.code() == grpc.StatusCode.PERMISSION_DENIED
+    assert harness.http.post("/reset_prefix_cache", headers=bearer("operator-2")).is_success
     assert harness.http.post(drain, headers=bearer("operator-2")).is_success
 
 

@@ -64,6 +64,11 @@ def transferred_tokens(reply):
     return reply["splitserve"]["transferred_tokens"]
 
 
+def hits(reply):
+    """A reply's cached tokens by their source, without the sources that gave none."""
+    return {source: count for source, count in reply["splitserve"]["hits"].items() if count}
+
+
 def token_ids(reply):
     return reply["choices"][0]["token_ids"]
 

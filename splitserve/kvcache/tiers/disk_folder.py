@@ -84,6 +84,7 @@ class DiskFolder:
     def remove(self, name: str) -> bool:
         """Returns whether the file was listed. If not, another worker has evicted it."""
         with self._changing() as index:
+            self._known.discard(name)
             return self._remove(index, name)
 
     def clear(self) -> None:

@@ -30,6 +30,7 @@ class HostTier:
         """The cache's groups get equal shares of `size` bytes."""
         self.on_changes: ChangeListener = lambda changes: None
         self._shelves: dict[str, _Shelf] = {}
+        self._has_warned = False
         share = size // len(spec.groups)
         for name, group in spec.groups.items():
             count = share // group.block_bytes
@@ -83,7 +84,9 @@ class HostTier:
             shelf.pool.release(blocks)
 
     def reject(self, run: Run) -> None:
-        log.warning("A block in the host cache failed its checksum, and is computed again.")
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning("The host cache drops a block that failed its checksum.")
         self._shelves[run.group].pool.unpublish(run.hashes[0])
         self._report()
 

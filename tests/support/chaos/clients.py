@@ -9,6 +9,7 @@ import aiohttp
 import grpc
 
 from splitserve.client import AsyncClient, Error
+from splitserve.rpc.messages import to_json
 from splitserve.v1.common_pb2 import FINISH_REASON_LENGTH
 
 _RETRY_SECONDS = 0.1
@@ -125,6 +126,7 @@ def _add_reply(reply, outcome):
         outcome.trace = {
             "failovers": reply.trace.failovers,
             "transferred_tokens": reply.trace.transferred_tokens,
+            "hits": to_json(reply.trace.hits),
         }
 
 

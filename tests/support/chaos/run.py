@@ -32,6 +32,8 @@ _EXTRA_ROUNDS = 10
 ROLES = ("gateway", "router", "prefill", "decode")
 EFFECTS = (
     "handed off",
+    "pulled from another worker",
+    "loaded from a tier",
     "moved by a router or the gateway",
     "resumed by a gRPC client",
     "cancelled by the client",
@@ -154,8 +156,11 @@ class _Run:
             report.wrong.append(f"{request.id} is wrong: {error}")
         if outcome.usage:
             report.finished += 1
+            hits = outcome.trace["hits"]
             effects = {
                 "handed off": outcome.trace["transferred_tokens"],
+                "pulled from another worker": hits["peer"],
+                "loaded from a tier": hits["host"] + hits["disk"],
                 "moved by a router or the gateway": outcome.trace["failovers"] > outcome.resumes,
                 "resumed by a gRPC client": outcome.resumes,
             }

@@ -116,7 +116,9 @@ class MadeUpExecutor:
         self.reads_in_flight += 1
         await self.reads_may_land.wait()
         self.reads_in_flight -= 1
-        self.pool[blocks] = np.stack(rows).view(np.uint64)
+        loaded = np.stack(rows).view(np.uint64)
+        self.on_the_way(loaded)
+        self.pool[blocks] = loaded
         return [await self.checksums(group, blocks)]
 
     async def _step(self, chunks):
