@@ -16,6 +16,7 @@ from splitserve.bench.workloads import Lane, Request, Workload
 from splitserve.errors import UserError
 from tests.support.cluster import run
 from tests.support.command_line import run_in_process
+from tests.support.harness import Harness
 
 TRACE = [
     {"timestamp": 1000, "input_length": 1100, "output_length": 64, "hash_ids": [1, 2, 3]},
@@ -151,16 +152,17 @@ async def answer_with_stream(request):
     return response
 
 
-def test_no_cut_or_failed_stream_counts_as_a_success():
-    async def send_each_stream():
-        app = web.Application()
-        app.router.add_post("/v1/completions", answer_with_stream)
-        requests = [Request([index], output_tokens=2, at=0) for index in range(len(STREAMS))]
-        async with test_utils.TestServer(app) as mock:
-            server = TargetServer(str(mock.make_url("/v1")), model="mock", timeout=2)
-            return await run_load(server, [Lane(requests, concurrency=1)], None)
+async def send_to_mock(requests):
+    app = web.Application()
+    app.router.add_post("/v1/completions", answer_with_stream)
+    async with test_utils.TestServer(app) as mock:
+        server = TargetServer(str(mock.make_url("/v1")), model="mock", timeout=2)
+        return await run_load(server, [Lane(requests, concurrency=1)], None)
 
-    results, seconds = asyncio.run(send_each_stream())
+
+def test_no_cut_or_failed_stream_counts_as_a_success():
+    requests = [Request([index], output_tokens=2, at=0) for index in range(len(STREAMS))]
+    results, seconds = asyncio.run(send_to_mock(requests))
     for result, (failure, _) in zip(results[1:], STREAMS[1:], strict=True):
         assert failure in result.failure
     # All were due at the start, so the last one's wait for its turn counts as latency.
@@ -170,6 +172,25 @@ def test_no_cut_or_failed_stream_counts_as_a_success():
     assert figures["sent"] == 11
     assert figures["succeeded"] == 1
     assert sum(figures["failures"].values()) == 10
+
+
+def test_an_agent_resends_its_history_and_the_models_answer():
+    flags = ["--workload=agent", "--requests=2", "--turns=3", "--vocab-size=400", "--json"]
+    flags += ["--input-len=64", "--output-len=40", "--turn-len=24"]
+    with Harness() as harness:
+        harness.add_workers("prefill", "decode")
+        result = run("bench", "serve", "--url", harness.url, *flags)
+    (figures,) = json.loads(result.stdout)["runs"]
+    assert figures["succeeded"] == 6
+    assert list(figures["kinds"]) == ["first turn", "later turn"]
+    # The prompts have 64, 128 and 192 tokens, and the later two find all whole blocks of history.
+    assert figures["cache_hit_rate"] == (96 + 160) / (64 + 128 + 192)
+
+
+def test_a_conversation_ends_if_the_server_gives_no_token_ids():
+    request = Request([0], output_tokens=2, later_turns=([0],))
+    (result,), _ = asyncio.run(send_to_mock([request]))
+    assert "ignored return_token_ids" in result.failure
 
 
 def bench_serve(cluster, *flags):

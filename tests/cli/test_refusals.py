@@ -35,6 +35,10 @@ def refusal(result):
         ("--decode=tp=3", "the 4 attention heads. Nearest layouts that work: tp=4; tp=2"),
         ("--max-model-len=99999", "81920"),
         ("--kv-cache-tokens=99999999999", "Use at most --kv-cache-tokens"),
+        ("--host-cache=200", "not a size with its unit"),
+        ("--host-cache=900TB", "--host-cache needs"),
+        ("--disk-cache-size=1GiB", "needs --disk-cache"),
+        (f"--disk-cache={__file__}", "is a file"),
     ],
 )
 def test_up_refuses_a_bad_flag_before_it_starts_anything(checkpoints, flag, cause):
@@ -45,6 +49,7 @@ def test_up_refuses_a_bad_flag_before_it_starts_anything(checkpoints, flag, caus
     ("flag", "cause"),
     [
         ("--chat-template=missing.jinja", "missing.jinja is missing"),
+        pytest.param("--host-cache=1KiB", "too little for a block", marks=pytest.mark.full),
         pytest.param("--chat-template={% if %}", "not valid Jinja", marks=pytest.mark.full),
         pytest.param(
             "--expert-load=missing.json", "missing.json is missing", marks=pytest.mark.full

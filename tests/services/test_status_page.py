@@ -264,12 +264,21 @@ def test_the_counts_add_up(page, harness):
         assert int(page.inner_text("#received")) == sum(shown.values())
 
 
+def test_hits_are_shown_by_source(page, harness):
+    open_ready(page, harness)
+    for _ in range(2):
+        harness.complete(random_prompt(40, seed=0), max_tokens=1)
+    expect(page.locator("#hit-sources")).to_have_text(re.compile(r"^memory 40(\.0)?%$"))
+
+
 def show_large_figures(page, harness):
     """Edits the cluster's real replies, as no test can send millions of requests."""
     harness.complete(random_prompt(40, seed=0), max_tokens=2)
     status = harness.status()
     status["model"]["name"] = "/models/" + "DeepSeek_V3_0324_Instruct" * 4
     status["requests"] = dict.fromkeys(status["requests"], 88_888_888)
+    sources = dict.fromkeys(status["prefix_cache"]["hits"], 11_111_111)
+    status["prefix_cache"] |= {"prompt_tokens": 88_888_888, "hits": sources}
     for worker, state in zip(status["workers"], ["ready", "ready", "draining"], strict=True):
         worker["state"] = state
         worker["kv_blocks"] |= {"total": 8_888_888, "cached": 4_000_000}

@@ -18,8 +18,9 @@ from splitserve.text.files import TextFiles
 from splitserve.text.grammar import Grammar
 from splitserve.text.parser import AnswerParser, AnswerPart
 from splitserve.text.template import ChatTemplate
-from splitserve.text.tools import KIMI_K2, V3_2, V4, Tool
+from splitserve.text.tools import KIMI_K2, V3, V3_1, V3_2, V4, Tool
 from tests.support.checkpoints import EOS, write_tokenizer
+from tests.support.shared_data import shared_file
 from tests.text.parsing import every_split, parse
 
 KIMI_TEMPLATE = (
@@ -118,7 +119,7 @@ def says(role, content, **fields):
 def calling(*calls, **fields):
     """An assistant's turn. Each call is its id, the tool's name and the arguments."""
     tool_calls = [
-        {"id": call_id, "function": {"name": name, "arguments": arguments}}
+        {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
         for call_id, name, arguments in calls
     ]
     return says("assistant", "", tool_calls=tool_calls, **fields)
@@ -216,6 +217,44 @@ def test_a_built_in_template_keeps_arguments_that_were_cut_off(tmp_path, model_t
 @pytest.mark.parametrize("model_type", TURNS)
 def test_a_checkpoints_own_template_replaces_the_built_in_one(tmp_path, model_type):
     assert chat_format(tmp_path, model_type, "its own").render(HISTORY, [], {}).text == "its own"
+
+
+def published_template(name):
+    text = shared_file(f"templates/{name}").read_text()
+    return json.loads(text)["chat_template"] if name.endswith(".json") else text
+
+
+@pytest.mark.parametrize(
+    ("model_type", "template", "form", "reasons"),
+    [
+        ("deepseek_v3", "DeepSeek-V3.tokenizer_config.json", V3, False),
+        ("deepseek_v3", "DeepSeek-V3.1.chat_template.jinja", V3_1, False),
+        ("kimi_k2", "Kimi-K2.chat_template.jinja", KIMI_K2, False),
+        ("deepseek_v32", None, V3_2, False),
+        ("deepseek_v32", None, V3_2, True),
+        ("deepseek_v4", None, V4, False),
+        ("deepseek_v4", None, V4, True),
+    ],
+)
+def test_the_turn_after_a_tool_call_begins_with_the_prompt_and_its_answer(
+    tmp_path, model_type, template, form, reasons
+):
+    """Otherwise a resent answer would miss the prefix cache."""
+    chat = chat_format(tmp_path, model_type, published_template(template) if template else "")
+    question = [says("user", "Where to?")]
+    variables = {"thinking": reasons}
+    prompt = chat.render(question, TOOLS, variables)
+    answer = "I must travel.</think>" if reasons else ""
+    answer += form.lead + form.calls(form.call("go", '{"to": "東京", "by": ["rail", 2]}'))
+
+    parts = dict(parse([answer], prompt.thinking, chat.tools))
+    resent = calling(
+        ("call_1", parts[AnswerPart.NAME], parts[AnswerPart.ARGUMENTS]),
+        reasoning_content=parts.get(AnswerPart.REASONING, ""),
+    )
+    history = [*question, resent, says("tool", "Done.", tool_call_id="call_1")]
+    expected = prompt.text + answer
+    assert chat.render(history, TOOLS, variables).text[: len(expected)] == expected
 
 
 # DSML writes this schema's properties as a tag each.
