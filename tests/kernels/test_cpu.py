@@ -119,7 +119,16 @@ def test_rope_and_cache(native, dtype):
 @all_types
 @pytest.mark.parametrize("heads", [1, 9, 16, 40])
 @pytest.mark.parametrize(
-    "spans", [[(700, 1)], [(0, 1), (530, 1)], [(15, 1), (16, 1), (60, 9)]], ids=str
+    "spans",
+    [
+        [(700, 1)],
+        [(0, 1), (530, 1)],
+        [(15, 1), (16, 1), (60, 9)],
+        # The first has a tile of several tokens that is split, and the second has the widest bands.
+        [(0, 3), (700, 2)],
+        [(0, 110), (90, 61), (5, 1)],
+    ],
+    ids=str,
 )
 def test_absorbed_attention(native, dtype, heads, spans):
     cache, metadata = paged_contexts(spans, 37, 6, dtype)

@@ -1,8 +1,14 @@
-// Attention on the cache entries themselves. A tile's lanes are one token's heads.
+// Attention on the cache entries themselves. A row is one head of one token, and takes one lane of a
+// tile. A band is a few tiles whose rows have the same keys, which are widened once for them all.
 #include "threads.h"
 #include "tile.h"
 
 #define MIN_KEYS_PER_SPLIT 48
+#define BANDS_PER_THREAD 4
+
+typedef struct {
+    i64 first_row, rows;
+} Band;
 
 // A token's keys are those up to its position in `pages`, or else its first `counts` of `slots`.
 typedef struct {
@@ -13,8 +19,9 @@ typedef struct {
     float *out, *lse;
     i64 slot_stride, rope_token_stride, rope_head_stride, heads, latent;
     float scale;
+    Band *bands;
     i64 splits;
-    // When contexts are split, this holds a Queries for each task.
+    // When contexts are split, each band is one tile, and this holds a Queries for each task.
     char *partial;
 } Decode;
 
@@ -35,52 +42,77 @@ INLINE Keys widths(const Decode *job) {
     return (Keys){.key_width = job->cache->width, .value_width = job->latent};
 }
 
-static void write_heads(const Decode *job, Queries *tile, i64 tile_index) {
+INLINE bool has_keys_of_previous(const Decode *job, i64 token) {
+    return job->pages && job->pages->sequence_of[token] == job->pages->sequence_of[token - 1];
+}
+
+static i64 find_bands(Decode *job, i64 tokens, i64 band_rows) {
+    i64 count = 0;
+    for (i64 token = 0, end; token < tokens; token = end) {
+        for (end = token + 1; end < tokens && has_keys_of_previous(job, end);) end++;
+        for (i64 row = token * job->heads; row < end * job->heads; row += band_rows)
+            job->bands[count++] = (Band){row, MIN(band_rows, end * job->heads - row)};
+    }
+    return count;
+}
+
+static void read_rows(const Decode *job, Band band, Queries *tiles) {
     Keys keys = widths(job);
-    i64 tiles = CEIL_DIV(job->heads, TILE_QUERIES), head = tile_index % tiles * TILE_QUERIES;
-    for (i64 lane = 0; lane < MIN(TILE_QUERIES, job->heads - head); lane++) {
-        i64 row = tile_index / tiles * job->heads + head + lane, v = lane / LANES, at = lane % LANES;
+    for (i64 i = 0; i < band.rows; i++) {
+        const i64 row = band.first_row + i, token = row / job->heads, lane = i % TILE_QUERIES;
+        Queries *tile = tile_at(tiles, &keys, i / TILE_QUERIES);
+        if (lane == 0) clear_queries(tile, &keys, MIN(TILE_QUERIES, band.rows - i));
+        const float *rope =
+            job->q_rope + token * job->rope_token_stride + row % job->heads * job->rope_head_stride;
+        set_query(tile, lane, 0, job->q_latent + row * job->latent, job->latent, job->scale);
+        set_query(tile, lane, job->latent, rope, keys.key_width - job->latent, job->scale);
+        tile->last_key[lane / LANES][lane % LANES] = key_count(job, token) - 1;
+    }
+}
+
+static void write_rows(const Decode *job, Band band, Queries *tiles) {
+    Keys keys = widths(job);
+    for (i64 i = 0; i < band.rows; i++) {
+        const i64 row = band.first_row + i, lane = i % TILE_QUERIES;
+        const i64 v = lane / LANES, at = lane % LANES;
+        Queries *tile = tile_at(tiles, &keys, i / TILE_QUERIES);
         write_output(tile, &keys, lane, job->out + row * job->latent);
         if (job->lse) job->lse[row] = tile->largest[v][at] + logf(tile->sum[v][at]);
     }
 }
 
-static void decode_split(const void *argument, i64 task) {
+static void attend_split(const void *argument, i64 task) {
     const Decode *job = argument;
-    const i64 tiles = CEIL_DIV(job->heads, TILE_QUERIES), tile_index = task / job->splits;
-    const i64 token = tile_index / tiles, first_head = tile_index % tiles * TILE_QUERIES;
-    const i64 heads = MIN(TILE_QUERIES, job->heads - first_head), width = job->cache->width;
+    const Band band = job->bands[task / job->splits];
+    const i64 count = CEIL_DIV(band.rows, TILE_QUERIES), split = task % job->splits;
     Keys keys = widths(job);
-    Queries *tile = job->splits > 1 ? (Queries *)(job->partial + task * queries_bytes(&keys))
-                                    : scratch(SCRATCH_TASK, queries_bytes(&keys));
-    clear_queries(tile, &keys, heads);
-    for (i64 lane = 0, head = first_head; lane < heads; lane++, head++) {
-        const float *latent = job->q_latent + (token * job->heads + head) * job->latent;
-        const float *rope =
-            job->q_rope + token * job->rope_token_stride + head * job->rope_head_stride;
-        set_query(tile, lane, 0, latent, job->latent, job->scale);
-        set_query(tile, lane, job->latent, rope, width - job->latent, job->scale);
-    }
-    const i64 length = key_count(job, token), split = task % job->splits;
-    const i64 begin = split * length / job->splits, end = (split + 1) * length / job->splits;
+    Queries *tiles = job->splits > 1 ? tile_at(job->partial, &keys, task)
+                                     : scratch(SCRATCH_TASK, count * queries_bytes(&keys));
+    read_rows(job, band, tiles);
+    // Only the keys that every row sees are divided, so that no split begins with a masked one.
+    const i64 token = band.first_row / job->heads, common = key_count(job, token);
+    const i64 last_token = (band.first_row + band.rows - 1) / job->heads;
+    const i64 begin = split * common / job->splits;
+    const i64 end =
+        split + 1 < job->splits ? (split + 1) * common / job->splits : key_count(job, last_token);
     Run run, ahead;
     find_keys(&run, job, token, begin, end);
     for (i64 first = begin; first < end; first += KEY_RUN, run = ahead) {
         find_keys(&ahead, job, token, first + KEY_RUN, end);
-        attend_entries(tile, &keys, job->cache, 0, &run, first, &ahead);
+        attend_entries(tiles, count, &keys, job->cache, 0, &run, first, &ahead);
     }
-    if (job->splits == 1) write_heads(job, tile, tile_index);
+    if (job->splits == 1) write_rows(job, band, tiles);
 }
 
-static void merge_splits(const void *argument, i64 tile_index) {
+static void merge_splits(const void *argument, i64 band) {
     const Decode *job = argument;
     Keys keys = widths(job);
-    char *first = job->partial + tile_index * job->splits * queries_bytes(&keys);
+    Queries *first = tile_at(job->partial, &keys, band * job->splits);
     // The last split has a key if any has, so merging into it keeps the largest score finite.
-    Queries *tile = (Queries *)(first + (job->splits - 1) * queries_bytes(&keys));
+    Queries *tile = tile_at(first, &keys, job->splits - 1);
     for (i64 split = 0; split < job->splits - 1 && tile->sum[0][0] != 0; split++)
-        merge(tile, (Queries *)(first + split * queries_bytes(&keys)), &keys);
-    write_heads(job, tile, tile_index);
+        merge(tile, tile_at(first, &keys, split), &keys);
+    write_rows(job, job->bands[band], tile);
 }
 
 EXPORT void absorbed_attention(const Cache *cache, const Pages *pages, const int32_t *slots,
@@ -90,15 +122,19 @@ EXPORT void absorbed_attention(const Cache *cache, const Pages *pages, const int
                                float *lse) {
     Decode job = {cache, pages, slots, counts, q_latent, q_rope, out, lse, slot_stride,
                   rope_token_stride, rope_head_stride, heads, latent, scale};
-    i64 tiles = tokens * CEIL_DIV(heads, TILE_QUERIES), longest = 0;
+    const i64 tiles = CEIL_DIV(tokens * heads, TILE_QUERIES), threads = thread_count();
     if (!tiles) return;
+    const i64 band_tiles = MAX(1, MIN(MAX_BAND_TILES, tiles / (threads * BANDS_PER_THREAD)));
+    job.bands = scratch(SCRATCH_BANDS, (tiles + tokens) * sizeof(Band));
+    const i64 bands = find_bands(&job, tokens, band_tiles * TILE_QUERIES);
+    i64 longest = 0;
     for (i64 t = 0; t < tokens; t++) longest = MAX(longest, key_count(&job, t));
-    // Contexts are split only when there are too few tokens to keep the threads busy. Long ones
+    // Contexts are split only when there are too few bands to keep the threads busy. Long ones
     // are split finer, so that no thread waits long for one that lost its core.
-    i64 wanted = CEIL_DIV(thread_count() * (1 + MIN(3, longest / 1024)), tiles);
-    job.splits = thread_count() == 1 ? 1 : MAX(1, MIN(wanted, longest / MIN_KEYS_PER_SPLIT));
+    const i64 wanted = CEIL_DIV(threads * MIN(BANDS_PER_THREAD, 1 + longest / 1024), bands);
+    job.splits = threads == 1 ? 1 : MAX(1, MIN(wanted, longest / MIN_KEYS_PER_SPLIT));
     Keys keys = widths(&job);
-    if (job.splits > 1) job.partial = scratch(SCRATCH_JOB, tiles * job.splits * queries_bytes(&keys));
-    parallel_for(tiles * job.splits, decode_split, &job);
-    if (job.splits > 1) parallel_for(tiles, merge_splits, &job);
+    if (job.splits > 1) job.partial = scratch(SCRATCH_JOB, bands * job.splits * queries_bytes(&keys));
+    parallel_for(bands * job.splits, attend_split, &job);
+    if (job.splits > 1) parallel_for(bands, merge_splits, &job);
 }

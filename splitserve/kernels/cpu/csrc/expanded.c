@@ -49,7 +49,7 @@ static void prefill_head(const void *argument, i64 task) {
     keys.values = expanded + keys.key_width;
 
     for (i64 t = 0; t < tokens; t++) {
-        Queries *tile = (Queries *)(memory + t / TILE_QUERIES * tile_bytes);
+        Queries *tile = tile_at(memory, &keys, t / TILE_QUERIES);
         i64 lane = t % TILE_QUERIES;
         if (lane == 0) clear_queries(tile, &keys, MIN(TILE_QUERIES, tokens - t));
         const float *q = job->q + (first_token + t) * job->q_stride + head * keys.key_width;
@@ -67,12 +67,12 @@ static void prefill_head(const void *argument, i64 task) {
         for (i64 t = 0; t < tiles; t++) {
             i64 visible = MIN(count, prefix + (t + 1) * TILE_QUERIES - first);
             for (i64 row = 0; row < visible; row += KEY_RUN)
-                attend((Queries *)(memory + t * tile_bytes), &keys, row,
+                attend(tile_at(memory, &keys, t), &keys, row,
                        MIN(KEY_RUN, visible - row), first + row);
         }
     }
     for (i64 t = 0; t < tokens; t++)
-        write_output((Queries *)(memory + t / TILE_QUERIES * tile_bytes), &keys, t % TILE_QUERIES,
+        write_output(tile_at(memory, &keys, t / TILE_QUERIES), &keys, t % TILE_QUERIES,
                      job->out + ((first_token + t) * heads + head) * keys.value_width);
 }
 

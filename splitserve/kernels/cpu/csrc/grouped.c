@@ -38,7 +38,7 @@ static void attend_group(const void *argument, i64 task) {
         find_run(&run, &cache, table_of(pages, token), 0, end);
         for (i64 first = 0; first < end; first += KEY_RUN, run = ahead) {
             find_run(&ahead, &cache, table_of(pages, token), first + KEY_RUN, end);
-            attend_entries(tile, &keys, &cache, width, &run, first, &ahead);
+            attend_entries(tile, 1, &keys, &cache, width, &run, first, &ahead);
         }
         for (i64 lane = 0; lane < lanes; lane++) {
             i64 t = token + (start + lane) / members, head = group * members + (start + lane) % members;

@@ -110,26 +110,33 @@ void attend(Queries *tile, const Keys *keys, i64 row, i64 count, i64 position) {
 
 // Entries are widened a slice at a time, and twice if need be. A whole run of floats would not fit
 // the first-level cache, and waiting for the second costs more than the arithmetic.
-void attend_entries(Queries *tile, const Keys *keys, const Cache *cache, i64 first_value,
+void attend_entries(Queries *band, i64 tiles, const Keys *keys, const Cache *cache, i64 first_value,
                     const Run *run, i64 position, const Run *ahead) {
-    const i64 vectors = tile->vectors, count = run->count;
-    const i64 tiles = CEIL_DIV(keys->key_width, SLICE) * (KEY_RUN / TILE_ROWS) +
-                      keys->value_width / TILE_ROWS;
-    Fetch next = {ahead, CEIL_DIV(ahead->count * CEIL_DIV(ahead->bytes, 64), tiles)};
+    const i64 count = run->count;
+    const i64 fetches = CEIL_DIV(keys->key_width, SLICE) * (KEY_RUN / TILE_ROWS) +
+                        keys->value_width / TILE_ROWS;
+    Fetch next = {ahead, CEIL_DIV(ahead->count * CEIL_DIV(ahead->bytes, 64), fetches * tiles)};
     _Alignas(64) float slice[KEY_RUN * SLICE];
-    vec scores[KEY_RUN * 2], keep[2] = {splat(1), splat(1)};
-    memset(scores, 0, count * vectors * sizeof(vec));
+    const vec ones[2] = {splat(1), splat(1)};
+    vec scores[MAX_BAND_TILES][KEY_RUN * 2], keep[MAX_BAND_TILES][2];
     for (i64 at = 0; at < keys->key_width; at += SLICE) {
         const i64 width = MIN(SLICE, keys->key_width - at);
         read_slices(cache, run->entries, count, at, width, slice);
-        mix(count, vectors, slice, SLICE, 1, tile->columns + at * vectors, width, keep, scores, &next);
+        for (i64 t = 0; t < tiles; t++) {
+            const Queries *tile = tile_at(band, keys, t);
+            mix(count, tile->vectors, slice, SLICE, 1, tile->columns + at * tile->vectors, width,
+                at ? ones : NULL, scores[t], &next);
+        }
     }
-    weigh(tile, scores, count, position, keep);
+    for (i64 t = 0; t < tiles; t++) weigh(tile_at(band, keys, t), scores[t], count, position, keep[t]);
     for (i64 at = 0; at < keys->value_width; at += SLICE) {
         const i64 width = MIN(SLICE, keys->value_width - at);
         read_slices(cache, run->entries, count, first_value + at, width, slice);
-        mix(width, vectors, slice, 1, SLICE, scores, count, keep, outputs(tile, keys) + at * vectors,
-            &next);
+        for (i64 t = 0; t < tiles; t++) {
+            Queries *tile = tile_at(band, keys, t);
+            mix(width, tile->vectors, slice, 1, SLICE, scores[t], count, keep[t],
+                outputs(tile, keys) + at * tile->vectors, &next);
+        }
     }
 }
 

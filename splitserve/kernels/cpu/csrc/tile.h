@@ -7,6 +7,8 @@
 #define TILE_ROWS (REGISTERS == 32 ? 8 : 6)
 #define TILE_QUERIES (2 * LANES)
 #define KEY_RUN (8 * TILE_ROWS)
+// This many tiles fit the second-level cache together.
+#define MAX_BAND_TILES 4
 
 typedef struct {
     const int32_t *block_tables, *sequence_of, *positions, *query_starts;
@@ -37,6 +39,10 @@ INLINE i64 queries_bytes(const Keys *keys) {
     return sizeof(Queries) + (keys->key_width + keys->value_width) * 2 * sizeof(vec);
 }
 
+INLINE Queries *tile_at(void *tiles, const Keys *keys, i64 index) {
+    return (Queries *)((char *)tiles + index * queries_bytes(keys));
+}
+
 INLINE const int32_t *table_of(const Pages *pages, i64 token) {
     return pages->block_tables + pages->sequence_of[token] * pages->table_stride;
 }
@@ -51,9 +57,9 @@ void set_query(Queries *tile, i64 lane, i64 first, const float *q, i64 width, fl
 void score(const Queries *tile, const Keys *keys, i64 row, i64 count, vec *scores);
 // Adds at most KEY_RUN keys to the tile's softmax. The first of them is at `position`.
 void attend(Queries *tile, const Keys *keys, i64 row, i64 count, i64 position);
-// Does the same for cache entries that start with their key, and meanwhile prefetches `ahead`. It
-// uses only the widths of `keys`.
-void attend_entries(Queries *tile, const Keys *keys, const Cache *cache, i64 first_value,
+// Does the same for consecutive tiles and for cache entries that start with their key, and meanwhile
+// prefetches `ahead`. It uses only the widths of `keys`.
+void attend_entries(Queries *band, i64 tiles, const Keys *keys, const Cache *cache, i64 first_value,
                     const Run *run, i64 position, const Run *ahead);
 // Adds to a tile what the same queries found among other keys.
 void merge(Queries *tile, Queries *other, const Keys *keys);
