@@ -5,8 +5,10 @@ import random
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,12 +17,13 @@ from servers import WARM_UP, folder_parser, in_checkout, run_workload, serving, 
 
 from splitserve.bench.workloads import LATER_TURN, Workload
 
-AGENTS = Workload("agent", requests=4, concurrency=4, turns=4, output_len=512, turn_len=128)
+AGENTS = Workload("agent", turns=4, input_len=128, output_len=512, turn_len=128)
+CONVERSATIONS = (1, 8)
 NOTHING_TO_HIT = Workload(requests=64, concurrency=16, input_len=256, output_len=256)
 LONG_PROMPT_TOKENS = 4096
 STREAMS = 16
-STREAM_PROMPT_TOKENS = 512
-STREAM_ANSWER_TOKENS = 3000
+STREAM_PROMPT_TOKENS = 256
+STREAM_ANSWER_TOKENS = 768
 
 
 def complete(url: str, prompt: list[int], answer_tokens: int = 1) -> Any:
@@ -42,16 +45,17 @@ def agents(command: list[Any], options: argparse.Namespace, log: IO[Any]) -> Non
     commands = {"this checkout": command}
     if options.earlier:
         commands["earlier"] = in_checkout(options.earlier, command)
-    medians: dict[str, list[float]] = {name: [] for name in commands}
-    for seed in range(options.rounds):
-        for name, each in commands.items():
-            with serving(each, log) as url:
-                run_workload(url, name, WARM_UP)
-                run = run_workload(url, name, replace(AGENTS, seed=seed))
-            medians[name].append(run["kinds"][LATER_TURN]["first_token_ms"]["median"])
-            print(f"{name}: {medians[name][-1]:,.0f} ms, {run['cache_hit_rate']:.1%} cached")
-    for name, values in medians.items():
-        print(f"Later turns' median first token, {name}: {statistics.median(values):,.0f} ms")
+    medians: dict[tuple[int, str], list[float]] = defaultdict(list)
+    for seed, name in product(range(options.rounds), commands):
+        with serving(commands[name], log) as url:
+            run_workload(url, name, WARM_UP)
+            for count in CONVERSATIONS:
+                workload = replace(AGENTS, requests=count, seed=100 * count + seed)
+                run = run_workload(url, name, workload)
+                medians[count, name].append(run["kinds"][LATER_TURN]["first_token_ms"]["median"])
+    for (count, name), values in sorted(medians.items()):
+        rounds = ", ".join(f"{value:,.0f}" for value in values)
+        print(f"Later turns of {count}, {name}: {statistics.median(values):,.0f} ms ({rounds})")
 
 
 def restart(command: list[Any], options: argparse.Namespace, log: IO[Any]) -> None:
