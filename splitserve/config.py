@@ -5,6 +5,7 @@ A field that is annotated with a `Flag` is also a command-line flag, named after
 """
 
 import math
+import re
 import ssl
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from splitserve.errors import UserError
 from splitserve.layout import Layout
 
 DEFAULT_HOST = "127.0.0.1"
+MAX_PORT = 65535
 DEFAULT_PORT = 8000
 DEFAULT_GRPC_PORT = 50051
 DEFAULT_ROUTER = f"{DEFAULT_HOST}:{DEFAULT_GRPC_PORT}"
@@ -24,7 +26,7 @@ SMALL_STEP_TOKENS = 1024
 Role = Literal["prefill", "decode"]
 DType = Literal["bfloat16", "float32"]
 CacheDType = Literal["bfloat16", "float32", "fp8"]
-TransportName = Literal["auto", "ucx", "tcp", "rdma"]
+TransportName = Literal["auto", "ucx", "tcp", "rdma", "libfabric"]
 KernelChoice = Literal["auto", "native", "reference", "triton"]
 LogFormat = Literal["text", "json"]
 RoutingPolicyName = Literal["cache-aware", "round-robin"]
@@ -51,8 +53,8 @@ class Flag:
 
 
 Host = Annotated[str, Flag("The address to listen on.")]
-Port = Annotated[int, Flag("The HTTP port; 0 picks a free one.", min=0, max=65535)]
-GrpcPort = Annotated[int, Flag("The gRPC port; 0 picks a free one.", min=0, max=65535)]
+Port = Annotated[int, Flag("The HTTP port; 0 picks a free one.", min=0, max=MAX_PORT)]
+GrpcPort = Annotated[int, Flag("The gRPC port; 0 picks a free one.", min=0, max=MAX_PORT)]
 ApiKey = Annotated[str | None, Flag("The key that clients show, as a bearer token.", "Security")]
 CaCerts = Annotated[
     Path | None, Flag("Call with TLS, trusting the certificates in this file.", "Security")
@@ -425,7 +427,7 @@ class WorkerConfig:
     host: Host = DEFAULT_HOST
     grpc_port: GrpcPort = 0
     advertise_host: Annotated[
-        str | None, Flag("How other hosts reach this one.", default_text="--host")
+        str | None, Flag("How other hosts reach this one.", default_text="--host, or its route out")
     ] = None
     ucx_devices: Annotated[
         str | None, Flag("Network devices for UCX, such as mlx5_0:1; one for each rank, or shared.")
@@ -438,6 +440,13 @@ class WorkerConfig:
             default_text="this worker's",
         ),
     ] = None
+    own_container: Annotated[
+        bool, Flag("This container's limits are for this worker alone, whatever --host-ranks says.")
+    ] = False
+    port_range: Annotated[
+        str | None,
+        Flag("The ports for transfers and for links between ranks, such as 51000-51099."),
+    ] = None
     # Where this worker says that it is busy, among CPU workers that lend each other cores.
     busy_flag: Annotated[str | None, Flag(is_hidden=True)] = None
     engine: EngineConfig = EngineConfig()
@@ -445,6 +454,22 @@ class WorkerConfig:
     targets: LatencyTargets = LatencyTargets()
     security: Security = Security()
     timeouts: Timeouts = Timeouts()
+
+    def __post_init__(self) -> None:
+        parse_port_range(self.port_range)
+
+    @property
+    def ports(self) -> range | None:
+        return parse_port_range(self.port_range)
+
+
+def parse_port_range(text: str | None) -> range | None:
+    if not text:
+        return None
+    match = re.fullmatch(r"(\d{1,5})-(\d{1,5})", text.strip())
+    if not (match and 0 < int(match[1]) <= int(match[2]) <= MAX_PORT):
+        raise UserError(f"--port-range {text} is not a range of ports, such as 51000-51099.")
+    return range(int(match[1]), int(match[2]) + 1)
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from torch import Tensor
 from splitserve.errors import UserError
 from splitserve.kernels.select import select_kernels
 from splitserve.kvtransfer.choose import choose_transport
+from splitserve.kvtransfer.nixl_libraries import nixl_package
 from splitserve.kvtransfer.transport import Peer, Spans, Transport
-from splitserve.kvtransfer.ucx import nixl_package
 
 # No transport can be faster than this copy of the same blocks.
 CEILING = "scattered memcpy"

@@ -11,7 +11,15 @@ from typing import Annotated, Any, get_args, get_origin
 
 from typer import Argument, BadParameter, Option
 
-from splitserve.config import DEFAULT_ROUTER, DEFAULT_URL, ApiKey, CaCerts, Flag, LogFormat
+from splitserve.config import (
+    DEFAULT_ROUTER,
+    DEFAULT_URL,
+    MAX_PORT,
+    ApiKey,
+    CaCerts,
+    Flag,
+    LogFormat,
+)
 from splitserve.errors import UserError
 from splitserve.kernels.sizes import parse_bytes
 from splitserve.launch.command_line import flag_name
@@ -34,7 +42,6 @@ LauncherFd = Annotated[int | None, Option(hidden=True)]
 _COUNT_UNITS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20, "g": 10**9, "G": 2**30}
 # A count may have a fraction only if it has a unit.
 _COUNT = re.compile(r"(?P<number>\d{1,15}(?:\.\d+(?=[kKmMgG]))?)(?P<unit>[kKmMgG]?)")
-_MAX_PORT = 65535
 
 
 def parse_count(text: str | int) -> int:
@@ -190,7 +197,7 @@ def router_addresses(given: list[str] | None) -> tuple[str, ...]:
     for address in addresses:
         host, _, port = address.rpartition(":")
         has_host = host and "/" not in host
-        has_port = port.isdecimal() and 0 < int(port) <= _MAX_PORT
+        has_port = port.isdecimal() and 0 < int(port) <= MAX_PORT
         if not (has_host and has_port):
             raise UserError(f"--router {address!r} should be HOST:PORT, such as {DEFAULT_ROUTER}.")
     return tuple(dict.fromkeys(addresses))

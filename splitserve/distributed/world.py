@@ -22,31 +22,29 @@ from splitserve.distributed.collectives import COLLECTIVE_TIME, PeerLostError
 from splitserve.distributed.environment import STORE_SOCKET_VARIABLE
 from splitserve.errors import UserError
 from splitserve.layout import RankCoords
-from splitserve.rpc.network import listen
+from splitserve.rpc.network import address_facing, is_loopback, listen_within
 
 Value = TypeVar("Value")
 
 JOIN_TIME = timedelta(minutes=5)
 
-# Any port would do for looking up a route. This is the discard service's.
-_PROBE_PORT = 9
-
 
 class World:
     """With one rank there is nobody to meet, and torch.distributed is left alone."""
 
-    def __init__(self, coords: RankCoords, gpu: int | None) -> None:
+    def __init__(self, coords: RankCoords, gpu: int | None, ports: range | None = None) -> None:
         self.coords = coords
+        self._ports = ports
         # The other ranks reach this one at this address.
         self.address: str | None = None
         if coords.layout.ranks == 1:
             return
         try:
-            self.address = _address_facing(os.environ["MASTER_ADDR"])
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", _interface_of(self.address))
+            facing_master = address_facing(os.environ["MASTER_ADDR"])
             attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
             self.store: Any = dist.PrefixStore(f"splitserve/{attempt}", self._open_store())
-            self._wait_for_all()
+            self.address = _outward_address(facing_master, self._wait_for_all(facing_master))
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", _interface_of(self.address))
             self._init_process_group(gpu)
         except (RuntimeError, OSError, KeyError) as error:
             reason = str(error).partition("\n")[0]
@@ -72,14 +70,16 @@ class World:
             master_listen_fd=int(os.environ[STORE_SOCKET_VARIABLE]) if rank == 0 else None,
         )
 
-    def _wait_for_all(self) -> None:
+    def _wait_for_all(self, address: str) -> list[str]:
+        """Returns the address that each rank has given."""
         keys = [f"present/{rank}" for rank in range(self.coords.layout.ranks)]
-        self.store.set(keys[self.coords.rank], "")
+        self.store.set(keys[self.coords.rank], address)
         try:
             self.store.wait(keys, JOIN_TIME)
         except dist.DistStoreError:
             absent = [str(rank) for rank, key in enumerate(keys) if not self.store.check([key])]
             raise RuntimeError(f"rank {', '.join(absent)} did not come in {JOIN_TIME}") from None
+        return [self.store.get(key).decode() for key in keys]
 
     def _init_process_group(self, gpu: int | None) -> None:
         backend = "gloo"
@@ -121,7 +121,7 @@ class World:
         links: dict[int, Connection] = {}
         # Messages are pickles, so only a process that can read the store may be let in.
         secret = secrets.token_hex(16)
-        with listen(address, 0, "--host") as listener:
+        with listen_within(address, self._ports) as listener:
             port = listener.getsockname()[1]
             self.store.set(key, f"{address} {port} {secret}")
             while len(links) < count:
@@ -146,15 +146,13 @@ def _as_link(connection: socket.socket) -> Connection:
     return Connection(connection.detach())
 
 
-def _address_facing(master: str) -> str:
-    """This host's address on the route to the master. Its own name often resolves to loopback."""
-    candidates = socket.getaddrinfo(master, _PROBE_PORT, type=socket.SOCK_DGRAM)
-    # The lowest address family is taken, which prefers IPv4.
-    family, socket_type, _, _, target = min(candidates, key=lambda candidate: candidate[0])
-    with socket.socket(family, socket_type) as probe:
-        # Connecting a datagram socket chooses a route, and sends nothing.
-        probe.connect(target)
-        return str(probe.getsockname()[0])
+def _outward_address(own: str, everyones: list[str]) -> str:
+    """Debian maps a host's own name to loopback, so on the master, the route to it leads there.
+
+    The route to a rank on another host then tells which address that one can reach.
+    """
+    distant = [address for address in everyones if not is_loopback(address)]
+    return address_facing(distant[0]) if is_loopback(own) and distant else own
 
 
 def _interface_of(address: str) -> str:

@@ -22,7 +22,7 @@ from splitserve.executor.rank import Rank, StepResult
 from splitserve.executor.step_codec import StepDecoder, StepEncoder
 from splitserve.kvcache.tiers.tier import Bytes, Rows
 from splitserve.kvtransfer.endpoint import ReadResult, Source
-from splitserve.kvtransfer.transport import TransferError, uncancellable_future
+from splitserve.kvtransfer.transport import TransferError, is_over_tcp, uncancellable_future
 
 log = logging.getLogger(__name__)
 
@@ -100,7 +100,8 @@ class ReplicaExecutor:
                 await self._call_all(Rank.exchange_shares, group, ours)
         return ReadResult(
             checksums=await self._checksums_of_each_copy(group, ours),
-            transport=reads[0].transport,
+            # The slowest lane is reported, as the whole read waits for it.
+            transport=max((read.transport for read in reads), key=is_over_tcp),
             nbytes=sum(read.nbytes for read in reads),
         )
 

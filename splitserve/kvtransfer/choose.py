@@ -1,18 +1,23 @@
-"""Opens the transport that the flags ask for."""
+"""Opens the transport that the flags ask for, and never a slower one in silence."""
 
 import logging
 import os
 import socket
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from splitserve.errors import UserError
+from splitserve.kvtransfer.nixl_agent import NixlBackend
+from splitserve.kvtransfer.nixl_libraries import libfabric_fault, load_ucx, nixl_package
+from splitserve.kvtransfer.nixl_transport import NixlTransport
+from splitserve.kvtransfer.rdma import RdmaPort, is_locked_memory_limited, rdma_ports
 from splitserve.kvtransfer.tcp import TcpTransport
 from splitserve.kvtransfer.transport import Transport
-from splitserve.kvtransfer.ucx import UcxTransport, nixl_package
+from splitserve.kvtransfer.ucx_devices import opened_devices
+from splitserve.kvtransfer.ucx_settings import ucx_environment, ucx_settings
 from splitserve.rpc.network import is_loopback
 
 log = logging.getLogger(__name__)
@@ -20,26 +25,35 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class TransportChoice:
-    kind: Literal["ucx", "tcp"]
+    kind: Literal["ucx", "libfabric", "tcp"]
     ucx_devices: str | None = None
 
-    def open(self, name: str, pool: Tensor, host: str, advertised_host: str) -> Transport:
+    def open(
+        self, name: str, pool: Tensor, host: str, advertised_host: str, ports: range | None = None
+    ) -> Transport:
         if self.kind == "tcp":
-            return TcpTransport(name, pool, host, advertised_host)
+            return TcpTransport(name, pool, host, advertised_host, ports)
         try:
-            return UcxTransport(name, pool, self.ucx_devices)
+            return NixlTransport(name, pool, NixlBackend(self.kind, self.ucx_devices, ports))
         except Exception as error:
             # NIXL's errors share no base class of their own.
+            remedies = ["check --ucx-devices"] if self.kind == "ucx" else ["check `fi_info -p efa`"]
+            if rdma_ports() and is_locked_memory_limited():
+                remedies.append("use `ulimit -l unlimited`")
+            if ports:
+                remedies.append("widen --port-range")
             raise UserError(
-                f"UCX did not start ({error}). Check --ucx-devices, or use --transport tcp."
+                f"NIXL did not start {self.kind} ({error}). You can {', '.join(remedies)}, or use "
+                "--transport tcp."
             ) from None
 
 
 def choose_transport(wanted: str, host: str, ucx_devices: str | None) -> TransportChoice:
-    """Opens nothing, so that a transport that cannot work is refused before weights are loaded."""
+    """Needs no pool, so that a transport that cannot work is refused before weights are loaded."""
     if wanted == "tcp":
         return TransportChoice("tcp")
-    if nixl_package() is None:
+    package = nixl_package()
+    if package is None:
         if wanted != "auto":
             raise UserError(
                 f"--transport {wanted} needs NIXL, which is not installed. "
@@ -48,28 +62,92 @@ def choose_transport(wanted: str, host: str, ucx_devices: str | None) -> Transpo
             )
         log.warning("NIXL is not installed, so cache blocks travel over plain sockets, not UCX.")
         return TransportChoice("tcp")
-    return TransportChoice("ucx", _ucx_devices(wanted, host, ucx_devices))
+    _check_device_names(ucx_devices)
+    devices = ucx_devices or os.environ.get("UCX_NET_DEVICES")
+    is_local = is_loopback(host) and wanted != "rdma"
+    if _takes_libfabric(package, wanted, may_choose=not (devices or is_local)):
+        return TransportChoice("libfabric")
+    if wanted == "rdma":
+        return TransportChoice("ucx", _only_rdma(package, devices))
+    if is_local and not devices:
+        # Left alone, UCX would listen on every interface of a worker that was bound to loopback.
+        return TransportChoice("ucx", "lo")
+    for fault in try_rdma_ports(package, devices).values():
+        if fault:
+            log.warning("UCX goes without an RDMA port: %s", fault)
+    return TransportChoice("ucx", devices)
 
 
-def _ucx_devices(wanted: str, host: str, given: str | None) -> str | None:
-    """Checks --ucx-devices, or supplies its default. None lets UCX use every device."""
-    rdma = rdma_ports()
-    if wanted == "rdma" and not rdma:
+def tcp_warning(wanted: str, has_gpu: bool) -> str:
+    """What to say if a read takes TCP. It is empty if nothing faster is to be expected."""
+    if wanted == "tcp":
+        return ""
+    if ports := rdma_ports():
+        return (
+            f"Cache blocks are read over TCP, though this host has RDMA ({ports[0].name}). Find "
+            "the cause with `splitserve doctor --peer`, and forbid TCP with --transport rdma."
+        )
+    if has_gpu:
+        return (
+            "This GPU's cache blocks are read over TCP, which is far slower than CUDA IPC or RDMA. "
+            "Workers on one host must see each other's GPUs, and workers on different hosts need "
+            "RDMA devices. Check UCX_TLS and --ucx-devices too."
+        )
+    return ""
+
+
+def try_rdma_ports(package: str, devices: str | None) -> dict[str, str | None]:
+    """Asks UCX for the ports that `devices` names, or all. One that it cannot open has a fault."""
+    ports = _named_ports(devices) if devices else rdma_ports()
+    if not ports:
+        return {}
+    with ucx_environment(ucx_settings(torch.device("cpu"), "all")):
+        opened = opened_devices(load_ucx(package))
+    return {port.name: None if port.name in opened else port.fault() for port in ports}
+
+
+def _only_rdma(package: str, devices: str | None) -> str:
+    """UCX's TCP runs on network interfaces, so with only RDMA ports it has no TCP to fall to."""
+    if not rdma_ports():
         raise UserError(
             "--transport rdma found no RDMA device in /sys/class/infiniband. Load its driver and, "
             "in a container, pass /dev/infiniband in; or use --transport ucx."
         )
-    known = [*rdma, *(name for _, name in socket.if_nameindex())]
+    tried = try_rdma_ports(package, devices)
+    if not tried:
+        names = ", ".join(port.name for port in rdma_ports())
+        raise UserError(f"--transport rdma needs one of {names} in --ucx-devices, not {devices}.")
+    faults = " ".join(filter(None, tried.values()))
+    opened = [name for name, fault in tried.items() if not fault]
+    if not opened:
+        raise UserError(f"--transport rdma found no port that UCX can open. {faults}")
+    if faults:
+        log.warning("UCX uses only %s. %s", ", ".join(opened), faults)
+    return ",".join(opened)
+
+
+def _takes_libfabric(package: str, wanted: str, may_choose: bool) -> bool:
+    """On EFA, UCX has been seen to emulate reads in software, and libfabric does not."""
+    suits_efa = may_choose and wanted != "ucx" and any(port.is_efa for port in rdma_ports())
+    if wanted != "libfabric" and not suits_efa:
+        return False
+    fault = libfabric_fault(package)
+    if fault and wanted == "libfabric":
+        raise UserError(f"--transport libfabric cannot be used. {fault}")
+    if fault:
+        log.warning("This host has EFA, but UCX is used in place of libfabric. %s", fault)
+    return not fault
+
+
+def _named_ports(devices: str) -> list[RdmaPort]:
+    """UCX_NET_DEVICES may also be "all", or list what to leave out after a caret."""
+    names = devices.removeprefix("^").split(",")
+    is_negated = devices.startswith("^")
+    return [port for port in rdma_ports() if devices == "all" or (port.name in names) != is_negated]
+
+
+def _check_device_names(given: str | None) -> None:
+    known = [*(port.name for port in rdma_ports()), *(name for _, name in socket.if_nameindex())]
     for name in (given or "").split(","):
         if name and name not in known:
             raise UserError(f"--ucx-devices: {name} is not one of {', '.join(known)}.")
-    devices = given or os.environ.get("UCX_NET_DEVICES")
-    if devices or not is_loopback(host):
-        return devices
-    # Left alone, UCX would listen on every interface of a worker that was bound to loopback.
-    return ",".join(["lo", *rdma]) if wanted == "rdma" else "lo"
-
-
-def rdma_ports() -> list[str]:
-    ports = sorted(Path("/sys/class/infiniband").glob("*/ports/*"))
-    return [f"{port.parent.parent.name}:{port.name}" for port in ports]

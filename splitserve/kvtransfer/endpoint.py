@@ -1,12 +1,15 @@
 """One replica's cache memory, as leases and tiers use it."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from splitserve.kvcache.tiers.tier import Bytes, Rows
 from splitserve.kvtransfer.speed import ReadSpeed
-from splitserve.kvtransfer.transport import Peer
+from splitserve.kvtransfer.transport import Peer, is_over_tcp
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,9 @@ class BlockMemory(Protocol):
 class TransferStats:
     # What carried the latest transfer.
     transport: str
+    # If this worker should have a faster lane than TCP, this says so, with the remedy.
+    tcp_warning: str = ""
+    tcp_fallbacks: int = 0
     handoffs: int = 0
     failed_handoffs: int = 0
     checksum_failures: int = 0
@@ -73,3 +79,10 @@ class TransferStats:
     unsaved_blocks: int = 0
     # This is the speed of reads from other workers.
     speed: ReadSpeed = field(default_factory=ReadSpeed)
+
+    def note_read(self, transport: str) -> None:
+        self.transport = transport
+        if self.tcp_warning and is_over_tcp(transport):
+            if not self.tcp_fallbacks:
+                log.warning("%s", self.tcp_warning)
+            self.tcp_fallbacks += 1

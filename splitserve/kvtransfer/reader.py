@@ -189,7 +189,7 @@ class Reader:
         sources = [source_from_message(source) for source in lease.accepted.sources]
         read = self._memory.read(group, sources, list(theirs.block_ids), ours)
         result = await self._guard.finish(group, ours, read, lease.ended)
-        self._stats.transport = result.transport
+        self._stats.note_read(result.transport)
         if any(checksums != list(theirs.checksums) for checksums in result.checksums):
             self._stats.checksum_failures += 1
             raise TransferError("a block's checksum does not match")

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from splitserve.kvtransfer.staging import HostPool, StagedPool, receive_into
 from splitserve.kvtransfer.transport import Peer, Spans, TransferError, uncancellable_future
-from splitserve.rpc.network import listen
+from splitserve.rpc.network import listen_within
 
 SILENCE_SECONDS = 10
 _READERS = 4
@@ -30,12 +30,14 @@ class TcpTransport:
 
     name = "tcp"
 
-    def __init__(self, name: str, pool: Tensor, host: str, advertised_host: str) -> None:
+    def __init__(
+        self, name: str, pool: Tensor, host: str, advertised_host: str, ports: range | None = None
+    ) -> None:
         self._size = pool.nbytes
         self._pool = HostPool(pool) if pool.is_cpu else StagedPool(pool)
         # The pool holds users' prompts, so a reader must show what the hand-off call gave it.
         self._secret = secrets.token_bytes(_SECRET_BYTES)
-        self._listener = listen(host, 0, "--host")
+        self._listener = listen_within(host, ports)
         endpoint = [advertised_host, self._listener.getsockname()[1], self._secret.hex()]
         self.peer = Peer(name, json.dumps(endpoint).encode())
         self._readers = ThreadPoolExecutor(_READERS, "tcp-read")

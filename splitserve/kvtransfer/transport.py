@@ -42,6 +42,11 @@ class Transport(Protocol):
     def close(self) -> None: ...
 
 
+def is_over_tcp(name: str) -> bool:
+    """Whether a transport's name, such as ucx/rc_verbs+tcp, has TCP among its lanes."""
+    return "tcp" in name.rpartition("/")[2].split("+")
+
+
 def uncancellable_future() -> Future[Any]:
     """Makes a future for a read. Cancelling one would claim that its writes had stopped."""
     future: Future[Any] = Future()

@@ -32,8 +32,6 @@ class UcxLog:
         self._lock = threading.Lock()
         self._unfinished = b""
         self._in_read_table = False
-        self._reads_into_gpu = False
-        self._has_warned_of_tcp = False
 
     @classmethod
     @functools.cache
@@ -69,22 +67,10 @@ class UcxLog:
             log.warning("%s", line)
         elif " by ucp_" in line or " cfg#" in line:
             self._in_read_table = "ucp_get" in line
-            self._reads_into_gpu = "into host" not in line
         elif self._in_read_table and "..inf" in line:
             # This is the row for the largest reads.
             lanes = _LANE.findall(line.rstrip("| ").rpartition("|")[2])
             self.read_lane = "+".join(dict.fromkeys(lanes)) or self.read_lane
-            if self._reads_into_gpu and "tcp" in lanes:
-                self._warn_of_tcp()
-
-    def _warn_of_tcp(self) -> None:
-        if not self._has_warned_of_tcp:
-            self._has_warned_of_tcp = True
-            log.warning(
-                "UCX reads this GPU's cache blocks over TCP, which is far slower than CUDA IPC or "
-                "RDMA. Workers on one host must see each other's GPUs, and workers on different "
-                "hosts need RDMA devices. Check UCX_TLS and --ucx-devices too."
-            )
 
     def _follow(self, pipe: int) -> None:
         with selectors.DefaultSelector() as readable:

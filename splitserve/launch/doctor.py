@@ -24,10 +24,13 @@ from splitserve.kernels.cpu.library import usable_instruction_sets
 from splitserve.kernels.gpu.devices import Gpu, choose_gpus, has_gpu_driver
 from splitserve.kernels.gpu.store import KernelStore
 from splitserve.kernels.sizes import readable
-from splitserve.kvtransfer.choose import choose_transport, rdma_ports
-from splitserve.kvtransfer.transport import TransferError
+from splitserve.kvtransfer.choose import choose_transport, tcp_warning, try_rdma_ports
+from splitserve.kvtransfer.nixl_libraries import nixl_package
+from splitserve.kvtransfer.rdma import is_locked_memory_limited, rdma_ports
+from splitserve.kvtransfer.transport import TransferError, is_over_tcp
+from splitserve.launch.peer_check import measure_path
 from splitserve.layout import Layout, RankCoords
-from splitserve.rpc.network import listen
+from splitserve.rpc.network import address_facing, listen
 from splitserve.worker.host import available_memory, usable_cores
 
 _LOOPBACK = "127.0.0.1"
@@ -49,6 +52,9 @@ class Checks:
     ucx_devices: str | None
     kernel_cache: Path | None
     redis_url: str | None
+    # These are the other host with its port, and this host's port for it.
+    peer: tuple[str, int] | None = None
+    peer_port: int = 0
     # The first check finds the GPUs, and the later ones use them.
     _gpus: list[Gpu] = field(default_factory=list, init=False)
 
@@ -63,11 +69,17 @@ class Checks:
             "Redis": self._check_redis,
             "open files": self._check_open_files,
         }
+        if self.peer:
+            checks["peer"] = self._check_peer
         for name, check in checks.items():
             try:
                 yield name, check()
             except UserError as error:
                 yield name, Finding("fault", str(error))
+
+    @property
+    def _device(self) -> str:
+        return f"cuda:{self._gpus[0].index}" if self._gpus else "cpu"
 
     def _check_devices(self) -> Finding:
         self._gpus = choose_gpus(self.devices, "auto")
@@ -88,9 +100,8 @@ class Checks:
 
     def _check_transport(self) -> Finding:
         choice = choose_transport(self.transport, _LOOPBACK, self.ucx_devices)
-        device = f"cuda:{self._gpus[0].index}" if self._gpus else "cpu"
-        reader_pool = torch.zeros(_TRIAL_READ_BYTES, dtype=torch.uint8).to(device)
-        lender_pool = torch.ones(_TRIAL_READ_BYTES, dtype=torch.uint8).to(device)
+        reader_pool = torch.zeros(_TRIAL_READ_BYTES, dtype=torch.uint8).to(self._device)
+        lender_pool = torch.ones(_TRIAL_READ_BYTES, dtype=torch.uint8).to(self._device)
         reader = choice.open("doctor-0", reader_pool, _LOOPBACK, _LOOPBACK)
         lender = choice.open("doctor-1", lender_pool, _LOOPBACK, _LOOPBACK)
         whole_pool = np.array([[0, 0, _TRIAL_READ_BYTES]])
@@ -100,28 +111,52 @@ class Checks:
                 raise TransferError("the bytes did not arrive")
         except (TransferError, TimeoutError) as error:
             raise UserError(
-                f"A read over {choice.kind} failed ({error or 'it timed out'}). Check UCX_TLS and "
-                "--ucx-devices, or use --transport tcp."
+                f"A read over {choice.kind} failed ({str(error) or 'it timed out'}). Check "
+                "UCX_TLS and --ucx-devices, or use --transport tcp."
             ) from None
         if choice.kind == "tcp" and self.transport == "auto":
             return Finding("note", "Plain sockets work. For UCX, install nixl-cu13 or nixl-cu12.")
         return Finding("ok", f"{reader.name} read 1 MiB on this host")
 
     def _check_rdma(self) -> Finding:
-        ports = rdma_ports()
-        if not ports:
+        if not rdma_ports():
             return Finding(
                 "note",
                 "No device, so blocks cross hosts over TCP. If there is a card, load its driver "
                 "and give containers /dev/infiniband.",
             )
-        soft_limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
-        if soft_limit != resource.RLIM_INFINITY:
+        if is_locked_memory_limited():
             raise UserError(
                 "Locked memory is limited, so the cache cannot be registered. "
                 "Use `ulimit -l unlimited`."
             )
-        return Finding("ok", ", ".join(ports))
+        package = nixl_package()
+        if package is None:
+            raise UserError("RDMA needs NIXL. Install nixl-cu13 or nixl-cu12.")
+        tried = try_rdma_ports(package, None)
+        faults = " ".join(filter(None, tried.values()))
+        opened = ", ".join(name for name, fault in tried.items() if not fault)
+        if not opened:
+            raise UserError(f"UCX can open no port. {faults}")
+        return Finding("note" if faults else "ok", f"UCX opens {opened}. {faults}".strip())
+
+    def _check_peer(self) -> Finding:
+        assert self.peer
+        peer_host, _ = self.peer
+        try:
+            own_host = address_facing(peer_host)
+        except (OSError, UnicodeError) as error:
+            raise UserError(f"There is no route to {peer_host} ({error}).") from None
+        choice = choose_transport(self.transport, own_host, self.ucx_devices)
+        path = measure_path(choice, self._device, (own_host, self.peer_port), self.peer)
+        text = f"{path.lane} read {path.bytes_per_second / 1e6:,.0f} MB/s from {peer_host}"
+        if is_over_tcp(path.lane) and tcp_warning(self.transport, has_gpu=bool(self._gpus)):
+            return Finding(
+                "note",
+                f"{text}. For RDMA, both hosts need a port that UCX opens, on one fabric, and "
+                "--ucx-devices must not leave it out.",
+            )
+        return Finding("ok", text)
 
     def _check_collectives(self) -> Finding:
         # NCCL needs a GPU for each rank, so with fewer than two the ranks use the CPU.
@@ -139,7 +174,7 @@ class Checks:
                 raise RuntimeError(f"1 + 2 gave {sums}")
         except (RuntimeError, TimeoutError, UserError) as error:
             raise UserError(
-                f"Two ranks could not add over {library} ({error or 'they timed out'}). Check "
+                f"Two ranks could not add over {library} ({str(error) or 'they timed out'}). Check "
                 f"{library.upper()}_SOCKET_IFNAME and, in a container, the size of /dev/shm."
             ) from None
         finally:

@@ -27,10 +27,10 @@ async def run_worker_or_its_ranks(
 
         await run_worker(config, supervisor)
     else:
-        from splitserve.worker.preflight import preflight
+        from splitserve.worker.preflight import find_host, preflight
 
         # This downloads the model, or refuses it, once for all the ranks.
-        preflight(config)
+        preflight(config, find_host(config))
         _supervise_ranks(config, log_format, supervisor)
 
 

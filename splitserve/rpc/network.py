@@ -6,10 +6,14 @@ import ipaddress
 import resource
 import socket
 
+import psutil
+
 from splitserve.errors import UserError
 
 _LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _BACKLOG = 2048
+# Any port would do for looking up a route. This is the discard service's.
+_PROBE_PORT = 9
 
 
 def join_address(host: str, port: int) -> str:
@@ -30,6 +34,28 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def address_facing(host: str) -> str:
+    """This host's address on the route to another. It raises OSError if there is no route."""
+    candidates = socket.getaddrinfo(host, _PROBE_PORT, type=socket.SOCK_DGRAM)
+    # The lowest address family is taken, which prefers IPv4.
+    family, socket_type, _, _, target = min(candidates, key=lambda candidate: candidate[0])
+    with socket.socket(family, socket_type) as probe:
+        # Connecting a datagram socket chooses a route, and sends nothing.
+        probe.connect(target)
+        return str(probe.getsockname()[0])
+
+
+def interface_addresses() -> list[str]:
+    """The IPv4 address of each interface that is up, in the kernel's order."""
+    states = psutil.net_if_stats()
+    return [
+        each.address
+        for name, addresses in psutil.net_if_addrs().items()
+        for each in addresses
+        if each.family == socket.AF_INET and name in states and states[name].isup
+    ]
 
 
 def allow_many_connections() -> None:
@@ -53,3 +79,15 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
         raise UserError(
             f"Cannot listen on {join_address(host, port)}: {error}. Check --host and {flag}."
         ) from None
+
+
+def listen_within(host: str, ports: range | None) -> socket.socket:
+    """Listens on the first free port of `--port-range`, or on any if there is no range."""
+    if not ports:
+        return listen(host, 0, "--host")
+    for port in ports:
+        with contextlib.suppress(UserError):
+            return listen(host, port, "--port-range")
+    raise UserError(
+        f"No port from {ports[0]} to {ports[-1]} is free on {host}. Widen --port-range."
+    )

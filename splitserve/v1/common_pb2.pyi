@@ -367,6 +367,7 @@ class WorkerCounters(_message.Message):
     FAILED_PULLS_FIELD_NUMBER: _builtins.int
     SAVED_BLOCKS_FIELD_NUMBER: _builtins.int
     UNSAVED_BLOCKS_FIELD_NUMBER: _builtins.int
+    TCP_FALLBACKS_FIELD_NUMBER: _builtins.int
     computed_tokens: _builtins.int
     """These tokens went through the model."""
     preemptions: _builtins.int
@@ -393,6 +394,8 @@ class WorkerCounters(_message.Message):
     saved_blocks: _builtins.int
     """These two count the blocks that were copied to a tier, and those that were dropped instead."""
     unsaved_blocks: _builtins.int
+    tcp_fallbacks: _builtins.int
+    """These reads of blocks took TCP, though the worker has a GPU or its host an RDMA device."""
     def __init__(
         self,
         *,
@@ -412,10 +415,11 @@ class WorkerCounters(_message.Message):
         failed_pulls: _builtins.int = ...,
         saved_blocks: _builtins.int = ...,
         unsaved_blocks: _builtins.int = ...,
+        tcp_fallbacks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "checksum_failures", b"checksum_failures", "computed_tokens", b"computed_tokens", "drafted_tokens", b"drafted_tokens", "dropped_log_lines", b"dropped_log_lines", "failed_handoffs", b"failed_handoffs", "failed_pulls", b"failed_pulls", "handoffs", b"handoffs", "hit_tokens", b"hit_tokens", "late_compiles", b"late_compiles", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens", "pulls", b"pulls", "saved_blocks", b"saved_blocks", "transferred_bytes", b"transferred_bytes", "unsaved_blocks", b"unsaved_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "checksum_failures", b"checksum_failures", "computed_tokens", b"computed_tokens", "drafted_tokens", b"drafted_tokens", "dropped_log_lines", b"dropped_log_lines", "failed_handoffs", b"failed_handoffs", "failed_pulls", b"failed_pulls", "handoffs", b"handoffs", "hit_tokens", b"hit_tokens", "late_compiles", b"late_compiles", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens", "pulls", b"pulls", "saved_blocks", b"saved_blocks", "tcp_fallbacks", b"tcp_fallbacks", "transferred_bytes", b"transferred_bytes", "unsaved_blocks", b"unsaved_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -17,17 +17,25 @@ from splitserve.worker import cgroup
 
 
 def usable_cores() -> int:
+    return min([_machine_cores(), *cgroup.core_limits()])
+
+
+def available_memory() -> int:
+    return min([psutil.virtual_memory().available, *cgroup.memory_left()])
+
+
+def _machine_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         cores = len(os.sched_getaffinity(0))
     else:
         cores = os.cpu_count() or 1
     # Two threads on one core share its arithmetic units and gain nothing.
-    cores = min(cores, psutil.cpu_count(logical=False) or cores)
-    return min([cores, *cgroup.core_limits()])
+    return min(cores, psutil.cpu_count(logical=False) or cores)
 
 
-def available_memory() -> int:
-    return min([psutil.virtual_memory().available, *cgroup.memory_left()])
+def _has_memory_limit() -> bool:
+    """Version 1 of cgroups gives a huge limit in place of none."""
+    return any(left < psutil.virtual_memory().total for left in cgroup.memory_left())
 
 
 @dataclass(frozen=True)
@@ -42,19 +50,26 @@ class Host:
     local_rank: int = 0
     # Whether the worker has ranks on other machines too.
     spans_hosts: bool = False
+    # If the worker has a container to itself, only these ranks share that container's limits.
+    container_ranks: int | None = None
     memory: int = field(default_factory=available_memory)
+
+    @property
+    def gpu_index(self) -> int | None:
+        return self.gpus[self.local_rank].index if self.gpus else None
 
     def plan(self, config: ModelConfig, layout: Layout, engine_config: EngineConfig) -> Plan:
         """Plans the worker's memory. If it cannot fit, the error names layouts that would."""
         cores = usable_cores()
 
+        memory_ranks = self._ranks_sharing(_has_memory_limit())
+        core_ranks = self._ranks_sharing(any(cgroup.core_limits()))
+
         def backend_for(candidate: Layout) -> Backend:
-            sharing = self.ranks
-            if not self.spans_hosts:
-                sharing += candidate.ranks - layout.ranks
+            added = 0 if self.spans_hosts else candidate.ranks - layout.ranks
             resources = Resources(
-                host_memory=self.memory // sharing,
-                threads=self.runtime.threads or max(1, cores // sharing),
+                host_memory=self.memory // (memory_ranks + added),
+                threads=self.runtime.threads or max(1, cores // (core_ranks + added)),
                 host_cores=cores,
                 gpus=self.gpus,
                 local_rank=self.local_rank,
@@ -62,3 +77,6 @@ class Host:
             return select_backend(self.runtime.kernels, resources)
 
         return checked_plan(config, layout, engine_config, backend_for)
+
+    def _ranks_sharing(self, is_limited: bool) -> int:
+        return self.container_ranks if is_limited and self.container_ranks else self.ranks

@@ -26,8 +26,8 @@ class Preflight:
     expert_load: Counts
 
 
-def preflight(config: WorkerConfig) -> Preflight:
-    """Finds the model, downloading it if need be, and plans its memory on this host."""
+def find_host(config: WorkerConfig) -> Host:
+    """Chooses the worker's devices, and measures its share of this host."""
     environment = RankEnvironment.read(config.layout)
     runtime = config.runtime
     usable_gpus = choose_gpus(runtime.devices, runtime.kernels)
@@ -40,15 +40,22 @@ def preflight(config: WorkerConfig) -> Preflight:
         gpus=gpus,
         local_rank=environment.local_rank,
         spans_hosts=environment.spans_hosts,
+        container_ranks=environment.local_world_size if config.own_container else None,
     )
     check_tier_flags(config, environment.local_world_size, host.memory)
+    return host
+
+
+def preflight(config: WorkerConfig, host: Host) -> Preflight:
+    """Finds the model, downloading it if need be, and plans its memory on this host."""
+    runtime = config.runtime
 
     def plan_for(model_config: ModelConfig) -> Plan:
         return host.plan(model_config, config.layout, config.engine.for_role(config.role))
 
     # The config alone is planned first, so a model that cannot fit is not downloaded.
     name, checkpoint = find_model(config.model, plan_for)
-    if environment.rank == 0:
+    if RankEnvironment.read(config.layout).rank == 0:
         checkpoint.log_remarks()
     plan = plan_for(checkpoint.config)
     if plan.config.uses_mtp:

@@ -51,6 +51,8 @@ class LoadedReplica:
     kernels: str
     transport: str
     ranks: list[RankStatus]
+    # This is logged if a read takes TCP. It is empty if nothing faster is to be expected.
+    tcp_warning: str = ""
 
 
 ReplicaLoader = Callable[[WorkerConfig, Supervisor], Awaitable[LoadedReplica]]

@@ -5,6 +5,7 @@ their part of the model and follow it.
 """
 
 import asyncio
+import functools
 import logging
 from contextlib import AsyncExitStack
 
@@ -48,13 +49,17 @@ log = logging.getLogger(__name__)
 
 async def load_with_torch(config: WorkerConfig, supervisor: Supervisor) -> LoadedReplica:
     """Loads the real model. Whatever can fail without importing torch fails first."""
-    from splitserve.worker.preflight import preflight
+    from splitserve.worker.preflight import find_host, preflight
 
-    checked = preflight(config)
+    host = find_host(config)
+    check = functools.cache(functools.partial(preflight, config, host))
+    # Hosts take different times to download a model, so their ranks meet before that.
+    if not host.spans_hosts:
+        check()
 
     from splitserve.worker.startup import start_replica
 
-    return await start_replica(config, checked, supervisor)
+    return await start_replica(config, host.gpu_index, check, supervisor)
 
 
 async def run_worker(
@@ -86,7 +91,7 @@ async def run_worker(
         cache = CacheManager.of(replica.cache, replica.blocks, engine_config, config.layout.pp)
         policy = policy or default_policy(engine_config, config.targets, replica.executor.traits)
         engine = Engine(engine_config, cache, replica.executor, policy)
-        transfers = TransferStats(replica.transport)
+        transfers = TransferStats(replica.transport, replica.tcp_warning)
         guard = WriteGuard(engine, config.timeouts)
         stores = await open_tiers(config, replica)
         tiers = Tiers(stores, replica.cache, cache, replica.executor, guard, transfers)

@@ -80,6 +80,7 @@ class WorkerService(WorkerServicer):
             failed_handoffs=self._transfers.failed_handoffs,
             checksum_failures=self._transfers.checksum_failures,
             transferred_bytes=self._transfers.transferred_bytes,
+            tcp_fallbacks=self._transfers.tcp_fallbacks,
             pulls=self._transfers.pulls,
             failed_pulls=self._transfers.failed_pulls,
             saved_blocks=self._transfers.saved_blocks,

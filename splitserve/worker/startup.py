@@ -2,8 +2,8 @@
 
 import asyncio
 import secrets
-import socket
 import threading
+from collections.abc import Callable
 from functools import partial
 
 from splitserve.config import WorkerConfig
@@ -18,11 +18,12 @@ from splitserve.executor.loading import LoadedRank, RankLoader
 from splitserve.executor.lockstep import Lockstep, group_of_first_ranks
 from splitserve.executor.replica_executor import ReplicaExecutor, follow
 from splitserve.executor.watchdog import Watchdog
-from splitserve.kvtransfer.choose import choose_transport
+from splitserve.kvtransfer.choose import choose_transport, tcp_warning
 from splitserve.layout import RankCoords
 from splitserve.planner.plan import Plan
 from splitserve.rpc.lifecycle import Supervisor
-from splitserve.rpc.network import is_loopback, is_wildcard
+from splitserve.rpc.network import is_loopback
+from splitserve.worker.address import advertised_host
 from splitserve.worker.preflight import Preflight
 from splitserve.worker.replica import LoadedReplica
 from splitserve.worker.signature import agree_on_identity
@@ -32,21 +33,32 @@ _MEETING_SECONDS = JOIN_TIME.total_seconds() + 60
 
 
 async def start_replica(
-    config: WorkerConfig, checked: Preflight, supervisor: Supervisor
+    config: WorkerConfig, gpu: int | None, check: Callable[[], Preflight], supervisor: Supervisor
 ) -> LoadedReplica:
-    """Returns on a replica's first rank. The others follow that one until the process ends."""
+    """Returns on a replica's first rank. The others follow that one until the process ends.
+
+    `check` may download the model, so it comes once the ranks have met. They then wait for each
+    other for as long as all are alive.
+    """
     environment = RankEnvironment.read(config.layout)
     coords = RankCoords(config.layout, environment.rank)
     drain = SharedDrain(has_requests=coords.leads)
     try:
         async with asyncio.timeout(_MEETING_SECONDS):
-            world = await asyncio.to_thread(World, coords, checked.plan.backend.gpu_index)
-            host = _advertised_host(config, environment, world)
+            world = await asyncio.to_thread(World, coords, gpu, config.ports)
             watchdog = await asyncio.to_thread(
                 Watchdog, world, config.role, config.runtime.rank_timeout, drain, supervisor
             )
     except (TimeoutError, PeerLostError):
         raise UserError(f"Rank {coords.rank} lost another rank while they were meeting.") from None
+
+    is_on_a_network = not is_loopback(world.address or "localhost")
+    if environment.spans_hosts and is_on_a_network and is_loopback(config.host):
+        raise UserError(
+            "This worker spans hosts, so it cannot listen on loopback: add --host 0.0.0.0."
+        )
+    host = await asyncio.to_thread(advertised_host, config, world.address)
+    checked = await asyncio.to_thread(check)
 
     # From here on, the watchdog names the rank at fault when one is lost.
     try:
@@ -73,7 +85,11 @@ async def _load(
     worker_id = worker_ids[0]
 
     open_transport = partial(
-        transport.open, f"{worker_id}/{coords.rank}", host=config.host, advertised_host=host
+        transport.open,
+        f"{worker_id}/{coords.rank}",
+        host=config.host,
+        advertised_host=host,
+        ports=config.ports,
     )
     loader = RankLoader(config, plan, checked.checkpoint, checked.expert_load, world, watchdog)
     loaded = await asyncio.to_thread(loader.load, open_transport, supervisor.progress)
@@ -125,6 +141,7 @@ async def _load(
         kernels=loaded.kernels,
         transport=transport.kind,
         ranks=loaded.statuses,
+        tcp_warning=tcp_warning(config.runtime.transport, plan.backend.gpu_index is not None),
     )
 
 
@@ -148,16 +165,3 @@ def _own_ucx_devices(config: WorkerConfig) -> str | None:
     if len(devices) == environment.local_world_size:
         return devices[environment.local_rank]
     return config.ucx_devices
-
-
-def _advertised_host(config: WorkerConfig, environment: RankEnvironment, world: World) -> str:
-    network_address = None if is_loopback(world.address or "localhost") else world.address
-    if environment.spans_hosts and network_address and is_loopback(config.host):
-        raise UserError(
-            "This worker spans hosts, so it cannot listen on loopback: add --host 0.0.0.0."
-        )
-    if config.advertise_host:
-        return config.advertise_host
-    if not is_wildcard(config.host):
-        return config.host
-    return network_address or socket.gethostname()

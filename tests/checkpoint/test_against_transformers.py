@@ -18,7 +18,7 @@ from splitserve.config import WorkerConfig
 from splitserve.errors import UserError
 from splitserve.models.tensors import LM_HEAD
 from splitserve.text.files import TextFiles
-from splitserve.worker.preflight import preflight
+from splitserve.worker.preflight import find_host, preflight
 from tests.support import folder_edits as edits
 from tests.support.checkpoints import (
     TOLERANCE,
@@ -215,7 +215,8 @@ def test_a_starting_worker_warns_of_what_it_ignores(copy_of, caplog):
     folder = copy_of("llama")
     edits.new_file_beside_old_index(folder)
     caplog.clear()
-    preflight(WorkerConfig(model=str(folder)))
+    config = WorkerConfig(model=str(folder))
+    preflight(config, find_host(config))
     (record,) = caplog.records
     assert record.levelname == "WARNING"
     assert record.message.startswith(f"{folder}: Reading model.safetensors and ignoring")

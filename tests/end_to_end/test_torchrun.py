@@ -22,6 +22,7 @@ WORKER_FLAGS = [
     "--dtype=float32",
     "--kv-cache-tokens=2048",
     "--threads=1",
+    "--port-range=51001-51009",
 ]
 
 
@@ -33,7 +34,9 @@ def hosts():
 
 
 def torchrun(node):
-    rendezvous = f"--nnodes=2 --node-rank={node} --master-addr={ADDRESSES[0]} --master-port=29500"
+    """On Debian and Ubuntu, the master's own name resolves to this loopback address."""
+    master = ADDRESSES[0] if node else "127.0.1.1"
+    rendezvous = f"--nnodes=2 --node-rank={node} --master-addr={master} --master-port=29500"
     return [sys.executable, "-m", "torch.distributed.run", *rendezvous.split(), "-m", "splitserve"]
 
 
@@ -42,6 +45,24 @@ def complete_on(host, prompt):
     body = {"prompt": prompt, "max_tokens": 6, "logprobs": 1, "return_token_ids": True, "seed": 0}
     curl = ["curl", "-sS", "--noproxy", "*", "127.0.0.1:8000/v1/completions"]
     return json.loads(subprocess.check_output([*host, *curl, "-d", json.dumps(body)], timeout=60))
+
+
+def listening_ports(host, pid):
+    lines = subprocess.check_output([*host, "ss", "-Hltnp"], text=True).splitlines()
+    return {int(line.split()[3].rpartition(":")[2]) for line in lines if f"pid={pid}," in line}
+
+
+def test_ranks_meet_before_they_look_for_the_model(hosts, checkpoints, tmp_path):
+    """Only a rank that has met the other can know at once that it has failed."""
+    with contextlib.ExitStack() as stack:
+        ranks = []
+        for node, model in enumerate([checkpoints["v3"], tmp_path / "missing"]):
+            arguments = ["decode", model, *WORKER_FLAGS, "--layout=tp=2"]
+            command = hosts[node] + torchrun(node)
+            ranks.append(stack.enter_context(Service(tmp_path, *arguments, command=command)))
+        assert ranks[0].process.wait(120) != 0
+    assert re.search(r"rank 1 \(pid \d+ on .*\) died", ranks[0].output)
+    assert "neither a folder" in ranks[1].output
 
 
 def test_a_worker_spans_two_hosts_under_torchrun(hosts, checkpoints, tmp_path):
@@ -56,7 +77,7 @@ def test_a_worker_spans_two_hosts_under_torchrun(hosts, checkpoints, tmp_path):
 
         router = start(0, "router", "--host=0.0.0.0")
         gateway = start(0, "gateway", ROUTER_FLAG)
-        prefill = start(1, "prefill", model, *WORKER_FLAGS, f"--advertise-host={ADDRESSES[1]}")
+        prefill = start(1, "prefill", model, *WORKER_FLAGS, "--grpc-port=51000")
         decode_arguments = ["decode", model, *WORKER_FLAGS, "--layout=tp=2"]
         near_decode = start(0, *decode_arguments, command=torchrun(0))
         far_decode = start(1, *decode_arguments, command=torchrun(1))
@@ -68,6 +89,10 @@ def test_a_worker_spans_two_hosts_under_torchrun(hosts, checkpoints, tmp_path):
         assert reply["splitserve"]["transferred_tokens"] == 149
         assert reply["splitserve"]["transport"] == "ucx/tcp"
         RealModelClient("", model).check_logprobs(prompt, reply)
+
+        ports = listening_ports(hosts[1], prefill.process.pid)
+        assert len(ports) > 1
+        assert ports <= set(range(51000, 51010))
 
         (far_rank,) = psutil.Process(far_decode.process.pid).children()
         far_rank.kill()

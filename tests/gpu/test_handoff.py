@@ -9,7 +9,7 @@ from splitserve.kernels.gpu.local import local_kernels
 from splitserve.kvtransfer import tcp
 from splitserve.kvtransfer.choose import choose_transport
 from splitserve.kvtransfer.mapping import plan_reads
-from splitserve.kvtransfer.ucx import nixl_package
+from splitserve.kvtransfer.nixl_libraries import nixl_package
 
 # This is the size of one of R1's blocks.
 BLOCK_BYTES = 16 * 70_272

@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 import torch
 
-from splitserve.kvtransfer import ucx
-from splitserve.kvtransfer.ucx import UcxTransport
+from splitserve.kvtransfer import nixl_transport
+from splitserve.kvtransfer.nixl_agent import NixlBackend
+from splitserve.kvtransfer.nixl_transport import NixlTransport
 from tests.support.hosts import add_wire, ip, on_host, two_hosts
 
 pytestmark = pytest.mark.full
@@ -29,7 +30,9 @@ PATIENCE_SECONDS = 20
 
 def lend():
     pool = torch.ones(SIZE, dtype=torch.uint8)
-    lenders = [UcxTransport(f"lender-{name}", pool, name) for name in (None, "wire")]
+    lenders = [
+        NixlTransport(f"lender-{name}", pool, NixlBackend("ucx", name)) for name in (None, "wire")
+    ]
     print(pickle.dumps([lender.peer for lender in lenders]).hex(), flush=True)
     sys.stdin.read()
 
@@ -37,8 +40,8 @@ def lend():
 def read(peers):
     pool = torch.zeros(SIZE, dtype=torch.uint8)
     for peer, name, seconds in zip(peers, (None, "wire"), (0.5, PATIENCE_SECONDS), strict=True):
-        ucx._FIRST_BYTE_SECONDS = seconds
-        reader = UcxTransport(f"reader-{name}", pool, name)
+        nixl_transport._FIRST_BYTE_SECONDS = seconds
+        reader = NixlTransport(f"reader-{name}", pool, NixlBackend("ucx", name))
         failure = reader.read(peer, np.array([[0, 0, SIZE]])).exception(PATIENCE_SECONDS)
         print(failure, int(pool.sum()), flush=True)
 

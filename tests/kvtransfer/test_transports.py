@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from splitserve.errors import UserError
-from splitserve.kvtransfer import choose, ucx
+from splitserve.kvtransfer import choose, nixl_transport
 from splitserve.kvtransfer.choose import choose_transport
 from splitserve.kvtransfer.transport import Peer, TransferError
 from tests.support.client import wait_for
@@ -141,7 +141,7 @@ class Spy:
 @pytest.mark.parametrize("pair", full("ucx"), indirect=True)
 def test_a_dead_peer_is_let_go_with_no_further_read_and_a_live_one_is_kept(pair, monkeypatch):
     transport, _, peer, owner = pair
-    monkeypatch.setattr(ucx, "_CHECK_SECONDS", 0.01)
+    monkeypatch.setattr(nixl_transport, "_CHECK_SECONDS", 0.01)
     nixl = Spy(transport)
     nixl.invalidateRemoteMD = Mock(wraps=nixl.real.invalidateRemoteMD)
     transport.read(peer, FIRST_BYTES).result(30)
@@ -181,7 +181,7 @@ def test_a_failed_read_and_the_peers_other_reads_end_only_when_no_byte_can_land(
 def test_reads_from_a_silent_peer_fail_in_time_unless_they_have_begun(pair, monkeypatch, caplog):
     transport, pool, peer, owner = pair
     whole_pool = np.array([[0, 0, SIZE]])
-    monkeypatch.setattr(ucx, "_FIRST_BYTE_SECONDS", 0.1)
+    monkeypatch.setattr(nixl_transport, "_FIRST_BYTE_SECONDS", 0.1)
     freeze(owner)
     with pytest.raises(TransferError, match="has not answered"):
         transport.read(peer, whole_pool).result(30)
@@ -190,7 +190,7 @@ def test_reads_from_a_silent_peer_fail_in_time_unless_they_have_begun(pair, monk
     wait_for(lambda: not transport.read(peer, FIRST_BYTES).exception(30))
     assert pool.count_nonzero() == 8
 
-    monkeypatch.setattr(ucx, "_TRANSFER_SECONDS", 0.1)
+    monkeypatch.setattr(nixl_transport, "_TRANSFER_SECONDS", 0.1)
     freeze(owner)
     begun = transport.read(peer, np.array([[8, 8, 8]]))
     with pytest.raises(TransferError, match="has not answered"):

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from splitserve.kvtransfer.allocator import use_shareable_allocations
-from splitserve.kvtransfer.ucx_agent import ucx_settings
 from splitserve.kvtransfer.ucx_log import UcxLog
+from splitserve.kvtransfer.ucx_settings import ucx_settings
 
 GPU = torch.device("cuda", 0)
 
@@ -62,16 +62,3 @@ def test_the_lane_is_taken_from_the_table_for_reads():
         "| 0..inf | short | tcp/lo |",
     )
     assert log.read_lane == "rc_mlx5"
-
-
-@pytest.mark.parametrize(
-    ("memory", "lane", "warnings"),
-    [("cuda/GPU0", "tcp/lo", 1), ("cuda/GPU0", "cuda_ipc/cuda", 0), ("host memory", "tcp/lo", 0)],
-)
-def test_a_gpu_that_reads_over_tcp_warns_once(memory, lane, warnings, caplog):
-    table = [
-        f"| remote memory read by ucp_get*(multi) into {memory} from cuda/dev[0] |",
-        f"| 0..inf | software emulation | {lane} |",
-    ]
-    log_of(*table, *table)
-    assert caplog.text.count("over TCP") == warnings

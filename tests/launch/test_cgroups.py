@@ -6,8 +6,10 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from splitserve.worker import cgroup
+from splitserve.config import WorkerConfig
+from splitserve.worker import cgroup, host
 from splitserve.worker.host import available_memory, usable_cores
+from splitserve.worker.preflight import find_host
 
 HOST_CORES = 64
 HOST_MEMORY = 100_000
@@ -22,7 +24,9 @@ def limits_under(tmp_path, monkeypatch):
     monkeypatch.setattr(cgroup, "MEMBERSHIPS", tmp_path / "memberships")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(HOST_CORES), raising=False)
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: HOST_CORES)
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=HOST_MEMORY))
+    monkeypatch.setattr(
+        psutil, "virtual_memory", lambda: SimpleNamespace(available=HOST_MEMORY, total=HOST_MEMORY)
+    )
 
     def limits(files):
         for name, content in files.items():
@@ -79,3 +83,24 @@ def test_without_limits_the_whole_host_is_usable(limits_under):
         "memory/memory.limit_in_bytes": V1_NO_LIMIT,
     }
     assert limits_under(files) == (HOST_CORES, HOST_MEMORY)
+
+
+@pytest.mark.parametrize(
+    ("own_container", "limits", "expected"),
+    [
+        (True, {"cpu.max": "800000 100000", "memory.max": 8000}, (8, 8000)),
+        (True, {"memory.max": 8000}, (HOST_CORES // 4, 8000)),
+        (True, {"memory.limit_in_bytes": V1_NO_LIMIT}, (HOST_CORES // 4, HOST_MEMORY // 4)),
+        (False, {"cpu.max": "800000 100000", "memory.max": 8000}, (2, 2000)),
+    ],
+)
+def test_host_ranks_divides_a_limit_unless_the_container_is_the_workers_own(
+    limits_under, monkeypatch, own_container, limits, expected
+):
+    limits_under({"memberships": "0::/\n"} | limits)
+    monkeypatch.setattr(
+        host, "checked_plan", lambda _, layout, __, backend_for: backend_for(layout)
+    )
+    config = WorkerConfig(host_ranks=4, own_container=own_container)
+    backend = find_host(config).plan(None, config.layout, config.engine)
+    assert (backend.threads, backend.memory) == expected

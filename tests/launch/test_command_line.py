@@ -28,6 +28,8 @@ WORKER = WorkerConfig(
     grpc_port=7003,
     advertise_host="localhost",
     host_ranks=8,
+    own_container=True,
+    port_range="51000-51099",
     busy_flag="1:/shared/memory",
     engine=EngineConfig(kv_cache_tokens=4096, gpu_memory_utilization=0.9 / 7, enforce_eager=True),
     runtime=RuntimeConfig(expert_load=Path("load.json"), local_prefill_tokens=0, devices="0,1"),

@@ -13,7 +13,7 @@ from splitserve.kvtransfer.choose import choose_transport
 from splitserve.launch.cluster import configure_workers
 from splitserve.launch.command_line import worker_command
 from splitserve.layout import Layout
-from splitserve.worker.preflight import preflight
+from splitserve.worker.preflight import find_host
 
 GPUS = [Gpu(index, "sm_90", memory=80 << 30, processors=132) for index in range(4)]
 
@@ -57,11 +57,10 @@ def test_workers_of_several_ranks_that_share_gpus_are_warned_of(ranks, shared, c
     [({}, False), ({"transport": "tcp"}, True), ({"devices": "cpu"}, True)],
 )
 def test_only_a_gpu_worker_with_ucx_gives_up_expandable_segments(
-    runtime, is_expandable, tmp_path, monkeypatch
+    runtime, is_expandable, monkeypatch
 ):
     monkeypatch.setenv("PYTORCH_ALLOC_CONF", "expandable_segments:True")
-    with pytest.raises(UserError, match=r"config\.json"):
-        preflight(WorkerConfig(model=str(tmp_path), runtime=RuntimeConfig(**runtime)))
+    find_host(WorkerConfig(runtime=RuntimeConfig(**runtime)))
     assert os.environ["PYTORCH_ALLOC_CONF"] == f"expandable_segments:{is_expandable}"
 
 

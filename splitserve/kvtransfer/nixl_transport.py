@@ -1,4 +1,4 @@
-"""One-sided reads over UCX.
+"""One-sided reads through NIXL, over UCX or libfabric.
 
 UCX cannot cancel a transfer, and NIXL stops reporting on all of a peer's transfers once the peer is
 dropped. Each peer therefore has one transfer in flight at most, which carries all the reads that
@@ -6,7 +6,6 @@ were waiting for it. A read that is still waiting has written nothing, so it can
 """
 
 import contextlib
-import importlib.util
 import logging
 import queue
 import struct
@@ -17,11 +16,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from splitserve.kvtransfer.nixl_agent import NixlAgent, NixlBackend, Region
 from splitserve.kvtransfer.transport import Peer, Spans, TransferError, uncancellable_future
-from splitserve.kvtransfer.ucx_agent import Region, UcxAgent
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +33,6 @@ _FIRST_BYTE_SECONDS = 5
 _TRANSFER_SECONDS = 30
 # An unused peer is checked this often, so that a dead one's memory is let go before it restarts.
 _CHECK_SECONDS = 0.5
-_IDLE_PEER_SECONDS = 600
 
 _ONE_BYTE = np.array([[0, 0, 1]])
 # Reading nothing sends nothing, but fails if UCX has lost the peer. Like any transfer, it ends only
@@ -44,14 +41,6 @@ _NO_BYTES = np.array([[0, 0, 0]])
 
 # Work that waits is a generator, which yields the most seconds until it must be resumed.
 _Waiting = Iterator[float]
-
-
-def nixl_package() -> str | None:
-    """The installed build of NIXL, preferring the one for torch's CUDA. ROCm needs its own."""
-    names = ["nixl_rocm"] if torch.version.hip else ["nixl_cu13", "nixl_cu12"]
-    if (torch.version.cuda or "").startswith("12"):
-        names.reverse()
-    return next((name for name in names if importlib.util.find_spec(name)), None)
 
 
 @dataclass(frozen=True)
@@ -64,13 +53,12 @@ class _Read:
         self.future.set_exception(TransferError(f"reading from {self.peer.name} failed: {reason}"))
 
 
-class UcxTransport:
+class NixlTransport:
     """One thread posts and polls, since posting blocks for a whole copy over shared memory."""
 
-    def __init__(self, name: str, pool: Tensor, devices: str | None) -> None:
-        package = nixl_package()
-        assert package
-        self._agent = UcxAgent(package, name, pool, devices)
+    def __init__(self, name: str, pool: Tensor, backend: NixlBackend) -> None:
+        self._agent = NixlAgent(name, pool, backend)
+        self._kind = backend.name
         self.peer = self._agent.peer
         self._connections: dict[str, _Connection] = {}
         # In Python 3.11, a SimpleQueue can wait for ever if its time-out passes during the call.
@@ -80,7 +68,7 @@ class UcxTransport:
     @property
     def name(self) -> str:
         lane = self._agent.log.read_lane
-        return f"ucx/{lane}" if lane else "ucx"
+        return f"ucx/{lane}" if lane and self._kind == "ucx" else self._kind
 
     def read(self, peer: Peer, spans: Spans) -> Future[None]:
         read = _Read(peer, spans, uncancellable_future())
@@ -115,9 +103,9 @@ class UcxTransport:
 
 
 class _Connection:
-    """The reads from one peer, from the first until the peer is lost or has long been unused."""
+    """The reads from one peer, from the first until the peer has left or is lost."""
 
-    def __init__(self, agent: UcxAgent, peer: Peer) -> None:
+    def __init__(self, agent: NixlAgent, peer: Peer) -> None:
         # This is the time at which `advance` next has something to do.
         self.due = 0.0
         self._agent = agent
@@ -144,21 +132,20 @@ class _Connection:
             self._agent.connect(self._peer)
             # If the peer cannot be reached, this is the transfer that hangs, and it holds no block.
             yield from self._transfer(self._agent.scratch, _ONE_BYTE, _FIRST_BYTE_SECONDS)
-            yield from self._serve_until_idle()
+            yield from self._serve()
         except Exception as error:
             # The GPU can fail too, and no failure may end the thread that all peers share.
             self._fail_waiting(error)
         self._agent.disconnect(self._peer)
 
-    def _serve_until_idle(self) -> _Waiting:
-        used_at = time.monotonic()
-        while self._waiting or time.monotonic() - used_at < _IDLE_PEER_SECONDS:
+    def _serve(self) -> _Waiting:
+        """Ends only by an error, which a peer that has left also causes."""
+        while True:
             if self._waiting:
                 yield from self._read_waiting()
-                used_at = time.monotonic()
                 continue
             yield _CHECK_SECONDS
-            if not self._waiting:
+            if not self._waiting and self._agent.notices_lost_peers:
                 yield from self._transfer(self._agent.scratch, _NO_BYTES, _TRANSFER_SECONDS)
 
     def _read_waiting(self) -> _Waiting:

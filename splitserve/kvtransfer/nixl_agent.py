@@ -1,50 +1,31 @@
-"""The calls into NIXL, and the settings that UCX is started with."""
+"""The calls into NIXL."""
 
 import contextlib
-import importlib
-import os
 import struct
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from splitserve.kvtransfer.nixl_libraries import load_bindings, nixl_package
 from splitserve.kvtransfer.transport import Peer, Spans, TransferError
 from splitserve.kvtransfer.ucx_log import UcxLog
+from splitserve.kvtransfer.ucx_settings import ucx_environment, ucx_settings
 
 # An endpoint is the pool's address, its size and its GPU or -1, followed by NIXL's metadata.
 _REGION = struct.Struct("<QQq")
-_PROGRESS_DELAY_MICROSECONDS = 100_000
-_DEFAULTS = {
-    # Larger segments double the speed over TCP.
-    "UCX_TCP_TX_SEG_SIZE": "256k",
-    "UCX_TCP_RX_SEG_SIZE": "256k",
-    # UCX otherwise connects with a blocking call. If it has picked an interface that drops packets,
-    # that stops the reads from all peers for two minutes.
-    "UCX_TCP_CONN_NB": "y",
-    # Without this, UCX takes SIGHUP for itself.
-    "UCX_DEBUG_SIGNO": "0",
-}
-# UCX warns of these as unused where its CUDA module is not loaded.
-_CUDA_DEFAULTS = {
-    # UCX otherwise reads through CUDA IPC only where it finds an NVLink, and over TCP elsewhere.
-    "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",
-    # UCX's cache keeps a peer's whole pool mapped until this process ends. The pool of a worker
-    # that has died would then stay allocated, and leave no room for the worker to restart.
-    "UCX_CUDA_IPC_CACHE": "n",
-}
+# An event wakes UCX's progress thread. libfabric's sleeps this long between polls, whatever comes.
+_PROGRESS_DELAY_MICROSECONDS = {"ucx": 100_000, "libfabric": 500}
 
 
-def ucx_settings(device: torch.device, network_devices: str | None) -> dict[str, str]:
-    """The variables to start UCX with. One that the user has set overrides its default here."""
-    uses_cuda = device.type == "cuda" and not torch.version.hip
-    defaults = _DEFAULTS | _CUDA_DEFAULTS if uses_cuda else _DEFAULTS
-    settings = {name: value for name, value in defaults.items() if name not in os.environ}
-    if network_devices:
-        settings["UCX_NET_DEVICES"] = network_devices
-    return settings
+class NixlBackend(NamedTuple):
+    """The library that NIXL moves bytes with. The other fields are for UCX."""
+
+    name: Literal["ucx", "libfabric"]
+    network_devices: str | None = None
+    ports: range | None = None
 
 
 class Region(NamedTuple):
@@ -60,21 +41,24 @@ class Region(NamedTuple):
         return cls(*_REGION.unpack_from(peer.endpoint))
 
 
-class UcxAgent:
+class NixlAgent:
     """Exposes one pool, and reads from peers. Each failure is raised as a TransferError."""
 
-    def __init__(self, package: str, name: str, pool: Tensor, network_devices: str | None) -> None:
+    def __init__(self, name: str, pool: Tensor, backend: NixlBackend) -> None:
+        package = nixl_package()
+        assert package
+        # Over libfabric, NIXL may try for ever to post to a peer that has left.
+        self.notices_lost_peers = backend.name == "ucx"
         self.log = UcxLog.start()
-        with _environment(ucx_settings(pool.device, network_devices) | self.log.settings):
-            # NIXL's public wrapper fixes the progress thread's delay at 0, which spins a core.
-            self._nixl = importlib.import_module(f"{package}._bindings")
+        with ucx_environment(ucx_settings(pool.device, backend.network_devices, backend.ports)):
+            self._nixl = load_bindings(package)
             config = self._nixl.nixlAgentConfig()
             config.useProgThread = True
-            config.pthrDelay = _PROGRESS_DELAY_MICROSECONDS
+            config.pthrDelay = _PROGRESS_DELAY_MICROSECONDS[backend.name]
             config.useListenThread = False
             config.syncMode = self._nixl.NIXL_THREAD_SYNC_STRICT
             self._agent = self._nixl.nixlAgent(name, config)
-            self._backends = [self._agent.createBackend("UCX", {})]
+            self._backends = [self._agent.createBackend(backend.name.upper(), {})]
         # NIXL has only the addresses of these, so they are kept alive here.
         self._registered: list[Tensor] = []
         self.pool = self._register(pool)
@@ -148,16 +132,3 @@ def _as_transfer_error() -> Iterator[None]:
     except Exception as error:
         # NIXL's errors share no base class of their own.
         raise TransferError(str(error)) from None
-
-
-@contextlib.contextmanager
-def _environment(settings: dict[str, str]) -> Iterator[None]:
-    """UCX is configured through the environment, which child processes must not inherit."""
-    before = {name: os.environ[name] for name in settings if name in os.environ}
-    os.environ.update(settings)
-    try:
-        yield
-    finally:
-        for name in settings:
-            del os.environ[name]
-        os.environ.update(before)
