@@ -2,7 +2,6 @@
 # Each worker needs a GPU for each of its ranks.
 x-gpu: &gpu
   image: splitserve:cuda
-  build: {target: cuda}
   # CUDA IPC and NCCL reach other ranks' memory through these.
   ipc: host
   pid: host
@@ -12,6 +11,11 @@ x-gpu: &gpu
         devices: [{driver: nvidia, count: all, capabilities: [gpu]}]
 
 services:
+  router:
+    image: splitserve:cuda
+    build: {target: cuda}
+  gateway:
+    image: splitserve:cuda
   prefill:
     <<: *gpu
     environment:

@@ -4,7 +4,8 @@ name: splitserve
 x-service: &service
   image: splitserve:cpu
   pull_policy: never
-  build: {context: .., dockerfile: compose/Dockerfile, target: cpu}
+  read_only: true
+  tmpfs: ["/tmp:exec"]
   init: true
   restart: unless-stopped
   # A service drains for up to 25 s before it exits.
@@ -27,19 +28,30 @@ x-check: &check
 
 x-worker: &worker
   <<: *service
+  depends_on: [router]
+  # A worker sizes its threads and its cache by these limits. 0 is no limit.
+  cpus: ${WORKER_CPUS:-0}
+  mem_limit: ${WORKER_MEMORY:-0}
+  # A drain is followed by moving the streams that outlast it, and by saving the cache.
+  stop_grace_period: 70s
   healthcheck: *check
   volumes: ["models:/models", "kernels:/kernels"]
 
 x-worker-environment: &worker-environment
   <<: *environment
   SPLITSERVE_GRPC_PORT: "50051"
-  # This counts the ranks of all workers, which divide the host's cores and memory between them.
-  # Raise it when you add workers with --scale.
+  SPLITSERVE_OWN_CONTAINER: "true"
+  # Without limits, the ranks of all workers divide the host's cores and memory by this count.
+  # Raise it then, when you add workers with --scale.
   SPLITSERVE_HOST_RANKS: ${HOST_RANKS:-2}
   SPLITSERVE_MODEL:
   SPLITSERVE_MAX_MODEL_LEN:
   SPLITSERVE_DTYPE:
   SPLITSERVE_KV_CACHE_DTYPE:
+  SPLITSERVE_LOCAL_PREFILL_TOKENS:
+  SPLITSERVE_HOST_CACHE:
+  SPLITSERVE_DISK_CACHE:
+  SPLITSERVE_DISK_CACHE_SIZE:
   SPLITSERVE_TARGET_TTFT_MS:
   SPLITSERVE_TARGET_ITL_MS:
   HF_TOKEN:
@@ -55,6 +67,9 @@ services:
 
   router:
     <<: *service
+    # This builds the image for all the services, which is one reason why they depend on it. The
+    # other is that they then stop first, and drain while the router still runs.
+    build: {context: .., dockerfile: compose/Dockerfile, target: cpu}
     command: [router]
     environment:
       <<: *environment
@@ -67,6 +82,7 @@ services:
 
   gateway:
     <<: *service
+    depends_on: [router]
     command: [gateway]
     environment: *environment
     ports: ["127.0.0.1:8000:8000"]

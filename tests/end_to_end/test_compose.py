@@ -35,8 +35,16 @@ def test_compose_accepts_the_files_and_only_public_ports_are_published(overrides
         for name, service in services.items()
         for port in service.get("ports", [])
     }
-    assert published == {(name, "127.0.0.1") for name in ("gateway", "router", "grafana")}
-    assert services["decode"]["build"]["target"] == ("cuda" if "gpu" in overrides else "cpu")
+    if "rdma" in overrides:
+        assert not published
+        assert {service["network_mode"] for service in services.values()} == {"host"}
+    else:
+        assert published == {(name, "127.0.0.1") for name in ("gateway", "router", "grafana")}
+    target = "cuda" if "gpu" in overrides else "cpu"
+    builds = [service["build"]["target"] for service in services.values() if "build" in service]
+    assert builds == [target]
+    for name in ("gateway", "router", "prefill", "decode"):
+        assert services[name]["image"] == f"splitserve:{target}"
 
 
 @dataclass(frozen=True)
