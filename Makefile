@@ -14,7 +14,8 @@ PROTOC = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -Ipr
 # Without cached bytecode, each of a cluster's processes would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-full chaos family-check compile-check gpu-check gpu-wheels lint format proto install
+.PHONY: run test test-full chaos family-check compile-check gpu-check gpu-wheels rdma-check \
+	container-check lint format proto install
 
 run: $(RUNNABLE)
 	@exec $(BIN)/splitserve up $(ARGS)
@@ -34,6 +35,13 @@ family-check: $(INSTALLED)
 
 compile-check: $(INSTALLED)
 	$(BIN)/python -m pytest -m slow --timeout=1200 --capture=no tests/kernels $(ARGS)
+
+rdma-check: $(INSTALLED)
+	@$(BIN)/python -m tests.rdma.check $(ARGS)
+
+container-check: $(INSTALLED)
+	@$(BIN)/python -m pytest -m slow -v -s --tb=short --timeout=3600 -p tests.tally \
+		tests/containers $(ARGS)
 
 # It needs no network, and uses the environment that `make` set up only if there is one.
 gpu-check: CHECK_PYTHON ?= $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))

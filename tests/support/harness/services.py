@@ -231,26 +231,30 @@ class Worker(InProcessService):
         )
         self.executor.on_the_way = self._damage_if_told
         self._shared.executors[self.id] = self.executor
-        return LoadedReplica(
-            worker_id=self.id,
-            advertised_host=RELAY_HOST,
-            model_name="tiny",
-            fingerprint=self.weights.fingerprint,
-            text=self._text,
-            vocab_size=VOCABULARY,
-            context_length=engine.max_model_len or engine.kv_cache_tokens,
-            signature={
-                "protocol": PROTOCOL_VERSION,
-                "block_size": str(engine.block_size),
-                "kv_cache_dtype": ENTRY.dtype,
-                "weights": str(self.weights.seed),
-            },
-            engine_config=engine,
-            cache=CacheSpec.of([ENTRY], engine.block_size, layer_count=1),
-            blocks={FULL: block_count},
-            executor=self.executor,
-            drain=LoneDrain(),
-            kernels="made-up",
-            transport=TRANSPORT,
-            ranks=[],
-        )
+        return made_up_replica(self.id, engine, self.executor, self.weights, self._text)
+
+
+def made_up_replica(worker_id, engine, executor, weights, text):
+    return LoadedReplica(
+        worker_id=worker_id,
+        advertised_host=RELAY_HOST,
+        model_name="tiny",
+        fingerprint=weights.fingerprint,
+        text=text,
+        vocab_size=VOCABULARY,
+        context_length=engine.max_model_len or engine.kv_cache_tokens,
+        signature={
+            "protocol": PROTOCOL_VERSION,
+            "block_size": str(engine.block_size),
+            "kv_cache_dtype": ENTRY.dtype,
+            "weights": str(weights.seed),
+        },
+        engine_config=engine,
+        cache=CacheSpec.of([ENTRY], engine.block_size, layer_count=1),
+        blocks={FULL: len(executor.pool)},
+        executor=executor,
+        drain=LoneDrain(),
+        kernels="made-up",
+        transport=TRANSPORT,
+        ranks=[],
+    )
