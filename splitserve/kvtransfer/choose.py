@@ -141,9 +141,11 @@ def _takes_libfabric(package: str, wanted: str, may_choose: bool) -> bool:
 
 def _named_ports(devices: str) -> list[RdmaPort]:
     """UCX_NET_DEVICES may also be "all", or list what to leave out after a caret."""
-    names = devices.removeprefix("^").split(",")
+    if devices == "all":
+        return rdma_ports()
+    names = set(devices.removeprefix("^").split(","))
     is_negated = devices.startswith("^")
-    return [port for port in rdma_ports() if devices == "all" or (port.name in names) != is_negated]
+    return [port for port in rdma_ports() if bool(names & {port.name, port.device}) != is_negated]
 
 
 def _check_device_names(given: str | None) -> None:

@@ -6,8 +6,6 @@ import ipaddress
 import resource
 import socket
 
-import psutil
-
 from splitserve.errors import UserError
 
 _LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -45,17 +43,6 @@ def address_facing(host: str) -> str:
         # Connecting a datagram socket chooses a route, and sends nothing.
         probe.connect(target)
         return str(probe.getsockname()[0])
-
-
-def interface_addresses() -> list[str]:
-    """The IPv4 address of each interface that is up, in the kernel's order."""
-    states = psutil.net_if_stats()
-    return [
-        each.address
-        for name, addresses in psutil.net_if_addrs().items()
-        for each in addresses
-        if each.family == socket.AF_INET and name in states and states[name].isup
-    ]
 
 
 def allow_many_connections() -> None:

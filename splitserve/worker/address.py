@@ -4,8 +4,10 @@ import contextlib
 import socket
 from collections.abc import Iterator
 
+import psutil
+
 from splitserve.config import WorkerConfig
-from splitserve.rpc.network import address_facing, interface_addresses, is_loopback, is_wildcard
+from splitserve.rpc.network import address_facing, is_loopback, is_wildcard
 
 
 def advertised_host(config: WorkerConfig, rank_address: str | None) -> str:
@@ -32,3 +34,14 @@ def _candidates(routers: tuple[str, ...]) -> Iterator[str]:
         with contextlib.suppress(OSError, UnicodeError):
             yield address_facing(router.rpartition(":")[0].strip("[]"))
     yield from interface_addresses()
+
+
+def interface_addresses() -> list[str]:
+    """The IPv4 address of each interface that is up, in the kernel's order."""
+    states = psutil.net_if_stats()
+    return [
+        each.address
+        for name, addresses in psutil.net_if_addrs().items()
+        for each in addresses
+        if each.family == socket.AF_INET and name in states and states[name].isup
+    ]

@@ -19,8 +19,8 @@ import shutil, sys
 from splitserve.cli.main import main
 from splitserve.worker import preflight
 
-def check_and_delete(config, check=preflight.preflight):
-    checked = check(config)
+def check_and_delete(config, host, check=preflight.preflight):
+    checked = check(config, host)
     shutil.rmtree(config.model)
     return checked
 

@@ -1,6 +1,7 @@
 """Hand-offs that go wrong on a real transport, in pools so small that blocks are soon reused."""
 
 import contextlib
+import itertools
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -113,6 +114,8 @@ class RestartedPair:
 
     def __init__(self, site):
         self._site = site
+        # The seeds are fixed, as a rare prompt has experts that tie and so two right answers.
+        self._seeds = itertools.count()
         self._ports = {role: free_port() for role in ROLES}
         self.workers = {role: self._start(role) for role in ROLES}
 
@@ -125,7 +128,7 @@ class RestartedPair:
         ids = [self.workers[role].id for role in ROLES]
 
         def is_served_by_the_pair():
-            trace = self._site.matches(random_prompt(100, time.time()))["splitserve"]
+            trace = self._site.matches(random_prompt(100, next(self._seeds)))["splitserve"]
             return [trace["prefill_worker"], trace["decode_worker"]] == ids
 
         wait_for(is_served_by_the_pair)

@@ -61,7 +61,8 @@ def test_a_port_that_ucx_cannot_open_is_refused_or_warned_of(add_port, port, cau
 
 
 @pytest.mark.parametrize(
-    ("given", "variable"), [(None, ""), ("lo,good:1", ""), (None, "all"), (None, "^bad:1")]
+    ("given", "variable"),
+    [(None, ""), ("lo,good:1", ""), (None, "all"), (None, "good"), (None, "^bad:1")],
 )
 def test_rdma_gives_ucx_only_the_ports_that_it_opens(add_port, monkeypatch, given, variable):
     add_port("good")

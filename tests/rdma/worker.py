@@ -12,6 +12,7 @@ import xxhash
 
 from splitserve.errors import UserError
 from splitserve.kvcache.spec import FULL
+from splitserve.kvtransfer import nixl_transport
 from splitserve.kvtransfer.choose import choose_transport, tcp_warning
 from splitserve.kvtransfer.endpoint import ReadResult, Source
 from splitserve.kvtransfer.mapping import plan_reads
@@ -26,6 +27,9 @@ from tests.support.harness.text import text_files
 LAYERS = 6
 LAYER_BYTES = 8192
 BLOCK_BYTES = LAYERS * LAYER_BYTES
+
+# Under emulation, connecting can take longer than a real peer is given.
+nixl_transport._FIRST_BYTE_SECONDS = 30
 
 
 def bytes_of(layers):
