@@ -140,6 +140,8 @@ class MadeUpExecutor:
             if pending:
                 tokens = [pending.id]
         if self._shared.crash_token in tokens:
+            # A step that is queued behind this one must not run, as it would not in a process.
+            self.steps_may_run.clear()
             raise CrashError
         entries = self._append_entries(chunk, tokens)
 
