@@ -1,6 +1,8 @@
 """A real cluster whose services are started one by one, so that a test can kill or freeze any."""
 
 import contextlib
+import itertools
+import os
 import shutil
 import signal
 import socket
@@ -23,9 +25,16 @@ _WORKER_FLAGS = [
 ]
 
 
+# The kernel gives no port below 32,768 to a socket that asks for any, so nothing takes one of these
+# while its service restarts. Each of pytest's processes has its own thousand.
+_FIRST_PORT = 20_000 + 1000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw11")[2:]) % 12)
+_PORTS = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + 1000))
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as holder:
-        return holder.getsockname()[1]
+    for port in _PORTS:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 @contextlib.contextmanager
