@@ -72,9 +72,9 @@ def choose_transport(wanted: str, host: str, ucx_devices: str | None) -> Transpo
     if is_local and not devices:
         # Left alone, UCX would listen on every interface of a worker that was bound to loopback.
         return TransportChoice("ucx", "lo")
-    for fault in try_rdma_ports(package, devices).values():
-        if fault:
-            log.warning("UCX goes without an RDMA port: %s", fault)
+    _, faults = try_rdma_ports(package, devices)
+    for fault in faults:
+        log.warning("UCX goes without an RDMA port: %s", fault)
     return TransportChoice("ucx", devices)
 
 
@@ -96,14 +96,15 @@ def tcp_warning(wanted: str, has_gpu: bool) -> str:
     return ""
 
 
-def try_rdma_ports(package: str, devices: str | None) -> dict[str, str | None]:
-    """Asks UCX for the ports that `devices` names, or all. One that it cannot open has a fault."""
+def try_rdma_ports(package: str, devices: str | None) -> tuple[list[str], list[str]]:
+    """Of the ports that `devices` names, or all: those that UCX opens, and the others' faults."""
     ports = _named_ports(devices) if devices else rdma_ports()
     if not ports:
-        return {}
+        return [], []
     with ucx_environment(ucx_settings(torch.device("cpu"), "all")):
         opened = opened_devices(load_ucx(package))
-    return {port.name: None if port.name in opened else port.fault() for port in ports}
+    faults = [port.fault() for port in ports if port.name not in opened]
+    return [port.name for port in ports if port.name in opened], faults
 
 
 def _only_rdma(package: str, devices: str | None) -> str:
@@ -113,16 +114,14 @@ def _only_rdma(package: str, devices: str | None) -> str:
             "--transport rdma found no RDMA device in /sys/class/infiniband. Load its driver and, "
             "in a container, pass /dev/infiniband in; or use --transport ucx."
         )
-    tried = try_rdma_ports(package, devices)
-    if not tried:
+    opened, faults = try_rdma_ports(package, devices)
+    if not (opened or faults):
         names = ", ".join(port.name for port in rdma_ports())
         raise UserError(f"--transport rdma needs one of {names} in --ucx-devices, not {devices}.")
-    faults = " ".join(filter(None, tried.values()))
-    opened = [name for name, fault in tried.items() if not fault]
     if not opened:
-        raise UserError(f"--transport rdma found no port that UCX can open. {faults}")
+        raise UserError(f"--transport rdma found no port that UCX can open. {' '.join(faults)}")
     if faults:
-        log.warning("UCX uses only %s. %s", ", ".join(opened), faults)
+        log.warning("UCX uses only %s. %s", ", ".join(opened), " ".join(faults))
     return ",".join(opened)
 
 

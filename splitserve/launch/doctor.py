@@ -133,12 +133,11 @@ class Checks:
         package = nixl_package()
         if package is None:
             raise UserError("RDMA needs NIXL. Install nixl-cu13 or nixl-cu12.")
-        tried = try_rdma_ports(package, None)
-        faults = " ".join(filter(None, tried.values()))
-        opened = ", ".join(name for name, fault in tried.items() if not fault)
+        opened, faults = try_rdma_ports(package, None)
         if not opened:
-            raise UserError(f"UCX can open no port. {faults}")
-        return Finding("note" if faults else "ok", f"UCX opens {opened}. {faults}".strip())
+            raise UserError(f"UCX can open no port. {' '.join(faults)}")
+        text = " ".join([f"UCX opens {', '.join(opened)}.", *faults])
+        return Finding("note" if faults else "ok", text)
 
     def _check_peer(self) -> Finding:
         assert self.peer
