@@ -1,6 +1,7 @@
 """Priorities, overtaking, early refusal and steering, through the real services."""
 
 import contextlib
+import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
@@ -105,13 +106,18 @@ def test_without_a_target_no_queue_is_too_long():
 def test_a_slow_decode_worker_loses_its_share_and_gets_it_back():
     def next_worker():
         time.sleep(0.05)
-        return harness.matches([5], max_tokens=8)["splitserve"]["decode_worker"]
+        # Routers compare workers at a context of this length. The made-up executor runs no trial
+        # steps, so from shorter ones its fit would magnify any pause of the machine's.
+        prompt = random_prompt(256, seed=next(seeds))
+        return harness.matches(prompt, max_tokens=8)["splitserve"]["decode_worker"]
+
+    seeds = itertools.count()
 
     with Harness() as harness:
         slow, _ = harness.add_workers("decode", "decode")
-        slow.executor.token_seconds = 0.1
+        slow.executor.step_seconds = 0.1
         assert [next_worker() for _ in range(20)].count(slow.id) <= 2
-        slow.executor.token_seconds = 0
+        slow.executor.step_seconds = 0
         wait_for(lambda: [next_worker() for _ in range(6)].count(slow.id) >= 2, 100)
 
 

@@ -64,7 +64,8 @@ class MadeUpExecutor:
         self.on_the_way = lambda blocks: None
         # This counts the sequences of the step that is running.
         self.sequences_in_step = 0
-        # Each token adds this much to a step of this worker.
+        # These are added to each step of this worker, once and for each token.
+        self.step_seconds = 0
         self.token_seconds = 0
         self._block_size = block_size
         self._shared = shared
@@ -125,7 +126,8 @@ class MadeUpExecutor:
         async with self._device:
             self.sequences_in_step = len(chunks)
             tokens = sum(len(chunk.tokens) for chunk in chunks)
-            await asyncio.sleep(self._shared.step_seconds + tokens * self.token_seconds)
+            own_seconds = self.step_seconds + tokens * self.token_seconds
+            await asyncio.sleep(self._shared.step_seconds + own_seconds)
             await self.steps_may_run.wait()
             samples = [sample for chunk in chunks for sample in self._compute(chunk)]
             self._latest_samples = samples
