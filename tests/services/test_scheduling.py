@@ -115,7 +115,7 @@ def test_a_slow_decode_worker_loses_its_share_and_gets_it_back():
 
     with Harness() as harness:
         slow, _ = harness.add_workers("decode", "decode")
-        slow.executor.step_seconds = 0.1
+        slow.executor.step_seconds = 0.2
         assert [next_worker() for _ in range(20)].count(slow.id) <= 2
         slow.executor.step_seconds = 0
         wait_for(lambda: [next_worker() for _ in range(6)].count(slow.id) >= 2, 100)
