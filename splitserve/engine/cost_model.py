@@ -61,9 +61,10 @@ class CostModel:
         self._fitted = StepCosts()
         self._means: dict[tuple[int, ...], _Mean] = {}
         self._seconds_since_fit = 0.0
-        # These are the time that the latest steps took, and the time that the fit gives them.
+        # These sum the times and the terms of the latest steps. Each new fit prices them anew, or
+        # a change of speed would count twice: in the fit, and in the slowdown.
         self._recent_seconds = 0.0
-        self._recent_fitted_seconds = 0.0
+        self._recent_terms = np.zeros(len(StepCosts._fields))
         for step in trial_steps:
             self._add_to_mean(*step)
         if self._means:
@@ -96,11 +97,11 @@ class CostModel:
         # One long freeze counts for no more than the recent past, so it is soon forgotten.
         counted = min(1, _RECENT_SECONDS / seconds)
         kept = math.exp(-(idle_seconds + seconds) / _RECENT_SECONDS)
-        fitted_seconds = self._fitted.seconds(work)
         self._recent_seconds = kept * self._recent_seconds + counted * seconds
-        self._recent_fitted_seconds = kept * self._recent_fitted_seconds + counted * fitted_seconds
+        self._recent_terms = kept * self._recent_terms + counted * np.array(work.terms)
+        fitted_seconds = float(self._recent_terms.dot(self._fitted))
         took = self._recent_seconds + _UNREMARKABLE_SECONDS
-        return took / (self._recent_fitted_seconds + _UNREMARKABLE_SECONDS)
+        return took / (fitted_seconds + _UNREMARKABLE_SECONDS)
 
     def _fit(self) -> None:
         self._seconds_since_fit = 0

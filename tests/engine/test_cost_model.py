@@ -62,6 +62,16 @@ def test_the_cost_of_prompts_outlasts_a_long_run_of_decoding():
     assert error(model, NO_WORK.with_chunk(300, 500)) < 0.15
 
 
+def test_a_worker_that_began_slowly_never_seems_faster_than_it_has_become():
+    model = CostModel()
+    for _ in range(8):
+        model.observe(ONE_STREAM, 0.2)
+    model.observe(ONE_STREAM, 0.008, idle_seconds=20)
+    for _ in range(300):
+        model.observe(ONE_STREAM, 0.008)
+        assert model.costs.seconds(ONE_STREAM) > 0.007
+
+
 def test_a_slowdown_shows_within_seconds_and_ends_with_the_first_steps_after_a_rest():
     model = trained_model(random.Random(0))
     usual = TRUTH.seconds(ONE_STREAM)

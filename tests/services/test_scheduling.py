@@ -112,8 +112,8 @@ def test_a_slow_decode_worker_loses_its_share_and_gets_it_back():
         return harness.matches(prompt, max_tokens=8)["splitserve"]["decode_worker"]
 
     seeds = itertools.count()
-
-    with Harness() as harness:
+    # A worker fits its costs again after a quarter of a second of work, so steps must take time.
+    with Harness() as harness, harness.slow_steps():
         slow, _ = harness.add_workers("decode", "decode")
         slow.executor.step_seconds = 0.2
         assert [next_worker() for _ in range(20)].count(slow.id) <= 2
