@@ -96,6 +96,10 @@ def _prose(length: int) -> str:
     return ("the fox ran " * _share(length, 12))[:length]
 
 
+def _words(count: int, length: int) -> list[str]:
+    return [f"{index} {_prose(length)}"[:length] for index in range(count)]
+
+
 def _biases(count: int) -> dict[int, float]:
     return dict.fromkeys(range(count), 0.5)
 
@@ -281,6 +285,24 @@ KINDS = [
         limits.LOGIT_BIASES,
         lambda count: completion(logit_bias=_biases(count), n=128, max_tokens=16),
         VOCABULARY,
+    ),
+    Kind(
+        "allowed tokens, n=128",
+        limits.ALLOWED_TOKENS,
+        lambda count: completion(allowed_token_ids=token_ids(count), n=128),
+    ),
+    Kind(
+        "bad words, n=128",
+        limits.BAD_WORDS,
+        lambda count: completion(bad_words=_words(count, limits.BAD_WORD_LENGTH.most), n=128),
+    ),
+    Kind(
+        "a bad word", limits.BAD_WORD_LENGTH, lambda size: completion(bad_words=[_prose(size)]), 0
+    ),
+    Kind(
+        "choices",
+        limits.TEXT_FORMAT_BYTES,
+        lambda size: completion(structured_outputs={"choice": _words(_share(size, 64), 62)}),
     ),
     Kind(
         "logprobs, n=128",

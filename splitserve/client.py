@@ -21,7 +21,17 @@ from splitserve.v1.router_pb2 import (
 )
 from splitserve.v1.router_pb2_grpc import RouterStub
 
-__all__ = ["AsyncClient", "Client", "Error", "Message", "Options", "Prompt", "Tool", "ToolCall"]
+__all__ = [
+    "AsyncClient",
+    "Client",
+    "Error",
+    "Message",
+    "Options",
+    "Prompt",
+    "TextFormat",
+    "Tool",
+    "ToolCall",
+]
 
 _CHANNEL_OPTIONS = [
     # One reply may echo a long prompt with its logprobs.
@@ -53,6 +63,13 @@ class Tool(TypedDict):
     name: str
     description: NotRequired[str]
     parameters: NotRequired[Mapping[str, Any]]
+    strict: NotRequired[bool]
+
+
+class TextFormat(TypedDict, total=False):
+    regex: str
+    grammar: str
+    choices: Sequence[str]
 
 
 class Options(TypedDict, total=False):
@@ -94,6 +111,16 @@ class Options(TypedDict, total=False):
     tool_choice: Literal["auto", "none", "required"]
     required_tool: str
     single_tool_call: bool
+    text_format: TextFormat
+    relax_json_schema: bool
+    allowed_token_ids: Sequence[int]
+    bad_words: Sequence[str]
+    include_stop_str_in_output: bool
+    suffix: str
+    truncate_prompt_tokens: int
+    truncation_side: Literal["left", "right"]
+    prompt_logprobs: int
+    fit_max_tokens: bool
 
 
 Prompt = str | Sequence[int] | Sequence[Message]
@@ -155,6 +182,7 @@ def _make_request(prompt: Prompt, options: Options) -> GenerateRequest:
             "name": tool["name"],
             "description": tool.get("description"),
             "parameters_json": json.dumps(tool.get("parameters", {})),
+            "strict": tool.get("strict"),
         }
         for tool in options.get("tools", ())
     ]

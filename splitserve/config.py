@@ -4,12 +4,14 @@ A field that is annotated with a `Flag` is also a command-line flag, named after
 `SPLITSERVE_*` variable. `cli/flags.py` makes those from the declarations here.
 """
 
+import json
 import math
 import re
 import ssl
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from splitserve.errors import UserError
 from splitserve.layout import Layout
@@ -29,6 +31,7 @@ CacheDType = Literal["bfloat16", "float32", "fp8"]
 TransportName = Literal["auto", "ucx", "tcp", "rdma", "libfabric"]
 KernelChoice = Literal["auto", "native", "reference", "triton"]
 LogFormat = Literal["text", "json"]
+LogLevel = Literal["debug", "info", "warning", "error", "critical"]
 RoutingPolicyName = Literal["cache-aware", "round-robin"]
 
 
@@ -62,6 +65,25 @@ CaCerts = Annotated[
 KernelCache = Annotated[
     Path | None, Flag("A folder for compiled GPU kernels.", default_text="under /var/tmp")
 ]
+
+
+@dataclass(frozen=True)
+class LogConfig:
+    log_format: Annotated[LogFormat, Flag("json is one object a line.", "Logs")] = "text"
+    log_level: Annotated[LogLevel, Flag("Lines below this level are left out.", "Logs")] = "info"
+    disable_log_requests: Annotated[bool, Flag("Log no line for each request.", "Logs")] = False
+
+
+@dataclass(frozen=True)
+class HubConfig:
+    """How a model that is no folder is fetched from Hugging Face."""
+
+    revision: Annotated[
+        str | None, Flag("The model's branch, tag or commit.", "Hub", default_text="main")
+    ] = None
+    download_dir: Annotated[
+        Path | None, Flag("A folder for downloads.", "Hub", default_text="Hugging Face's cache")
+    ] = None
 
 
 @dataclass(frozen=True)
@@ -267,6 +289,9 @@ class RoutingConfig:
     chat_template: Annotated[
         str | None, Flag("A Jinja file, or a template itself, to replace the model's.")
     ] = None
+    default_chat_template_kwargs: Annotated[
+        str | None, Flag('Variables for the chat template, such as {"thinking": true}.')
+    ] = None
     allow_control_tokens: Annotated[
         bool, Flag("Markers such as <|im_end|> in any message become control tokens.")
     ] = False
@@ -281,6 +306,59 @@ class RoutingConfig:
     stall_timeout: Annotated[
         float, Flag("Seconds without a token after which a request fails.", min=1)
     ] = 600
+
+    def __post_init__(self) -> None:
+        _parse_template_defaults(self.default_chat_template_kwargs)
+
+    @property
+    def template_defaults(self) -> dict[str, Any]:
+        return _parse_template_defaults(self.default_chat_template_kwargs)
+
+
+def _parse_template_defaults(text: str | None) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(variables := json.loads(text or "{}"), dict):
+            return variables
+    raise UserError(
+        "--default-chat-template-kwargs should be a JSON object, such as '{\"thinking\": true}'."
+    )
+
+
+@dataclass(frozen=True)
+class HttpConfig:
+    """How the gateway meets browsers and proxies."""
+
+    allowed_origins: Annotated[
+        list[str] | None,
+        Flag("An origin whose pages may call the API, * for any, or a JSON list of them.", "HTTP"),
+    ] = None
+    root_path: Annotated[
+        str | None, Flag("The path under which a proxy serves the API, such as /llm.", "HTTP")
+    ] = None
+
+    def __post_init__(self) -> None:
+        for origin in self.origins:
+            if not re.fullmatch(r"\*|null|[\w+.-]+://[^/\s*]+", origin):
+                raise UserError(
+                    f"--allowed-origins has {origin!r}, which is neither * nor an origin such as "
+                    "https://chat.example.com or http://localhost:3000."
+                )
+
+    @property
+    def origins(self) -> list[str]:
+        """Browsers send an origin in lower case, and with no slash at its end."""
+        listed = []
+        for text in self.allowed_origins or []:
+            try:
+                listed += json.loads(text)
+            except (ValueError, TypeError):
+                listed += text.split(",")
+        return [str(origin).strip().lower().removesuffix("/") for origin in listed]
+
+    @property
+    def prefix(self) -> str:
+        """The root path with a slash before it and none after, or else an empty string."""
+        return f"/{(self.root_path or '').strip('/')}".rstrip("/")
 
 
 @dataclass(frozen=True)
@@ -386,6 +464,8 @@ class Timeouts:
     idle_connection: float = 75
     # An HTTP connection is closed once it has gone this long with no whole request and no progress.
     request_silence: float = 30
+    # A stream that has had nothing to say for this long sends a keep-alive, if its API has them.
+    keep_alive: float = 5
     # An HTTP client that takes nothing from its stream for this long has vanished.
     unread_stream: float = 300
 
@@ -422,6 +502,7 @@ class WorkerConfig:
     role: Role = "decode"
     # A Hugging Face name or a folder. None is the demo model.
     model: str | None = None
+    hub: HubConfig = HubConfig()
     layout: Layout = field(default_factory=Layout)
     routers: tuple[str, ...] = (DEFAULT_ROUTER,)
     host: Host = DEFAULT_HOST
@@ -453,6 +534,7 @@ class WorkerConfig:
     runtime: RuntimeConfig = RuntimeConfig()
     targets: LatencyTargets = LatencyTargets()
     security: Security = Security()
+    logs: LogConfig = LogConfig()
     timeouts: Timeouts = Timeouts()
 
     def __post_init__(self) -> None:
@@ -486,6 +568,7 @@ class RouterConfig:
     routing: RoutingConfig = RoutingConfig()
     targets: LatencyTargets = LatencyTargets()
     security: Security = Security()
+    logs: LogConfig = LogConfig()
     timeouts: Timeouts = Timeouts()
 
 
@@ -496,7 +579,9 @@ class GatewayConfig:
     routers: tuple[str, ...] = (DEFAULT_ROUTER,)
     host: Host = DEFAULT_HOST
     port: Port = DEFAULT_PORT
+    http: HttpConfig = HttpConfig()
     security: Security = Security()
+    logs: LogConfig = LogConfig()
     timeouts: Timeouts = Timeouts()
 
 
@@ -506,17 +591,19 @@ class ClusterConfig:
 
     # A Hugging Face name or a folder. None is the demo model.
     model: str | None = None
+    hub: HubConfig = HubConfig()
     # The role and the layout of each worker.
     workers: tuple[tuple[Role, Layout], ...] = (("prefill", Layout()), ("decode", Layout()))
     host: Host = DEFAULT_HOST
     port: Port = DEFAULT_PORT
     grpc_port: GrpcPort = DEFAULT_GRPC_PORT
+    http: HttpConfig = HttpConfig()
     routing: RoutingConfig = RoutingConfig()
     engine: EngineConfig = EngineConfig()
     runtime: RuntimeConfig = RuntimeConfig()
     targets: LatencyTargets = LatencyTargets()
     security: Security = Security()
-    log_format: LogFormat = "text"
+    logs: LogConfig = LogConfig()
 
     @property
     def rank_counts(self) -> list[int]:

@@ -14,6 +14,16 @@ class InvalidRequestError(Exception):
     """A request can never be served as it stands: INVALID_ARGUMENT, or 400 over HTTP."""
 
 
+class PromptTooLongError(InvalidRequestError):
+    """A prompt leaves no room in the context. Agents then shorten their conversation."""
+
+    def __init__(self, message: str, tokens: int, most: int) -> None:
+        super().__init__(message)
+        # A very long prompt is not tokenized to its end, so it may have more than this.
+        self.tokens = tokens
+        self.most = most
+
+
 def describe_invalid(problems: Sequence[Mapping[str, Any]]) -> str:
     """Words the first of pydantic's findings as "field: what is wrong"."""
     problem = problems[0]

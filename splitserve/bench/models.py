@@ -7,6 +7,7 @@ from splitserve.bench.random_model import BENCH_CONFIG, RandomWeights
 from splitserve.checkpoint.find import find_model
 from splitserve.checkpoint.hub import find_checkpoint
 from splitserve.checkpoint.weights import CheckpointReader
+from splitserve.config import HubConfig
 from splitserve.errors import UserError
 from splitserve.kernels.select import select_kernels
 from splitserve.models.build import whole_model
@@ -41,7 +42,7 @@ def open_weights(model: str | None) -> tuple[ModelConfig, WeightReader]:
 def load_model_and_text(model: str | None, text_file: Path, context_length: int) -> ModelAndText:
     """Loads a model in float32, or else the demo, and encodes a text with its tokenizer."""
     text = read_text(text_file).replace("\r\n", "\n")
-    _, checkpoint = find_model(model, lambda config: None)
+    _, checkpoint = find_model(model, HubConfig(), lambda config: None)
     checkpoint.log_remarks()
     tokenizer = Tokenizer(TextFiles.read(checkpoint.folder))
     tokens = tokenizer.encode(text, add_special_tokens=True)

@@ -25,7 +25,7 @@ from splitserve.bench.load import RequestResult, TargetServer, run_load
 from splitserve.bench.no_model import WORKER_ID, NoModel
 from splitserve.bench.workloads import FIRST_TOKEN, Workload
 from splitserve.checkpoint.find import find_model
-from splitserve.config import EngineConfig, Security, Timeouts, WorkerConfig
+from splitserve.config import EngineConfig, HubConfig, Security, Timeouts, WorkerConfig
 from splitserve.engine.policy import FirstComeFirstServed
 from splitserve.errors import UserError
 from splitserve.launch.command_line import CommandLine
@@ -57,7 +57,7 @@ _WAVE_ANSWER_TOKENS = 64
 def measure(model: str | None, streams: int) -> dict[str, Any]:
     """Only the model's tokenizer is used. This process stays pinned to its cores afterwards."""
     service_cores, client_cores = _split_cores()
-    _, checkpoint = find_model(model, lambda config: None)
+    _, checkpoint = find_model(model, HubConfig(), lambda config: None)
     allow_many_connections()
     logging.disable(logging.INFO)
 

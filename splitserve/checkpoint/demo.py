@@ -11,6 +11,7 @@ from splitserve.checkpoint.folder import Checkpoint, open_checkpoint
 from splitserve.checkpoint.hub import download
 from splitserve.errors import UserError
 from splitserve.text.files import TextFiles
+from splitserve.text.own_templates import DEMO_VERSION_KEY
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ def _create(folder: Path) -> None:
     partial = folder.with_name(f"{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
-    rewrite(source, partial, {"splitserve_format_version": FORMAT_VERSION})
+    rewrite(source, partial, {DEMO_VERSION_KEY: FORMAT_VERSION})
     for path in partial.iterdir():
         with path.open("rb") as file:
             os.fsync(file.fileno())

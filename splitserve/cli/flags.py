@@ -18,7 +18,6 @@ from splitserve.config import (
     ApiKey,
     CaCerts,
     Flag,
-    LogFormat,
 )
 from splitserve.errors import UserError
 from splitserve.kernels.sizes import parse_bytes
@@ -35,7 +34,6 @@ Routers = Annotated[
     Option(help="A router's HOST:PORT. Repeat it, or use commas.", show_default=DEFAULT_ROUTER),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print JSON instead of tables.")]
-LogFormatFlag = Annotated[LogFormat, Option(help="json is one object a line.")]
 # The launcher passes a child the socket to report on.
 LauncherFd = Annotated[int | None, Option(hidden=True)]
 
@@ -79,6 +77,20 @@ class GatewayFlags:
     url: Annotated[str, Option(help="The gateway's address.")] = DEFAULT_URL
     api_key: ApiKey = None
     ssl_ca_certs: CaCerts = None
+
+
+@dataclass(frozen=True)
+class StartFlags:
+    """`launch_line` takes these flags in before Typer parses, so here they only give the help."""
+
+    config_file: Annotated[
+        str | None, Option("--config", help="A YAML file of flags. Those given here go before it.")
+    ] = None
+
+
+@dataclass(frozen=True)
+class ModelStartFlags(StartFlags):
+    model_flag: Annotated[str | None, Option("--model", help="The same as MODEL.")] = None
 
 
 @dataclass(frozen=True)
@@ -176,6 +188,7 @@ def _for_typer(parameter: inspect.Parameter) -> inspect.Parameter:
         max=flag.max,
         show_default=flag.default_text or True,
         hidden=flag.is_hidden,
+        case_sensitive=False,
         **_parser_of(flag),
     )
     return parameter.replace(annotation=Annotated[kind, option])

@@ -1,5 +1,6 @@
 """The command table, and the one place where errors become messages and exit codes."""
 
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -23,10 +24,16 @@ from splitserve.cli import (
     worker,
 )
 from splitserve.cli.bench import commands as bench
+from splitserve.cli.launch_line import SERVICES, LaunchLine, LaunchLineError
 from splitserve.cli.variables import add_variables
+from splitserve.config import LogConfig
 from splitserve.errors import UserError
+from splitserve.launch.command_line import variable_name
 from splitserve.telemetry.logs import set_up_logging
 
+log = logging.getLogger(__name__)
+
+_HELP_FLAGS = {"-h", "--help"}
 _EXIT_BAD_USAGE = 2
 _EXIT_INTERRUPTED = 130
 
@@ -44,7 +51,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={
-        "help_option_names": ["-h", "--help"],
+        "help_option_names": sorted(_HELP_FLAGS, key=len),
         "token_normalize_func": lambda flag: flag.replace("_", "-"),
     },
 )
@@ -63,6 +70,7 @@ for function in (
     gateway.gateway,
 ):
     app.command()(function)
+app.command("serve", help="The same as up.")(up.up)
 app.add_typer(bench.app, name="bench")
 app.add_typer(kernels.app, name="kernels")
 
@@ -85,12 +93,30 @@ def build_command() -> Any:
     return root
 
 
+def _in_own_flags(root: Any, arguments: Sequence[str]) -> Sequence[str]:
+    """Rewrites a command that starts a service, and logs which of its flags are not needed."""
+    if not arguments or arguments[0] not in SERVICES or _HELP_FLAGS & set(arguments):
+        return arguments
+    service, *rest = arguments
+    line = LaunchLine(root.commands, service, rest)
+    form = line.value_of("--log-format") or os.environ.get(variable_name("--log-format"))
+    set_up_logging(service, LogConfig("json" if form == "json" else "text"))
+    for remark in line.remarks:
+        log.info("%s", remark)
+    return [service, *line.arguments]
+
+
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Runs the command that `arguments` name. They default to this process's own."""
     for name, value in _LIBRARY_SETTINGS.items():
         os.environ.setdefault(name, value)
     try:
-        code = build_command()(arguments, prog_name="splitserve", standalone_mode=False)
+        root = build_command()
+        words = _in_own_flags(root, sys.argv[1:] if arguments is None else arguments)
+        code = root(words, prog_name="splitserve", standalone_mode=False)
+    except LaunchLineError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        code = _EXIT_BAD_USAGE
     except UserError as error:
         sys.exit(f"Error: {error}")
     except typer.TyperException as error:

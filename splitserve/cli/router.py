@@ -10,12 +10,12 @@ from splitserve.telemetry.logs import set_up_logging
 @flags.with_flag_groups
 def router(
     config: RouterConfig,
-    log_format: flags.LogFormatFlag = "text",
+    _start: flags.StartFlags,
     launcher_fd: flags.LauncherFd = None,
 ) -> None:
     """Run a router: the public gRPC service, which workers join."""
     from splitserve.launch.process import run_service
     from splitserve.router.serve import run_router
 
-    set_up_logging("router", log_format)
+    set_up_logging("router", config.logs)
     run_service(partial(run_router, config), launcher_fd)

@@ -34,6 +34,7 @@ _EXAMPLE_REQUEST = {
 @partial(flags.with_flag_groups, without=["ssl_ca_certs"])
 def up(
     config: ClusterConfig,
+    _start: flags.ModelStartFlags,
     vllm: flags.VllmFlags,
     model: flags.Model = None,
     prefill: Annotated[
@@ -44,12 +45,11 @@ def up(
         list[str] | None,
         Option(help="A decode worker's layout, once for each.", show_default="tp=1"),
     ] = None,
-    log_format: flags.LogFormatFlag = "text",
 ) -> None:
     """Start a gateway, a router, prefill and decode on this machine. Ctrl-C stops them all."""
     workers = (*_workers("prefill", prefill, vllm), *_workers("decode", decode, vllm))
-    config = replace(config, model=model, workers=workers, log_format=log_format)
-    set_up_logging("up", log_format)
+    config = replace(config, model=model, workers=workers)
+    set_up_logging("up", config.logs)
     run_cluster(config, partial(_print_welcome, has_api_key=config.security.has_client_keys))
 
 

@@ -58,8 +58,8 @@ def _keys(text: str) -> list[str]:
     return text.split("\n")
 
 
-def _one_name(text: str) -> list[str]:
-    """Typer would split a repeatable flag's variable at spaces, which a name may have."""
+def _whole(text: str) -> list[str]:
+    """Typer would split a repeatable flag's variable at spaces, which a value may have."""
     return [text]
 
 
@@ -70,6 +70,7 @@ _READERS: dict[str, Reader] = {
     "plan devices": _kind_of_devices,
     **{f"plan {setting}": _ignored for setting in ("rate", "input_len", "output_len")},
     "chat router": _first_address,
-    **{f"{service} api_key": _keys for service in ("up", "router", "gateway")},
-    "served_model_name": _one_name,
+    **{f"{service} api_key": _keys for service in ("up", "serve", "router", "gateway")},
+    "served_model_name": _whole,
+    "allowed_origins": _whole,
 }

@@ -16,13 +16,13 @@ def _worker_command(role: Role, summary: str) -> flags.Command:
 
     def command(
         config: WorkerConfig,
+        _start: flags.ModelStartFlags,
         vllm: flags.VllmFlags,
         model: flags.Model = None,
         router: flags.Routers = None,
         layout: Annotated[
             str | None, Option(help="How ranks divide the model.", show_default="tp=1")
         ] = None,
-        log_format: flags.LogFormatFlag = "text",
         launcher_fd: flags.LauncherFd = None,
     ) -> None:
         from splitserve.launch.process import run_service
@@ -35,8 +35,8 @@ def _worker_command(role: Role, summary: str) -> flags.Command:
             layout=vllm.layout(layout, "--layout"),
             routers=flags.router_addresses(router),
         )
-        set_up_logging(role, log_format)
-        run_service(partial(run_worker_or_its_ranks, config, log_format), launcher_fd)
+        set_up_logging(role, config.logs)
+        run_service(partial(run_worker_or_its_ranks, config), launcher_fd)
 
     command.__name__ = role
     command.__doc__ = summary

@@ -11,8 +11,8 @@ from llguidance import LLMatcher, LLTokenizer
 
 from splitserve.errors import InvalidRequestError
 from splitserve.text.files import TextFiles
-from splitserve.text.grammar import summarise_error
 from splitserve.text.parser import THINK_BEGIN, THINK_END, AnswerParser, AnswerPart, Thinking
+from splitserve.text.text_format import summarise_error
 from splitserve.text.tokenizer import Tokenizer
 from splitserve.v1.decode_pb2 import Guidance
 
@@ -55,6 +55,9 @@ class AnswerGuide:
         self._think_end_tokens = self._tokenizer.encode(THINK_END, add_special_tokens=False)
         self._has_begun = False
         self._reasoning_tokens = 0
+        self._trigger = guidance.trigger.encode()
+        # While a trigger is awaited, these are the last bytes so far. Otherwise this is None.
+        self._free_tail: bytes | None = b"" if self._trigger else None
         self._matcher = None
         if guidance.grammar:
             self._matcher = LLMatcher(self._grammar_tokenizer, guidance.grammar, log_level=0)
@@ -68,7 +71,7 @@ class AnswerGuide:
             self._has_begun = True
         if self._parser.part is AnswerPart.REASONING:
             return self._allowed_in_reasoning()
-        if self._matcher is None:
+        if self._matcher is None or self._free_tail is not None:
             return None
         mask = bytearray(self._matcher.compute_bitmask())
         if self._matcher.is_error():
@@ -85,7 +88,7 @@ class AnswerGuide:
             # Past the budget, the closing tag is forced one token at a time.
             forced = (self._reasoning_tokens - self._budget) % len(self._think_end_tokens)
             return self._mask([self._think_end_tokens[forced]])
-        if self._matcher:
+        if self._matcher and not self._trigger:
             # An answer that must fit a grammar may not end before it has begun.
             return self._mask(self._tokenizer.eos_tokens, invert=True)
         return None
@@ -98,14 +101,29 @@ class AnswerGuide:
             self._reasoning_tokens += 1
         if self._matcher is None or self._parser.part is AnswerPart.REASONING:
             return
-        if not was_reasoning:
-            self._matcher.consume_token(token)
-            return
         # The token that ended the closing tag may also have begun the answer.
-        answer_start = "".join(text for part, text in pieces if part is AnswerPart.TEXT).strip()
-        if answer_start:
-            tokens = self._grammar_tokenizer.tokenize_bytes(answer_start.encode("latin-1"))
-            self._matcher.consume_tokens(tokens)
+        answer = "".join(text for part, text in pieces if part is AnswerPart.TEXT).encode("latin-1")
+        if self._free_tail is not None:
+            self._look_for_trigger(self._matcher, self._free_tail + answer)
+        elif was_reasoning:
+            self._matcher.consume_tokens(self._grammar_tokenizer.tokenize_bytes(answer.strip()))
+        else:
+            self._matcher.consume_token(token)
+            if self._trigger and self._matcher.is_accepting():
+                self._matcher.reset()
+                self._free_tail = b""
+
+    def _look_for_trigger(self, matcher: LLMatcher, text: bytes) -> None:
+        _, trigger, after = text.partition(self._trigger)
+        self._free_tail = text[-len(self._trigger) :]
+        if not trigger:
+            return
+        # The token that ended the trigger was free. If its rest breaks the grammar, the model is
+        # only writing about calls, and stays free.
+        tokens = self._grammar_tokenizer.tokenize_bytes(after)
+        if matcher.validate_tokens(tokens) == len(tokens):
+            matcher.consume_tokens(tokens)
+            self._free_tail = None
 
     def _mask(self, tokens: Iterable[int], invert: bool = False) -> bytes:
         """A bitmask that allows only these tokens or, with `invert`, all the others."""

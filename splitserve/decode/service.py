@@ -21,6 +21,7 @@ import grpc
 from splitserve.decode.guide import AnswerGuide, Vocabulary
 from splitserve.decode.messages import add_tokens, scores_of
 from splitserve.decode.shared_fields import SharedFields
+from splitserve.decode.token_filter import TokenFilter
 from splitserve.engine.engine import Engine
 from splitserve.engine.messages import precedence_from_message
 from splitserve.engine.sequence import FinishReason, Sequence
@@ -129,8 +130,11 @@ class DecodeService(DecodeServicer):
         sequence = await offload(length, partial(self._checked_sequence, request, shared))
         if request.scores_prompt:
             sequence.prompt_scores = []
-        if shared.guidance is not None:
-            sequence.guide = await asyncio.to_thread(AnswerGuide, self._vocabulary, shared.guidance)
+        guidance = shared.guidance
+        if guidance.grammar or guidance.HasField("thinking_budget"):
+            sequence.guide = await asyncio.to_thread(AnswerGuide, self._vocabulary, guidance)
+        if shared.token_rules:
+            sequence.guide = TokenFilter(shared.token_rules, sequence.guide)
         return sequence
 
     async def _wait_for_output(self, sequence: Sequence) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from splitserve.decode.messages import sampling_params
+from splitserve.decode.token_filter import TokenRules
 from splitserve.engine.sampling_params import SamplingParams
 from splitserve.kvcache.blocks import BlockHashes
 from splitserve.rpc.validation import check_fits, check_sampling
@@ -20,7 +21,8 @@ class SharedFields:
     hashes: BlockHashes
     # Each answer replaces the seed and `max_tokens` with its own.
     sampling: SamplingParams
-    guidance: Guidance | None
+    guidance: Guidance
+    token_rules: TokenRules | None
 
     @classmethod
     def read(
@@ -31,5 +33,8 @@ class SharedFields:
         prompt = list(fields.prompt)
         hashes = new_hashes(fields.cache_salt)
         hashes.of(prompt)
-        guidance = fields.guidance if fields.HasField("guidance") else None
-        return cls(prompt, fields.cache_salt, hashes, sampling_params(fields.sampling), guidance)
+        guidance = fields.guidance
+        has_rules = guidance.allowed_tokens or guidance.banned_sequences
+        rules = TokenRules(guidance, replica.vocab_size) if has_rules else None
+        sampling = sampling_params(fields.sampling)
+        return cls(prompt, fields.cache_salt, hashes, sampling, guidance, rules)

@@ -13,15 +13,19 @@ from contextlib import AsyncExitStack
 from fastapi import FastAPI, Request
 from fastapi.responses import Response
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from splitserve import __version__
-from splitserve.config import GatewayConfig, Security
+from splitserve.config import GatewayConfig, HttpConfig, Security
+from splitserve.gateway.anthropic.routes import ANTHROPIC
 from splitserve.gateway.auth import RequireApiKey
 from splitserve.gateway.bodies import add_body_schemas
 from splitserve.gateway.dialect import dialect_of
 from splitserve.gateway.errors import ApiError
 from splitserve.gateway.openai.routes import OPENAI
 from splitserve.gateway.operator_routes import add_operator_routes
+from splitserve.gateway.responses.routes import RESPONSES
+from splitserve.gateway.root_path import StripRootPath
 from splitserve.gateway.server import HttpServer
 from splitserve.gateway.status_page.routes import add_status_page
 from splitserve.gateway.upstream import Routers
@@ -33,7 +37,9 @@ from splitserve.telemetry.logs import log_request
 log = logging.getLogger(__name__)
 
 # The first dialect also words the errors of the paths that belong to none.
-DIALECTS = [OPENAI]
+DIALECTS = [OPENAI, RESPONSES, ANTHROPIC]
+
+_PLAIN_HTTP = HttpConfig()
 
 
 async def run_gateway(config: GatewayConfig, supervisor: Supervisor) -> None:
@@ -43,7 +49,7 @@ async def run_gateway(config: GatewayConfig, supervisor: Supervisor) -> None:
         listener = stack.enter_context(listen(config.host, config.port, "--port"))
         routers = Routers(config.routers, config.security, config.timeouts)
         stack.push_async_callback(routers.close)
-        server = HttpServer(make_app(routers, config.security), config)
+        server = HttpServer(make_app(routers, config.security, config.http), config)
         supervisor.on_terminate(server.drain)
         scheme = "https" if config.security.ssl_certfile else "http"
         address = join_address(local_name(config.host), listener.getsockname()[1])
@@ -51,10 +57,22 @@ async def run_gateway(config: GatewayConfig, supervisor: Supervisor) -> None:
         await server.serve_on(listener)
 
 
-def make_app(routers: Routers, security: Security) -> FastAPI:
+def make_app(routers: Routers, security: Security, http: HttpConfig = _PLAIN_HTTP) -> FastAPI:
     app = FastAPI(title="splitserve", version=__version__, docs_url=None, redoc_url=None)
+    # Each middleware goes outside those before it. A browser's preflight request has no key.
     if security.has_client_keys:
         app.add_middleware(RequireApiKey, Keyring(security), DIALECTS)
+    if http.origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=http.origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["x-request-id", "retry-after"],
+        )
+    if http.prefix:
+        app.add_middleware(StripRootPath, http.prefix)
+        app.servers = [{"url": http.prefix}]
     for dialect in DIALECTS:
         dialect.add_routes(app, routers)
     add_status_page(app)

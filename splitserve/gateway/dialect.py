@@ -31,6 +31,10 @@ class Dialect:
     error_body: Callable[[ApiError], Json]
 
 
+def read_bearer(headers: Mapping[bytes, bytes]) -> bytes | None:
+    return headers.get(b"authorization")
+
+
 def dialect_of(path: str, dialects: Sequence[Dialect]) -> Dialect:
     """The dialect that a path belongs to, or the first if it belongs to none."""
     for dialect in dialects:

@@ -6,7 +6,7 @@ from typing import Any
 import grpc
 from fastapi.responses import JSONResponse
 
-from splitserve.rpc.calls import RETRY_AFTER_KEY
+from splitserve.rpc.calls import RETRY_AFTER_KEY, TOO_LONG_KEY
 
 Json = dict[str, Any]
 
@@ -36,6 +36,8 @@ class ApiError(Exception):
         self.code = code
         # This is sent with a 429.
         self.retry_after_seconds = "1"
+        # If the prompt fills the context, these are its tokens and the most that fit.
+        self.overflow: tuple[int, int] | None = None
 
     @classmethod
     def from_rpc(cls, error: grpc.aio.AioRpcError) -> "ApiError":
@@ -46,8 +48,13 @@ class ApiError(Exception):
         refusal = cls(
             status, error.details() or error.code().name, code=_CODE_OF_STATUS.get(status)
         )
-        if seconds := (error.trailing_metadata() or {}).get(RETRY_AFTER_KEY):
+        metadata: Any = error.trailing_metadata() or {}
+        if seconds := metadata.get(RETRY_AFTER_KEY):
             refusal.retry_after_seconds = str(seconds)
+        if lengths := metadata.get(TOO_LONG_KEY):
+            tokens, most = map(int, lengths.split("/"))
+            refusal.overflow = (tokens, most)
+            refusal.code = "context_length_exceeded"
         return refusal
 
     def response(self, make_body: Callable[["ApiError"], Json]) -> JSONResponse:

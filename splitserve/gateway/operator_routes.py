@@ -8,6 +8,7 @@ import asyncio
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response
 
+from splitserve import __version__
 from splitserve.gateway.callers import require_operator
 from splitserve.gateway.errors import ApiError
 from splitserve.gateway.metrics import join_metrics
@@ -40,6 +41,10 @@ def add_operator_routes(app: FastAPI, routers: Routers) -> None:
         if not await routers.any_serving():
             raise ApiError(503, "The cluster is not ready.")
         return JSONResponse({"status": "ready"})
+
+    @app.get("/version")
+    async def version() -> Response:
+        return JSONResponse({"version": __version__})
 
     @app.get("/status")
     async def status() -> Response:

@@ -1,8 +1,9 @@
 """The response to a generation request in any dialect, whole or as server-sent events."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import aclosing
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing, contextmanager
 from functools import partial
 from typing import Protocol
 from urllib.parse import quote
@@ -15,7 +16,7 @@ from splitserve.gateway.errors import ApiError, Json
 from splitserve.gateway.prompts import generate_all
 from splitserve.gateway.upstream import Routers
 from splitserve.gateway.whole import WholeAnswers, json_response
-from splitserve.rpc.idle_timeout import idle_timeout
+from splitserve.rpc.idle_timeout import IdleTimeout, idle_timeout
 from splitserve.rpc.offload import offload
 from splitserve.v1.router_pb2 import GenerateReply, GenerateRequest
 
@@ -31,6 +32,8 @@ class ReplyWriter(Protocol):
 
     # The client gets this id, and the logs have it too.
     id: str
+    # A stream that is waiting sends this now and then, unless it is empty.
+    keep_alive: bytes
 
     def whole(self, answers: WholeAnswers) -> Json:
         """The body of a response that is not streamed. Its long arrays should be iterators."""
@@ -84,8 +87,7 @@ class GenerationResponse(Response):
             generation = generate_all(self._routers, self._requests, tenant_of(scope))
             async with aclosing(generation) as replies:
                 if self._is_streamed:
-                    # Headers wait for the first reply, so that a refusal gets its own status.
-                    await self._stream(await anext(replies), replies, send)
+                    await self._stream(replies, send)
                     return
                 response = await self._whole(replies)
         except ApiError as error:
@@ -109,23 +111,58 @@ class GenerationResponse(Response):
             return await offload(reply.ByteSize(), partial(self._writer.events, reply))
         return self._writer.events(reply)
 
-    async def _stream(
-        self, first: GenerateReply, rest: AsyncIterator[GenerateReply], send: Send
-    ) -> None:
-        headers = [*_STREAM_HEADERS, self._id_header]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        async with idle_timeout(self._routers.timeouts.unread_stream) as unread:
-
-            async def write(data: bytes) -> None:
-                # Only the wait for the client counts, and not the wait for the next token.
-                unread.renew()
-                await send({"type": "http.response.body", "body": data, "more_body": True})
-                unread.pause()
-
-            await write(await self._events(first))
+    async def _stream(self, replies: AsyncIterator[GenerateReply], send: Send) -> None:
+        """Headers wait for the first event, so that a refusal before it gets its own status."""
+        timeouts = self._routers.timeouts
+        async with idle_timeout(timeouts.unread_stream) as unread:
+            stream = _EventStream(send, [*_STREAM_HEADERS, self._id_header], unread)
             try:
-                async for reply in rest:
-                    await write(await self._events(reply))
+                with stream.kept_alive(self._writer.keep_alive, timeouts.keep_alive):
+                    async for reply in replies:
+                        await stream.write(await self._events(reply))
             except ApiError as error:
-                await write(self._writer.error_event(error))
+                if not stream.has_begun:
+                    raise
+                await stream.write(self._writer.error_event(error))
         await send({"type": "http.response.body", "body": self._writer.stream_end()})
+
+
+class _EventStream:
+    def __init__(self, send: Send, headers: list[tuple[bytes, bytes]], unread: IdleTimeout) -> None:
+        self.has_begun = False
+        self._send = send
+        self._headers = headers
+        self._unread = unread
+        self._unread.pause()
+        self._written_at = time.monotonic()
+        self._writing = asyncio.Lock()
+
+    async def write(self, data: bytes) -> None:
+        if not data:
+            return
+        async with self._writing:
+            # Only the wait for the client counts, and not the wait for the next token.
+            self._unread.renew()
+            if not self.has_begun:
+                start = {"type": "http.response.start", "status": 200, "headers": self._headers}
+                await self._send(start)
+                self.has_begun = True
+            await self._send({"type": "http.response.body", "body": data, "more_body": True})
+            self._unread.pause()
+            self._written_at = time.monotonic()
+
+    @contextmanager
+    def kept_alive(self, data: bytes, seconds: float) -> Iterator[None]:
+        """During the block, writes the data whenever nothing has been written for that long."""
+        task = asyncio.create_task(self._keep_alive(data, seconds)) if data else None
+        try:
+            yield
+        finally:
+            if task:
+                task.cancel()
+
+    async def _keep_alive(self, data: bytes, seconds: float) -> None:
+        while True:
+            await asyncio.sleep(self._written_at + seconds - time.monotonic())
+            if time.monotonic() >= self._written_at + seconds:
+                await self.write(data)

@@ -64,10 +64,12 @@ def run_cluster(config: ClusterConfig, on_ready: Callable[[ReadyCluster], None])
     with suppress(KeyboardInterrupt), closing(bars), Launcher(bars.show) as launcher:
         router = _start_router(launcher, config)
         routers = (_inner_address(router, config),)
-        gateway_config = GatewayConfig(routers, config.host, config.port, config.security)
-        gateway = launcher.start(gateway_command(gateway_config, config.log_format))
+        gateway_config = GatewayConfig(
+            routers, config.host, config.port, config.http, config.security, config.logs
+        )
+        gateway = launcher.start(gateway_command(gateway_config))
         workers = [
-            launcher.start(worker_command(replace(worker, routers=routers), config.log_format))
+            launcher.start(worker_command(replace(worker, routers=routers)))
             for worker in _with_core_lending(worker_configs)
         ]
         launcher.wait_until_ready()
@@ -75,7 +77,7 @@ def run_cluster(config: ClusterConfig, on_ready: Callable[[ReadyCluster], None])
 
         # A restarted gateway must come back on the port that it picked.
         gateway_config = replace(gateway_config, port=_port_of(gateway.address))
-        gateway.command_line = gateway_command(gateway_config, config.log_format)
+        gateway.command_line = gateway_command(gateway_config)
 
         summaries = [worker.summary for worker in workers]
         on_ready(ReadyCluster(gateway.address, router.address, summaries))
@@ -112,6 +114,8 @@ def configure_workers(config: ClusterConfig, gpus_by_worker: list[list[Gpu]]) ->
             WorkerConfig(
                 role=role,
                 model=config.model,
+                hub=config.hub,
+                logs=config.logs,
                 layout=layout,
                 host_ranks=sum(config.rank_counts),
                 engine=replace(config.engine, gpu_memory_utilization=utilization),
@@ -150,7 +154,7 @@ def _find_and_check_model(
             host = Host(ranks=sum(config.rank_counts), runtime=worker.runtime, gpus=gpus)
             host.plan(model_config, worker.layout, worker.engine.for_role(worker.role))
 
-    _, checkpoint = find_model(config.model, check_layouts)
+    _, checkpoint = find_model(config.model, config.hub, check_layouts)
     check_layouts(checkpoint.config)
 
 
@@ -179,8 +183,9 @@ def _start_router(launcher: Launcher, config: ClusterConfig) -> Child:
         routing=config.routing,
         targets=config.targets,
         security=config.security,
+        logs=config.logs,
     )
-    router = launcher.start(router_command(router_config, config.log_format))
+    router = launcher.start(router_command(router_config))
     launcher.wait_until_ready()
 
     # A restarted router must come back on the ports that it picked, and need not wait for all
@@ -191,7 +196,7 @@ def _start_router(launcher: Launcher, config: ClusterConfig) -> Child:
         inner_port=_port_of(_inner_address(router, config)) if has_tls else None,
         wait_for_workers=0,
     )
-    router.command_line = router_command(restart_config, config.log_format)
+    router.command_line = router_command(restart_config)
     return router
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Annotated, Any, get_args, get_origin
 
-from splitserve.config import GatewayConfig, LogFormat, RouterConfig, WorkerConfig
+from splitserve.config import GatewayConfig, RouterConfig, WorkerConfig
 
 _VARIABLE_PREFIX = "SPLITSERVE_"
 
@@ -36,36 +36,33 @@ def variable_name(flag: str) -> str:
     return _VARIABLE_PREFIX + flag.lstrip("-").replace("-", "_").upper()
 
 
-def router_command(config: RouterConfig, log_format: LogFormat) -> CommandLine:
-    return _command_line("router", config, log_format, extra_arguments=[])
+def router_command(config: RouterConfig) -> CommandLine:
+    return _command_line("router", config, extra_arguments=[])
 
 
-def gateway_command(config: GatewayConfig, log_format: LogFormat) -> CommandLine:
-    return _command_line("gateway", config, log_format, _router_flags(config.routers))
+def gateway_command(config: GatewayConfig) -> CommandLine:
+    return _command_line("gateway", config, _router_flags(config.routers))
 
 
-def worker_command(config: WorkerConfig, log_format: LogFormat) -> CommandLine:
+def worker_command(config: WorkerConfig) -> CommandLine:
     arguments = [f"--layout={config.layout}", *_router_flags(config.routers)]
     if config.model is not None:
         # After "--", a folder whose name begins with a dash is not taken for a flag.
         arguments += ["--", config.model]
-    return _command_line(config.role, config, log_format, arguments)
+    return _command_line(config.role, config, arguments)
 
 
 def _router_flags(routers: tuple[str, ...]) -> list[str]:
     return [f"--router={address}" for address in routers]
 
 
-def _command_line(
-    command: str, config: Any, log_format: LogFormat, extra_arguments: list[str]
-) -> CommandLine:
+def _command_line(command: str, config: Any, extra_arguments: list[str]) -> CommandLine:
     # The config already reflects this process's SPLITSERVE_* variables, so they are dropped. If
     # they were inherited, every child of `up` would take SPLITSERVE_GRPC_PORT as its own port, and
     # a rank would find SPLITSERVE_TENSOR_PARALLEL_SIZE in conflict with its --layout.
     environment = {
         name: value for name, value in os.environ.items() if not name.startswith(_VARIABLE_PREFIX)
     }
-    environment[variable_name("--log-format")] = log_format
 
     arguments = []
     for setting, value in _settings_with_flags(config):

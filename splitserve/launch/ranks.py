@@ -9,7 +9,7 @@ import signal
 import sys
 from typing import NoReturn
 
-from splitserve.config import DEFAULT_HOST, LogFormat, WorkerConfig
+from splitserve.config import DEFAULT_HOST, WorkerConfig
 from splitserve.distributed.environment import STORE_SOCKET_VARIABLE, has_rank
 from splitserve.errors import UserError
 from splitserve.launch.command_line import worker_command
@@ -18,9 +18,7 @@ from splitserve.rpc.lifecycle import Supervisor
 from splitserve.rpc.network import listen
 
 
-async def run_worker_or_its_ranks(
-    config: WorkerConfig, log_format: LogFormat, supervisor: Supervisor
-) -> None:
+async def run_worker_or_its_ranks(config: WorkerConfig, supervisor: Supervisor) -> None:
     # The imports are slow, so each waits until this process is known to need it.
     if config.layout.ranks == 1 or has_rank():
         from splitserve.worker.run import run_worker
@@ -31,12 +29,10 @@ async def run_worker_or_its_ranks(
 
         # This downloads the model, or refuses it, once for all the ranks.
         preflight(config, find_host(config))
-        _supervise_ranks(config, log_format, supervisor)
+        _supervise_ranks(config, supervisor)
 
 
-def _supervise_ranks(
-    config: WorkerConfig, log_format: LogFormat, supervisor: Supervisor
-) -> NoReturn:
+def _supervise_ranks(config: WorkerConfig, supervisor: Supervisor) -> NoReturn:
     progress_by_rank: dict[str, float] = {}
 
     def show_progress(name: str, fraction: float) -> None:
@@ -48,7 +44,7 @@ def _supervise_ranks(
         signal.signal(stop, lambda *_: sys.exit(0))
 
     with Launcher(show_progress) as launcher:
-        _start_ranks(launcher, config, log_format)
+        _start_ranks(launcher, config)
         launcher.wait_until_ready()
         first_rank = launcher.children[0]
         supervisor.ready(first_rank.address, first_rank.summary)
@@ -61,8 +57,8 @@ def _supervise_ranks(
     supervisor.leave()
 
 
-def _start_ranks(launcher: Launcher, config: WorkerConfig, log_format: LogFormat) -> None:
-    command_line = worker_command(config, log_format)
+def _start_ranks(launcher: Launcher, config: WorkerConfig) -> None:
+    command_line = worker_command(config)
     world_size = config.layout.ranks
     # Rank 0 inherits the listening socket of the ranks' store, so nothing else can take its port.
     with listen(DEFAULT_HOST, 0, "--host") as store:

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
 
 from splitserve.errors import InvalidRequestError
 from splitserve.router.request import Job
@@ -28,6 +29,7 @@ class _Delta:
     reasoning: list[str] = field(default_factory=list)
     # These are by the index of the call. A call that began in an earlier reply has no name here.
     names: dict[int, str] = field(default_factory=dict)
+    text_offsets: dict[int, int] = field(default_factory=dict)
     arguments: dict[int, list[str]] = field(default_factory=dict)
     finish_reason: "FinishReason.ValueType" = FINISH_REASON_UNSPECIFIED
 
@@ -40,6 +42,7 @@ class _Delta:
             if index in self.names:
                 call.id = f"call_{secrets.token_hex(12)}"
                 call.name = self.names[index]
+                call.text_offset = self.text_offsets[index]
 
 
 class Answer:
@@ -55,6 +58,7 @@ class Answer:
         self._parser = AnswerParser(job.thinking, job.tools)
         self._stops = StopStrings(job.stops)
         self._tool_calls = 0
+        self._text_length = 0
         # Whitespace between the reasoning and the text must not count as a stop string.
         self._awaits_text_after_reasoning = job.thinking == "open"
         # This is true only of an answer that had finished before its request was resumed.
@@ -70,18 +74,20 @@ class Answer:
             reply.finish_reason = FINISH_REASON_LENGTH
             return reply
         delta = _Delta()
+        alternatives = self._job.answer_logprobs
         last_position = len(decoded.tokens) - 1
         for position, token in enumerate(decoded.tokens):
             self.tokens.append(token)
             reply.token_ids.append(token)
-            if decoded.scores:
-                reply.logprobs.append(self._logprobs(token, decoded.scores[position]))
+            if decoded.scores and alternatives is not None:
+                reply.logprobs.append(self._logprobs(token, decoded.scores[position], alternatives))
             if position == last_position and decoded.finish_reason:
                 self._add_last_token(delta, token, decoded.finish_reason)
             else:
                 self._add_token(delta, token)
             if delta.finish_reason:
-                delta.text.append(self._stops.rest())
+                self._write(delta, self._stops.rest())
+                reply.stop_string = self._stops.matched or ""
                 break
         if self._tool_calls and delta.finish_reason == FINISH_REASON_STOP:
             delta.finish_reason = FINISH_REASON_TOOL_CALLS
@@ -93,9 +99,10 @@ class Answer:
         job = self._job
         text = job.prompt_text or self._tokenizer.decode(job.prompt, skip_special_tokens=False)
         echo = Echo(text=text, token_ids=job.prompt)
-        if job.sampling.HasField("logprobs"):
+        if job.prompt_logprobs is not None:
+            describe = partial(self._logprobs, alternatives=job.prompt_logprobs)
             echo.logprobs.add(chosen=self._logprob(job.prompt[0], 0))
-            echo.logprobs.extend(map(self._logprobs, job.prompt[1:], scores))
+            echo.logprobs.extend(map(describe, job.prompt[1:], scores))
         return echo
 
     def _replay(self, earlier: Resume.Answer) -> None:
@@ -112,8 +119,8 @@ class Answer:
             self.reasoning_tokens += 1
 
     def _add_last_token(self, delta: _Delta, token: int, reason: "FinishReason.ValueType") -> None:
-        # A stop token is no part of the text.
-        if reason != FINISH_REASON_STOP:
+        # A stop token is no part of the text, unless the request asks for it.
+        if reason != FINISH_REASON_STOP or self._job.includes_stop:
             self._add_token(delta, token)
         held_back = [*self._parser.push(self._detokenizer.rest()), *self._parser.rest()]
         self._add_pieces(delta, held_back)
@@ -139,24 +146,31 @@ class Answer:
     def _add_text(self, delta: _Delta, text: str) -> None:
         if self._awaits_text_after_reasoning:
             stripped = text.lstrip()
-            delta.text.append(text.removesuffix(stripped))
+            self._write(delta, text.removesuffix(stripped))
             text = stripped
             self._awaits_text_after_reasoning = not text
         may_stop = len(self.tokens) > self._job.sampling.min_tokens
-        delta.text.append(self._stops.push(text, may_stop))
+        self._write(delta, self._stops.push(text, may_stop))
         if self._stops.matched is not None:
             delta.finish_reason = FINISH_REASON_STOP
+            if self._job.includes_stop:
+                self._write(delta, self._stops.matched)
+
+    def _write(self, delta: _Delta, text: str) -> None:
+        delta.text.append(text)
+        self._text_length += len(text)
 
     def _begin_tool_call(self, delta: _Delta, name: str) -> None:
         # A stop string cannot span a tool call, so the text that was held back is let go.
-        delta.text.append(self._stops.rest())
+        self._write(delta, self._stops.rest())
         self._stops = StopStrings(self._job.stops)
         delta.names[self._tool_calls] = name
+        delta.text_offsets[self._tool_calls] = self._text_length
         delta.arguments[self._tool_calls] = []
         self._tool_calls += 1
 
-    def _logprobs(self, token: int, scores: Scores) -> TokenLogprobs:
-        top = map(self._logprob, scores.top_tokens, scores.top_logprobs)
+    def _logprobs(self, token: int, scores: Scores, alternatives: int) -> TokenLogprobs:
+        top = map(self._logprob, scores.top_tokens[:alternatives], scores.top_logprobs)
         return TokenLogprobs(chosen=self._logprob(token, scores.logprob), top=top)
 
     def _logprob(self, token: int, logprob: float) -> Logprob:

@@ -1,22 +1,25 @@
-"""Checks a request's messages, tools and schema, and makes its prompt and grammar of them."""
+"""Checks a request's messages and tools, and makes its prompt of them."""
 
 import json
 import re
+from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from splitserve.errors import InvalidRequestError
+from splitserve.router.model import Model
 from splitserve.rpc import limits
 from splitserve.text.chat import ChatFormat, Prompt
-from splitserve.text.grammar import Grammar
 from splitserve.text.history import Message
-from splitserve.text.parser import THINK_END, Thinking
-from splitserve.text.tokenizer import Tokenizer
+from splitserve.text.text_format import TextFormat
 from splitserve.text.tools import Tool, ToolFormat
 from splitserve.v1 import router_pb2
 from splitserve.v1.router_pb2 import ChatMessage, GenerateRequest
 
 _TOOL_NAME = re.compile(r"[\w.:-]{1,128}")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+# Templates know the switch for reasoning by one of these names.
+_THINKING_SWITCHES = ("thinking", "enable_thinking")
 _TOOL_CHOICES = ("", "auto", "none", "required")
 
 
@@ -67,8 +70,8 @@ def read_tools(request: GenerateRequest, chat: ChatFormat) -> RequestTools:
     if offered and not (request.messages and chat.tools):
         raise InvalidRequestError(
             "tools need messages, and a chat template that writes calls in a form that splitserve "
-            "knows: DeepSeek's, from V3 to V4, or Kimi-K2's. Send none, or start the server with "
-            "--chat-template."
+            "knows: DeepSeek's, from V3 to V4, Kimi-K2's, or that of Qwen and Hermes. Send none, "
+            "or start the server with --chat-template."
         )
     call_format = chat.tools if offered else None
     return RequestTools(call_format, offered, _required_tools(request, offered))
@@ -78,7 +81,21 @@ def _tool(given: router_pb2.Tool) -> Tool:
     if not _TOOL_NAME.fullmatch(given.name):
         raise InvalidRequestError("A name in tools must be 1 to 128 letters, digits or _.:-")
     parameters = parse_object(given.parameters_json, f"the parameters of {given.name}")
-    return Tool(given.name, given.description, parameters)
+    input_format = read_text_format(given.input_format, f"The format of {given.name}")
+    return Tool(given.name, given.description, parameters, given.strict, input_format)
+
+
+def read_text_format(given: router_pb2.TextFormat, field: str) -> TextFormat | None:
+    if len(given.ListFields()) > 1:
+        raise InvalidRequestError(f"{field} must have only one of a regex, a grammar and choices.")
+    limits.TEXT_FORMAT_BYTES.check(given.ByteSize())
+    if given.regex:
+        return TextFormat.of_regex(given.regex, f"{field}: the regex")
+    if given.grammar:
+        return TextFormat.of_grammar(given.grammar, f"{field}: the grammar")
+    if given.choices:
+        return TextFormat.of_choices(given.choices, f"{field}: the choice")
+    return None
 
 
 def _required_tools(request: GenerateRequest, offered: list[Tool]) -> list[Tool]:
@@ -94,44 +111,37 @@ def _required_tools(request: GenerateRequest, offered: list[Tool]) -> list[Tool]
     return required
 
 
-def render(request: GenerateRequest, chat: ChatFormat, tools: list[Tool]) -> Prompt:
-    variables = parse_object(request.chat_template_kwargs_json, "chat_template_kwargs")
+def render(request: GenerateRequest, model: Model, tools: list[Tool]) -> Prompt:
+    given = parse_object(request.chat_template_kwargs_json, "chat_template_kwargs")
+    variables = _with_both_switches(model.template_defaults) | _with_both_switches(given)
     if request.HasField("add_generation_prompt"):
         variables["add_generation_prompt"] = request.add_generation_prompt
-    messages = list(map(_message, request.messages))
+    if request.json_schema:
+        variables["response_schema"] = parse_object(request.json_schema, "response_format")
+    chat = model.chat
+    messages = [_message(message, chat.part_separator) for message in request.messages]
     markers = limits.RunningTotal(limits.QUOTED_MARKERS)
     return chat.render(messages, tools, variables, request.continue_final_message, markers.add)
 
 
-def grammar_of(
-    request: GenerateRequest, tokenizer: Tokenizer, tools: RequestTools, thinking: Thinking
-) -> str:
-    """The grammar of structured output, or "" if the answer is free.
-
-    With a schema, a model that has tools may call them instead.
-    """
-    grammar = Grammar(tokenizer)
-    if request.json_schema and not tools.required:
-        grammar.add_json(parse_object(request.json_schema, "response_format"), "response_format")
-    if tools.call_format and (tools.required or request.json_schema):
-        is_single_call = request.single_tool_call or bool(request.required_tool)
-        grammar.add_calls(tools.call_format, tools.required or tools.offered, is_single_call)
-    source = grammar.source(follows_reasoning=thinking != "closed")
-    if source and _continues_begun_answer(request, thinking):
-        raise InvalidRequestError(
-            "A schema or a required tool cannot apply to a continued answer that has begun."
-        )
-    return source
+def _with_both_switches(variables: Mapping[str, Any]) -> dict[str, Any]:
+    for name in _THINKING_SWITCHES:
+        if name in variables:
+            return dict.fromkeys(_THINKING_SWITCHES, variables[name]) | dict(variables)
+    return dict(variables)
 
 
-def _continues_begun_answer(request: GenerateRequest, thinking: Thinking) -> bool:
-    if not (request.continue_final_message and request.messages) or thinking == "open":
-        return False
-    _, _, after_reasoning = request.messages[-1].content.rpartition(THINK_END)
-    return bool(after_reasoning.strip())
+def _content(given: ChatMessage, part_separator: str) -> str:
+    content = given.content
+    parts = []
+    for before, end in pairwise([-1, *given.part_breaks, len(content)]):
+        if end <= before or content[end : end + 1] not in ("\n", ""):
+            raise InvalidRequestError("part_breaks must be ascending indexes of newlines.")
+        parts.append(content[before + 1 : end])
+    return part_separator.join(parts)
 
 
-def _message(given: ChatMessage) -> Message:
+def _message(given: ChatMessage, part_separator: str) -> Message:
     """Templates test whether a key is there, so empty ones are left out."""
     calls = [
         {
@@ -151,4 +161,4 @@ def _message(given: ChatMessage) -> Message:
         raise InvalidRequestError(f"A message's role must be one of {', '.join(_ROLES)}.")
     role = "system" if given.role == "developer" else given.role
     present = {key: value for key, value in optional.items() if value}
-    return {"role": role, "content": given.content} | present
+    return {"role": role, "content": _content(given, part_separator)} | present

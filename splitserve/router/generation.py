@@ -181,7 +181,7 @@ class Generation:
             request_id=job.id,
             worker_id=decode.worker_id,
             resumed_tokens=answer.tokens,
-            scores_prompt=is_echo_due and job.sampling.HasField("logprobs"),
+            scores_prompt=is_echo_due and job.prompt_logprobs is not None,
             precedence=precedence_to_message(job.precedence),
             lender=placement.decode_lender,
         )
@@ -210,6 +210,7 @@ class Generation:
                 self._note_first_token(decoded)
                 reply.model = self._job.model.name
                 reply.fingerprint = self._job.model.weights.fingerprint
+                reply.prompt_tokens = self.usage.prompt_tokens
                 reply.cached_tokens = self.usage.cached_tokens
             self.usage.completion_tokens += len(reply.token_ids)
             if reply.finish_reason:

@@ -18,7 +18,7 @@ import grpc
 
 from splitserve.config import RouterConfig
 from splitserve.errors import UserError
-from splitserve.router.request import Model
+from splitserve.router.model import Model
 from splitserve.router.status import describe_workers
 from splitserve.router.store import Member, ReplicaId, Store
 from splitserve.router.weights import Weights
@@ -232,6 +232,7 @@ class Membership:
             defaults=defaults,
             hash_lookahead=info.hash_lookahead,
             weights=Weights.of(info),
+            template_defaults=self._routing.template_defaults,
         )
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:

@@ -1,43 +1,25 @@
 """Checks a request and turns it into tokens and sampling settings."""
 
 import secrets
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from splitserve.engine.sequence import Precedence
 from splitserve.errors import InvalidRequestError
 from splitserve.kvcache.blocks import BlockHashes
 from splitserve.router.accounts import Account
-from splitserve.router.chat import RequestTools, grammar_of, read_tools, render
-from splitserve.router.weights import Weights
+from splitserve.router.chat import read_tools
+from splitserve.router.guidance import guidance_of, must_fit_grammar
+from splitserve.router.model import Model
+from splitserve.router.prompt import explain_context, prompt_text, prompt_tokens
 from splitserve.rpc import limits
 from splitserve.rpc.messages import has_progress, has_seed
-from splitserve.rpc.sizes import check_answer_products, check_sizes
+from splitserve.rpc.sizes import check_answer_products, check_sizes, scored_alternatives
 from splitserve.rpc.validation import check_range, check_sampling, check_token_ids
-from splitserve.text.chat import ChatFormat
 from splitserve.text.parser import Thinking
-from splitserve.text.tokenizer import Tokenizer
-from splitserve.text.tools import Tool, ToolFormat
+from splitserve.text.tools import ToolFormat
 from splitserve.v1.decode_pb2 import Guidance, Sampling
 from splitserve.v1.router_pb2 import GenerateRequest, Resume
-
-
-@dataclass(frozen=True)
-class Model:
-    """What a router knows of the served model. It learns all this from a worker."""
-
-    name: str
-    tokenizer: Tokenizer
-    chat: ChatFormat
-    vocab_size: int
-    block_size: int
-    # These are the sampling defaults of the model's generation_config.json.
-    defaults: Mapping[str, float]
-    hash_lookahead: int = 0
-    weights: Weights = field(default_factory=Weights)
-    # Requests may also ask for the model by these names.
-    other_names: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -58,6 +40,10 @@ class Job:
     # caller left the length to the server.
     min_room: int
     stops: list[str]
+    includes_stop: bool
+    # These count the alternatives that come with each token. None stands for no logprobs.
+    answer_logprobs: int | None
+    prompt_logprobs: int | None
     skip_special_tokens: bool
     resume: Resume
     thinking: Thinking
@@ -67,7 +53,7 @@ class Job:
     markers: frozenset[int]
     guidance: Guidance | None
     echoes: bool
-    # This is empty unless the prompt came as text.
+    # This is empty unless the prompt came as text, and was left as it came.
     prompt_text: str
     # A request with `max_tokens` of 0 wants only the echo.
     wants_no_tokens: bool
@@ -92,21 +78,29 @@ def prepare(
     check_sizes(request)
     check_range("n", answers, 1, limits.ANSWERS.most)
     check_range("logprobs", request.logprobs, 0, limits.LOGPROBS.most)
+    check_range("prompt_logprobs", request.prompt_logprobs, -1, limits.LOGPROBS.most)
     if not all(request.stop):
         raise InvalidRequestError("A stop string is empty.")
     tools = read_tools(request, model.chat)
     text, thinking = prompt_text(request, model, tools.offered)
-    prompt = _prompt_tokens(request, text, model, max_model_len)
-    if not prompt:
-        raise InvalidRequestError("The prompt is empty.")
+    prompt = prompt_tokens(request, text, model, max_model_len)
     max_tokens = _max_tokens(request, model, len(prompt), max_model_len)
     _check_products(request, len(prompt), answers)
-    guidance = _guidance(request, model, tools, thinking)
+    guidance = guidance_of(request, model, tools, thinking)
     markers = map(model.tokenizer.id_of, model.chat.markers if request.messages else ())
     _check_resume(request.resume, answers, max_tokens, model)
-    has_grammar = bool(guidance and guidance.grammar)
+    answer_logprobs = _field_or(request, "logprobs", None)
+    prompt_logprobs = scored_alternatives(request)
+    sampling = _sampling(request, model, max_tokens, must_fit_grammar(guidance))
+    # Decode scores the prompt and the answer alike, and each then keeps what it asked for.
+    if prompt_logprobs is not None:
+        sampling.logprobs = max(prompt_logprobs, request.logprobs)
+    needed_room = request.min_tokens
+    if not request.fit_max_tokens:
+        needed_room = _field_or(request, "max_tokens", needed_room)
     cache_salt = account.salt(request.cache_salt)
     hash_chain = BlockHashes(model.block_size, cache_salt, model.hash_lookahead)
+    is_altered = request.suffix or request.HasField("truncate_prompt_tokens")
     return Job(
         id=request.request_id,
         model=model,
@@ -117,9 +111,12 @@ def prepare(
         cache_salt=cache_salt,
         precedence=account.precedence(request.priority),
         answers=answers,
-        sampling=_sampling(request, model, max_tokens, has_grammar),
-        min_room=max(1, _field_or(request, "max_tokens", request.min_tokens)),
+        sampling=sampling,
+        min_room=max(1, needed_room),
         stops=list(request.stop),
+        includes_stop=request.include_stop_str_in_output,
+        answer_logprobs=answer_logprobs,
+        prompt_logprobs=prompt_logprobs,
         skip_special_tokens=_field_or(request, "skip_special_tokens", True),
         resume=request.resume,
         thinking=thinking,
@@ -128,28 +125,16 @@ def prepare(
         markers=frozenset(token for token in markers if token is not None),
         guidance=guidance,
         echoes=request.echo and not request.resume.answers,
-        prompt_text=request.prompt,
+        prompt_text="" if is_altered else request.prompt,
         wants_no_tokens=_field_or(request, "max_tokens", 1) == 0,
     )
 
 
 def _check_products(request: GenerateRequest, prompt_tokens: int, answers: int) -> None:
     check_answer_products(request, prompt_tokens, answers, prompts=1)
-    if request.echo and request.HasField("logprobs"):
-        limits.ECHO_LOGPROBS.check(prompt_tokens * (request.logprobs + 1))
-
-
-def _guidance(
-    request: GenerateRequest, model: Model, tools: RequestTools, thinking: Thinking
-) -> Guidance | None:
-    check_range("thinking_token_budget", request.thinking_token_budget, 0, 2**31)
-    budget = None if thinking == "closed" else _field_or(request, "thinking_token_budget", None)
-    grammar = grammar_of(request, model.tokenizer, tools, thinking)
-    if grammar and request.min_tokens:
-        raise InvalidRequestError("min_tokens cannot be combined with a schema or a required tool.")
-    if not grammar and budget is None:
-        return None
-    return Guidance(grammar=grammar, thinking=thinking, thinking_budget=budget)
+    alternatives = scored_alternatives(request)
+    if alternatives is not None:
+        limits.ECHO_LOGPROBS.check(prompt_tokens * (max(alternatives, request.logprobs) + 1))
 
 
 def _check_resume(resume: Resume, answers: int, max_tokens: int, model: Model) -> None:
@@ -168,55 +153,17 @@ def _field_or(request: GenerateRequest, name: Any, default: Any) -> Any:
     return getattr(request, name) if request.HasField(name) else default
 
 
-def prompt_text(request: GenerateRequest, model: Model, tools: list[Tool]) -> tuple[str, Thinking]:
-    """The text is empty if the prompt came as token ids."""
-    forms = [request.HasField("prompt"), bool(request.messages), bool(request.prompt_token_ids)]
-    if forms.count(True) != 1:
-        raise InvalidRequestError("Give exactly one of prompt, messages and prompt_token_ids.")
-    if request.messages:
-        return render(request, model.chat, tools)
-    return request.prompt, "closed"
-
-
-def adds_special_tokens(request: GenerateRequest) -> bool:
-    """A template writes its own special tokens."""
-    return bool(_field_or(request, "add_special_tokens", not request.messages))
-
-
-def _prompt_tokens(
-    request: GenerateRequest, text: str, model: Model, max_model_len: int
-) -> list[int]:
-    # A text that could not fit even if every token were the longest is not worth tokenizing.
-    if len(text) > max_model_len * model.tokenizer.longest_token:
-        raise _too_long(max_model_len, f"the prompt has {len(text)} characters")
-    tokens = list(request.prompt_token_ids)
-    if not tokens:
-        for piece in model.tokenizer.encode_in_pieces(text, adds_special_tokens(request)):
-            if len(tokens) >= max_model_len:
-                raise _too_long(max_model_len, f"the prompt alone has over {len(tokens)}")
-            tokens += piece
-    check_token_ids(tokens, model.vocab_size, "the prompt")
-    return tokens
-
-
 def _max_tokens(request: GenerateRequest, model: Model, length: int, max_model_len: int) -> int:
     room = max_model_len - length
-    if room < 1:
-        raise _too_long(max_model_len, f"the prompt alone has {length}")
     default = max(request.min_tokens, int(model.defaults.get("max_tokens", room)))
     wanted: int = _field_or(request, "max_tokens", min(room, default))
+    if request.fit_max_tokens:
+        wanted = min(wanted, room)
     if wanted > room:
-        raise _too_long(max_model_len, f"the prompt has {length} and max_tokens is {wanted}")
+        finding = f"the prompt has {length} and max_tokens is {wanted}"
+        raise InvalidRequestError(explain_context(max_model_len, finding))
     check_range("max_tokens", wanted, 0 if request.echo else 1, room)
     return max(1, wanted)
-
-
-def _too_long(max_model_len: int, finding: str) -> InvalidRequestError:
-    return InvalidRequestError(
-        f"This model's maximum context length is {max_model_len} tokens for a prompt and its "
-        f"answer, but {finding}. Shorten the request, or raise --max-model-len or "
-        "--kv-cache-tokens."
-    )
 
 
 def _sampling(

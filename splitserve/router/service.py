@@ -16,20 +16,22 @@ from typing import Any, TypeVar
 import grpc
 
 from splitserve.config import RouterConfig
-from splitserve.errors import InvalidRequestError
+from splitserve.errors import InvalidRequestError, PromptTooLongError
 from splitserve.router import hits
 from splitserve.router.accounts import Account, Accounts
 from splitserve.router.generation import Generation
 from splitserve.router.membership import LAST_DECODE_WARNING, Membership
 from splitserve.router.metrics import Metrics
+from splitserve.router.model import Model
 from splitserve.router.placement import Placer
-from splitserve.router.request import Model, prepare
+from splitserve.router.request import prepare
 from splitserve.router.reset import reset_prefix_caches
 from splitserve.router.status import describe_workers, sum_expert_load
 from splitserve.router.tokenizing import detokenize, tokenize
 from splitserve.rpc.calls import (
     RETRIES_KEY,
     CallError,
+    TooLongError,
     TurnedAwayError,
 )
 from splitserve.rpc.channels import ChannelPool
@@ -287,7 +289,7 @@ class RouterService(RouterServicer):
             )
 
         size = request.ByteSize()
-        may_need_grammar = request.json_schema or request.tools
+        may_need_grammar = request.json_schema or request.tools or request.HasField("text_format")
         if size < _PREPARE_INLINE_BYTES and not may_need_grammar:
             return make_generation()
         return await on_thread(size, make_generation)
@@ -296,6 +298,8 @@ class RouterService(RouterServicer):
         match error:
             case CallError():
                 return error
+            case PromptTooLongError():
+                return TooLongError(error)
             case InvalidRequestError():
                 return CallError(grpc.StatusCode.INVALID_ARGUMENT, str(error))
             case TimeoutError():

@@ -4,7 +4,8 @@ from array import array
 from collections import Counter
 
 from splitserve.router.chat import read_tools
-from splitserve.router.request import Model, adds_special_tokens, prompt_text
+from splitserve.router.model import Model
+from splitserve.router.prompt import prompt_text, token_pieces
 from splitserve.rpc import limits
 from splitserve.rpc.sizes import check_sizes
 from splitserve.rpc.validation import check_token_ids
@@ -20,12 +21,8 @@ def tokenize(request: GenerateRequest, model: Model) -> TokenizeReply:
     """This goes beyond the context, because clients use it to learn that a prompt is too long."""
     check_sizes(request)
     text, _ = prompt_text(request, model, read_tools(request, model.chat).offered)
-    if request.prompt_token_ids:
-        check_token_ids(request.prompt_token_ids, model.vocab_size, "the prompt")
-        return TokenizeReply(token_ids=request.prompt_token_ids)
-    limits.TOKENIZED_BYTES.check(len(text.encode()))
     reply = TokenizeReply()
-    for tokens in model.tokenizer.encode_in_pieces(text, adds_special_tokens(request)):
+    for tokens in token_pieces(request, text, model):
         check_token_ids(tokens, model.vocab_size, "the prompt")
         reply.token_ids.extend(tokens)
     return reply

@@ -8,6 +8,7 @@ from typing import Any
 
 import grpc
 
+from splitserve.errors import PromptTooLongError
 from splitserve.rpc.lifecycle import is_this_task_cancelled
 from splitserve.rpc.multiplex import MultiplexedCall
 
@@ -23,6 +24,9 @@ RETRIES_KEY = "splitserve-retries"
 
 # With RESOURCE_EXHAUSTED, this key in the trailing metadata gives the whole seconds to wait.
 RETRY_AFTER_KEY = "retry-after"
+
+# With INVALID_ARGUMENT, this key gives a prompt's tokens and the most that fit, as in "9000/8191".
+TOO_LONG_KEY = "splitserve-too-long"
 
 # The calls to a peer are cut when it has missed this many probes in a row.
 MAX_MISSED_PROBES = 4
@@ -53,6 +57,16 @@ class TryLaterError(CallError):
     @property
     def trailing_metadata(self) -> tuple[tuple[str, str], ...]:
         return (*super().trailing_metadata, (RETRY_AFTER_KEY, str(self._seconds)))
+
+
+class TooLongError(CallError):
+    def __init__(self, cause: PromptTooLongError) -> None:
+        super().__init__(grpc.StatusCode.INVALID_ARGUMENT, str(cause))
+        self._lengths = f"{cause.tokens}/{cause.most}"
+
+    @property
+    def trailing_metadata(self) -> tuple[tuple[str, str], ...]:
+        return (*super().trailing_metadata, (TOO_LONG_KEY, self._lengths))
 
 
 class TurnedAwayError(CallError):

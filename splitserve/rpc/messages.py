@@ -1,5 +1,6 @@
 """Protobuf messages as plain JSON values, and streamed replies as whole ones."""
 
+from copy import copy
 from typing import Any
 
 from google.protobuf.message import Message
@@ -70,7 +71,7 @@ class ReplyJoiner:
         for piece in reply.tool_calls:
             # Only the first piece of a tool call has an id.
             if piece.id:
-                self._calls.append(ToolCall(id=piece.id, name=piece.name, index=piece.index))
+                self._calls.append(copy(piece))
                 self._arguments.append(bytearray())
             self._arguments[-1] += piece.arguments.encode()
 

@@ -14,6 +14,8 @@ def check_counts(request: GenerateRequest) -> None:
     limits.TOKEN_IDS.check(len(request.prompt_token_ids))
     limits.LOGIT_BIASES.check(len(request.logit_bias))
     limits.STOP_TOKENS.check(len(request.stop_token_ids))
+    limits.ALLOWED_TOKENS.check(len(request.allowed_token_ids))
+    limits.BAD_WORDS.check(len(request.bad_words))
     limits.STOPS.check(len(request.stop))
     limits.TOOLS.check(len(request.tools))
     limits.MESSAGES.check(len(request.messages))
@@ -30,9 +32,14 @@ def check_sizes(request: GenerateRequest) -> None:
         limits.LABEL_LENGTH.check(len(label))
     for stop in request.stop:
         limits.STOP_LENGTH.check(len(stop))
+    for word in request.bad_words:
+        limits.BAD_WORD_LENGTH.check(len(word))
+    limits.CONTENT_PARTS.check(sum(len(message.part_breaks) for message in request.messages))
     limits.TOOLS_BYTES.check(sum(tool.ByteSize() for tool in request.tools))
     messages_bytes = sum(message.ByteSize() for message in request.messages)
-    limits.TEXT_BYTES.check(messages_bytes + len(request.prompt.encode()))
+    limits.TEXT_BYTES.check(
+        messages_bytes + len(request.prompt.encode()) + len(request.suffix.encode())
+    )
     _check_arguments(request)
 
 
@@ -44,18 +51,32 @@ def check_answer_products(
     limits.ALL_PROMPT_TOKENS.check(prompt_tokens * answers)
     limits.ALL_ANSWER_TOKENS.check(settings.max_tokens * prompts * answers)
     limits.ALL_GRAMMAR_BYTES.check(_grammar_bytes(settings) * prompts * answers)
-    if settings.echo and settings.HasField("logprobs"):
-        limits.ALL_ECHO_LOGPROBS.check(prompt_tokens * answers * (settings.logprobs + 1))
+    alternatives = scored_alternatives(settings)
+    if alternatives is not None:
+        limits.ALL_ECHO_LOGPROBS.check(prompt_tokens * answers * (alternatives + 1))
+
+
+def scored_alternatives(request: GenerateRequest) -> int | None:
+    """How many alternatives each of the prompt's tokens gets, or None if it is not scored."""
+    if not request.echo:
+        return None
+    if request.HasField("prompt_logprobs"):
+        return request.prompt_logprobs if request.prompt_logprobs >= 0 else None
+    return request.logprobs if request.HasField("logprobs") else None
 
 
 def _grammar_bytes(request: GenerateRequest) -> int:
-    """The size of the schemas that each answer's grammar is built from."""
-    tools = []
+    """The size of the schemas and formats that each answer's grammar is built from."""
+    format_bytes = len(request.json_schema) + request.text_format.ByteSize()
     if request.required_tool:
         tools = [tool for tool in request.tools if tool.name == request.required_tool]
-    elif request.tool_choice == "required" or request.json_schema:
+    elif request.tool_choice == "required" or format_bytes:
         tools = list(request.tools)
-    return len(request.json_schema) + sum(len(tool.parameters_json) for tool in tools)
+    else:
+        tools = [tool for tool in request.tools if tool.strict or tool.HasField("input_format")]
+    return format_bytes + sum(
+        len(tool.parameters_json) + tool.input_format.ByteSize() for tool in tools
+    )
 
 
 def _check_arguments(request: GenerateRequest) -> None:

@@ -6,19 +6,24 @@ import sys
 from datetime import UTC, datetime
 from urllib.parse import quote
 
-from splitserve.config import LogFormat
+from splitserve.config import LogConfig
+
+_PLAIN_LOGS = LogConfig()
 
 
-def set_up_logging(service: str, form: LogFormat = "text") -> None:
+def set_up_logging(service: str, config: LogConfig = _PLAIN_LOGS) -> None:
     handler = _StandardErrorHandler()
-    if form == "json":
+    if config.disable_log_requests:
+        # Only the lines of `log_request` have fields.
+        handler.addFilter(lambda record: not hasattr(record, "fields"))
+    if config.log_format == "json":
         handler.setFormatter(_JsonFormatter(service))
     else:
         handler.setFormatter(logging.Formatter(f"%(asctime)s {service}: %(message)s", "%H:%M:%S"))
     logger = logging.getLogger("splitserve")
     logger.handlers = [handler]
     logger.propagate = False
-    logger.setLevel(logging.INFO)
+    logger.setLevel(config.log_level.upper())
 
 
 def format_warning(message: str) -> str:

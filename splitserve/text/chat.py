@@ -22,7 +22,7 @@ _SAMPLE_QUESTION: Message = {"role": "user", "content": "?"}
 _SAMPLE_NAME = "sample_tool"
 _SAMPLE_ARGUMENTS = '{"key": 1}'
 # These variables of a template hold text from elsewhere. The others are the caller's settings.
-_QUOTING_VARIABLES = ("tools", "documents")
+_QUOTING_VARIABLES = ("tools", "documents", "response_schema")
 
 
 class Prompt(NamedTuple):
@@ -55,6 +55,8 @@ class ChatFormat:
         self._style = self._detect_tool_style()
         self._lists_tools = self._detect_tool_listing()
         self.tools = self._style.form
+        # DeepSeek's own encoders leave a blank line between the parts of a message.
+        self.part_separator = "\n\n" if isinstance(self.tools, DsmlFormat) else "\n"
         # The parser looks for these, so they must be decoded even if they are special tokens.
         self.markers: list[str] = []
         if self._can_think:
@@ -81,7 +83,7 @@ class ChatFormat:
             for name, value in variables.items()
         }
         if tools:
-            tools = [Tool(*map(escape, tool)) for tool in tools]
+            tools = [Tool(*map(escape, tool.for_prompt.values())) for tool in tools]
             variables["tools"] = _as_openai(tools)
             if self.tools and not self._lists_tools:
                 messages = _with_system_text(messages, self.tools.instructions(tools))
@@ -183,7 +185,7 @@ def _ending(prompt: str) -> str:
 
 
 def _as_openai(tools: list[Tool]) -> list[dict[str, Any]]:
-    return [{"type": "function", "function": tool._asdict()} for tool in tools]
+    return [{"type": "function", "function": tool.for_prompt} for tool in tools]
 
 
 def _in_style(messages: list[Message], style: _ToolStyle) -> list[Message]:
@@ -210,12 +212,14 @@ def _with_parsed_arguments(message: Message) -> Message:
 
 
 def _parsed_call(call: dict[str, Any]) -> dict[str, Any]:
-    """A model may have written anything, so arguments that are not JSON stay as text."""
+    """A model may have written anything, so arguments that are no JSON object stay as text."""
     try:
         arguments = json.loads(call["function"]["arguments"] or "{}")
         # Encoding fails on half a surrogate pair, which could not go into a prompt.
         json.dumps(arguments, ensure_ascii=False).encode()
     except (ValueError, RecursionError):
+        return call
+    if not isinstance(arguments, dict):
         return call
     return call | {"function": call["function"] | {"arguments": arguments}}
 

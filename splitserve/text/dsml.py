@@ -8,13 +8,13 @@ from splitserve.text.scanner import Scanner, take_joined
 
 MARK = "｜DSML｜"
 VALUE_END = f"</{MARK}parameter>"
-_NAME_BEGIN = f'<{MARK}parameter name="'
+NAME_BEGIN = f'<{MARK}parameter name="'
 # These may follow a parameter's name, and each says whether its value is a string.
-_TAG_ENDS = {'">': False, '" string="false">': False, '" string="true">': True}
+TAG_ENDS = {'">': False, '" string="false">': False, '" string="true">': True}
 
 
 def value_begin(name: str, is_string: bool) -> str:
-    return f'{_NAME_BEGIN}{name}" string="{json.dumps(is_string)}">'
+    return f'{NAME_BEGIN}{name}" string="{json.dumps(is_string)}">'
 
 
 def write(arguments: dict[str, Any]) -> str:
@@ -66,7 +66,7 @@ class ParameterReader:
     def rest(self, is_whole: bool) -> Iterator[ArgumentsDelta]:
         """Ends the call. One that was cut off stays open, so no client takes it for a whole one."""
         if self._state in ("name", "tag_end"):
-            self._held += [_NAME_BEGIN, *self._name]
+            self._held += [NAME_BEGIN, *self._name]
         if self._state in ("start", "name", "tag_end"):
             self._state = "between"
         self._held.append(self._scanner.read_all())
@@ -104,7 +104,7 @@ class ParameterReader:
             self._state = "between"
 
     def _read_until_tag(self) -> None:
-        text, marker = self._scanner.read_until([_NAME_BEGIN])
+        text, marker = self._scanner.read_until([NAME_BEGIN])
         self._held.append(text)
         if marker:
             self._state = "name"
@@ -118,14 +118,14 @@ class ParameterReader:
 
     def _read_tag_end(self) -> Iterator[ArgumentsDelta]:
         unread = self._scanner.unread
-        for tag_end, is_string in _TAG_ENDS.items():
+        for tag_end, is_string in TAG_ENDS.items():
             if unread.startswith(tag_end):
                 self._scanner.unread = unread.removeprefix(tag_end)
                 yield from self._begin_value(take_joined(self._name), is_string)
                 return
-        if not any(tag_end.startswith(unread) for tag_end in _TAG_ENDS):
+        if not any(tag_end.startswith(unread) for tag_end in TAG_ENDS):
             # This was no tag, but a real one may have begun in its name.
-            self._held.append(_NAME_BEGIN)
+            self._held.append(NAME_BEGIN)
             self._scanner.unread = take_joined(self._name) + unread
             self._state = "between"
 

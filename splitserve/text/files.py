@@ -9,7 +9,7 @@ from typing import Any, Self
 import xxhash
 
 from splitserve.errors import UserError
-from splitserve.text import tiktoken_model, tokenizer_config
+from splitserve.text import own_templates, prompt_texts, tiktoken_model, tokenizer_config
 from splitserve.text.jsonfile import read_json_object, read_optional_object, read_text
 
 _TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
@@ -22,9 +22,8 @@ TEXT_FILES = (
     "chat_template.jinja",
     _TOOL_TEMPLATE_FILE,
     "generation_config.json",
+    *prompt_texts.ENCODER_FILES.values(),
 )
-# These models publish their chat format as Python, which is never run, so deepseek.jinja stands in.
-_BUILT_IN_TEMPLATE_TYPES = ("deepseek_v32", "deepseek_v4")
 _LAST_NEWLINE = re.compile(r"\r?\n\Z")
 # generation_config.json may give a default for each of these, within this range.
 _SAMPLING_RANGES = {
@@ -49,6 +48,8 @@ class TextFiles:
     sampling_defaults: dict[str, float]
     # This hash is of the tokenizer without those additions, as workers' signatures have it.
     tokenizer_hash: str = ""
+    # A worker gives these warnings when it starts.
+    remarks: tuple[str, ...] = ()
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -58,13 +59,15 @@ class TextFiles:
             *_eos_token_ids(folder / "config.json"),
             *_eos_token_ids(folder / "generation_config.json"),
         }
+        template, remarks = own_templates.complete(_chat_template(folder, settings), folder)
         return cls(
             tokenizer_json=_compact(tokenizer),
             tokenizer_hash=xxhash.xxh3_64_hexdigest(_compact(stored).encode()),
             sampling_defaults=_sampling_defaults(folder),
-            chat_template=_chat_template(folder, settings) or _built_in_template(folder),
+            chat_template=template,
             special_tokens=tokenizer_config.named_tokens(settings),
             eos_token_ids=sorted(eos_token_ids),
+            remarks=remarks,
         )
 
 
@@ -136,11 +139,3 @@ def _named_templates(setting: Any) -> dict[str, str]:
         entries = [entry for entry in setting if isinstance(entry, dict)]
         by_name = {entry.get("name"): entry.get("template") for entry in entries}
     return {name: source for name, source in by_name.items() if isinstance(source, str)}
-
-
-def _built_in_template(folder: Path) -> str:
-    model_type = read_optional_object(folder / "config.json").get("model_type")
-    if model_type not in _BUILT_IN_TEMPLATE_TYPES:
-        return ""
-    source = read_text(Path(__file__).with_name("deepseek.jinja"))
-    return f"{{% set model_type = '{model_type}' %}}\n{source}"

@@ -2,15 +2,18 @@
 
 import json
 import re
-from typing import Any
-
-from llguidance import LLMatcher
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 
 from splitserve.errors import InvalidRequestError
 from splitserve.text import dsml
 from splitserve.text.dsml_schema import ANY_STRING, BareString, Value, parameters_of
+from splitserve.text.escaped_grammar import json_escaped
+from splitserve.text.relaxed_schema import Schema, relax
+from splitserve.text.text_format import TextFormat, grammar_error, quoted
 from splitserve.text.tokenizer import Tokenizer
-from splitserve.text.tools import DsmlFormat, NumberedFormat, Tool, ToolFormat
+from splitserve.text.tools import INPUT_ARGUMENT, DsmlFormat, NumberedFormat, Tool, ToolFormat
 
 # With free whitespace, a weak model can fill its whole answer with blanks.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -18,7 +21,7 @@ _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separa
 _OPTIONAL_NEWLINES = r"/\n{1,2}/?"
 _TEXT_WITHOUT_MARK = f"(/(?s:.*)/ & ~/(?s:.*){dsml.MARK}(?s:.*)/)"
 _CALL_NUMBER = "/[0-9]{1,5}/"
-_MAX_ERROR_CHARACTERS = 300
+_PARAMETER_NAME = f'/[^"{dsml.MARK[0]}]+/'
 
 
 class Grammar:
@@ -28,61 +31,99 @@ class Grammar:
     the part of the request that a schema came from.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, follows_reasoning: bool = False) -> None:
         self._tokenizer = tokenizer
+        self._lead = _OPTIONAL_NEWLINES if follows_reasoning else ""
         self._alternatives: list[str] = []
         self._rules: list[str] = []
 
-    def add_json(self, schema: dict[str, Any], field: str) -> None:
-        self._alternatives.append(self._json(schema, field))
+    def add_json(self, schema: Schema, field: str, may_relax: bool) -> None:
+        self._alternatives.append(f"{self._lead} {self._json(_usable(schema, field, may_relax))}")
+
+    def add_text(self, text_format: TextFormat) -> None:
+        """No newlines may lead, as they would be part of the text."""
+        self._alternatives.append(self._nested(text_format.lark))
 
     def add_calls(self, form: ToolFormat, tools: list[Tool], just_one: bool) -> None:
-        ending = self._literal(form.endings[0], form)
-        calls = [self._name(form, tool) + self._arguments(form, tool) + ending for tool in tools]
-        call = self._add_rule("call", " | ".join(calls))
-        more_calls = "" if just_one else f"({self._literal(form.between_calls, form)} {call})*"
+        calls = self._calls(form, tools, just_one, partial(self._required_arguments, form))
         lead = _OPTIONAL_NEWLINES if form.lead else ""
         begin = self._literal(form.calls_begin, form)
-        padding = self._literal(form.padding, form)
-        end = self._literal(form.calls_end, form)
-        self._alternatives.append(f"{lead} {begin} {padding} {call} {more_calls} {padding} {end}")
+        self._alternatives.append(f"{self._lead} {lead} {begin} {calls}")
 
-    def source(self, follows_reasoning: bool) -> str:
+    def add_begun_calls(self, form: ToolFormat, tools: list[Tool], just_one: bool) -> None:
+        """Adds what follows `calls_begin`, for a model that has chosen to write that."""
+        calls = self._calls(form, tools, just_one, partial(self._chosen_arguments, form))
+        self._alternatives.append(calls)
+
+    def source(self) -> str:
         """The whole grammar, or an empty string if the answer may be anything."""
         if not self._alternatives:
             return ""
-        lead = _OPTIONAL_NEWLINES if follows_reasoning else ""
-        start = f"start: {lead} ({' | '.join(self._alternatives)})"
-        return "\n".join([start, *self._rules])
+        return "\n".join([f"start: {' | '.join(self._alternatives)}", *self._rules])
+
+    def _calls(
+        self, form: ToolFormat, tools: list[Tool], just_one: bool, arguments: Callable[[Tool], str]
+    ) -> str:
+        ending = self._literal(form.endings[0], form)
+        calls = [self._name(form, tool) + arguments(tool) + ending for tool in tools]
+        call = self._add_rule("call", " | ".join(calls))
+        more_calls = "" if just_one else f"({self._literal(form.between_calls, form)} {call})*"
+        padding = self._literal(form.padding, form)
+        return f"{padding} {call} {more_calls} {padding} {self._literal(form.calls_end, form)}"
 
     def _name(self, form: ToolFormat, tool: Tool) -> str:
         if not isinstance(form, NumberedFormat):
             return self._literal(form.before_name + tool.name + form.after_name, form)
-        id_prefix = _quoted(form.call_id(tool.name, number=""))
+        id_prefix = quoted(form.call_id(tool.name, number=""))
         call_id = self._add_rule("ID", f"{id_prefix} {_CALL_NUMBER}")
         before = self._literal(form.before_name, form)
         return before + call_id + self._literal(form.after_name, form)
 
-    def _arguments(self, form: ToolFormat, tool: Tool) -> str:
-        schema = {"type": "object"} | tool.parameters
-        field = f"The parameters of {tool.name}"
-        if isinstance(form, DsmlFormat):
-            return self._dsml_arguments(form, schema, field)
-        return self._json(schema, field)
+    def _required_arguments(self, form: ToolFormat, tool: Tool) -> str:
+        if tool.input_format:
+            return self._input(form, tool.input_format)
+        return self._arguments(form, _schema_of(tool, may_relax=not tool.is_strict))
 
-    def _dsml_arguments(self, form: DsmlFormat, schema: dict[str, Any], field: str) -> str:
-        # `parameters_of` needs a valid schema.
-        _checked_json_expression(schema, field)
+    def _chosen_arguments(self, form: ToolFormat, tool: Tool) -> str:
+        """The model may never call this tool, so its schema is no reason to refuse the request."""
+        if tool.input_format:
+            return self._input(form, tool.input_format)
+        if tool.is_strict:
+            with suppress(InvalidRequestError):
+                return self._arguments(form, _schema_of(tool, may_relax=True))
+        if not isinstance(form, DsmlFormat):
+            return self._json({"type": "object"})
+        newline = self._literal("\n", form)
+        begin = self._literal(dsml.NAME_BEGIN, form) + _PARAMETER_NAME
+        kind = " | ".join(map(quoted, dsml.TAG_ENDS))
+        value = self._dsml_text(form, _TEXT_WITHOUT_MARK)
+        return f"{newline} ({begin} ({kind}) {value} {newline})* {newline}?"
+
+    def _input(self, form: ToolFormat, text_format: TextFormat) -> str:
+        """The arguments of a tool that takes one text in a format of its own."""
+        if not isinstance(form, DsmlFormat):
+            begin = quoted(f'{{"{INPUT_ARGUMENT}": "')
+            end = quoted('"}')
+            return f"{begin} {self._nested(json_escaped(text_format.lark))} {end}"
+        begin = self._literal("\n" + dsml.value_begin(INPUT_ARGUMENT, is_string=True), form)
+        if text_format.terminal:
+            value = self._dsml_text(form, f"({text_format.terminal} & {_TEXT_WITHOUT_MARK})")
+        else:
+            value = self._nested(text_format.lark) + self._literal(dsml.VALUE_END, form)
+        return begin + value + self._literal("\n", form)
+
+    def _arguments(self, form: ToolFormat, schema: Schema) -> str:
+        if not isinstance(form, DsmlFormat):
+            return self._json(schema)
         newline = self._literal("\n", form)
         parameters = parameters_of(schema)
         if parameters is None:
             # The parser takes a JSON object in place of the tags too.
-            return newline + self._json(schema, field) + newline
+            return newline + self._json(schema) + newline
         terms = [newline]
         for parameter in parameters:
             choices = " | ".join(
-                self._dsml_parameter(form, parameter.name, value, field)
-                for value in parameter.values
+                self._dsml_parameter(form, parameter.name, value) for value in parameter.values
             )
             rule = self._add_rule("parameter", f"({choices}) {newline}")
             terms.append(rule if parameter.is_required else f"{rule}?")
@@ -91,19 +132,27 @@ class Grammar:
             terms.append(f"{newline}?")
         return " ".join(terms)
 
-    def _dsml_parameter(self, form: DsmlFormat, name: str, value: Value, field: str) -> str:
+    def _dsml_parameter(self, form: DsmlFormat, name: str, value: Value) -> str:
         begin = self._literal(dsml.value_begin(name, is_string=not isinstance(value, dict)), form)
         if isinstance(value, dict):
-            return begin + self._json(value, field) + self._literal(dsml.VALUE_END, form)
+            return begin + self._json(value) + self._literal(dsml.VALUE_END, form)
+        return begin + self._dsml_text(form, _string_pattern(value))
+
+    def _dsml_text(self, form: DsmlFormat, terminal: str) -> str:
+        """A bare string, and the tag that closes it."""
         # Free text would swallow the start of the closing tag, so the two are one terminal. If the
         # mark is a token, which no terminal can hold, the terminal stops just before it.
         is_mark_a_token = self._tokenizer.id_of(dsml.MARK) is not None
         cut = dsml.VALUE_END.index(dsml.MARK) if is_mark_a_token else len(dsml.VALUE_END)
-        text = self._add_rule("TEXT", f"{_string_pattern(value)} {_quoted(dsml.VALUE_END[:cut])}")
-        return begin + text + self._literal(dsml.VALUE_END[cut:], form)
+        text = self._add_rule("TEXT", f"{terminal} {quoted(dsml.VALUE_END[:cut])}")
+        return text + self._literal(dsml.VALUE_END[cut:], form)
 
-    def _json(self, schema: dict[str, Any], field: str) -> str:
-        return self._add_rule("json", _checked_json_expression(schema, field))
+    def _json(self, schema: Schema) -> str:
+        return self._add_rule("json", _json_expression(schema))
+
+    def _nested(self, lark: str) -> str:
+        """Another grammar, whose names stay apart from this one's."""
+        return self._add_rule("nested", f"%lark {{\n{lark}\n}}")
 
     def _add_rule(self, kind: str, body: str) -> str:
         """Returns the rule's name. A kind in capitals makes a terminal, which the lexer matches."""
@@ -118,19 +167,13 @@ class Grammar:
         for piece in re.split(f"({any_marker})", text):
             if piece:
                 token = self._tokenizer.id_of(piece) if piece in form.markers else None
-                terms.append(_quoted(piece) if token is None else f"<[{token}]>")
+                terms.append(quoted(piece) if token is None else f"<[{token}]>")
         return f" {' '.join(terms)} "
-
-
-def summarise_error(error: str) -> str:
-    """llguidance's errors can be long, and their first line gives the cause."""
-    first_line, _, _ = error.partition("\n")
-    return first_line[:_MAX_ERROR_CHARACTERS]
 
 
 def _string_pattern(value: BareString | str) -> str:
     if isinstance(value, str):
-        return _quoted(value)
+        return quoted(value)
     if value == ANY_STRING:
         return _TEXT_WITHOUT_MARK
     # Counting within _TEXT_WITHOUT_MARK is too much for the lexer, so this bans one character.
@@ -138,14 +181,27 @@ def _string_pattern(value: BareString | str) -> str:
     return f"/[^{dsml.MARK[0]}]{{{value.min_length},{max_length}}}/"
 
 
-def _checked_json_expression(schema: dict[str, Any], field: str) -> str:
-    expression = f"%json {json.dumps(schema | {'x-guidance': _JSON_STYLE})}"
-    error = LLMatcher.validate_grammar(f"start: {expression}")
-    if error:
-        cause = summarise_error(error)
-        raise InvalidRequestError(f"{field} cannot be used as a JSON Schema: {cause}")
-    return expression
+def _schema_of(tool: Tool, may_relax: bool) -> Schema:
+    schema = {"type": "object"} | tool.parameters
+    return _usable(schema, f"The parameters of {tool.name}", may_relax)
 
 
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+def _usable(schema: Schema, field: str, may_relax: bool) -> Schema:
+    """The schema as it is if llguidance can enforce it, and otherwise relaxed or refused."""
+    error = grammar_error(f"start: {_json_expression(schema)}")
+    if not error:
+        return schema
+    relaxed, keywords = relax(schema)
+    if lasting_error := grammar_error(f"start: {_json_expression(relaxed)}"):
+        raise InvalidRequestError(f"{field} cannot be used as a JSON Schema: {lasting_error}")
+    if not may_relax:
+        named = ", ".join(keywords) or "a keyword"
+        raise InvalidRequestError(
+            f"{field} cannot be used as a JSON Schema, because {named} cannot be enforced "
+            f"({error}). Leave that out, or set strict to false."
+        )
+    return relaxed
+
+
+def _json_expression(schema: Schema) -> str:
+    return f"%json {json.dumps(schema | {'x-guidance': _JSON_STYLE})}"

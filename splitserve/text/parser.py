@@ -2,6 +2,8 @@
 
     [UNDECIDED ->] [REASONING ->] TEXT <-> BETWEEN_CALLS -> NAME -> ARGUMENTS -> BETWEEN_CALLS
 
+Where a call is one JSON object, TEXT <-> JSON_CALL takes the place of the last three.
+
 A marker in the text leads from one part to the next. Text that may be the start of a marker is held
 back. The pieces add up to the same whatever the chunks, so one parser serves streamed and plain
 replies.
@@ -12,8 +14,9 @@ from enum import Enum, auto
 from typing import Literal
 
 from splitserve.text.dsml import ArgumentsDelta, ParameterReader
+from splitserve.text.json_call import CallDelta, JsonCallReader
 from splitserve.text.scanner import Scanner, take_joined
-from splitserve.text.tools import DsmlFormat, ToolFormat
+from splitserve.text.tools import DsmlFormat, JsonCallFormat, ToolFormat
 
 THINK_BEGIN = "<think>"
 THINK_END = "</think>"
@@ -30,6 +33,8 @@ class AnswerPart(Enum):
     BETWEEN_CALLS = auto()
     NAME = auto()
     ARGUMENTS = auto()
+    # No piece has this part: the object comes out as a NAME and its ARGUMENTS.
+    JSON_CALL = auto()
 
 
 # A NAME piece starts a call, and comes whole. A BETWEEN_CALLS piece, which has no text, ends one.
@@ -43,6 +48,12 @@ _FIRST_PARTS = {
 # A name, and any text between calls, are held until they are whole.
 _WHOLE_PARTS = (AnswerPart.BETWEEN_CALLS, AnswerPart.NAME)
 
+_PARTS_OF_JSON_CALL = {
+    "name": AnswerPart.NAME,
+    "arguments": AnswerPart.ARGUMENTS,
+    "stray": AnswerPart.TEXT,
+}
+
 
 class AnswerParser:
     def __init__(self, thinking: Thinking, tools: ToolFormat | None) -> None:
@@ -54,6 +65,7 @@ class AnswerParser:
         self._transitions = _transitions(tools)
         # This is set while the parser is in the arguments of a DSML call.
         self._dsml_reader: ParameterReader | None = None
+        self._json_reader = JsonCallReader()
 
     def push(self, text: str) -> Iterator[Piece]:
         # Most tokens are plain text with no marker to look for, so that case is kept short.
@@ -73,6 +85,8 @@ class AnswerParser:
             if self.part is AnswerPart.ARGUMENTS:
                 yield from self._end_dsml_arguments(is_whole=True)
                 yield AnswerPart.BETWEEN_CALLS, ""
+            elif self.part is AnswerPart.JSON_CALL:
+                yield from self._end_json_call(is_whole=True)
             elif self.part is AnswerPart.NAME and isinstance(self._tools, DsmlFormat):
                 self._dsml_reader = ParameterReader()
             self.part = self._transitions[self.part][marker]
@@ -84,6 +98,15 @@ class AnswerParser:
         self._held.append(self._scanner.read_all())
         yield from self._release()
         yield from self._end_dsml_arguments(is_whole=False)
+        if self.part is AnswerPart.JSON_CALL:
+            yield from self._end_json_call(is_whole=False)
+
+    def _end_json_call(self, is_whole: bool) -> Iterator[Piece]:
+        reader = self._json_reader
+        self._json_reader = JsonCallReader()
+        yield from map(_as_call_piece, reader.rest())
+        if is_whole and reader.has_name:
+            yield AnswerPart.BETWEEN_CALLS, ""
 
     def _end_dsml_arguments(self, is_whole: bool) -> Iterator[Piece]:
         if self._dsml_reader:
@@ -109,6 +132,8 @@ class AnswerParser:
         text = take_joined(self._held)
         if self._dsml_reader:
             yield from map(_as_piece, self._dsml_reader.push(text))
+        elif self.part is AnswerPart.JSON_CALL:
+            yield from map(_as_call_piece, self._json_reader.push(text))
         elif self._tools and self.part is AnswerPart.NAME:
             yield AnswerPart.NAME, self._tools.name_in(text)
         elif self.part is AnswerPart.BETWEEN_CALLS:
@@ -121,9 +146,11 @@ class AnswerParser:
 def _transitions(tools: ToolFormat | None) -> dict[AnswerPart, dict[str, AnswerPart]]:
     """For each part, the markers that end it and the parts that they lead to."""
     transitions = {AnswerPart.REASONING: {THINK_END: AnswerPart.TEXT}, AnswerPart.TEXT: {}}
-    if tools:
-        openings = (tools.calls_begin, tools.lead + tools.calls_begin)
-        transitions[AnswerPart.TEXT] = dict.fromkeys(openings, AnswerPart.BETWEEN_CALLS)
+    if isinstance(tools, JsonCallFormat):
+        transitions[AnswerPart.TEXT] = dict.fromkeys(tools.openings, AnswerPart.JSON_CALL)
+        transitions[AnswerPart.JSON_CALL] = {tools.calls_end: AnswerPart.TEXT}
+    elif tools:
+        transitions[AnswerPart.TEXT] = dict.fromkeys(tools.openings, AnswerPart.BETWEEN_CALLS)
         transitions[AnswerPart.BETWEEN_CALLS] = {
             tools.before_name: AnswerPart.NAME,
             tools.calls_end: AnswerPart.TEXT,
@@ -131,6 +158,10 @@ def _transitions(tools: ToolFormat | None) -> dict[AnswerPart, dict[str, AnswerP
         transitions[AnswerPart.NAME] = {tools.after_name: AnswerPart.ARGUMENTS}
         transitions[AnswerPart.ARGUMENTS] = dict.fromkeys(tools.endings, AnswerPart.BETWEEN_CALLS)
     return transitions
+
+
+def _as_call_piece(delta: CallDelta) -> Piece:
+    return _PARTS_OF_JSON_CALL[delta.kind], delta.text
 
 
 def _as_piece(delta: ArgumentsDelta) -> Piece:

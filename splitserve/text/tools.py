@@ -5,7 +5,11 @@ import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from splitserve.text import dsml
+from splitserve.text import dsml, prompt_texts
+from splitserve.text.text_format import TextFormat
+
+# A tool that takes free text has it in the one argument of this name.
+INPUT_ARGUMENT = "input"
 
 
 class Tool(NamedTuple):
@@ -13,6 +17,17 @@ class Tool(NamedTuple):
     description: str
     # The parameters are a JSON Schema.
     parameters: dict[str, Any]
+    is_strict: bool = False
+    input_format: TextFormat | None = None
+
+    @property
+    def for_prompt(self) -> dict[str, Any]:
+        return {"name": self.name, "description": self.description, "parameters": self.parameters}
+
+    @property
+    def is_always_enforced(self) -> bool:
+        """Whether its calls follow a grammar even if the model is free to make none."""
+        return self.is_strict or self.input_format is not None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +54,11 @@ class ToolFormat:
     calls_end: str
     # A vocabulary may have each of these parts as a single token.
     markers: tuple[str, ...]
+
+    @property
+    def openings(self) -> tuple[str, ...]:
+        """The texts that end an answer's prose and begin its calls."""
+        return self.calls_begin, self.lead + self.calls_begin
 
     def call(self, name: str, arguments: str) -> str:
         return f"{self.before_name}{name}{self.after_name}{arguments}{self.endings[0]}"
@@ -86,16 +106,17 @@ class DsmlFormat(ToolFormat):
         return super().call(name, f"\n{dsml.write(json.loads(arguments))}\n")
 
     def instructions(self, tools: list[Tool]) -> str:
-        example = self.calls(self.call("TOOL_NAME", '{"TEXT_NAME": "text", "OTHER_NAME": [1, 2]}'))
-        schemas = "\n".join(json.dumps(tool._asdict(), ensure_ascii=False) for tool in tools)
-        return (
-            "## Tools\n\nTo use tools, end your reply with a block like this, which has an invoke "
-            f"for each call and a parameter for each argument:\n\n{example}\n\n"
-            'Mark a string with string="true" and write it bare, with no quotes or escapes. Mark '
-            'any other value with string="false" and write it as JSON. Finish any reasoning before '
-            "the block.\n\nThese are the tools. A call must fit its tool's JSON Schema.\n\n"
-            f"<functions>\n{schemas}\n</functions>\n"
-        )
+        schemas = "\n".join(json.dumps(tool.for_prompt, ensure_ascii=False) for tool in tools)
+        return prompt_texts.own_tools_text(self.calls_begin).replace("{tool_schemas}", schemas)
+
+
+class JsonCallFormat(ToolFormat):
+    """Qwen and Hermes write each call as one JSON object, between tags of its own."""
+
+    @property
+    def openings(self) -> tuple[str, ...]:
+        # Qwen3 leaves a blank line after its reasoning.
+        return *super().openings, f"\n\n{self.calls_begin}"
 
 
 def _dsml_format(block_name: str) -> DsmlFormat:
@@ -152,4 +173,15 @@ KIMI_K2 = NumberedFormat(
         "<|tool_call_end|>",
     ),
 )
-FORMATS = (V3, V3_1, V3_2, V4, KIMI_K2)
+HERMES = JsonCallFormat(
+    lead="\n",
+    calls_begin="<tool_call>",
+    padding="\n",
+    before_name='{"name": "',
+    after_name='", "arguments": ',
+    endings=("}",),
+    between_calls="\n</tool_call>\n<tool_call>\n",
+    calls_end="</tool_call>",
+    markers=("<tool_call>", "</tool_call>"),
+)
+FORMATS = (V3, V3_1, V3_2, V4, KIMI_K2, HERMES)

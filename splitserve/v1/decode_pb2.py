@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from splitserve.v1 import common_pb2 as splitserve_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asplitserve/v1/decode.proto\x12\rsplitserve.v1\x1a\x1asplitserve/v1/common.proto\"\xe8\x02\n\rDecodeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x03(\x05\x12\x12\n\ncache_salt\x18\x03 \x01(\t\x12)\n\x08sampling\x18\x04 \x01(\x0b\x32\x17.splitserve.v1.Sampling\x12,\n\x07prefill\x18\x05 \x01(\x0b\x32\x1b.splitserve.v1.PrefillOffer\x12\x16\n\x0eresumed_tokens\x18\x06 \x03(\x05\x12\x11\n\tworker_id\x18\x07 \x01(\t\x12)\n\x08guidance\x18\x08 \x01(\x0b\x32\x17.splitserve.v1.Guidance\x12\x15\n\rscores_prompt\x18\t \x01(\x08\x12-\n\nprecedence\x18\n \x01(\x0b\x32\x19.splitserve.v1.Precedence\x12*\n\x06lender\x18\x0b \x01(\x0b\x32\x1a.splitserve.v1.LenderOffer\"_\n\x08Guidance\x12\x0f\n\x07grammar\x18\x01 \x01(\t\x12\x10\n\x08thinking\x18\x02 \x01(\t\x12\x1c\n\x0fthinking_budget\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\x12\n\x10_thinking_budget\"^\n\x0cPrefillOffer\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12*\n\x06lender\x18\x03 \x01(\x0b\x32\x1a.splitserve.v1.LenderOffer\"\xfa\x02\n\x08Sampling\x12\x12\n\nmax_tokens\x18\x01 \x01(\r\x12\x12\n\nmin_tokens\x18\x02 \x01(\r\x12\x13\n\x0bstop_tokens\x18\x03 \x03(\x05\x12\x0c\n\x04seed\x18\x04 \x01(\x04\x12\x13\n\x0btemperature\x18\x05 \x01(\x01\x12\r\n\x05top_k\x18\x06 \x01(\r\x12\r\n\x05top_p\x18\x07 \x01(\x01\x12\r\n\x05min_p\x18\x08 \x01(\x01\x12\x18\n\x10presence_penalty\x18\t \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\n \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x0b \x01(\x01\x12:\n\nlogit_bias\x18\x0c \x03(\x0b\x32&.splitserve.v1.Sampling.LogitBiasEntry\x12\x15\n\x08logprobs\x18\r \x01(\rH\x00\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0b\n\t_logprobs\"\xe2\x01\n\x0b\x44\x65\x63odeReply\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\x12%\n\x06scores\x18\x02 \x03(\x0b\x32\x15.splitserve.v1.Scores\x12\x32\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x1b.splitserve.v1.FinishReason\x12#\n\x05trace\x18\x04 \x01(\x0b\x32\x14.splitserve.v1.Trace\x12\x15\n\rcached_tokens\x18\x05 \x01(\r\x12,\n\rprompt_scores\x18\x06 \x03(\x0b\x32\x15.splitserve.v1.Scores\"C\n\x06Scores\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x12\n\ntop_tokens\x18\x02 \x03(\x05\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\x32N\n\x06\x44\x65\x63ode\x12\x44\n\x06\x44\x65\x63ode\x12\x1c.splitserve.v1.DecodeRequest\x1a\x1a.splitserve.v1.DecodeReply0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asplitserve/v1/decode.proto\x12\rsplitserve.v1\x1a\x1asplitserve/v1/common.proto\"\xe8\x02\n\rDecodeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x03(\x05\x12\x12\n\ncache_salt\x18\x03 \x01(\t\x12)\n\x08sampling\x18\x04 \x01(\x0b\x32\x17.splitserve.v1.Sampling\x12,\n\x07prefill\x18\x05 \x01(\x0b\x32\x1b.splitserve.v1.PrefillOffer\x12\x16\n\x0eresumed_tokens\x18\x06 \x03(\x05\x12\x11\n\tworker_id\x18\x07 \x01(\t\x12)\n\x08guidance\x18\x08 \x01(\x0b\x32\x17.splitserve.v1.Guidance\x12\x15\n\rscores_prompt\x18\t \x01(\x08\x12-\n\nprecedence\x18\n \x01(\x0b\x32\x19.splitserve.v1.Precedence\x12*\n\x06lender\x18\x0b \x01(\x0b\x32\x1a.splitserve.v1.LenderOffer\"\xd9\x01\n\x08Guidance\x12\x0f\n\x07grammar\x18\x01 \x01(\t\x12\x10\n\x08thinking\x18\x02 \x01(\t\x12\x1c\n\x0fthinking_budget\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07trigger\x18\x04 \x01(\t\x12\x16\n\x0e\x61llowed_tokens\x18\x05 \x01(\x0c\x12\x38\n\x10\x62\x61nned_sequences\x18\x06 \x03(\x0b\x32\x1e.splitserve.v1.Guidance.Tokens\x1a\x15\n\x06Tokens\x12\x0b\n\x03ids\x18\x01 \x03(\x05\x42\x12\n\x10_thinking_budget\"^\n\x0cPrefillOffer\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12*\n\x06lender\x18\x03 \x01(\x0b\x32\x1a.splitserve.v1.LenderOffer\"\xfa\x02\n\x08Sampling\x12\x12\n\nmax_tokens\x18\x01 \x01(\r\x12\x12\n\nmin_tokens\x18\x02 \x01(\r\x12\x13\n\x0bstop_tokens\x18\x03 \x03(\x05\x12\x0c\n\x04seed\x18\x04 \x01(\x04\x12\x13\n\x0btemperature\x18\x05 \x01(\x01\x12\r\n\x05top_k\x18\x06 \x01(\r\x12\r\n\x05top_p\x18\x07 \x01(\x01\x12\r\n\x05min_p\x18\x08 \x01(\x01\x12\x18\n\x10presence_penalty\x18\t \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\n \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x0b \x01(\x01\x12:\n\nlogit_bias\x18\x0c \x03(\x0b\x32&.splitserve.v1.Sampling.LogitBiasEntry\x12\x15\n\x08logprobs\x18\r \x01(\rH\x00\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0b\n\t_logprobs\"\xe2\x01\n\x0b\x44\x65\x63odeReply\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\x12%\n\x06scores\x18\x02 \x03(\x0b\x32\x15.splitserve.v1.Scores\x12\x32\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x1b.splitserve.v1.FinishReason\x12#\n\x05trace\x18\x04 \x01(\x0b\x32\x14.splitserve.v1.Trace\x12\x15\n\rcached_tokens\x18\x05 \x01(\r\x12,\n\rprompt_scores\x18\x06 \x03(\x0b\x32\x15.splitserve.v1.Scores\"C\n\x06Scores\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x12\n\ntop_tokens\x18\x02 \x03(\x05\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\x32N\n\x06\x44\x65\x63ode\x12\x44\n\x06\x44\x65\x63ode\x12\x1c.splitserve.v1.DecodeRequest\x1a\x1a.splitserve.v1.DecodeReply0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,18 +36,20 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
   _globals['_DECODEREQUEST']._serialized_start=74
   _globals['_DECODEREQUEST']._serialized_end=434
-  _globals['_GUIDANCE']._serialized_start=436
-  _globals['_GUIDANCE']._serialized_end=531
-  _globals['_PREFILLOFFER']._serialized_start=533
-  _globals['_PREFILLOFFER']._serialized_end=627
-  _globals['_SAMPLING']._serialized_start=630
-  _globals['_SAMPLING']._serialized_end=1008
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=947
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=995
-  _globals['_DECODEREPLY']._serialized_start=1011
-  _globals['_DECODEREPLY']._serialized_end=1237
-  _globals['_SCORES']._serialized_start=1239
-  _globals['_SCORES']._serialized_end=1306
-  _globals['_DECODE']._serialized_start=1308
-  _globals['_DECODE']._serialized_end=1386
+  _globals['_GUIDANCE']._serialized_start=437
+  _globals['_GUIDANCE']._serialized_end=654
+  _globals['_GUIDANCE_TOKENS']._serialized_start=613
+  _globals['_GUIDANCE_TOKENS']._serialized_end=634
+  _globals['_PREFILLOFFER']._serialized_start=656
+  _globals['_PREFILLOFFER']._serialized_end=750
+  _globals['_SAMPLING']._serialized_start=753
+  _globals['_SAMPLING']._serialized_end=1131
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1070
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1118
+  _globals['_DECODEREPLY']._serialized_start=1134
+  _globals['_DECODEREPLY']._serialized_end=1360
+  _globals['_SCORES']._serialized_start=1362
+  _globals['_SCORES']._serialized_end=1429
+  _globals['_DECODE']._serialized_start=1431
+  _globals['_DECODE']._serialized_end=1509
 # @@protoc_insertion_point(module_scope)

@@ -95,24 +95,56 @@ Global___DecodeRequest: _TypeAlias = DecodeRequest  # noqa: Y015
 class Guidance(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class Tokens(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        IDS_FIELD_NUMBER: _builtins.int
+        @_builtins.property
+        def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+        def __init__(
+            self,
+            *,
+            ids: _abc.Iterable[_builtins.int] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     GRAMMAR_FIELD_NUMBER: _builtins.int
     THINKING_FIELD_NUMBER: _builtins.int
     THINKING_BUDGET_FIELD_NUMBER: _builtins.int
+    TRIGGER_FIELD_NUMBER: _builtins.int
+    ALLOWED_TOKENS_FIELD_NUMBER: _builtins.int
+    BANNED_SEQUENCES_FIELD_NUMBER: _builtins.int
     grammar: _builtins.str
     """The grammar is in llguidance's Lark syntax, and applies after the reasoning."""
     thinking: _builtins.str
     """This says whether the prompt leaves the reasoning "open", "possible" or "closed"."""
     thinking_budget: _builtins.int
+    trigger: _builtins.str
+    """If set, the answer is free, except that the grammar applies after each occurrence of this text."""
+    allowed_tokens: _builtins.bytes
+    """If set, this has a bit for each token, lowest first, which says whether it is allowed."""
+    @_builtins.property
+    def banned_sequences(self) -> _containers.RepeatedCompositeFieldContainer[Global___Guidance.Tokens]:
+        """No token may complete one of these."""
+
     def __init__(
         self,
         *,
         grammar: _builtins.str = ...,
         thinking: _builtins.str = ...,
         thinking_budget: _builtins.int | None = ...,
+        trigger: _builtins.str = ...,
+        allowed_tokens: _builtins.bytes = ...,
+        banned_sequences: _abc.Iterable[Global___Guidance.Tokens] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_thinking_budget", b"_thinking_budget", "thinking_budget", b"thinking_budget"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_thinking_budget", b"_thinking_budget", "grammar", b"grammar", "thinking", b"thinking", "thinking_budget", b"thinking_budget"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_thinking_budget", b"_thinking_budget", "allowed_tokens", b"allowed_tokens", "banned_sequences", b"banned_sequences", "grammar", b"grammar", "thinking", b"thinking", "thinking_budget", b"thinking_budget", "trigger", b"trigger"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__thinking_budget: _TypeAlias = _typing.Literal["thinking_budget"]  # noqa: Y015
     _WhichOneofArgType__thinking_budget: _TypeAlias = _typing.Literal["_thinking_budget", b"_thinking_budget"]  # noqa: Y015

@@ -82,7 +82,8 @@ class RouterServicer:
     def Generate(self, request, context):
         """Streams an answer. Cancelling the call stops the work and frees its cache.
 
-        INVALID_ARGUMENT: the request can never be served; the message names the field or limit.
+        INVALID_ARGUMENT: the request can never be served; the message names the field or limit. If the
+        prompt fills the context, "splitserve-too-long" in the trailing metadata is "LENGTH/MOST".
         UNAUTHENTICATED: the metadata lacks "authorization: Bearer KEY", for an --api-key or a tenant.
         NOT_FOUND: `model` is not the served one.
         RESOURCE_EXHAUSTED: too many requests are waiting, the first token would miss its target, or
@@ -97,7 +98,7 @@ class RouterServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Tokenize(self, request, context):
-        """Returns the prompt that Generate would make of a request.
+        """Returns the prompt that Generate would make of a request, before any truncation.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

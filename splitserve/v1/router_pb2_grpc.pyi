@@ -34,7 +34,8 @@ class RouterStub:
     Generate: _grpc.UnaryStreamMultiCallable[_router_pb2.GenerateRequest, _router_pb2.GenerateReply]
     """Streams an answer. Cancelling the call stops the work and frees its cache.
 
-    INVALID_ARGUMENT: the request can never be served; the message names the field or limit.
+    INVALID_ARGUMENT: the request can never be served; the message names the field or limit. If the
+      prompt fills the context, "splitserve-too-long" in the trailing metadata is "LENGTH/MOST".
     UNAUTHENTICATED: the metadata lacks "authorization: Bearer KEY", for an --api-key or a tenant.
     NOT_FOUND: `model` is not the served one.
     RESOURCE_EXHAUSTED: too many requests are waiting, the first token would miss its target, or
@@ -45,7 +46,7 @@ class RouterStub:
     ABORTED: worker after worker died while serving it; do not try again.
     """
     Tokenize: _grpc.UnaryUnaryMultiCallable[_router_pb2.GenerateRequest, _router_pb2.TokenizeReply]
-    """Returns the prompt that Generate would make of a request."""
+    """Returns the prompt that Generate would make of a request, before any truncation."""
     Detokenize: _grpc.UnaryUnaryMultiCallable[_router_pb2.DetokenizeRequest, _router_pb2.DetokenizeReply]
     Metrics: _grpc.UnaryUnaryMultiCallable[_router_pb2.MetricsRequest, _router_pb2.MetricsReply]
     """Returns this router's metrics, in Prometheus's text format. A tenant gets PERMISSION_DENIED."""
@@ -70,7 +71,8 @@ class RouterAsyncStub(RouterStub):
     Generate: _aio.UnaryStreamMultiCallable[_router_pb2.GenerateRequest, _router_pb2.GenerateReply]  # type: ignore[assignment]
     """Streams an answer. Cancelling the call stops the work and frees its cache.
 
-    INVALID_ARGUMENT: the request can never be served; the message names the field or limit.
+    INVALID_ARGUMENT: the request can never be served; the message names the field or limit. If the
+      prompt fills the context, "splitserve-too-long" in the trailing metadata is "LENGTH/MOST".
     UNAUTHENTICATED: the metadata lacks "authorization: Bearer KEY", for an --api-key or a tenant.
     NOT_FOUND: `model` is not the served one.
     RESOURCE_EXHAUSTED: too many requests are waiting, the first token would miss its target, or
@@ -81,7 +83,7 @@ class RouterAsyncStub(RouterStub):
     ABORTED: worker after worker died while serving it; do not try again.
     """
     Tokenize: _aio.UnaryUnaryMultiCallable[_router_pb2.GenerateRequest, _router_pb2.TokenizeReply]  # type: ignore[assignment]
-    """Returns the prompt that Generate would make of a request."""
+    """Returns the prompt that Generate would make of a request, before any truncation."""
     Detokenize: _aio.UnaryUnaryMultiCallable[_router_pb2.DetokenizeRequest, _router_pb2.DetokenizeReply]  # type: ignore[assignment]
     Metrics: _aio.UnaryUnaryMultiCallable[_router_pb2.MetricsRequest, _router_pb2.MetricsReply]  # type: ignore[assignment]
     """Returns this router's metrics, in Prometheus's text format. A tenant gets PERMISSION_DENIED."""
@@ -109,7 +111,8 @@ class RouterServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_router_pb2.GenerateReply], _abc.AsyncIterator[_router_pb2.GenerateReply]]:
         """Streams an answer. Cancelling the call stops the work and frees its cache.
 
-        INVALID_ARGUMENT: the request can never be served; the message names the field or limit.
+        INVALID_ARGUMENT: the request can never be served; the message names the field or limit. If the
+          prompt fills the context, "splitserve-too-long" in the trailing metadata is "LENGTH/MOST".
         UNAUTHENTICATED: the metadata lacks "authorization: Bearer KEY", for an --api-key or a tenant.
         NOT_FOUND: `model` is not the served one.
         RESOURCE_EXHAUSTED: too many requests are waiting, the first token would miss its target, or
@@ -126,7 +129,7 @@ class RouterServicer(metaclass=_abc_1.ABCMeta):
         request: _router_pb2.GenerateRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_router_pb2.TokenizeReply, _abc.Awaitable[_router_pb2.TokenizeReply]]:
-        """Returns the prompt that Generate would make of a request."""
+        """Returns the prompt that Generate would make of a request, before any truncation."""
 
     @_abc_1.abstractmethod
     def Detokenize(

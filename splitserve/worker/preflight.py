@@ -54,14 +54,14 @@ def preflight(config: WorkerConfig, host: Host) -> Preflight:
         return host.plan(model_config, config.layout, config.engine.for_role(config.role))
 
     # The config alone is planned first, so a model that cannot fit is not downloaded.
-    name, checkpoint = find_model(config.model, plan_for)
+    name, checkpoint = find_model(config.model, config.hub, plan_for)
+    text = TextFiles.read(checkpoint.folder)
     if RankEnvironment.read(config.layout).rank == 0:
-        checkpoint.log_remarks()
+        checkpoint.with_remarks(*text.remarks).log_remarks()
     plan = plan_for(checkpoint.config)
     if plan.config.uses_mtp:
         checkpoint = open_checkpoint(checkpoint.folder, plan.config)
 
-    text = TextFiles.read(checkpoint.folder)
     # A damaged tokenizer should fail now, and not in the router after the weights are loaded.
     Tokenizer(text)
     expert_load = {}

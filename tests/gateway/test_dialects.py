@@ -29,6 +29,7 @@ def error_body(error):
 
 class NamedEventWriter:
     id = "answer-1"
+    keep_alive = b""
     error_body = staticmethod(error_body)
 
     def events(self, reply):

@@ -113,6 +113,7 @@ def test_a_tool_call_streams_in_pieces_and_is_whole_otherwise():
     assert choice["message"] == {
         "role": "assistant",
         "content": None,
+        "reasoning": "hm",
         "reasoning_content": "hm",
         "tool_calls": [{**opening, "function": {"name": "f", "arguments": "{}"}}],
     }
@@ -135,7 +136,8 @@ def test_an_echos_offsets_count_characters_and_leave_out_an_added_bos():
         GenerateReply(echo=echo, text="bc", logprobs=[scored(b"bc")]),
         GenerateReply(text="d", logprobs=[scored(b"d")]),
     ]
-    first, second = [chunk["choices"][0] for chunk in chunks_of(completion_writer(), replies)]
+    writer = completion_writer(echo=True, logprobs=1)
+    first, second = [chunk["choices"][0] for chunk in chunks_of(writer, replies)]
     assert first["text"] == "a狐bc"
     assert first["logprobs"]["text_offset"] == [0, 0, 1, 2, 2]
     assert first["logprobs"]["token_logprobs"] == [None, -1, -1, -1, -1]

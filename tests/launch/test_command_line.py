@@ -7,6 +7,9 @@ import pytest
 from splitserve.config import (
     EngineConfig,
     GatewayConfig,
+    HttpConfig,
+    HubConfig,
+    LogConfig,
     RouterConfig,
     RoutingConfig,
     RuntimeConfig,
@@ -24,6 +27,8 @@ WORKER = WorkerConfig(
     role="prefill",
     model="-a folder",
     layout=Layout(dp=2, tp=2, ep=1),
+    hub=HubConfig(revision="v2", download_dir=Path("models")),
+    logs=LogConfig("json", "warning", disable_log_requests=True),
     routers=ROUTERS,
     grpc_port=7003,
     advertise_host="localhost",
@@ -41,11 +46,13 @@ ROUTER = RouterConfig(
     routing=RoutingConfig(
         served_model_name=["a b", "c"],
         chat_template="{{ a }} --b",
+        default_chat_template_kwargs='{"thinking": true}',
         redis="redis://:hidden@127.0.0.1:7004",
     ),
     security=KEYS,
 )
-GATEWAY = GatewayConfig(routers=ROUTERS, port=0, security=KEYS)
+HTTP = HttpConfig(allowed_origins=['["http://a", "http://b"]', "*"], root_path="/llm")
+GATEWAY = GatewayConfig(routers=ROUTERS, port=0, http=HTTP, security=KEYS)
 
 each_service = pytest.mark.parametrize(
     ("make_command", "config"),
@@ -64,7 +71,7 @@ def test_the_command_parses_back_into_the_same_config(monkeypatch, make_command,
     monkeypatch.setattr(
         "splitserve.launch.process.run_service", lambda serve, _: started.append(serve.args[0])
     )
-    child = make_command(config, "text")
+    child = make_command(config)
     result = run_in_process(child.command, *child.arguments, variables=child.environment)
     assert result.returncode == 0, result.stderr
     assert started == [config]
@@ -72,15 +79,14 @@ def test_the_command_parses_back_into_the_same_config(monkeypatch, make_command,
 
 @each_service
 def test_keys_and_passwords_are_never_arguments(make_command, config):
-    assert "hidden" not in " ".join(make_command(config, "text").arguments)
+    assert "hidden" not in " ".join(make_command(config).arguments)
 
 
 def test_a_child_inherits_every_variable_but_those_that_stand_for_flags(monkeypatch):
     monkeypatch.setenv("SPLITSERVE_TENSOR_PARALLEL_SIZE", "2")
     monkeypatch.setenv("HF_HOME", "/models")
-    environment = worker_command(WORKER, "json").environment
+    environment = worker_command(WORKER).environment
     assert environment["HF_HOME"] == "/models"
     assert {name: value for name, value in environment.items() if "SPLITSERVE" in name} == {
-        "SPLITSERVE_LOG_FORMAT": "json",
         "SPLITSERVE_SECRET": "hidden-secret",
     }

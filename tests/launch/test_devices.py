@@ -37,7 +37,7 @@ def test_ranks_take_gpus_in_turn_and_workers_divide_a_shared_one():
         workers=(("prefill", Layout(tp=2)), ("decode", Layout()), ("decode", Layout(tp=2)))
     )
     workers = configure_workers(config, assign_gpus(GPUS, config.rank_counts))
-    first, second, third = [set(worker_command(worker, "text").arguments) for worker in workers]
+    first, second, third = [set(worker_command(worker).arguments) for worker in workers]
     assert {"--devices=0,1", "--gpu-memory-utilization=0.45"} <= first
     assert {"--devices=2", "--gpu-memory-utilization=0.9"} <= second
     assert {"--devices=3,0", "--gpu-memory-utilization=0.45"} <= third

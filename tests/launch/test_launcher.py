@@ -9,7 +9,7 @@ from splitserve.errors import UserError
 from splitserve.launch.command_line import router_command
 from splitserve.launch.launcher import Launcher
 
-ROUTER = router_command(RouterConfig(grpc_port=0), "text")
+ROUTER = router_command(RouterConfig(grpc_port=0))
 
 
 @pytest.fixture(autouse=True)
@@ -41,6 +41,6 @@ def test_a_death_is_named_and_the_other_children_are_stopped_even_if_frozen():
 def test_a_child_that_cannot_start_gives_its_own_reason():
     config = RouterConfig(grpc_port=0, routing=RoutingConfig(chat_template="{% if %}"))
     with Launcher() as launcher:
-        launcher.start(router_command(config, "text"))
+        launcher.start(router_command(config))
         with pytest.raises(UserError, match="not valid Jinja"):
             launcher.wait_until_ready()

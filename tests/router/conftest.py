@@ -1,6 +1,6 @@
 import pytest
 
-from splitserve.router.request import Model
+from splitserve.router.model import Model
 from splitserve.text.chat import ChatFormat
 from splitserve.text.files import TextFiles
 from splitserve.text.template import ChatTemplate

@@ -20,6 +20,7 @@ NOISY_SERVICE = f"""
 import ctypes, logging, os, sys, warnings
 from splitserve.errors import UserError
 from splitserve.launch.process import run_service
+from splitserve.config import LogConfig
 from splitserve.telemetry.logs import set_up_logging
 from splitserve.telemetry.output import dropped_lines
 
@@ -35,7 +36,7 @@ async def serve(supervisor):
     os.write(int(sys.argv[1]), b"%d" % dropped_lines())
     raise UserError("The last words.")
 
-set_up_logging("test", "json")
+set_up_logging("test", LogConfig("json"))
 run_service(serve, None)
 """
 

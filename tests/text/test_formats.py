@@ -167,6 +167,8 @@ INVOKES = """
 
 </｜DSML｜invoke>
 """
+# V4 leaves no blank line in a call that has no arguments.
+V4_INVOKES = INVOKES.replace("\n\n", "\n")
 TURNS = {
     "deepseek_v32": (
         "<｜User｜>Q1<｜Assistant｜></think>A1<eos><｜User｜>Q2<｜Assistant｜><think>R2</think>\n\n"
@@ -175,7 +177,7 @@ TURNS = {
     ),
     "deepseek_v4": (
         "<｜User｜>Q1<｜Assistant｜><think>R1</think>A1<eos><｜User｜>Q2<｜Assistant｜><think>R2"
-        f"</think>\n\n<｜DSML｜tool_calls>{INVOKES}</｜DSML｜tool_calls><eos><｜User｜>"
+        f"</think>\n\n<｜DSML｜tool_calls>{V4_INVOKES}</｜DSML｜tool_calls><eos><｜User｜>"
         "<tool_result>A</tool_result>\n\n<tool_result>B</tool_result><｜Assistant｜><think>"
     ),
 }
@@ -293,10 +295,10 @@ def guided(request, marker_kind, tmp_path):
         backend.save(path)
     vocabulary = Vocabulary(TextFiles.read(tmp_path), backend.get_vocab_size())
     tokenizer, grammar_tokenizer = vocabulary.tokenizers()
-    grammar = Grammar(tokenizer)
+    grammar = Grammar(tokenizer, follows_reasoning=True)
     tools = [Tool(name, "", schema) for name, schema in SCHEMAS.items()]
     grammar.add_calls(form, tools, just_one=False)
-    matcher = LLMatcher(grammar_tokenizer, grammar.source(follows_reasoning=True), log_level=0)
+    matcher = LLMatcher(grammar_tokenizer, grammar.source(), log_level=0)
     return form, tokenizer, matcher
 
 

@@ -1,15 +1,22 @@
 """The request bodies that have messages."""
 
+from itertools import accumulate
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import AliasChoices, Field
 
+from splitserve.gateway import unsupported
 from splitserve.gateway.bodies import FAIL_FAST, at_most
 from splitserve.gateway.errors import ApiError
-from splitserve.gateway.openai.requests import Body, GenerationBody, Int32, to_json_text
+from splitserve.gateway.fields import Body, Int32, by_type, count_listed, to_json_text
+from splitserve.gateway.openai.requests import GenerationBody, ResponseFormat
+from splitserve.gateway.settings import keep_only_tools, set_reasoning
 from splitserve.rpc import limits
 from splitserve.v1.router_pb2 import ChatMessage, GenerateRequest
+
+# With this as its `prompt_logprobs`, the router echoes a prompt and does not score it.
+_UNSCORED = -1
 
 
 class TextPart(Body):
@@ -28,11 +35,15 @@ class ToolCall(Body):
 
 
 class Message(Body):
+    unsupported = {name: unsupported.EVERY_API[name] for name in ("audio", "function_call")}
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[list[TextPart], FAIL_FAST] | str = ""
     name: str | None = None
     tool_calls: Annotated[list[ToolCall], FAIL_FAST] = []
     tool_call_id: str = ""
+    # vLLM has the first of these names, and DeepSeek the second.
+    reasoning: str = ""
     reasoning_content: str = ""
     # This is how DeepSeek's API asks for the last message to be continued.
     prefix: bool = False
@@ -43,9 +54,11 @@ class Message(Body):
         try:
             return check(content)
         except pydantic.ValidationError:
-            raise ValueError(
-                "should be a string or text parts; other kinds are not supported"
-            ) from None
+            parts = content if isinstance(content, list) else []
+            kinds = (str(part.get("type"))[:40] for part in parts if isinstance(part, dict))
+            other = next((kind for kind in kinds if kind != "text"), None)
+            refusal = f"{other} is not supported" if other else "other kinds are not supported"
+            raise ValueError(f"should be a string or text parts; {refusal}") from None
 
     @pydantic.model_validator(mode="after")
     def _has_content(self) -> Self:
@@ -54,16 +67,16 @@ class Message(Body):
         return self
 
     def to_grpc(self) -> ChatMessage:
-        if isinstance(self.content, str):
-            content = self.content
-        else:
-            content = "\n".join(part.text for part in self.content)
+        content = self.content
+        texts = [content] if isinstance(content, str) else [part.text for part in content]
+        part_ends = accumulate(len(text) + 1 for text in texts[:-1])
         message = ChatMessage(
             role=self.role,
-            content=content,
+            content="\n".join(texts),
+            part_breaks=[end - 1 for end in part_ends],
             name=self.name,
             tool_call_id=self.tool_call_id,
-            reasoning=self.reasoning_content,
+            reasoning=self.reasoning or self.reasoning_content,
         )
         for call in self.tool_calls:
             arguments = call.function.arguments
@@ -77,6 +90,7 @@ class Function(Body):
     name: str
     description: str = ""
     parameters: dict[str, Any] = {}
+    strict: bool = False
 
 
 class Tool(Body):
@@ -84,18 +98,50 @@ class Tool(Body):
     function: Function
 
 
-def _count_listed(messages: list[Any], field: str) -> int:
-    """Counts the elements of a field in all messages, which have not been validated yet."""
-    values = (message.get(field) for message in messages if isinstance(message, dict))
-    return sum(len(value) for value in values if isinstance(value, list))
+Tools = Annotated[
+    list[Annotated[Tool, by_type(Tool, default="function")]], FAIL_FAST, at_most(limits.TOOLS)
+]
+
+
+class ToolSubset(Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Tools = []
+
+
+class ToolSubsetChoice(Body):
+    type: Literal["allowed_tools"] | None = None
+    allowed_tools: ToolSubset = ToolSubset()
+
+    @pydantic.model_validator(mode="after")
+    def _lists_tools(self) -> Self:
+        if not self.allowed_tools.tools:
+            raise ValueError("allowed_tools needs tools")
+        return self
+
+
+class ThinkingSwitch(Body):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Int32 | None = None
+
+
+class ReasoningSwitch(Body):
+    enabled: bool | None = None
+    effort: str | None = None
 
 
 class Conversation(Body):
+    unsupported = unsupported.EVERY_API
+
     messages: Annotated[list[Message], FAIL_FAST] = []
-    tools: Annotated[list[Tool], FAIL_FAST, at_most(limits.TOOLS)] = []
-    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    tools: Tools = []
+    tool_choice: Literal["auto", "none", "required"] | Tool | ToolSubsetChoice = "auto"
     chat_template_kwargs: dict[str, Any] = {}
+    # DeepSeek's API has the first of these switches, OpenAI's the second and OpenRouter's the last.
+    thinking: ThinkingSwitch | bool | None = Field(
+        None, validation_alias=AliasChoices("thinking", "enable_thinking")
+    )
     reasoning_effort: str | None = None
+    reasoning: ReasoningSwitch = ReasoningSwitch()
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
 
@@ -104,8 +150,8 @@ class Conversation(Body):
     def _count_first(cls, messages: Any) -> Any:
         if isinstance(messages, list):
             limits.MESSAGES.check(len(messages))
-            limits.CONTENT_PARTS.check(_count_listed(messages, "content"))
-            limits.TOOL_CALLS.check(_count_listed(messages, "tool_calls"))
+            limits.CONTENT_PARTS.check(count_listed(messages, "content"))
+            limits.TOOL_CALLS.check(count_listed(messages, "tool_calls"))
         return messages
 
     def _add_conversation(self, request: GenerateRequest) -> None:
@@ -115,18 +161,33 @@ class Conversation(Body):
                 name=tool.function.name,
                 description=tool.function.description,
                 parameters_json=to_json_text(tool.function.parameters),
+                strict=tool.function.strict,
             )
         if isinstance(self.tool_choice, Tool):
             request.tool_choice = "required"
             request.required_tool = self.tool_choice.function.name
+        elif isinstance(self.tool_choice, ToolSubsetChoice):
+            subset = self.tool_choice.allowed_tools
+            request.tool_choice = subset.mode
+            keep_only_tools(request, {tool.function.name for tool in subset.tools})
         else:
             request.tool_choice = self.tool_choice
-        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
-        request.chat_template_kwargs_json = to_json_text(effort | self.chat_template_kwargs)
+        self._add_reasoning(request)
         is_prefix = bool(self.messages) and self.messages[-1].prefix
         request.continue_final_message = self.continue_final_message or is_prefix
         if self.add_generation_prompt is not None:
             request.add_generation_prompt = self.add_generation_prompt
+
+    def _add_reasoning(self, request: GenerateRequest) -> None:
+        thinks = self.reasoning.enabled
+        if isinstance(self.thinking, ThinkingSwitch):
+            thinks = self.thinking.type != "disabled"
+            if self.thinking.budget_tokens is not None:
+                request.thinking_token_budget = self.thinking.budget_tokens
+        elif self.thinking is not None:
+            thinks = self.thinking
+        effort = self.reasoning_effort or self.reasoning.effort
+        set_reasoning(request, thinks, effort, self.chat_template_kwargs)
 
 
 class ChatBody(GenerationBody, Conversation):
@@ -134,21 +195,19 @@ class ChatBody(GenerationBody, Conversation):
     logprobs: bool = False
     top_logprobs: Int32 = 0
     parallel_tool_calls: bool = True
-    thinking_token_budget: Int32 | None = Field(
-        None, validation_alias=AliasChoices("thinking_token_budget", "thinking_budget")
-    )
-    echo: bool = False
+    include_reasoning: bool = True
 
     def to_grpc(self) -> list[GenerateRequest]:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
         if self.echo:
             raise ApiError(400, "echo is not supported in chats, only in completions.", "echo")
-        request = self._shared_settings()
+        request = self.new_request()
         self._add_conversation(request)
         request.single_tool_call = not self.parallel_tool_calls
-        if self.thinking_token_budget is not None:
-            request.thinking_token_budget = self.thinking_token_budget
+        if self.return_token_ids and not request.echo:
+            request.echo = True
+            request.prompt_logprobs = _UNSCORED
         if self.logprobs:
             request.logprobs = self.top_logprobs
         return [request]
@@ -158,10 +217,13 @@ class TokenizeBody(Conversation):
     model: str = ""
     prompt: str | None = None
     add_special_tokens: bool | None = None
+    response_format: ResponseFormat | None = None
 
     def to_grpc(self) -> GenerateRequest:
         request = GenerateRequest(
             model=self.model, prompt=self.prompt, add_special_tokens=self.add_special_tokens
         )
         self._add_conversation(request)
+        if self.response_format:
+            self.response_format.add_to(request)
         return request

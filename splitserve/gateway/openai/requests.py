@@ -1,148 +1,70 @@
-"""The request bodies. Types are checked here; the router checks ranges, for gRPC clients too.
+"""The request bodies of completions, and what chats have in common with them."""
 
-The OpenAPI document publishes the name, docstring and fields of every body that a route takes.
-"""
-
-import json
 from abc import abstractmethod
 from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import Field, StrictInt, StrictStr
+from pydantic import Field, StrictStr
 
 from splitserve.gateway.bodies import FAIL_FAST, at_most
 from splitserve.gateway.errors import ApiError
+from splitserve.gateway.fields import Body, Int32, TokenIds, to_json_text
+from splitserve.gateway.settings import ANY_OBJECT, Settings, set_json_schema
 from splitserve.rpc import limits
 from splitserve.rpc.sizes import check_answer_products
 from splitserve.v1.router_pb2 import DetokenizeRequest, GenerateRequest
 
-Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
-Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
-TokenId = Annotated[StrictInt, Field(ge=0, lt=2**31)]
-TokenIds = Annotated[list[TokenId], FAIL_FAST]
-
-# These features would change the answer, so they are refused and not ignored. Each is listed with
-# the values that ask for nothing, which are accepted.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "functions": ([],),
-    "function_call": ("none",),
-    "audio": (),
-    "modalities": (["text"],),
-    "prediction": (),
-    "web_search_options": (),
-    "structured_outputs": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "prompt_logprobs": (),
-    "prompt_embeds": (),
-    "suffix": ("",),
-    "best_of": (1,),
-    "use_beam_search": (False,),
-    "include_stop_str_in_output": (False,),
-    "truncate_prompt_tokens": (),
-    "allowed_token_ids": (),
-    "bad_words": ([],),
-    "logits_processors": ([],),
-    "chat_template": (),
-    "documents": ([],),
-}
-
-
-class Body(pydantic.BaseModel):
-    """Null means absent, and unknown fields are ignored."""
-
-    @pydantic.model_validator(mode="before")
-    @classmethod
-    def _drop_nulls_and_refuse_unsupported(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            return fields
-        fields = {name: value for name, value in fields.items() if value is not None}
-        for name in fields.keys() & _UNSUPPORTED.keys():
-            if fields[name] not in _UNSUPPORTED[name]:
-                raise ValueError(f"{name} is not supported")
-        return fields
-
 
 class StreamOptions(Body):
     include_usage: bool = False
+    # It is left out of the default that the OpenAPI document gives, which stays as released.
+    continuous_usage_stats: bool = Field(default=False, exclude=True)
 
 
 class JsonSchema(Body):
     value: dict[str, Any] = Field({}, alias="schema")
+    strict: bool | None = None
 
 
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
-    def as_schema(self) -> str:
-        """The JSON Schema that the answer must fit, or "" if it is free."""
-        if self.type == "text":
-            return ""
+    def add_to(self, request: GenerateRequest) -> None:
         if self.type == "json_object":
-            return '{"type": "object"}'
-        if self.json_schema is None:
-            raise ApiError(400, "response_format lacks its json_schema.", "response_format")
-        return to_json_text(self.json_schema.value)
+            set_json_schema(request, ANY_OBJECT)
+        elif self.type == "json_schema":
+            if self.json_schema is None:
+                raise ApiError(400, "response_format lacks its json_schema.", "response_format")
+            set_json_schema(request, to_json_text(self.json_schema.value), self.json_schema.strict)
 
 
-def to_json_text(value: dict[str, Any]) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-class GenerationBody(Body):
-    """Fields that the router takes under the same name stay unset if the client left them so."""
-
-    model: str = ""
+class GenerationBody(Settings):
     request_id: str = ""
-    cache_salt: str = ""
     n: Int32 | None = None
     max_tokens: Int32 | None = None
     max_completion_tokens: Int32 | None = None
-    min_tokens: Int32 = 0
-    stop: Annotated[str | list[str], at_most(limits.STOPS)] = []
-    stop_token_ids: Annotated[TokenIds, at_most(limits.STOP_TOKENS)] = []
-    ignore_eos: bool = False
-    temperature: float | None = None
-    top_k: Int32 | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    presence_penalty: float = 0
-    frequency_penalty: float = 0
-    repetition_penalty: float | None = None
-    logit_bias: Annotated[dict[Int32, float], FAIL_FAST, at_most(limits.LOGIT_BIASES)] = {}
-    seed: Int64 | None = None
-    priority: Int64 = 0
-    skip_special_tokens: bool | None = None
-    add_special_tokens: bool | None = None
     response_format: ResponseFormat | None = None
+    prompt_logprobs: Annotated[int, Field(ge=0, le=limits.LOGPROBS.most)] | None = None
+    echo: bool = False
 
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
-
-    @pydantic.field_validator("stop", mode="before")
-    @classmethod
-    def _stop_as_list(cls, stop: Any) -> Any:
-        if not isinstance(stop, str):
-            return stop
-        return [stop] if stop else []
+    return_tokens_as_token_ids: bool = False
 
     @abstractmethod
     def to_grpc(self) -> list[GenerateRequest]:
         """Makes one request for each prompt."""
 
-    def _shared_settings(self) -> GenerateRequest:
-        """Makes a request that has everything in this class, and no prompt."""
-        names = GenerationBody.model_fields.keys() & GenerateRequest.DESCRIPTOR.fields_by_name
-        request = GenerateRequest(**{name: getattr(self, name) for name in names})
-        # The response gives each prompt's request an id of its own.
-        request.ClearField("request_id")
-        if self.max_completion_tokens is not None:
-            request.max_tokens = self.max_completion_tokens
-        request.json_schema = self.response_format.as_schema() if self.response_format else ""
+    def new_request(self) -> GenerateRequest:
+        request = super().new_request()
+        cap = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        request.MergeFrom(GenerateRequest(n=self.n, max_tokens=cap))
+        if self.response_format:
+            self.response_format.add_to(request)
+        if self.prompt_logprobs is not None:
+            request.echo = True
+            request.prompt_logprobs = self.prompt_logprobs
         return request
 
 
@@ -156,7 +78,7 @@ class CompletionBody(GenerationBody):
     # This is the default of OpenAI's API.
     max_tokens: Int32 | None = 16
     logprobs: Int32 | None = None
-    echo: bool = False
+    suffix: str = ""
 
     @pydantic.field_validator("prompt", mode="wrap")
     @classmethod
@@ -172,8 +94,13 @@ class CompletionBody(GenerationBody):
 
     def to_grpc(self) -> list[GenerateRequest]:
         prompts = self._prompts()
-        settings = self._shared_settings()
-        settings.MergeFrom(GenerateRequest(logprobs=self.logprobs, echo=self.echo))
+        settings = self.new_request()
+        settings.MergeFrom(
+            GenerateRequest(logprobs=self.logprobs, echo=self.echo, suffix=self.suffix)
+        )
+        if self.echo and self.logprobs is not None:
+            # The prompt is scored once, for both `echo` and `prompt_logprobs`.
+            settings.prompt_logprobs = max(self.logprobs, self.prompt_logprobs or 0)
         if len(prompts) > 1:
             _check_prompt_list(prompts, settings)
         requests = []

@@ -4,13 +4,15 @@ FastAPI publishes a route's name and docstring in the OpenAPI document.
 """
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable
+from typing import TypeVar
 
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response
 
 from splitserve.gateway.bodies import parse_body, takes_body
-from splitserve.gateway.dialect import Dialect
+from splitserve.gateway.dialect import Dialect, read_bearer
+from splitserve.gateway.errors import ApiError, Json
 from splitserve.gateway.openai.chat_requests import ChatBody, TokenizeBody
 from splitserve.gateway.openai.errors import error_body
 from splitserve.gateway.openai.replies import ChatWriter, CompletionWriter, Writer
@@ -26,14 +28,16 @@ _MODELS_PATH = "/v1/models"
 _TOKENIZE_PATH = "/tokenize"
 _DETOKENIZE_PATH = "/detokenize"
 
+AnyBody = TypeVar("AnyBody", bound=GenerationBody)
+
 
 def _add_routes(app: FastAPI, routers: Routers) -> None:
     started_at = int(time.time())
 
     async def generate(
-        request: Request, body_type: type[GenerationBody], writer_type: type[Writer]
+        request: Request, body_type: type[AnyBody], writer_type: Callable[[AnyBody], Writer]
     ) -> Response:
-        def respond(body: GenerationBody) -> Response:
+        def respond(body: AnyBody) -> Response:
             body.request_id = body.request_id or request.headers.get("x-request-id", "")
             return GenerationResponse(routers, body.to_grpc(), writer_type(body), body.stream)
 
@@ -67,8 +71,7 @@ def _add_routes(app: FastAPI, routers: Routers) -> None:
             {"prompt": reply.text}, reply.ByteSize(), routers.timeouts.unread_stream
         )
 
-    @app.get(_MODELS_PATH)
-    async def models() -> Response:
+    async def describe_models() -> list[Json]:
         model = (await routers.ask("Status", StatusRequest())).model
         entry = {
             "object": "model",
@@ -77,11 +80,24 @@ def _add_routes(app: FastAPI, routers: Routers) -> None:
             "max_model_len": model.max_model_len,
         }
         names = [model.name, *model.other_names] if model.name else []
-        return JSONResponse({"object": "list", "data": [{"id": name} | entry for name in names]})
+        return [{"id": name} | entry for name in names]
 
+    @app.get(_MODELS_PATH)
+    async def models() -> Response:
+        return JSONResponse({"object": "list", "data": await describe_models()})
 
-def _read_authorization(headers: Mapping[bytes, bytes]) -> bytes | None:
-    return headers.get(b"authorization")
+    # A model's name may have slashes.
+    @app.get(f"{_MODELS_PATH}/{{name:path}}")
+    async def model(name: str) -> Response:
+        if not name:
+            return await models()
+        entries = await describe_models()
+        for entry in entries:
+            if entry["id"] == name:
+                return JSONResponse(entry)
+        served = ", ".join(repr(entry["id"]) for entry in entries) or "none"
+        message = f"The model {name[:200]!r} is not served here. These are: {served}."
+        raise ApiError(404, message, "model", "not_found")
 
 
 OPENAI = Dialect(
@@ -89,6 +105,6 @@ OPENAI = Dialect(
     path_prefixes=(_CHAT_PATH, _COMPLETIONS_PATH, _MODELS_PATH, _TOKENIZE_PATH, _DETOKENIZE_PATH),
     generation_paths=(_CHAT_PATH, _COMPLETIONS_PATH),
     bodies=(ChatBody, CompletionBody, TokenizeBody, DetokenizeBody),
-    read_authorization=_read_authorization,
+    read_authorization=read_bearer,
     error_body=error_body,
 )

@@ -1,11 +1,9 @@
-"""OpenAI's framing of a stream as server-sent events (SSE): unnamed JSON events, then [DONE]."""
+"""Frames a stream's JSON objects as server-sent events (SSE)."""
 
 from collections.abc import Iterable
 
 from splitserve.gateway.errors import Json
 from splitserve.gateway.json_pieces import JsonWriter
-
-DONE_EVENT = b"data: [DONE]\n\n"
 
 _JSON = JsonWriter(ensure_ascii=True)
 
@@ -20,3 +18,9 @@ def encode_long_events(events: Iterable[Json]) -> bytes:
     for event in events:
         pieces += [b"data: ", *_JSON.in_pieces(event), b"\n\n"]
     return b"".join(pieces)
+
+
+def encode_named_events(events: Iterable[Json]) -> bytes:
+    """Each event is named after its `type`."""
+    frames = [f"event: {event['type']}\ndata: {_JSON.at_once(event)}\n\n" for event in events]
+    return "".join(frames).encode()
