@@ -33,7 +33,7 @@ class Block:
         """A call's arguments as far as they were written, or None if they are no JSON object."""
         try:
             value = pydantic_core.from_json(
-                self.text.strip() or "{}", allow_inf_nan=False, allow_partial="trailing-strings"
+                self.text.lstrip() or "{}", allow_inf_nan=False, allow_partial="trailing-strings"
             )
         except ValueError:
             return None

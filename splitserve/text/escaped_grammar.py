@@ -11,19 +11,9 @@ from functools import cache, lru_cache
 from llguidance import LLMatcher, LLTokenizer
 
 from splitserve.errors import InvalidRequestError
+from splitserve.text.lark_syntax import LARK_PIECE, as_one_terminal
 from splitserve.text.text_format import quoted
 
-_STRING = r'"(?:[^"\\\n]|\\.)*"'
-_LARK_PIECE = re.compile(
-    rf"""(?P<comment>(?://|\#)[^\n]*)
-    | (?P<first>{_STRING})[ \t]*\.\.[ \t]*(?P<last>{_STRING})
-    | (?P<literal>{_STRING})
-    | /(?P<regex>(?:[^/\\]|\\.)+)/(?P<flags>[imslux]*)
-    | %import[ \t]+common(?:\.(?P<name>\w+)(?:[ \t]*->[ \t]*(?P<alias>\w+))?
-                           |[ \t]*\((?P<names>[\w,\s]*)\))
-    | (?P<directive>%json|%regex)""",
-    re.VERBOSE,
-)
 _REGEX_PIECE = re.compile(
     r"""(?P<group>\((?:\?P?<\w+>|\?(?P<flags>[a-zA-Z-]*)(?P<scope>[:)]))?)
     | (?P<other>[)|*+?^$] | \{[\d,]+\} | \\[Az])
@@ -49,25 +39,27 @@ _UNESCAPED = r'[^"\\\x00-\x1f]'
 
 def json_escaped(lark: str) -> str:
     """The grammar must be one that llguidance takes."""
-    return _LARK_PIECE.sub(_escape_piece, lark)
+    escaped = LARK_PIECE.sub(_escape_piece, lark)
+    # Every escape begins with a backslash, which blurs where one terminal ends and the next begins.
+    return as_one_terminal(escaped) or escaped
 
 
 def _escape_piece(piece: re.Match[str]) -> str:
-    if piece["directive"]:
+    if piece["directive"] in ("%json", "%regex"):
         raise InvalidRequestError(f"A tool's grammar cannot have {piece['directive']}.")
     if piece["first"]:
         first = ord(_text_of(piece["first"]))
         last = ord(_text_of(piece["last"]))
         return f"/{_escape_regex(f'[{_code_point(first)}-{_code_point(last)}]')}/"
     if piece["literal"]:
-        return quoted(quoted(_text_of(piece["literal"]))[1:-1])
+        return quoted(quoted(_text_of(piece["literal"]))[1:-1]) + piece["any_case"]
     if piece["regex"]:
         return f"/{_escape_regex(piece['regex'], 's' in piece['flags'])}/{piece['flags']}"
     if piece["name"]:
         return _import(piece["name"], piece["alias"] or piece["name"])
     if piece["names"]:
         return "\n".join(_import(name, name) for name in re.findall(r"\w+", piece["names"]))
-    return ""
+    return piece[0]
 
 
 def _text_of(literal: str) -> str:

@@ -10,6 +10,7 @@ from splitserve.errors import InvalidRequestError
 from splitserve.text import dsml
 from splitserve.text.dsml_schema import ANY_STRING, BareString, Value, parameters_of
 from splitserve.text.escaped_grammar import json_escaped
+from splitserve.text.lark_syntax import as_one_terminal
 from splitserve.text.relaxed_schema import Schema, relax
 from splitserve.text.text_format import TextFormat, grammar_error, quoted
 from splitserve.text.tokenizer import Tokenizer
@@ -106,8 +107,10 @@ class Grammar:
             end = quoted('"}')
             return f"{begin} {self._nested(json_escaped(text_format.lark))} {end}"
         begin = self._literal("\n" + dsml.value_begin(INPUT_ARGUMENT, is_string=True), form)
-        if text_format.terminal:
-            value = self._dsml_text(form, f"({text_format.terminal} & {_TEXT_WITHOUT_MARK})")
+        in_terminal, rest = self._divide_value_end()
+        wrapper = f"({{}} & {_TEXT_WITHOUT_MARK}) {quoted(in_terminal)}"
+        if whole := as_one_terminal(text_format.lark, wrapper):
+            value = self._nested(whole) + self._literal(rest, form)
         else:
             value = self._nested(text_format.lark) + self._literal(dsml.VALUE_END, form)
         return begin + value + self._literal("\n", form)
@@ -140,12 +143,18 @@ class Grammar:
 
     def _dsml_text(self, form: DsmlFormat, terminal: str) -> str:
         """A bare string, and the tag that closes it."""
-        # Free text would swallow the start of the closing tag, so the two are one terminal. If the
-        # mark is a token, which no terminal can hold, the terminal stops just before it.
+        in_terminal, rest = self._divide_value_end()
+        text = self._add_rule("TEXT", f"{terminal} {quoted(in_terminal)}")
+        return text + self._literal(rest, form)
+
+    def _divide_value_end(self) -> tuple[str, str]:
+        """Free text would swallow the start of the closing tag, so the two are one terminal.
+
+        If the mark is a token, which no terminal can hold, the terminal stops just before it.
+        """
         is_mark_a_token = self._tokenizer.id_of(dsml.MARK) is not None
         cut = dsml.VALUE_END.index(dsml.MARK) if is_mark_a_token else len(dsml.VALUE_END)
-        text = self._add_rule("TEXT", f"{terminal} {quoted(dsml.VALUE_END[:cut])}")
-        return text + self._literal(dsml.VALUE_END[cut:], form)
+        return dsml.VALUE_END[:cut], dsml.VALUE_END[cut:]
 
     def _json(self, schema: Schema) -> str:
         return self._add_rule("json", _json_expression(schema))

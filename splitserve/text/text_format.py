@@ -17,17 +17,15 @@ class TextFormat(NamedTuple):
 
     # This is a whole grammar in llguidance's Lark syntax.
     lark: str
-    # If the format is a regular language, this is it as the body of one terminal.
-    terminal: str | None = None
 
     @classmethod
     def of_regex(cls, regex: str, field: str) -> Self:
         # As in JavaScript, \d is an ASCII digit.
-        return cls._of_terminal(f"/(?:{regex_to_lark(regex, 'd')})/", field)
+        return cls(_checked(f"start: /{regex_to_lark(regex, 'd')}/", field))
 
     @classmethod
     def of_choices(cls, choices: Iterable[str], field: str) -> Self:
-        return cls._of_terminal(f"({' | '.join(map(quoted, choices))})", field)
+        return cls(_checked(f"start: CHOICE\nCHOICE: {' | '.join(map(quoted, choices))}", field))
 
     @classmethod
     def of_grammar(cls, grammar: str, field: str) -> Self:
@@ -41,10 +39,6 @@ class TextFormat(NamedTuple):
                 f"{summarise_error(str(error))}"
             ) from None
         return cls(_checked(lark, field))
-
-    @classmethod
-    def _of_terminal(cls, terminal: str, field: str) -> Self:
-        return cls(_checked(f"start: TEXT\nTEXT: {terminal}", field), terminal)
 
 
 def _checked(lark: str, field: str) -> str:

@@ -23,8 +23,9 @@ FIND_SCRIPT = """
 import sys
 from splitserve.errors import UserError
 from splitserve.checkpoint.hub import find_checkpoint
+from splitserve.config import HubConfig
 try:
-    checkpoint = find_checkpoint(sys.argv[1])
+    checkpoint = find_checkpoint(sys.argv[1], hub=HubConfig(*sys.argv[2:]))
     print(checkpoint.fingerprint, *checkpoint.remarks)
 except UserError as error:
     print(error)
@@ -62,12 +63,12 @@ class FakeHub(ThreadingHTTPServer):
             path.unlink(missing_ok=True)
         self.fetched.clear()
 
-    def find(self, name=MODEL_NAME, **variables):
+    def find(self, name=MODEL_NAME, settings=(), **variables):
         """Returns the checkpoint's fingerprint and remarks, or the error.
 
         The search runs in a new process, as the hub's client reads its variables on import.
         """
-        command = [sys.executable, "-c", FIND_SCRIPT, name]
+        command = [sys.executable, "-c", FIND_SCRIPT, name, *settings]
         environment = self._client_environment | variables
         return subprocess.check_output(command, env=environment, text=True).strip()
 
@@ -76,7 +77,7 @@ class HubHandler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append(self.path)
         path, _, _ = self.path.partition("?")
-        _, _, name = path.rpartition("/")
+        _, _, name = path.partition(f"/{COMMIT}/")
         if MODEL_NAME not in path or name in self.server.withheld:
             self.send_error(404)
             return
@@ -100,15 +101,19 @@ class HubHandler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def body_for(self, path, name):
-        files = list(self.server.folder.iterdir())
+        files = {
+            str(file.relative_to(self.server.folder)): file
+            for file in self.server.folder.rglob("*")
+            if file.is_file()
+        }
         if "/tree/" in path:
             entries = [
-                {"type": "file", "path": file.name, "size": file.stat().st_size, "oid": file.name}
-                for file in files
+                {"type": "file", "path": listed, "size": file.stat().st_size, "oid": file.name}
+                for listed, file in files.items()
             ]
             return json.dumps(entries).encode()
         if path.startswith("/api/"):
-            siblings = [{"rfilename": file.name} for file in files]
+            siblings = [{"rfilename": listed} for listed in files]
             return json.dumps({"id": MODEL_NAME, "sha": COMMIT, "siblings": siblings}).encode()
         if self.command == "GET" and "Range" not in self.headers:
             self.server.fetched.add(name)
@@ -210,3 +215,16 @@ def test_offline_a_cached_model_is_served_with_a_remark_unless_it_has_no_tokeniz
     assert hub.requests == []
     hub.forget("tokenizer.json")
     assert "cached copy of org/tiny has no usable tokenizer" in hub.find(HF_HUB_OFFLINE="1")
+
+
+def test_a_revision_is_fetched_into_the_download_folder_with_its_encoder_file(hub, tmp_path):
+    (hub.folder / "encoding").mkdir()
+    for name in ("encoding_dsv4.py", "test_encoding_dsv4.py"):
+        (hub.folder / "encoding" / name).write_text("raise SystemExit")
+    settings = ("v2", tmp_path / "models")
+    fingerprint = open_checkpoint(hub.folder).fingerprint
+    assert hub.find(settings=settings) == fingerprint
+    assert "/revision/v2" in hub.requests[0]
+    assert [file.name for file in (tmp_path / "models").rglob("*.py")] == ["encoding_dsv4.py"]
+    assert hub.find(settings=settings, HF_HUB_OFFLINE="1") == fingerprint
+    assert "could not be fetched" in hub.find(settings=("main", settings[1]), HF_HUB_OFFLINE="1")

@@ -55,22 +55,6 @@ def test_a_flag_comes_from_its_variable_unless_it_is_given(checkpoints):
     assert planned_layouts("--decode=tp=4") == ["tp=4"]
 
 
-@pytest.fixture
-def config_of(monkeypatch):
-    """Gives the config that a service's command would start with."""
-    started = []
-    monkeypatch.setattr(
-        "splitserve.launch.process.run_service", lambda serve, _: started.append(serve.args[0])
-    )
-
-    def start(*arguments, **variables):
-        result = run_in_process(*arguments, variables=variables)
-        assert result.returncode == 0, result.stderr
-        return started.pop()
-
-    return start
-
-
 def test_the_variables_that_kubernetes_sets_for_a_service_are_not_taken_for_ports(config_of):
     link = "tcp://127.0.0.1:9000"
     assert config_of("gateway", SPLITSERVE_PORT=link).port == DEFAULT_PORT

@@ -4,6 +4,8 @@ import json
 import re
 import shlex
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -81,6 +83,12 @@ def test_the_printed_request_is_handed_off(served):
     reply = json.loads(subprocess.check_output([*command, "--silent", "--noproxy", "*"]))
     assert "Paris" in reply["choices"][0]["message"]["content"]
     assert reply["splitserve"]["transferred_tokens"] > 0
+
+
+def test_the_example_agent_calls_its_tool(served):
+    example = Path(__file__).parents[2] / "examples/tools.py"
+    output = subprocess.check_output([sys.executable, example, served.url], text=True)
+    assert re.search(r"^weather\(\{'city': 'Paris'\}\)$", output, re.MULTILINE), output
 
 
 def test_transformers_reads_the_rewritten_checkpoint_as_the_same_model(served, source, cache):

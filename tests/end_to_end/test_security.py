@@ -107,7 +107,7 @@ def test_with_the_key_it_serves_and_logs_json_without_any_key(locked, tls):
 @pytest.mark.parametrize("header", ["", "Bearer wrong", KEY, f"Bearer {KEY}x"])
 def test_every_route_but_health_needs_the_key(locked, header):
     routes = locked.http.get("/openapi.json").json()["paths"] | {"/openapi.json": ["get"]}
-    assert len(routes) == 13
+    assert len(routes) == 18
     for path, (method,) in routes.items():
         response = locked.http.request(method, path, headers={"Authorization": header})
         assert response.status_code == (200 if path == "/health" else 401), path

@@ -1,5 +1,7 @@
 """These tests run the real services in one process, over a made-up model."""
 
+import shutil
+
 import openai
 import pytest
 
@@ -21,3 +23,16 @@ def served(request):
 def sdk(served):
     with openai.OpenAI(base_url=f"{served.url}/v1", api_key="unused", max_retries=0) as client:
         yield client
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not shutil.which("chromium"):
+        pytest.skip("needs chromium")
+    from playwright.sync_api import expect, sync_playwright
+
+    with sync_playwright() as playwright:
+        expect.set_options(timeout=30_000)
+        chromium = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        yield chromium
+        chromium.close()

@@ -3,11 +3,10 @@
 import contextlib
 import itertools
 import re
-import shutil
 from dataclasses import replace
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from splitserve.config import Security
 from tests.support.checkpoints import EOS
@@ -15,10 +14,7 @@ from tests.support.client import random_prompt, wait_for
 from tests.support.harness import Harness, model
 from tests.support.harness.cluster import SHORT_TIMEOUTS
 
-pytestmark = [
-    pytest.mark.full,
-    pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium"),
-]
+pytestmark = pytest.mark.full
 
 LAST_SEEN = r" Last seen at \d\d:\d\d:\d\d"
 OUTCOMES = ["queued", "running", "finished", "cancelled", "rejected", "failed"]
@@ -43,15 +39,6 @@ DESCRIBE_TEXTS = """() => {
   }
   return texts.filter(({ text, boxes }) => text && boxes.length);
 }"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        expect.set_options(timeout=30_000)
-        chromium = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        yield chromium
-        chromium.close()
 
 
 @pytest.fixture

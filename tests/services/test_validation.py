@@ -120,18 +120,25 @@ def test_nulls_unknown_fields_and_a_byte_order_mark_change_nothing(served):
     assert reply["choices"] == clean["choices"]
 
 
+AGENT_BODIES = {
+    "/v1/messages": {"messages": HELLO, "max_tokens": 2},
+    "/v1/responses": {"input": "hi"},
+}
+
+
 def variants_of(body, least_valid_body):
     """One bad field would hide all the others, so each field is also sent by itself."""
     if not isinstance(body, dict):
         return [body]
     variants = [body, *(least_valid_body | {name: value} for name, value in body.items())]
-    return [variant | {"max_completion_tokens": 2} for variant in variants]
+    return [variant | {"max_completion_tokens": 2, "max_output_tokens": 2} for variant in variants]
 
 
 @pytest.mark.parametrize(
     ("served", "path"),
     [
         ("harness", "/v1/completions"),
+        *(pytest.param("harness", path, marks=pytest.mark.full) for path in AGENT_BODIES),
         *(pytest.param("real", path, marks=pytest.mark.full) for path in POST_PATHS),
     ],
     indirect=["served"],
@@ -141,6 +148,7 @@ def test_generated_requests_never_get_a_500(served, path):
     schema = schemathesis.openapi.from_dict(served.http.get("/openapi.json").json())
     operation = schema[path]["POST"]
     least_valid_body = {"messages": HELLO} if "chat" in path else {"prompt": "hi"}
+    least_valid_body = AGENT_BODIES.get(path, least_valid_body)
     statuses = set()
 
     @settings(max_examples=25, suppress_health_check=list(HealthCheck))

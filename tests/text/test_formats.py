@@ -1,4 +1,4 @@
-"""The prompts, calls and grammars of Kimi-K2, DeepSeek-V3.2 and V4."""
+"""The prompts, calls and grammars of Kimi-K2, Hermes, DeepSeek-V3.2 and V4."""
 
 import json
 import random
@@ -18,17 +18,11 @@ from splitserve.text.files import TextFiles
 from splitserve.text.grammar import Grammar
 from splitserve.text.parser import AnswerParser, AnswerPart
 from splitserve.text.template import ChatTemplate
-from splitserve.text.tools import KIMI_K2, V3, V3_1, V3_2, V4, Tool
+from splitserve.text.tools import HERMES, KIMI_K2, V3, V3_1, V3_2, V4, Tool
+from tests.support.chat_models import KIMI_TEMPLATE, published_template
 from tests.support.checkpoints import EOS, write_tokenizer
-from tests.support.shared_data import shared_file
 from tests.text.parsing import every_split, parse
 
-KIMI_TEMPLATE = (
-    "{{ tools | tojson if tools }}{% for m in messages %}[{{ m.role }}{{ m.tool_call_id }}]"
-    "{{ m.content }}{% if m.tool_calls %}<|tool_calls_section_begin|>{% for c in m.tool_calls %}"
-    "<|tool_call_begin|>{{ c.id }}<|tool_call_argument_begin|>{{ c.function.arguments }}"
-    "<|tool_call_end|>{% endfor %}<|tool_calls_section_end|>{% endif %}{% endfor %}"
-)
 TOOLS = [Tool("go", "Travels.", {"type": "object"})]
 
 FRAGMENTS = ["a", " ", "\n", '"', "\\", "{", "</", "</｜DSML", "狐"]
@@ -58,7 +52,7 @@ def as_json(value):
 
 
 @given(
-    form=st.sampled_from([V3_2, V4, KIMI_K2]),
+    form=st.sampled_from([V3_2, V4, KIMI_K2, HERMES]),
     text=prose,
     calls=st.lists(objects, min_size=1, max_size=2),
 )
@@ -221,17 +215,13 @@ def test_a_checkpoints_own_template_replaces_the_built_in_one(tmp_path, model_ty
     assert chat_format(tmp_path, model_type, "its own").render(HISTORY, [], {}).text == "its own"
 
 
-def published_template(name):
-    text = shared_file(f"templates/{name}").read_text()
-    return json.loads(text)["chat_template"] if name.endswith(".json") else text
-
-
 @pytest.mark.parametrize(
     ("model_type", "template", "form", "reasons"),
     [
         ("deepseek_v3", "DeepSeek-V3.tokenizer_config.json", V3, False),
         ("deepseek_v3", "DeepSeek-V3.1.chat_template.jinja", V3_1, False),
         ("kimi_k2", "Kimi-K2.chat_template.jinja", KIMI_K2, False),
+        ("qwen2", "Qwen2.5.chat_template.jinja", HERMES, False),
         ("deepseek_v32", None, V3_2, False),
         ("deepseek_v32", None, V3_2, True),
         ("deepseek_v4", None, V4, False),
@@ -247,7 +237,8 @@ def test_the_turn_after_a_tool_call_begins_with_the_prompt_and_its_answer(
     variables = {"thinking": reasons}
     prompt = chat.render(question, TOOLS, variables)
     answer = "I must travel.</think>" if reasons else ""
-    answer += form.lead + form.calls(form.call("go", '{"to": "東京", "by": ["rail", 2]}'))
+    lead = "" if form is HERMES else form.lead
+    answer += lead + form.calls(form.call("go", '{"to": "東京", "by": ["rail", 2]}'))
 
     parts = dict(parse([answer], prompt.thinking, chat.tools))
     resent = calling(
@@ -283,7 +274,7 @@ def marker_kind(request):
     return request.param
 
 
-@pytest.fixture(params=[V3_2, V4, KIMI_K2], ids=["V3.2", "V4", "Kimi"])
+@pytest.fixture(params=[V3_2, V4, KIMI_K2, HERMES], ids=["V3.2", "V4", "Kimi", "Hermes"])
 def guided(request, marker_kind, tmp_path):
     """A tool format, a tokenizer, and a matcher for calls to the tools of SCHEMAS."""
     form = request.param
@@ -333,6 +324,8 @@ def random_answer(matcher, string_end, rng):
     while (choices := allowed_tokens(matcher)) != [EOS]:
         ends_string = rng.random() < 0.2 and matcher.validate_tokens(string_end) == len(string_end)
         step = string_end if ends_string else [rng.choice(choices)]
+        if step == [EOS]:
+            break
         tokens += step
         assert matcher.consume_tokens(step)
         assert len(tokens) < 5000
@@ -342,7 +335,9 @@ def random_answer(matcher, string_end, rng):
 def test_whatever_the_grammar_allows_fits_the_schema(guided):
     form, tokenizer, fresh_matcher = guided
     rng = random.Random(0)
-    string_end = tokenizer.encode('"' if form is KIMI_K2 else VALUE_END, add_special_tokens=False)
+    string_end = tokenizer.encode(
+        VALUE_END if form in (V3_2, V4) else '"', add_special_tokens=False
+    )
     called_tools = set()
     for _ in range(12):
         tokens = random_answer(fresh_matcher.deep_copy(), string_end, rng)

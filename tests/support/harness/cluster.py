@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 from splitserve.config import (
     EngineConfig,
     GatewayConfig,
+    HttpConfig,
     LatencyTargets,
     RouterConfig,
     RoutingConfig,
@@ -34,6 +35,7 @@ _ENGINE = EngineConfig(kv_cache_tokens=4096, max_num_batched_tokens=128)
 _ROUTING = RoutingConfig()
 # Under `auto`, whether a prompt is handed off would depend on timing.
 _RUNTIME = RuntimeConfig(local_prefill_tokens=16)
+_PLAIN_HTTP = HttpConfig()
 _NO_KEYS = Security()
 _NO_TARGETS = LatencyTargets()
 
@@ -59,6 +61,7 @@ class Harness(Client):
         targets=_NO_TARGETS,
         security=_NO_KEYS,
         gateway_security=None,
+        http=_PLAIN_HTTP,
         **engine_fields,
     ):
         self.shared = SharedState()
@@ -75,7 +78,11 @@ class Harness(Client):
             self.routers = [self._start(Router(router_config)) for _ in range(routers)]
             addresses = tuple(self.router_addresses)
             gateway_config = GatewayConfig(
-                routers=addresses, port=0, security=gateway_security or security, timeouts=timeouts
+                routers=addresses,
+                port=0,
+                http=http,
+                security=gateway_security or security,
+                timeouts=timeouts,
             )
             self.gateway = self._start(Gateway(gateway_config))
             super().__init__(self.gateway.url)
