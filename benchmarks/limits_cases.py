@@ -161,6 +161,16 @@ def _parts(count: int) -> Request:
     return chat([{"role": "user", "content": [{"type": "text", "text": ""}] * count}])
 
 
+def _agents(route: str, messages: list[Any]) -> Request:
+    if route == "messages":
+        return post("/v1/messages", messages=messages, max_tokens=2)
+    return post("/v1/responses", input=messages, max_output_tokens=2)
+
+
+def _blocks(route: str, count: int) -> Request:
+    return _agents(route, [{"role": "user", "content": [{"type": "text", "text": ""}] * count}])
+
+
 def _quoted_markers(count: int) -> Request:
     return post("/tokenize", messages=[{"role": "user", "content": "<｜tool▁sep｜>" * count}])
 
@@ -247,6 +257,12 @@ KINDS = [
         limits.ARGUMENTS_BYTES,
         lambda size: chat(_calls(1, json.dumps({"a": _text(size - 9)}))),
     ),
+    Kind(
+        "Messages: messages", limits.MESSAGES, lambda count: _agents("messages", _messages(count))
+    ),
+    Kind("Responses: items", limits.MESSAGES, lambda count: _agents("responses", _messages(count))),
+    Kind("Messages: blocks", limits.CONTENT_PARTS, lambda count: _blocks("messages", count)),
+    Kind("Responses: parts", limits.CONTENT_PARTS, lambda count: _blocks("responses", count)),
     Kind("quoted markers", limits.QUOTED_MARKERS, _quoted_markers),
     Kind("/tokenize", limits.TOKENIZED_BYTES, lambda size: post("/tokenize", prompt=_prose(size))),
     Kind(

@@ -1,6 +1,6 @@
 """Turns MODEL, a folder or a Hugging Face name, into a checked checkpoint on disk.
 
-Only data files are fetched, never code. The weights come last, after every check that can do
+Only files that are read as data are fetched. The weights come last, after every check that can do
 without them, and all the files come from one commit.
 """
 

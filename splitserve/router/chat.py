@@ -88,7 +88,6 @@ def _tool(given: router_pb2.Tool) -> Tool:
 def read_text_format(given: router_pb2.TextFormat, field: str) -> TextFormat | None:
     if len(given.ListFields()) > 1:
         raise InvalidRequestError(f"{field} must have only one of a regex, a grammar and choices.")
-    limits.TEXT_FORMAT_BYTES.check(given.ByteSize())
     if given.regex:
         return TextFormat.of_regex(given.regex, f"{field}: the regex")
     if given.grammar:

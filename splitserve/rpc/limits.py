@@ -73,7 +73,7 @@ LOGIT_BIASES = Limit("The number of tokens in logit_bias", 300_000)
 ALLOWED_TOKENS = Limit("The number of allowed_token_ids", 300_000)
 BAD_WORDS = Limit("The number of bad_words", 1024)
 BAD_WORD_LENGTH = Limit("The length of one of bad_words", 128)
-TEXT_FORMAT_BYTES = Limit("The size of a regex, a grammar or all choices in bytes", 64 * _KIB)
+TEXT_FORMAT_BYTES = Limit("The size of all regexes, grammars and choices in bytes", 64 * _KIB)
 LOGPROBS = Limit("logprobs", 20)
 
 # These limit the answers, and what each of them repeats.

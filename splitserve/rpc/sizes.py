@@ -35,6 +35,8 @@ def check_sizes(request: GenerateRequest) -> None:
     for word in request.bad_words:
         limits.BAD_WORD_LENGTH.check(len(word))
     limits.CONTENT_PARTS.check(sum(len(message.part_breaks) for message in request.messages))
+    formats = [request.text_format, *(tool.input_format for tool in request.tools)]
+    limits.TEXT_FORMAT_BYTES.check(sum(each.ByteSize() for each in formats))
     limits.TOOLS_BYTES.check(sum(tool.ByteSize() for tool in request.tools))
     messages_bytes = sum(message.ByteSize() for message in request.messages)
     limits.TEXT_BYTES.check(

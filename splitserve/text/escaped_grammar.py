@@ -91,7 +91,7 @@ def _escape_regex(regex: str, dot_matches_newline: bool = False) -> str:
             if piece["scope"] == ")":
                 scopes.pop()
             scopes.append(matches_newline)
-        elif text == ")":
+        elif text == ")" and len(scopes) > 1:
             scopes.pop()
         elif text == ".":
             text = _escape_atom(r"[\s\S]" if scopes[-1] else r"[^\n]")
@@ -104,7 +104,7 @@ def _escape_regex(regex: str, dot_matches_newline: bool = False) -> str:
 @lru_cache(4096)
 def _escape_atom(atom: str) -> str:
     """An atom matches one character. llguidance says which, as no other library has its syntax."""
-    if atom.isalnum():
+    if len(atom) == 1 and atom not in _ESCAPED_CHARACTERS:
         return atom
     matcher = LLMatcher(_byte_tokenizer(), f"start: /{atom}/", log_level=0)
     matched = [each for each in _ESCAPED_CHARACTERS if matcher.validate_tokens([ord(each)])]

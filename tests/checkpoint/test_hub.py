@@ -224,7 +224,7 @@ def test_a_revision_is_fetched_into_the_download_folder_with_its_encoder_file(hu
     settings = ("v2", tmp_path / "models")
     fingerprint = open_checkpoint(hub.folder).fingerprint
     assert hub.find(settings=settings) == fingerprint
-    assert "/revision/v2" in hub.requests[0]
+    assert any("/revision/v2" in path for path in hub.requests)
     assert [file.name for file in (tmp_path / "models").rglob("*.py")] == ["encoding_dsv4.py"]
     assert hub.find(settings=settings, HF_HUB_OFFLINE="1") == fingerprint
     assert "could not be fetched" in hub.find(settings=("main", settings[1]), HF_HUB_OFFLINE="1")

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from splitserve.config import RoutingConfig, Security
+from splitserve.gateway.anthropic.requests import CountTokensBody
 from splitserve.rpc import limits
 from tests.support.chat_models import V4_MODEL, dictate, named_events, serving
 from tests.support.client import bearer
@@ -157,6 +158,18 @@ def test_a_last_message_of_the_assistants_is_continued(harness):
     counted = harness.http.post(f"{MESSAGES}/count_tokens", json={"messages": begun}).json()
     as_chat = {"messages": begun, "continue_final_message": True}
     assert counted["input_tokens"] == harness.http.post("/tokenize", json=as_chat).json()["count"]
+
+
+def test_a_deferred_tool_is_offered_once_a_result_refers_to_it():
+    tools = [
+        {"name": name, "input_schema": {}, "defer_loading": name != "search"}
+        for name in ("search", "found", "other")
+    ]
+    reference = {"type": "tool_reference", "tool_name": "found"}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [reference]}
+    request = CountTokensBody(tools=tools, **asking(MESSAGES, result)).to_grpc()
+    assert [tool.name for tool in request.tools] == ["search", "found"]
+    assert "found" in request.messages[0].content
 
 
 def test_reasoning_comes_back_from_the_opaque_field_alone(harness):

@@ -1,5 +1,6 @@
 """The request bodies of the Messages API."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
@@ -43,10 +44,26 @@ class ToolUseBlock(Body):
     input: dict[str, Any] = {}
 
 
+class ToolReference(Body):
+    """A client's search for tools answers with these, each of which loads a deferred tool."""
+
+    type: Literal["tool_reference"]
+    tool_name: str
+
+    @property
+    def text(self) -> str:
+        return f"The tool {self.tool_name} can now be called."
+
+
+ResultPart = Annotated[
+    TextBlock | ToolReference, Field(discriminator="type"), by_type(TextBlock, ToolReference)
+]
+
+
 class ToolResultBlock(Body):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: TextBlocks = []
+    content: Annotated[list[ResultPart], FAIL_FAST, or_text(type="text", text="")] = []
 
 
 ContentBlock = Annotated[
@@ -103,6 +120,7 @@ class ClientTool(Body):
     description: str = ""
     input_schema: dict[str, Any]
     strict: bool = False
+    defer_loading: bool = False
 
 
 class ToolUseChoice(Body):
@@ -180,7 +198,10 @@ class CountTokensBody(Settings):
         request.continue_final_message = last.role == "assistant" and not last.tool_calls
 
     def _add_tools(self, request: GenerateRequest) -> None:
+        loaded = {self.tool_choice.name, *self._referenced_tools()}
         for tool in self.tools:
+            if tool.defer_loading and tool.name not in loaded:
+                continue
             request.tools.add(
                 name=tool.name,
                 description=tool.description,
@@ -194,6 +215,12 @@ class CountTokensBody(Settings):
             if not choice.name:
                 raise ApiError(400, "tool_choice lacks the name of its tool.", "tool_choice")
             request.required_tool = choice.name
+
+    def _referenced_tools(self) -> Iterator[str]:
+        for message in self.messages:
+            for block in message.content:
+                parts = block.content if isinstance(block, ToolResultBlock) else []
+                yield from (part.tool_name for part in parts if isinstance(part, ToolReference))
 
 
 class MessagesBody(CountTokensBody):
