@@ -31,4 +31,5 @@ for call in reply.choices[0].message.tool_calls:
     print(f"{call.function.name}({json.loads(call.function.arguments)})")
     messages.append({"role": "tool", "tool_call_id": call.id, "content": "Sunny, and 21 degrees."})
 
-print(client.chat.completions.create(messages=messages, **settings).choices[0].message.content)
+reply = client.chat.completions.create(messages=messages, tool_choice="none", **settings)
+print(reply.choices[0].message.content)
