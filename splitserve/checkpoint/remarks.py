@@ -34,7 +34,7 @@ def first_and_count(items: Sequence[str]) -> str:
 
 def config_remarks(folder: Path, config: ModelConfig) -> Iterator[str]:
     path = folder / "config.json"
-    raw = without_nulls(read_json_object(path))
+    raw = without_nulls(config.text_fields(read_json_object(path)))
     for name in _repeated_keys(path):
         yield f"config.json gives {name} more than once, and only the last counts."
     for ignored, used in overruled_rope_settings(raw):

@@ -43,8 +43,8 @@ class DecodeGraphs:
         # An idle replica pads too, because it must replay the same size as the others.
         has_padding = len(sizes) < largest or model.coords.layout.dp > 1
         self._rows = StaticRows(cache, largest, context, has_padding)
-        self._hidden = model.new_hidden(largest).zero_()
-        self._output = self._hidden
+        self._received = model.new_stage_buffer(largest).zero_()
+        self._output = self._received
         if model.coords.is_last_stage:
             self._output = torch.empty(largest, model.config.vocab_size, device=self._device)
 
@@ -52,6 +52,7 @@ class DecodeGraphs:
         self._draft_guard = OverflowGuard(model.exchange)
         self._steps = self._capture(self._step)
         if model.final_states is not None:
+            self._states = model.new_hidden(largest).zero_()
             self._catch_ups = self._capture(partial(self._catch_up, model.final_states))
             self._drafts = self._capture(self._draft)
         model.reset_expert_counts()
@@ -71,9 +72,9 @@ class DecodeGraphs:
         size = self._size_for(shape.tokens)
         coords = self._model.coords
         if not coords.is_first_stage:
-            self._model.collectives.receive_from_previous_stage(self._hidden[:size])
+            self._model.collectives.receive_from_previous_stage(self._received[:size])
         run_eagerly = partial(self._step, size, is_replayed=False)
-        self._step_guard.run(self._steps[size], run_eagerly, self._hidden[:size])
+        self._step_guard.run(self._steps[size], run_eagerly, self._received[:size])
         if not coords.is_last_stage:
             self._model.collectives.send_to_next_stage(self._output[:size].clone())
             return None
@@ -104,10 +105,10 @@ class DecodeGraphs:
     ) -> tuple[Tensor, Tensor]:
         rows = len(tokens)
         self._rows.move(tokens, positions)
-        self._hidden[:rows] = states
+        self._states[:rows] = states
         run_eagerly = partial(self._draft, size, is_replayed=False)
-        self._draft_guard.run(self._drafts[size], run_eagerly, self._hidden[:size])
-        return self._output[:rows], self._hidden[:rows]
+        self._draft_guard.run(self._drafts[size], run_eagerly, self._states[:size])
+        return self._output[:rows], self._states[:rows]
 
     def _size_for(self, rows: int) -> int:
         return self._sizes[bisect_left(self._sizes, rows)]
@@ -119,9 +120,9 @@ class DecodeGraphs:
             return {size: capture(partial(work, size)) for size in reversed(self._sizes)}
 
     def _step(self, size: int, is_replayed: bool = True) -> None:
-        hidden = None if self._model.coords.is_first_stage else self._hidden[:size]
+        received = None if self._model.coords.is_first_stage else self._received[:size]
         batch = self._rows.batch(size, is_replayed=is_replayed)
-        output = self._model.compute(batch, self._cache, hidden)
+        output = self._model.compute(batch, self._cache, received)
         if output is not None:
             self._output[:size] = output
 
@@ -131,7 +132,7 @@ class DecodeGraphs:
 
     def _draft(self, size: int, is_replayed: bool = True) -> None:
         batch = self._rows.batch(size, is_replayed=is_replayed)
-        logits, states = self._model.predict(batch, self._cache, self._hidden[:size])
+        logits, states = self._model.predict(batch, self._cache, self._states[:size])
         assert logits is not None
         self._output[:size] = logits
-        self._hidden[:size] = states
+        self._states[:size] = states

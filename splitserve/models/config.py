@@ -134,6 +134,11 @@ class ModelConfig(ABC):
     # A family may override the following.
 
     @classmethod
+    def text_fields(cls, given: Json) -> Json:
+        """The part of config.json that describes the language model."""
+        return given
+
+    @classmethod
     def absent_fields(cls, raw: Json) -> Json:
         """The values that transformers gives to absent fields, where they differ from ours."""
         return {}
@@ -170,6 +175,11 @@ class ModelConfig(ABC):
     @property
     def residual_width(self) -> int:
         return self.hidden_size
+
+    @property
+    def carried_words(self) -> int:
+        """The 32-bit words for each token that a pipeline stage passes on, beside the residual."""
+        return 0
 
     # The rest is the same for all families.
 

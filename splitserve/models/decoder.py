@@ -192,32 +192,49 @@ class Decoder:
 
     def new_hidden(self, tokens: int) -> Tensor:
         """An uninitialised buffer for the residual of this many tokens."""
-        return torch.empty(
-            tokens,
-            self.config.residual_width,
-            dtype=self.kernels.activation_dtype,
-            device=self.kernels.device,
-        )
+        return self._new_activations(tokens, self.config.residual_width)
+
+    def new_stage_buffer(self, tokens: int) -> Tensor:
+        """An uninitialised buffer for what one pipeline stage passes to the next."""
+        carried_bytes = self.config.carried_words * torch.int32.itemsize
+        carried = carried_bytes // self.kernels.activation_dtype.itemsize
+        return self._new_activations(tokens, self.config.residual_width + carried)
+
+    def _new_activations(self, tokens: int, width: int) -> Tensor:
+        kernels = self.kernels
+        return torch.empty(tokens, width, dtype=kernels.activation_dtype, device=kernels.device)
+
+    def stage_output(self, residual: Tensor, metadata: Any) -> Tensor:
+        """What this stage passes on. A family with `carried_words` adds them to the residual."""
+        return residual
+
+    def stage_input(self, received: Tensor, metadata: Any) -> Tensor:
+        """The inverse of `stage_output`, which returns the residual."""
+        return received
 
     def forward(self, batch: Batch, cache: KvCache) -> Tensor | None:
         """Caches the batch's tokens. The rank that samples gets the wanted logits, in float32."""
-        hidden = None
+        received = None
         if not self.coords.is_first_stage:
-            hidden = self.new_hidden(len(batch.tokens))
-            self.collectives.receive_from_previous_stage(hidden)
-        result = self.compute(batch, cache, hidden)
+            received = self.new_stage_buffer(len(batch.tokens))
+            self.collectives.receive_from_previous_stage(received)
+        result = self.compute(batch, cache, received)
         if self.coords.is_last_stage:
             return result
         assert result is not None
         self.collectives.send_to_next_stage(result)
         return None
 
-    def compute(self, batch: Batch, cache: KvCache, hidden: Tensor | None) -> Tensor | None:
-        """Runs this stage alone. The last stage returns logits, and the others the residual."""
-        residual = self.embed(batch.tokens) if hidden is None else hidden
-        update = self._run_layers(self.layers, residual, batch, cache)
+    def compute(self, batch: Batch, cache: KvCache, received: Tensor | None) -> Tensor | None:
+        """Runs this stage alone. The last stage returns logits, and the others their output."""
+        metadata = self.attention_metadata(batch, cache)
+        if received is None:
+            residual = self.embed(batch.tokens)
+        else:
+            residual = self.stage_input(received, metadata)
+        update = self._run_layers(self.layers, residual, metadata, batch, cache)
         if not self.coords.is_last_stage:
-            return residual if update is None else residual + update
+            return self.stage_output(residual if update is None else residual + update, metadata)
         if not batch.logit_rows.numel() and self.final_states is None:
             return None
         states = self.apply_final_norm(residual, update)
@@ -233,7 +250,8 @@ class Decoder:
         mtp = self.mtp_layer
         assert mtp
         residual = mtp.project_inputs(self.embed(batch.tokens), states)
-        update = self._run_layers([mtp.layer], residual, batch, cache)
+        metadata = self.attention_metadata(batch, cache)
+        update = self._run_layers([mtp.layer], residual, metadata, batch, cache)
         if batch.logit_rows.numel():
             eps = self.config.rms_norm_eps
             states = self.kernels.rms_norm(residual, mtp.final_norm, eps, update)
@@ -254,10 +272,14 @@ class Decoder:
         return self.kernels.rms_norm(residual, self.norm, self.config.rms_norm_eps, update)
 
     def _run_layers(
-        self, layers: Sequence[DecoderLayer], residual: Tensor, batch: Batch, cache: KvCache
+        self,
+        layers: Sequence[DecoderLayer],
+        residual: Tensor,
+        metadata: Any,
+        batch: Batch,
+        cache: KvCache,
     ) -> Tensor | None:
         """Changes the residual in place, and returns what is yet to be added to it."""
-        metadata = self.attention_metadata(batch, cache)
         last_index = self.config.layer_count - 1
         update = None
         for layer in layers:

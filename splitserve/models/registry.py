@@ -13,8 +13,11 @@ from splitserve.models.config_fields import Json, without_nulls
 from splitserve.models.deepseek_v3.config import DeepseekV3Config
 from splitserve.models.deepseek_v4.config import DeepseekV4Config
 from splitserve.models.deepseek_v32.config import DeepseekV32Config
+from splitserve.models.glm5.config import Glm5Config
+from splitserve.models.kimi_k25.config import KimiK25Config
 from splitserve.models.llama.config import LlamaConfig
 from splitserve.models.quantisation import quantisation_fields
+from splitserve.models.qwen3.config import Qwen3Config
 from splitserve.models.rope_config import rope_fields
 from splitserve.text.jsonfile import read_json_object
 
@@ -50,6 +53,21 @@ FAMILIES = (
         config_class=LlamaConfig,
         model_class="splitserve.models.llama.model:LlamaModel",
     ),
+    Family(
+        model_types=("qwen3", "qwen3_moe"),
+        config_class=Qwen3Config,
+        model_class="splitserve.models.qwen3.model:Qwen3Model",
+    ),
+    Family(
+        model_types=("glm_moe_dsa",),
+        config_class=Glm5Config,
+        model_class="splitserve.models.glm5.model:Glm5Model",
+    ),
+    Family(
+        model_types=("kimi_k25",),
+        config_class=KimiK25Config,
+        model_class="splitserve.models.kimi_k25.model:KimiK25Model",
+    ),
 )
 
 # transformers applies these to any family. They have no effect with the values here.
@@ -77,6 +95,7 @@ def read_config(path: Path) -> ModelConfig:
     given = read_json_object(path)
     config_class = _family_named_in(given, path).config_class
     try:
+        given = config_class.text_fields(given)
         # A field that is null is turned off, whereas one that is absent takes its default.
         raw = without_nulls(config_class.absent_fields(given) | given)
         _check_fixed_fields(raw, config_class, path)

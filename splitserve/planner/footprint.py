@@ -122,7 +122,9 @@ class Footprint:
         config = self.config
         table_numbers = blocks_for(self._context, self.engine_config.block_size)
         static_numbers = (1 + _TABLE_COPIES) * table_numbers
-        static_numbers += config.residual_width
+        static_numbers += config.residual_width + config.carried_words
+        if config.uses_mtp:
+            static_numbers += config.residual_width
         if coords.is_last_stage:
             static_numbers += config.vocab_size
         # A row's logits are computed, and then copied to the static output.

@@ -289,7 +289,10 @@ def transformers_logprobs_if_any(folder):
             pytest.param(kind, marks=pytest.mark.full)
             for kind in ("llama", "qwen2", "granite", "v3")
         ),
-        *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("v2", "v3.2", "v4")),
+        *(
+            pytest.param(kind, marks=pytest.mark.slow)
+            for kind in ("v2", "v3.2", "v4", "qwen3", "qwen3-moe", "glm-5")
+        ),
     ],
 )
 def test_no_edit_of_one_config_field_silently_departs_from_transformers(original, copy_of, kind):

@@ -27,7 +27,7 @@ FLAGS = [
 ]
 ONE_RANK = "--prefill=tp=1 --decode=tp=1"
 MANY_RANKS = "--prefill=tp=2,pp=2 --decode=dp=2"
-QUICK_CASES = [("v4", MANY_RANKS), ("granite", ONE_RANK)]
+QUICK_CASES = [("v4", MANY_RANKS), ("glm-5", MANY_RANKS), ("granite", ONE_RANK)]
 TRAINED_MODELS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": "--decode=tp=3",
     "ibm-granite/granite-3.1-1b-a400m-instruct": "--decode=dp=2",

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 from splitserve.models.registry import read_config
 from tests.support.checkpoints import (
@@ -59,6 +60,19 @@ VARIANTS = {
     "llama": {"kind": "llama"},
     "qwen2": {"kind": "qwen2"},
     "granite": {"kind": "granite"},
+    "qwen3": {"kind": "qwen3"},
+    "qwen3-moe": {"kind": "qwen3-moe"},
+    "qwen3-moe in every second layer": {
+        "kind": "qwen3-moe",
+        "decoder_sparse_step": 2,
+        "norm_topk_prob": False,
+    },
+    "glm-5": {"kind": "glm-5"},
+    "glm-5 with a large eps and every indexer": {
+        "kind": "glm-5",
+        "indexer_types": None,
+        "rms_norm_eps": 1e-2,
+    },
     "float32 files": {"stored": torch.float32},
     "float16 files": {"stored": torch.float16},
 }
@@ -125,6 +139,23 @@ def test_an_fp8_cache_stays_near_float32(checkpoints, backend):
     folder = checkpoints["v2"]
     errors = logprob_errors(load(folder, backend, cache_dtype="fp8"), folder)
     assert TOLERANCE < errors.median() < 0.15
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        {"index_topk_pattern": "FSFS"},
+        {"index_topk_freq": 2},
+        {"index_topk_freq": 3, "index_skip_topk_offset": 1},
+    ],
+    ids=str,
+)
+def test_glms_shared_layers_are_those_of_transformers_in_each_spelling(tmp_path, spelling):
+    make_checkpoint(tmp_path, "glm-5")
+    edit_config(tmp_path, indexer_types=None, **spelling)
+    expected = AutoConfig.from_pretrained(tmp_path).indexer_types
+    assert "shared" in expected
+    assert list(read_config(tmp_path / "config.json").indexer_types) == expected
 
 
 def test_the_published_spelling_of_a_config_means_the_same(checkpoints, tmp_path):

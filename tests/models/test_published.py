@@ -40,6 +40,8 @@ REAL_MODELS = [
     pytest.param("DeepSeek-V4-Flash", marks=pytest.mark.full),
     pytest.param("DeepSeek-V4-Pro", marks=pytest.mark.full),
     pytest.param("Kimi-K2-Instruct", marks=pytest.mark.full),
+    pytest.param("more/GLM-5-FP8", marks=pytest.mark.full),
+    "more/Qwen3-8B",
 ]
 
 

@@ -165,6 +165,21 @@ KINDS = {
     },
 }
 KINDS["v3.2"] = KINDS["v3"] | _INDEXER | {"model_type": "deepseek_v32", "index_topk": 24}
+# In two pipeline stages, the second begins with a layer that reuses the first's selection.
+KINDS["glm-5"] = KINDS["v3.2"] | {
+    "model_type": "glm_moe_dsa",
+    "indexer_types": ["full", "shared", "shared", "full"],
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+}
+KINDS["qwen3"] = _GQA | {"model_type": "qwen3", "head_dim": 14}
+KINDS["qwen3-moe"] = KINDS["qwen3"] | {
+    "model_type": "qwen3_moe",
+    "num_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 44,
+    "norm_topk_prob": True,
+    "mlp_only_layers": [1],
+}
 
 
 # With these sizes the last FP8 blocks are ragged, and heads and shards begin inside blocks.

@@ -21,7 +21,7 @@ from tests.support.checkpoints import (
     write_tensors,
 )
 
-FAMILIES = ["kimi-k2", "v3.2", "v4", "llama", "qwen2", "granite"]
+FAMILIES = ["kimi-k2", "v3.2", "v4", "llama", "qwen2", "granite", "qwen3", "qwen3-moe", "glm-5"]
 
 _MTP_LAYER = 3
 MTP = f"model.layers.{_MTP_LAYER}"

@@ -79,8 +79,9 @@ class MlaAttention:
         self.key_absorb = pack_per_head(key_rows, transposed=True)
         self.value_up = pack_per_head(value_rows)
 
-    def write_cache(self, x: Activations, cos_sin: Tensor, cache: KvCache, batch: Batch) -> Any:
-        q, _ = self._project_and_cache(x, cos_sin, cache, batch)
+    def write_cache(self, x: Activations, metadata: Any, cache: KvCache, batch: Batch) -> Any:
+        """The metadata is RoPE's cosines and sines."""
+        q, _ = self._project_and_cache(x, metadata, cache, batch)
         return q
 
     def attend(self, q: Any, cache: KvCache, batch: Batch) -> Tensor:

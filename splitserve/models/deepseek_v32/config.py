@@ -1,5 +1,6 @@
 """DeepSeek-V3.2: sparse attention (DSA), which is MLA on the tokens that an indexer selects."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from splitserve.config import CacheDType, DType
@@ -38,7 +39,13 @@ class DeepseekV32Config(DeepseekV3Config):
     def fixed_fields(cls, model_type: str) -> Json:
         return super().fixed_fields(model_type) | {"rope_interleave": True}
 
+    @property
+    def indexer_layers(self) -> Sequence[int]:
+        return range(self.layer_count)
+
     def attention_tensors(self, layer: int) -> Shapes:
+        if layer not in self.indexer_layers:
+            return super().attention_tensors(layer)
         indexer: Shapes = {
             "wq_b.weight": (self.index_n_heads * self.index_head_dim, self.q_lora_rank),
             "wk.weight": (self.index_head_dim, self.hidden_size),
@@ -49,6 +56,8 @@ class DeepseekV32Config(DeepseekV3Config):
         return super().attention_tensors(layer) | with_prefix("self_attn.indexer", indexer)
 
     def attention_bytes(self, layer: int, tp: int, matrix: MatrixBytes) -> int:
+        if layer not in self.indexer_layers:
+            return super().attention_bytes(layer, tp, matrix)
         queries = matrix(self.index_n_heads * self.index_head_dim, self.q_lora_rank)
         key = matrix(self.index_head_dim, self.hidden_size)
         key_norm = 2 * VECTOR_ELEMENT_BYTES * self.index_head_dim
@@ -69,6 +78,6 @@ class DeepseekV32Config(DeepseekV3Config):
         # The indexer's keys have no FP8 form.
         key_dtype: DType = "bfloat16" if dtype == "fp8" else dtype
         key_bytes = self.index_head_dim * PLAIN_FORMATS[key_dtype].element_bytes
-        key_entry = EntrySpec(INDEXER_KEY_ENTRY, range(self.layer_count), key_dtype, key_bytes)
+        key_entry = EntrySpec(INDEXER_KEY_ENTRY, self.indexer_layers, key_dtype, key_bytes)
         full = replace(spec.full, entries=(*spec.full.entries, key_entry))
         return replace(spec, full=full)

@@ -1,7 +1,7 @@
 """Llama, Qwen2 and GraniteMoE: grouped-query attention (GQA)."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from splitserve.config import CacheDType
 from splitserve.kernels.backend import Backend
@@ -21,25 +21,25 @@ KV_ENTRY = "heads"
 # This bounds the copies of a token's queries, keys and values that exist at once.
 _ACTIVATION_COPIES = 8
 
-# GraniteMoE's gate has none of the options of DeepSeek's.
-_GRANITE_GATE = {
+# This gate has none of the options of DeepSeek's.
+PLAIN_GATE = {
     "first_k_dense_replace": 0,
     "moe_layer_freq": 1,
     "n_shared_experts": 0,
     "topk_method": "greedy",
     "scoring_func": "softmax",
-    # Normalised weights equal Granite's softmax over the chosen experts alone.
-    "norm_topk_prob": True,
     "routed_scaling_factor": 1.0,
 }
-# These are transformers' defaults for Qwen2.
-_QWEN2_WINDOW = {"sliding_window": 4096, "max_window_layers": 28}
+# Normalised weights equal Granite's softmax over the chosen experts alone.
+_GRANITE_GATE = PLAIN_GATE | {"norm_topk_prob": True}
+# These are transformers' defaults for Qwen2 and Qwen3.
+QWEN_WINDOW = {"sliding_window": 4096, "max_window_layers": 28}
 
 
 @dataclass(frozen=True, kw_only=True)
 class LlamaConfig(ModelConfig):
     # Only GraniteMoE's tensors need renaming.
-    RENAMES = (
+    RENAMES: ClassVar[tuple[tuple[str, str], ...]] = (
         (r"\.input_linear\.weight", ".experts.gate_up_proj"),
         (r"\.output_linear\.weight", ".experts.down_proj"),
         (r"\.router(\.layer)?\.", ".gate."),
@@ -61,7 +61,7 @@ class LlamaConfig(ModelConfig):
                 "moe_intermediate_size": raw["intermediate_size"],
             }
         if raw["model_type"] == "qwen2":
-            _check_no_layer_slides(raw)
+            check_no_layer_slides(raw)
             # Qwen2 has biases on its queries, keys and values, and no others, whatever these say.
             raw = raw | {"attention_bias": False, "mlp_bias": False}
         return implied | raw | {"num_nextn_predict_layers": 0, "use_sliding_window": False}
@@ -77,7 +77,7 @@ class LlamaConfig(ModelConfig):
     def absent_fields(cls, raw: Json) -> Json:
         if raw["model_type"] == "granitemoe":
             return {"num_experts_per_tok": 2, "attention_multiplier": 1.0}
-        return dict(_QWEN2_WINDOW) if raw["model_type"] == "qwen2" else {}
+        return dict(QWEN_WINDOW) if raw["model_type"] == "qwen2" else {}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -133,7 +133,7 @@ class LlamaConfig(ModelConfig):
         return (self.num_attention_heads // tp + 2 * self.num_key_value_heads) * self.head_dim
 
 
-def _check_no_layer_slides(raw: Json) -> None:
+def check_no_layer_slides(raw: Json) -> None:
     if "layer_types" in raw:
         slides = "sliding_attention" in raw["layer_types"]
     else:

@@ -1,6 +1,6 @@
 """Grouped-query attention (GQA). Every rank computes and caches all the key and value heads."""
 
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from splitserve.kernels.torch_ops import rotate_ends
 from splitserve.kvcache.storage import KvCache
 from splitserve.models.batch import Batch
 from splitserve.models.build_context import BuildContext
-from splitserve.models.decoder import Decoder
+from splitserve.models.decoder import Attention, Decoder
 from splitserve.models.layers.rope import interleaving_order
 from splitserve.models.llama.config import KV_ENTRY, LlamaConfig
 from splitserve.models.shard import rows_of
@@ -64,14 +64,19 @@ class GroupedQueryAttention:
         v_order = rotated_rows + torch.arange(self.kv_heads * self.head_dim)
         return torch.cat([qk_order, v_order])
 
+    def _project(self, x: Activations) -> Tensor:
+        """The queries, keys and values before RoPE, [T, H + 2 KV heads, head_dim]."""
+        projected = self.kernels.linear(x, self.qkv_proj)
+        if self.qkv_bias is not None:
+            projected.add_(self.qkv_bias)
+        qkv: Tensor = projected.unflatten(1, (-1, self.head_dim))
+        return qkv
+
     def write_cache(
         self, x: Activations, metadata: LlamaMetadata, cache: KvCache, batch: Batch
     ) -> Tensor:
         kv_heads = self.kv_heads
-        projected = self.kernels.linear(x, self.qkv_proj)
-        if self.qkv_bias is not None:
-            projected.add_(self.qkv_bias)
-        qkv: Tensor = projected.unflatten(1, (-1, self.head_dim))  # [T, H + 2 KV heads, head_dim]
+        qkv = self._project(x)
         rotate_ends(qkv[:, :-kv_heads], metadata.cos_sin)
         # In the cache, each KV head's key is followed by its value.
         entries = cache.entries(KV_ENTRY, self.layer).unflatten(2, (kv_heads, 2, self.head_dim))
@@ -90,7 +95,7 @@ class GroupedQueryAttention:
 
 
 class LlamaModel(Decoder):
-    attention_class = GroupedQueryAttention
+    attention_class: ClassVar[type[Attention]] = GroupedQueryAttention
 
     def attention_metadata(self, batch: Batch, cache: KvCache) -> LlamaMetadata:
         block_size = cache.spec.block_size

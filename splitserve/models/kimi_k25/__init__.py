@@ -1,0 +1,1 @@
+"""The text model of Kimi-K2.5."""
