@@ -27,6 +27,7 @@ SMALL_STEP_TOKENS = 1024
 
 Role = Literal["prefill", "decode"]
 DType = Literal["bfloat16", "float32"]
+Quantisation = Literal["int8", "int4"]
 CacheDType = Literal["bfloat16", "float32", "fp8"]
 TransportName = Literal["auto", "ucx", "tcp", "rdma", "libfabric"]
 KernelChoice = Literal["auto", "native", "reference", "triton"]
@@ -93,6 +94,10 @@ class EngineConfig:
     dtype: Annotated[
         Literal["auto", DType], Flag("The weights' type; auto is as stored.", "Memory")
     ] = "auto"
+    quantization: Annotated[
+        Quantisation | None,
+        Flag("Round the weights to 8 or 4 bits as they load.", "Memory", default_text="as stored"),
+    ] = None
     kv_cache_dtype: Annotated[
         Literal["auto", CacheDType], Flag("The KV cache's type; auto is --dtype.", "Memory")
     ] = "auto"

@@ -87,7 +87,8 @@ class StubbedRank:
         self.footprint = Footprint(config, layout, engine_config, backend)
         size = self.footprint.exchange
         exchange = AllToAllExchange(collectives, kernels.token_rows, size) if size else None
-        build = BuildContext(config, shard, kernels, collectives, EmptyWeights(config))
+        read = EmptyWeights(config)
+        build = BuildContext(config, shard, kernels, collectives, read, engine_config.quantization)
         self._model = make_model(build, config.max_position_embeddings, exchange)
         spec = config.cache_spec(engine_config.cache_dtype(config.dtype), engine_config.block_size)
         self._cache = KvCache(spec, shard.layers, 2, kernels.runtime.allocate)

@@ -12,10 +12,15 @@ from splitserve.models.tensors import is_in_mtp_layer
 
 # A model that was saved without its head has no prefix, and transformers reads that too.
 _BASE_MODEL_RENAME = (r"^(?=(embed_tokens|layers|norm)\.)", "model.")
+# compressed-tensors gives the values of a packed matrix a name of their own.
+_PACKED_EXPERT_RENAME = (r"(\.experts\.\d+\.\w+\.weight)_packed$", r"\1")
 # transformers can save all of a layer's experts in one tensor of [experts, rows, columns].
 _FUSED_EXPERTS = re.compile(r"(?P<prefix>.*\.experts)\.(?P<projections>gate_up|down)_proj")
-# These change no result: RoPE's tables follow from the config, and V4's MTP layer only drafts.
-_NEEDLESS = re.compile(r"\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$|^model\.mtp\.")
+# These change no result: RoPE's tables and a packed matrix's shape follow from the config, and
+# V4's MTP layer only drafts.
+_NEEDLESS = re.compile(
+    r"\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$|\.weight_shape$|^model\.mtp\."
+)
 # These are calibrations for rounding activations or a cache. The weights are whole without them.
 _ACTIVATION_SCALE = re.compile(r"\.(input|output|activation|k|v|kv)_scale$")
 
@@ -33,7 +38,8 @@ def with_model_names(stored: Tensors, config: ModelConfig) -> Tensors:
 
 
 def _renamed(stored: Tensors, config: ModelConfig) -> Iterator[tuple[str, StoredTensor]]:
-    renames = [(re.compile(old), new) for old, new in (*config.RENAMES, _BASE_MODEL_RENAME)]
+    listed = (*config.RENAMES, _BASE_MODEL_RENAME, _PACKED_EXPERT_RENAME)
+    renames = [(re.compile(old), new) for old, new in listed]
     for name, tensor in stored.items():
         for pattern, replacement in renames:
             name = pattern.sub(replacement, name)

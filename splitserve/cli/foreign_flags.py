@@ -5,7 +5,9 @@ A flag that splitserve has under the same name, with the same values, is not lis
 
 import json
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, get_args
+
+from splitserve.config import Quantisation
 
 # These are splitserve's flags, each with its value.
 OwnFlags = dict[str, str]
@@ -39,6 +41,8 @@ Verdict = Renamed | Converted | Unneeded | Refused
 
 _DRAFTING_METHODS = {"mtp": "mtp", "deepseek_mtp": "mtp", "ngram": "lookup"}
 _SGLANG_DRAFTING_METHODS = {"EAGLE": "mtp", "NEXTN": "mtp", "NGRAM": "lookup"}
+# A checkpoint's own config.json says if it is in one of these.
+_STORED_FORMATS = ("fp8", "deepseek_v4_fp8", "compressed-tensors")
 _OWN_DRAFTING = "Use --speculative-tokens N, which drafts with the MTP layer or by prompt lookup."
 
 
@@ -60,6 +64,16 @@ def _speculative_algorithm(name: str) -> OwnFlags:
     return {"--speculative-method": method, "--speculative-tokens": "3"}
 
 
+def _quantization(name: str) -> OwnFlags:
+    if name in get_args(Quantisation):
+        return {"--quantization": name}
+    if name not in _STORED_FORMATS:
+        raise ValueError(
+            "Serve an FP8 checkpoint, or a 16-bit one with --quantization int8 or int4."
+        )
+    return {}
+
+
 def _switch(reason: str) -> Unneeded:
     return Unneeded(reason, takes_value=False)
 
@@ -68,7 +82,6 @@ _PARSERS = "The parsers are chosen from the chat template."
 _KERNELS = "Kernels are chosen for the device."
 _GRAPHS = "Nothing is compiled with torch, and graphs are captured for --max-num-seqs."
 _ORDER = "Priority always counts, short prompts go first, and --target-itl-ms sizes steps."
-_AS_STORED = "The checkpoint's config.json says how it is quantised."
 
 # Each key has the flags, apart by spaces, that share a verdict.
 _TABLE: dict[str, Verdict] = {
@@ -85,6 +98,11 @@ _TABLE: dict[str, Verdict] = {
     "--dtype": Renamed("--dtype", {"bf16": "bfloat16", "float": "float32"}),
     "--kv-cache-dtype": Renamed(
         "--kv-cache-dtype", {"fp8_e4m3": "fp8", "fp8_ds_mla": "fp8", "bf16": "bfloat16"}
+    ),
+    "--quantization -q": Converted(
+        "--quantization, for int8 and int4. fp8, deepseek_v4_fp8 and compressed-tensors leave "
+        "the weights as they are stored",
+        _quantization,
     ),
     "--disable-cuda-graph": Renamed("--enforce-eager"),
     "--device-ids": Renamed("--devices"),
@@ -107,9 +125,6 @@ _TABLE: dict[str, Verdict] = {
     "--chat-template-content-format": Unneeded("A template always gets content as a string."),
     "--structured-outputs-config --guided-decoding-backend --grammar-backend": Unneeded(
         "llguidance enforces every format."
-    ),
-    "--quantization -q": Unneeded(
-        _AS_STORED, values=("fp8", "deepseek_v4_fp8"), advice="Serve an FP8 or 16-bit checkpoint."
     ),
     "--load-format": Unneeded(
         "Weights are read from safetensors.",

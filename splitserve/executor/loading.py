@@ -93,7 +93,10 @@ class RankLoader:
 
         shard = plan.shard(coords, self.expert_load)
         reader = CheckpointReader(self.checkpoint)
-        build = BuildContext(self.checkpoint.config, shard, kernels, collectives, reader)
+        quantisation = plan.engine_config.quantization
+        build = BuildContext(
+            self.checkpoint.config, shard, kernels, collectives, reader, quantisation
+        )
         model = make_model(build, plan.context_length, exchange, progress)
 
         # Hosts may differ in free memory, and all ranks must have the same blocks.

@@ -86,7 +86,9 @@ def empty_model(
 ) -> Decoder:
     """Builds a model on kernels whose device is torch's `meta`."""
     collectives = Collectives(RankCoords(), _META)
-    build = BuildContext(config, shard, kernels, collectives, EmptyWeights(config))
+    build = BuildContext(
+        config, shard, kernels, collectives, EmptyWeights(config), engine_config.quantization
+    )
     return make_model(build, config.context_length(engine_config.max_model_len), exchange)
 
 

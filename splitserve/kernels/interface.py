@@ -103,6 +103,9 @@ class Kernels(Protocol[Weight]):
 
     def weight_bytes(self, weight: Weight) -> int: ...
 
+    def look_up(self, weight: Weight, rows: Tensor) -> Tensor:
+        """Some rows of one matrix in an integer format, as activations. `rows` is int64."""
+
     def quantise(self, x: Activations, weight: Weight) -> Activations:
         """Returns x as `Quantised` if products with this weight can be in FP8, and else plain."""
 

@@ -3,6 +3,7 @@
 import pkgutil
 from typing import Any
 
+from splitserve.config import Quantisation
 from splitserve.distributed.collectives import Collectives
 from splitserve.distributed.expert_exchange import ExpertExchange
 from splitserve.kernels.interface import Kernels
@@ -26,9 +27,14 @@ def make_model(
 
 
 def whole_model(
-    config: ModelConfig, kernels: Kernels[Any], read: WeightReader, context_length: int
+    config: ModelConfig,
+    kernels: Kernels[Any],
+    read: WeightReader,
+    context_length: int,
+    quantisation: Quantisation | None = None,
 ) -> Decoder:
     """Loads all of a model into this process."""
     shard = ModelShard.whole(config)
     collectives = Collectives(shard.coords, kernels.device)
-    return make_model(BuildContext(config, shard, kernels, collectives, read), context_length)
+    build = BuildContext(config, shard, kernels, collectives, read, quantisation)
+    return make_model(build, context_length)

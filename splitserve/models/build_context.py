@@ -7,12 +7,17 @@ from typing import Any
 
 from torch import Tensor
 
+from splitserve.config import Quantisation
 from splitserve.distributed.collectives import Collectives
 from splitserve.kernels.activations import Activations
 from splitserve.kernels.formats.fp8 import FP8_FORMAT
+from splitserve.kernels.formats.integer import IntFormat
+from splitserve.kernels.formats.integer_matrix import quantise
 from splitserve.kernels.formats.matrix import Matrix
 from splitserve.kernels.interface import Kernels
 from splitserve.models.config import ModelConfig
+from splitserve.models.precision import Precision
+from splitserve.models.quantisation import check_can_quantise
 from splitserve.models.shard import ModelShard
 from splitserve.models.weight_reader import WeightReader
 
@@ -29,14 +34,30 @@ class BuildContext:
     kernels: Kernels[Any]
     collectives: Collectives
     read: WeightReader
+    quantisation: Quantisation | None = None
     weight_bytes: int = 0
 
-    def pack(self, matrices: Iterable[Matrix], groups: int = 1, gated: bool = False) -> Any:
+    def __post_init__(self) -> None:
+        check_can_quantise(self.config, self.quantisation)
+
+    def pack(
+        self,
+        matrices: Iterable[Matrix],
+        groups: int = 1,
+        gated: bool = False,
+        precision: Precision = Precision.USUAL,
+    ) -> Any:
         """Copies `groups` matrices into the backend's own form. See `Kernels.pack`."""
+        if made := precision.format_under(self.quantisation):
+            matrices = (self._quantised(matrix, made, precision) for matrix in matrices)
         limit = self.config.swiglu_limit if gated else math.inf
         weight = self.kernels.pack(matrices, groups, gated, limit)
         self.weight_bytes += self.kernels.weight_bytes(weight)
         return weight
+
+    def _quantised(self, matrix: Matrix, made: IntFormat, precision: Precision) -> Matrix:
+        assert isinstance(matrix, Tensor)
+        return quantise(matrix, made, self.kernels.device, square=precision is Precision.LATENT)
 
     @property
     def input_norm(self) -> Callable[..., Activations]:

@@ -14,6 +14,7 @@ from splitserve.kernels.formats.plain import PLAIN_FORMATS
 from splitserve.kernels.gate import Gate, Scoring
 from splitserve.kvcache.spec import CacheSpec
 from splitserve.models.config_fields import Json, check_signs
+from splitserve.models.precision import Precision
 from splitserve.models.rope_config import RopeConfig as RopeConfig
 
 # This maps tensors' names to their shapes.
@@ -29,7 +30,9 @@ FIELDS_THAT_CHANGE_NO_LOGIT = ("max_position_embeddings", "dtype", "num_nextn_pr
 class MatrixBytes(Protocol):
     """Gives the memory that a matrix takes once a backend has packed it."""
 
-    def __call__(self, outputs: int, inputs: int, *, quantised: bool = True) -> int: ...
+    def __call__(
+        self, outputs: int, inputs: int, precision: Precision = Precision.USUAL
+    ) -> int: ...
 
 
 def with_prefix(prefix: str, shapes: Shapes) -> Shapes:

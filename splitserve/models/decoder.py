@@ -10,7 +10,8 @@ A step goes through a `Decoder` like this:
 Decode steps are captured as graphs, so nothing here may read a tensor's values on the host.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -24,6 +25,7 @@ from splitserve.models.batch import Batch
 from splitserve.models.build_context import BuildContext, Progress
 from splitserve.models.layers.feed_forward import FeedForward, MixtureOfExperts
 from splitserve.models.layers.rope import Rope
+from splitserve.models.precision import Precision
 from splitserve.models.tensors import EMBEDDING, FINAL_NORM, LM_HEAD
 
 
@@ -101,7 +103,9 @@ class MtpLayer:
         self._embedding_norm = build.vector(f"{prefix}.enorm.weight")
         self._state_norm = build.vector(f"{prefix}.hnorm.weight")
         self.final_norm = build.vector(f"{prefix}.shared_head.norm.weight")
-        self._input_proj = build.pack([build.read.matrix(f"{prefix}.eh_proj.weight")])
+        self._input_proj = build.pack(
+            [build.read.matrix(f"{prefix}.eh_proj.weight")], precision=Precision.WIDE
+        )
 
     def project_inputs(self, embedded: Tensor, states: Tensor) -> Tensor:
         """Joins the two inputs into the residual that the layer starts from."""
@@ -140,13 +144,13 @@ class Decoder:
         self.vocabulary = self.coords.tensor_share(self.config.vocab_size)
 
         has_mtp_layer = self.config.num_hidden_layers in build.shard.layers
-        if self.coords.is_first_stage or has_mtp_layer:
-            self.embedding = self._load_embedding(build)
         # The head is the largest matrix that is mapped at once, so it loads while memory is free.
         if self.coords.is_last_stage:
             self.norm = build.vector(FINAL_NORM)
             head_name = EMBEDDING if self.config.tie_word_embeddings else LM_HEAD
-            self.head = build.pack([build.read.matrix(head_name, self.vocabulary)])
+            self.head = self._pack_vocabulary(build, head_name, Precision.HEAD)
+        if self.coords.is_first_stage or has_mtp_layer:
+            self._look_up = self._load_embedding(build)
 
         self.layers: list[DecoderLayer] = []
         for index in build.shard.layers:
@@ -157,9 +161,20 @@ class Decoder:
         # `keep_final_states` sets this.
         self.final_states: Tensor | None = None
 
-    def _load_embedding(self, build: BuildContext) -> Tensor:
-        table = build.read.matrix(EMBEDDING, self.vocabulary)
-        return build.keep(table.to(self.kernels.stored_type(table)).clone())
+    def _pack_vocabulary(self, build: BuildContext, name: str, precision: Precision) -> Any:
+        return build.pack([build.read.matrix(name, self.vocabulary)], precision=precision)
+
+    def _load_embedding(self, build: BuildContext) -> Callable[[Tensor], Tensor]:
+        """Returns a function that gives rows of this rank's share, as activations."""
+        if not build.quantisation:
+            stored = build.read.matrix(EMBEDDING, self.vocabulary)
+            table = build.keep(stored.to(self.kernels.stored_type(stored)).clone())
+            return lambda rows: table[rows].to(self.kernels.activation_dtype)
+        is_tied = self.config.tie_word_embeddings
+        if is_tied and self.coords.is_last_stage:
+            return partial(self.kernels.look_up, self.head)
+        precision = Precision.HEAD if is_tied else Precision.USUAL
+        return partial(self.kernels.look_up, self._pack_vocabulary(build, EMBEDDING, precision))
 
     @property
     def weight_bytes(self) -> int:
@@ -258,14 +273,13 @@ class Decoder:
         return self._logits(states, batch), states
 
     def embed(self, tokens: Tensor) -> Tensor:
-        dtype = self.kernels.activation_dtype
         multiplier = self.config.embedding_multiplier
         if self.coords.layout.tp == 1:
-            return _scaled(self.embedding[tokens].to(dtype), multiplier)
+            return _scaled(self._look_up(tokens), multiplier)
         # Each rank looks up the tokens that it holds, and masks the other tokens' rows to zero.
         rows = tokens - self.vocabulary.start
         held_rows = rows.clamp(0, len(self.vocabulary) - 1)
-        term = self.embedding[held_rows].to(dtype) * (rows == held_rows)[:, None]
+        term = self._look_up(held_rows) * (rows == held_rows)[:, None]
         return _scaled(self.collectives.sum(term), multiplier)
 
     def apply_final_norm(self, residual: Tensor, update: Tensor | None) -> Tensor:

@@ -15,6 +15,7 @@ from splitserve.kernels.formats.registry import QUANTISED_FORMATS
 from splitserve.kvcache.blocks import blocks_for, gathered_blocks
 from splitserve.layout import Layout, RankCoords
 from splitserve.models.config import ModelConfig
+from splitserve.models.precision import Precision
 from splitserve.planner.experts import slots_per_group
 
 # Norm weights, biases, index tables and logits all take four bytes a number.
@@ -84,7 +85,14 @@ class Footprint:
 
     def embedding(self, coords: RankCoords) -> int:
         rows = len(coords.tensor_share(self.config.vocab_size))
-        return rows * self._plain_format.row_bytes(self.config.hidden_size)
+        if not self.engine_config.quantization:
+            return rows * self._plain_format.row_bytes(self.config.hidden_size)
+        is_tied = self.config.tie_word_embeddings
+        if is_tied and coords.is_last_stage:
+            # The rows are looked up in the head.
+            return 0
+        precision = Precision.HEAD if is_tied else Precision.USUAL
+        return self._matrix(None, rows, self.config.hidden_size, precision)
 
     def head(self, coords: RankCoords) -> int:
         """The final norm and the output projection, with whatever only an MTP layer has."""
@@ -92,10 +100,10 @@ class Footprint:
         hidden = config.hidden_size
         rows = len(coords.tensor_share(config.vocab_size))
         numbers = hidden + sum(map(math.prod, config.head_tensors().values()))
-        total = self._matrix(None, rows, hidden) + _WORD_BYTES * numbers
+        total = self._matrix(None, rows, hidden, Precision.HEAD) + _WORD_BYTES * numbers
         if config.uses_mtp:
             three_norms = 3 * _WORD_BYTES * hidden
-            total += self._matrix(None, hidden, 2 * hidden) + three_norms
+            total += self._matrix(None, hidden, 2 * hidden, Precision.WIDE) + three_norms
         return total
 
     def layers(self, coords: RankCoords, layers: range) -> list[int]:
@@ -192,7 +200,7 @@ class Footprint:
 
         total += self.expert_slots * self.expert(coords)
         total += self._feed_forward(config.weight_format, coords.tensor_share(config.shared_size))
-        total += self._matrix(None, config.n_routed_experts, config.hidden_size)
+        total += self._matrix(None, config.n_routed_experts, config.hidden_size, Precision.WIDE)
         if layer < config.num_hash_layers:
             # Such a layer has a table of each token's experts, in place of the gate's bias.
             return total + _WORD_BYTES * config.vocab_size * config.num_experts_per_tok
@@ -228,7 +236,7 @@ class Footprint:
         total += config.attention_scratch(
             self.backend, self.layout.tp, tokens, self.activation_bytes
         )
-        if config.weight_format:
+        if config.expert_format or self.engine_config.quantization:
             # No matrix has more outputs than a token has activations.
             largest_matrix = config.hidden_size * self._token_numbers(coords)
             total += self.backend.dequantising_bytes(largest_matrix)
@@ -244,10 +252,16 @@ class Footprint:
         gate_and_up = self._matrix(format_name, 2 * len(inner), hidden)
         return gate_and_up + self._matrix(format_name, hidden, len(inner))
 
-    def _attention_matrix(self, outputs: int, inputs: int, *, quantised: bool = True) -> int:
-        return self._matrix(self.config.weight_format if quantised else None, outputs, inputs)
+    def _attention_matrix(
+        self, outputs: int, inputs: int, precision: Precision = Precision.USUAL
+    ) -> int:
+        stored = None if precision is Precision.WIDE else self.config.weight_format
+        return self._matrix(stored, outputs, inputs, precision)
 
-    def _matrix(self, format_name: str | None, rows: int, inputs: int) -> int:
-        """The size of a matrix in a quantised format or, with no name, unquantised."""
-        weight_format = QUANTISED_FORMATS[format_name] if format_name else self._plain_format
-        return self.backend.matrix_bytes(weight_format, rows, inputs)
+    def _matrix(
+        self, stored: str | None, rows: int, inputs: int, precision: Precision = Precision.USUAL
+    ) -> int:
+        """`stored` names the format in which the checkpoint has the matrix, if it is quantised."""
+        as_stored = QUANTISED_FORMATS[stored] if stored else self._plain_format
+        made = precision.format_under(self.engine_config.quantization)
+        return self.backend.matrix_bytes(made or as_stored, rows, inputs)

@@ -11,6 +11,7 @@ from splitserve.kvcache.sliding_window import WindowBudget
 from splitserve.kvcache.spec import FULL, CacheSpec
 from splitserve.layout import Layout, RankCoords
 from splitserve.models.config import ModelConfig
+from splitserve.models.quantisation import check_can_quantise
 from splitserve.models.shard import ModelShard
 from splitserve.planner.expert_load import Counts
 from splitserve.planner.experts import place_experts
@@ -129,6 +130,7 @@ def make_plan(
 def _plan_for(
     config: ModelConfig, layout: Layout, engine_config: EngineConfig, backend: Backend
 ) -> Plan:
+    check_can_quantise(config, engine_config.quantization)
     engine_config = backend.with_defaults(engine_config, layout)
     config = config.with_speculation(engine_config)
     footprint = Footprint(config, layout, engine_config, backend)

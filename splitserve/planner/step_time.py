@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from splitserve.kernels.formats.fp8 import FP8_FORMAT
 from splitserve.layout import RankCoords
+from splitserve.models.precision import Precision
 from splitserve.planner.cards import Card
 from splitserve.planner.footprint import Footprint
 
@@ -190,7 +191,7 @@ class _Step:
         return _COLLECTIVE_SECONDS + max(on_links, on_network) / _BANDWIDTH_SHARE
 
 
-def _count_weights(outputs: int, inputs: int, *, quantised: bool = True) -> int:
+def _count_weights(outputs: int, inputs: int, precision: Precision = Precision.USUAL) -> int:
     return outputs * inputs
 
 

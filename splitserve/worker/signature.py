@@ -36,6 +36,9 @@ def agree_on_identity(
         "transport": transport,
         "weights": digest,
     }
+    # Releases that lack the flag compare signatures too, so the field is absent unless it is set.
+    if plan.engine_config.quantization:
+        signature["quantization"] = plan.engine_config.quantization
     settings = asdict(plan.engine_config) | {
         "the weights' fingerprint": fingerprint,
         "role": config.role,

@@ -10,6 +10,8 @@ from splitserve.kernels.cpu.kernels import CpuKernels
 from splitserve.kernels.cpu.library import usable_instruction_sets
 from splitserve.kernels.formats.fp8 import fp8_entry_bytes
 from splitserve.kernels.formats.fp8_matrix import FP8, decode_entries
+from splitserve.kernels.formats.integer import INT4_FORMAT, INT8_FORMAT, INT_GROUP
+from splitserve.kernels.formats.integer_matrix import quantise
 from splitserve.kernels.reference.kernels import ReferenceKernels
 from tests.support.family_kernels import CHECKS, Comparison
 from tests.support.kernels import (
@@ -73,6 +75,32 @@ def test_a_rows_product_does_not_depend_on_its_batch(native):
     weight = random_weight(native, 1, 100, 300).tested
     x = torch.randn(70, 300)
     assert torch.equal(native.linear(x, weight)[41:42], native.linear(x[41:42], weight))
+
+
+@pytest.mark.parametrize("int_format", [INT8_FORMAT, INT4_FORMAT], ids=["int8", "int4"])
+@pytest.mark.parametrize("gated", [False, True])
+def test_integer_products_lose_nothing_on_inputs_of_16_bits(native, int_format, gated):
+    for outputs, inputs in [(1, 1), (7, 5), (64, 64), (97, 131), (200, 1500)]:
+        plain = random_matrices(1, outputs, inputs, torch.float32, gated)[0]
+        matrices = [quantise(plain, int_format, native.device)]
+        weight = Weights(native.pack(matrices, 1, gated), reference.pack(matrices, 1, gated))
+        for rows in [*range(14), 50, 131]:
+            codes = torch.randint(-32767, 32768, (rows, inputs + 3)).float()
+            codes[:, 3::INT_GROUP] = -32767
+            x = codes.mul_(2**-15)[:, 3:]
+            agree(native.linear(x, weight.tested), reference.linear(x, weight.reference))
+
+
+def test_in_an_integer_product_a_row_depends_on_no_other_and_keeps_its_nan(native):
+    weight = native.pack([quantise(torch.randn(100, 300), INT4_FORMAT, native.device)])
+    x = torch.randn(70, 300)
+    x[38] = 0
+    x[39, 299] = torch.nan
+    x[40, 7] = torch.inf
+    y = native.linear(x, weight)
+    assert not y[38].any()
+    assert not y[39:41].isfinite().any()
+    assert torch.equal(y[41:42], native.linear(x[41:42], weight))
 
 
 def test_activation_survives_extreme_inputs(native):

@@ -20,8 +20,20 @@ from tests.support.checkpoints import (
     reference_model,
     write_tensors,
 )
+from tests.support.quantised import published_kimi_k2_5
 
-FAMILIES = ["kimi-k2", "v3.2", "v4", "llama", "qwen2", "granite", "qwen3", "qwen3-moe", "glm-5"]
+FAMILIES = [
+    "kimi-k2",
+    "v3.2",
+    "v4",
+    "llama",
+    "qwen2",
+    "granite",
+    "qwen3",
+    "qwen3-moe",
+    "glm-5",
+    "kimi-k2.5",
+]
 
 _MTP_LAYER = 3
 MTP = f"model.layers.{_MTP_LAYER}"
@@ -35,6 +47,8 @@ def published(family, folder):
     """Returns the folder to serve, and the folder with the same weights for transformers."""
     if family == "v4":
         return _published_v4(folder)
+    if family == "kimi-k2.5":
+        return published_kimi_k2_5(folder)
     if family == "v3.2":
         return _published_fp8(folder, "v3.2")
     if family == "kimi-k2":

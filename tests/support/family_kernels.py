@@ -1,10 +1,15 @@
 """Checks of the kernels beyond plain MLA, for any backend. It needs only torch."""
 
+import copy
+from functools import partial
+
 import torch
 from torch.testing import assert_close
 
 from splitserve.kernels.formats.fp4_matrix import Fp4Matrix
 from splitserve.kernels.formats.fp8_matrix import FP8
+from splitserve.kernels.formats.integer import INT4_FORMAT, INT8_FORMAT
+from splitserve.kernels.formats.integer_matrix import quantise
 from splitserve.kernels.interface import Compression
 from splitserve.kernels.reference.kernels import ReferenceKernels
 from tests.support.kernels import BLOCK_SIZE, Weights, nan_cache, paged_contexts
@@ -12,6 +17,8 @@ from tests.support.kernels import BLOCK_SIZE, Weights, nan_cache, paged_contexts
 # Each sequence has this many earlier tokens and queries.
 SPANS = [(0, 1), (150, 1), (2, 3), (50, 13)]
 QUERIES = sum(queries for _, queries in SPANS)
+# The native products with integer weights round their inputs to 16 bits. This is two such steps.
+ROUNDED_INPUT_ERROR = 2**-14
 
 
 class Comparison:
@@ -118,6 +125,10 @@ def check_fp4_experts_with_a_limit(pair):
 
     gate_up = pair.pack(three_experts(2 * 96, 160), gated=True, limit=1.5)
     down = pair.pack(three_experts(160, 96), limit=1.5)
+    _check_three_experts(pair, gate_up, down)
+
+
+def _check_three_experts(pair, gate_up, down):
     x = pair.random(9, 160)
     chosen = torch.rand(9, 3).topk(2).indices.to(pair.device, torch.int32)
     weights = pair.random(9, 2).float()
@@ -130,6 +141,35 @@ def check_fp4_experts_with_a_limit(pair):
     pair.agree(actual, expected)
 
 
+def check_integer_weights(int_format, pair):
+    """No width but the experts' inputs is a whole number of groups."""
+    pair = copy.copy(pair)
+    pair.tolerance += ROUNDED_INPUT_ERROR
+
+    def pack(groups, rows, inputs, **options):
+        matrices = torch.randn(groups, rows, inputs) / inputs**0.5
+        return pair.pack([quantise(each, int_format, pair.device) for each in matrices], **options)
+
+    _check_three_experts(pair, pack(3, 2 * 45, 160, gated=True), pack(3, 160, 45))
+    dense = pack(1, 97, 131)
+    for rows in (1, 19):
+        x = pair.random(rows, 131)
+        pair.agree(
+            pair.tested.linear(x, dense.tested), pair.reference.linear(x.float(), dense.reference)
+        )
+    per_head = pack(3, 37, 21)
+    x = pair.random(5, 3, 21)
+    pair.agree(
+        pair.tested.linear_per_head(x, per_head.tested),
+        pair.reference.linear_per_head(x.float(), per_head.reference),
+    )
+    listed = torch.tensor([96, 0, 40, 40, 17], device=pair.device)
+    looked_up = pair.tested.look_up(dense.tested, listed)
+    assert torch.equal(
+        looked_up, pair.reference.look_up(dense.reference, listed).to(looked_up.dtype)
+    )
+
+
 # Each check takes a `Comparison`.
 CHECKS = {
     "listed_attention": check_listed_attention,
@@ -138,4 +178,6 @@ CHECKS = {
     "compress": check_compress,
     "sinkhorn": check_sinkhorn,
     "fp4_experts_with_a_limit": check_fp4_experts_with_a_limit,
+    "int8_weights": partial(check_integer_weights, INT8_FORMAT),
+    "int4_weights": partial(check_integer_weights, INT4_FORMAT),
 }

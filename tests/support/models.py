@@ -29,6 +29,7 @@ def load(
     max_model_len=None,
     blocks=64,
     cache_dtype=None,
+    quantisation=None,
     **changes,
 ):
     """Returns a runner whose cache starts full of NaN, so that reading an unwritten entry shows.
@@ -43,7 +44,7 @@ def load(
     cache = KvCache(spec, range(config.layer_count), blocks, kernels.runtime.allocate)
     cache.region.fill_(_NAN_BYTE)
     context_length = config.context_length(max_model_len)
-    model = whole_model(config, kernels, CheckpointReader(checkpoint), context_length)
+    model = whole_model(config, kernels, CheckpointReader(checkpoint), context_length, quantisation)
     return ModelRunner(model, cache)
 
 

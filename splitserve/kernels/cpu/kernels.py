@@ -1,4 +1,4 @@
-"""The kernel interface on the C library: float32 activations, and weights from FP4 to float32.
+"""The kernel interface on the C library: float32 activations, and weights of 4 to 32 bits.
 
 The C functions take their arguments by position. `library` lists the parameters of each.
 """
@@ -99,6 +99,12 @@ class CpuKernels(UnfusedKernels[PackedWeight]):
 
     def weight_bytes(self, weight: PackedWeight) -> int:
         return weight.memory.nbytes
+
+    def look_up(self, weight: PackedWeight, rows: Tensor) -> Tensor:
+        y = torch.empty(len(rows), weight.matrix.inputs)
+        address = dense_address(rows, torch.int64)
+        self.runtime.library.look_up(weight.address, address, len(rows), y.data_ptr())
+        return y
 
     def linear(self, x: Activations, weight: PackedWeight) -> Tensor:
         x = unquantised(x)

@@ -24,6 +24,7 @@ _SIGNATURES: dict[str, dict[str, type]] = {
     "multiply_add": {"rounds": c_int64},
     "scratch_bytes": {},
     "pack": {"matrix": c_void_p, "group": c_int64, "values": c_void_p, "scales": c_void_p},
+    "look_up": {"matrix": c_void_p, "rows": c_void_p, "count": c_int64, "y": c_void_p},
     "linear": {
         "matrix": c_void_p,
         "x": c_void_p,

@@ -10,7 +10,7 @@ from splitserve.kernels.formats.base import WeightFormat
 from splitserve.kernels.memory import Arena
 
 # These are the C library's codes for the formats of weights.
-_FORMAT_CODES = {"float32": 0, "bfloat16": 1, "fp8": 2, "fp4": 3}
+_FORMAT_CODES = {"float32": 0, "bfloat16": 1, "fp8": 2, "fp4": 3, "int8": 4, "int4": 5}
 
 
 class PackedWeight:

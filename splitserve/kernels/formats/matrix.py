@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pkgutil import resolve_name
-from typing import ClassVar, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ _EXPONENT_BIAS = 127
 class QuantisedMatrix(ABC):
     """It offers as much of a tensor's interface as the models use."""
 
-    format: ClassVar[WeightFormat]
+    format: WeightFormat
     values: Tensor
     scales: Tensor
 

@@ -1,4 +1,4 @@
-"""The quantised weight formats that splitserve reads."""
+"""The quantised weight formats that splitserve reads from checkpoints."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,9 +6,10 @@ from typing import Any
 from splitserve.kernels.formats.base import WeightFormat
 from splitserve.kernels.formats.fp4 import FP4_FORMAT
 from splitserve.kernels.formats.fp8 import FP8_FORMAT
+from splitserve.kernels.formats.integer import INT4_FORMAT
 
 QUANTISED_FORMATS: dict[str, WeightFormat] = {
-    weight_format.name: weight_format for weight_format in (FP8_FORMAT, FP4_FORMAT)
+    weight_format.name: weight_format for weight_format in (FP8_FORMAT, FP4_FORMAT, INT4_FORMAT)
 }
 
 

@@ -84,6 +84,9 @@ class TritonKernels:
     def weight_bytes(self, weight: GpuWeight) -> int:
         return weight.nbytes
 
+    def look_up(self, weight: GpuWeight, rows: Tensor) -> Tensor:
+        return weight.int_matrix[rows].to(self.activation_dtype)
+
     def rms_norm(
         self, x: Tensor, weight: Tensor, eps: float, addend: Tensor | None = None
     ) -> Tensor:

@@ -278,7 +278,7 @@ class Products:
         return form.arguments() | {
             "warps": tile.warps,
             "stages": tile.stages,
-            "FORMAT": "e2m1" if form.is_fp4 else fp8_format,
+            "FORMAT": form.row_format or fp8_format,
             "RAGGED": form.has_phases or form.shape.inputs % step_inputs != 0,
             "M": tile.m,
             "N": tile.n,

@@ -1,4 +1,4 @@
-"""Weights as the Triton products read them: rows as published, with FP8's scales beside them."""
+"""Weights as the Triton products read them: rows as published, with any scales beside them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from splitserve.kernels.formats.base import WeightFormat
-from splitserve.kernels.formats.fp4 import FP4_FORMAT
-from splitserve.kernels.formats.fp4_matrix import Fp4Matrix
 from splitserve.kernels.formats.fp8 import FP8_BLOCK, FP8_FORMAT
 from splitserve.kernels.formats.fp8_matrix import Fp8Matrix
+from splitserve.kernels.formats.integer import IntFormat
+from splitserve.kernels.formats.integer_matrix import IntMatrix
 from splitserve.kernels.formats.matrix import Matrix
 from splitserve.kernels.formats.plain import PLAIN_FORMATS
 from splitserve.kernels.gpu.launch import Size, Stride
@@ -27,6 +27,7 @@ _ALIGNED_PHASE_UNIT = 16
 _NEGATIVE_ZERO = 0x80
 # Any other bits mean half as much in e4m3fnuz, so its scales are this much larger.
 _FNUZ_GAIN = 2.0
+_ROW_FORMATS = {"fp4": "e2m1", "int8": "int8", "int4": "int4"}
 FP8_TYPES = {"e4m3": torch.float8_e4m3fn, "e4m3fnuz": torch.float8_e4m3fnuz}
 
 
@@ -37,7 +38,8 @@ class WeightForm(NamedTuple):
     outputs: int
     dtype: torch.dtype
     is_fp8: bool
-    is_fp4: bool
+    # This is the kernels' name for a format that has scales in each row, if the weight is in one.
+    row_format: str | None
     gated: bool
     limit: float
     row_stride: int
@@ -69,8 +71,9 @@ class GpuWeight:
     """A group of matrices of one shape. `Fp8Matrix` explains phases and runs of rows."""
 
     format: WeightFormat
-    # FP8 values are kept as bytes, and FP4 values two to a byte.
-    values: Tensor  # [groups, rows, inputs]
+    # Quantised values are kept as bytes, and those of 4 bits two to a byte.
+    values: Tensor  # [groups, rows, inputs or bytes]
+    inputs: int
     gated: bool
     limit: float
     scales: Tensor | None = None  # [groups, rows / row_run, spans]
@@ -81,14 +84,13 @@ class GpuWeight:
 
     @cached_property
     def form(self) -> WeightForm:
-        groups, rows, stored_inputs = self.values.shape
-        is_fp4 = self.format is FP4_FORMAT
+        groups, rows, _ = self.values.shape
         return WeightForm(
-            shape=ProductShape(groups, rows, 2 * stored_inputs if is_fp4 else stored_inputs),
+            shape=ProductShape(groups, rows, self.inputs),
             outputs=rows // 2 if self.gated else rows,
             dtype=self.values.dtype,
             is_fp8=self.format is FP8_FORMAT,
-            is_fp4=is_fp4,
+            row_format=_ROW_FORMATS.get(self.format.name),
             gated=self.gated,
             limit=self.limit,
             row_stride=self.values.stride(1),
@@ -111,6 +113,12 @@ class GpuWeight:
     @cached_property
     def first_matrix(self) -> Tensor:
         return self.values[0]
+
+    @cached_property
+    def int_matrix(self) -> IntMatrix:
+        """The first matrix of a weight in an integer format."""
+        assert isinstance(self.format, IntFormat) and self.scales is not None
+        return IntMatrix(self.format, self.first_matrix, self.scales[0], self.inputs)
 
     def tensors(self, fp8_type: torch.dtype | None) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """The values, scales and phases. A product in FP8 sees the bytes as `fp8_type`."""
@@ -153,7 +161,7 @@ class WeightPacker:
                 scales.append(matrix.scales)
                 phases.append(matrix.phase)
                 row_run = min(row_run, matrix.row_run)
-            elif isinstance(matrix, Fp4Matrix):
+            elif not isinstance(matrix, Tensor) and matrix.format.name in _ROW_FORMATS:
                 scales.append(matrix.scales.to(self._device, copy=True))
             elif not isinstance(matrix, Tensor):
                 raise NotImplementedError(
@@ -162,7 +170,7 @@ class WeightPacker:
         assert weight is not None
         if weight.format is FP8_FORMAT:
             return self._with_fp8_scales(weight, scales, phases, row_run)
-        if weight.format is FP4_FORMAT:
+        if scales:
             return replace(weight, scales=torch.stack(scales))
         return weight
 
@@ -178,7 +186,7 @@ class WeightPacker:
             weight_format = matrix.format
             dtype = torch.uint8
         values = torch.empty(shape, dtype=dtype, device=self._device)
-        return GpuWeight(weight_format, values, gated, limit)
+        return GpuWeight(weight_format, values, matrix.shape[1], gated, limit)
 
     def _with_fp8_scales(
         self, weight: GpuWeight, row_scales: list[Tensor], phases: list[int], row_run: int

@@ -84,6 +84,9 @@ class ReferenceKernels(UnfusedKernels[PlainWeight]):
     def weight_bytes(self, weight: PlainWeight) -> int:
         return sum(matrix.nbytes for matrix in weight.matrices)
 
+    def look_up(self, weight: PlainWeight, rows: Tensor) -> Tensor:
+        return weight.matrices[0][rows].to(self.activation_dtype)
+
     def linear(self, x: Activations, weight: PlainWeight) -> Tensor:
         return weight.apply(unquantised(x))
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from splitserve.config import CacheDType
 from splitserve.kernels.backend import Backend, MlaShape
@@ -17,6 +18,7 @@ from splitserve.models.config import (
     with_prefix,
 )
 from splitserve.models.config_fields import NO_MULTIPLIERS, NO_V4_FEATURES, Json
+from splitserve.models.precision import Precision
 
 # This kind of cache entry holds a token's latent and the RoPE key that all heads share.
 LATENT_ENTRY = "latent"
@@ -120,9 +122,11 @@ class DeepseekV3Config(ModelConfig):
         if self.q_lora_rank:
             total += matrix(q_rows, self.q_lora_rank) + VECTOR_ELEMENT_BYTES * self.q_lora_rank
         # The keys' projection is kept both ways round, for expanding and for absorbing.
-        key_up = matrix(self.qk_nope_head_dim, latent) + matrix(latent, self.qk_nope_head_dim)
-        value_up = matrix(self.v_head_dim, latent)
-        total += heads * (key_up + value_up)
+        latent_matrix = partial(matrix, precision=Precision.LATENT)
+        key_up = latent_matrix(self.qk_nope_head_dim, latent)
+        key_absorb = latent_matrix(latent, self.qk_nope_head_dim)
+        value_up = latent_matrix(self.v_head_dim, latent)
+        total += heads * (key_up + key_absorb + value_up)
         return total + matrix(self.hidden_size, heads * self.v_head_dim)
 
     def attention_activations(self, tp: int, context: int) -> int:

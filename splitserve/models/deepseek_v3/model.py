@@ -19,6 +19,7 @@ from splitserve.models.build_context import BuildContext
 from splitserve.models.decoder import Attention, Decoder
 from splitserve.models.deepseek_v3.config import LATENT_ENTRY, LATENT_NORM_EPS, DeepseekV3Config
 from splitserve.models.layers.rope import interleaving_order
+from splitserve.models.precision import Precision
 from splitserve.models.shard import rows_of
 
 # In sparse attention, these are the slots that each query reads, [T, n], and their counts, [T].
@@ -73,7 +74,7 @@ class MlaAttention:
         def pack_per_head(rows_of_heads: list[range], transposed: bool = False) -> Any:
             read = build.read.matrix
             matrices = (read(name, rows=rows, transposed=transposed) for rows in rows_of_heads)
-            return build.pack(matrices, self.heads)
+            return build.pack(matrices, self.heads, precision=Precision.LATENT)
 
         self.key_up = pack_per_head(key_rows)
         self.key_absorb = pack_per_head(key_rows, transposed=True)

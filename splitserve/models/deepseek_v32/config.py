@@ -10,6 +10,7 @@ from splitserve.kvcache.spec import CacheSpec, EntrySpec
 from splitserve.models.config import VECTOR_ELEMENT_BYTES, MatrixBytes, Shapes, with_prefix
 from splitserve.models.config_fields import Json, count_leading
 from splitserve.models.deepseek_v3.config import DeepseekV3Config
+from splitserve.models.precision import Precision
 
 # This kind of cache entry holds a token's key for the indexer.
 INDEXER_KEY_ENTRY = "index"
@@ -61,7 +62,7 @@ class DeepseekV32Config(DeepseekV3Config):
         queries = matrix(self.index_n_heads * self.index_head_dim, self.q_lora_rank)
         key = matrix(self.index_head_dim, self.hidden_size)
         key_norm = 2 * VECTOR_ELEMENT_BYTES * self.index_head_dim
-        head_weights = matrix(self.index_n_heads, self.hidden_size, quantised=False)
+        head_weights = matrix(self.index_n_heads, self.hidden_size, precision=Precision.WIDE)
         return super().attention_bytes(layer, tp, matrix) + queries + key + key_norm + head_weights
 
     def attention_activations(self, tp: int, context: int) -> int:

@@ -11,6 +11,7 @@ from splitserve.kvcache.storage import KvCache
 from splitserve.models.batch import Batch
 from splitserve.models.build_context import BuildContext
 from splitserve.models.deepseek_v32.config import INDEXER_KEY_ENTRY, DeepseekV32Config
+from splitserve.models.precision import Precision
 
 _KEY_NORM_EPS = 1e-6
 # The indexer has a key for every token. The same kernels serve V4, whose entries are compressed.
@@ -31,7 +32,9 @@ class Indexer:
         self.heads = config.index_n_heads
         self.q_proj = build.pack([read(f"{prefix}.wq_b.weight")])
         self.k_proj = build.pack([read(f"{prefix}.wk.weight")])
-        self.weights_proj = build.pack([read(f"{prefix}.weights_proj.weight")])
+        self.weights_proj = build.pack(
+            [read(f"{prefix}.weights_proj.weight")], precision=Precision.WIDE
+        )
         self.key_norm_weight = build.vector(f"{prefix}.k_norm.weight")
         self.key_norm_bias = build.vector(f"{prefix}.k_norm.bias")
 

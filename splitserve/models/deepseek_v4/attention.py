@@ -20,6 +20,7 @@ from splitserve.models.deepseek_v4.config import (
     DeepseekV4Config,
     raw_entry_name,
 )
+from splitserve.models.precision import Precision
 from splitserve.models.shard import rows_of
 
 
@@ -58,7 +59,7 @@ class Compressor:
         self._raw_entry_name = raw_entry_name(name)
         values = build.read.matrix(f"{prefix}.kv_proj.weight")
         gates = build.read.matrix(f"{prefix}.gate_proj.weight")
-        self._projection = build.pack([join_rows(values, gates)])
+        self._projection = build.pack([join_rows(values, gates)], precision=Precision.WIDE)
         self._compression = Compression(
             bias=build.vector(f"{prefix}.position_bias"),
             norm_weight=build.vector(f"{prefix}.kv_norm.weight"),
@@ -91,7 +92,9 @@ class Indexer:
         self._heads = config.index_n_heads
         self._top_k = config.index_topk
         self._q_proj = build.pack([build.read.matrix(f"{prefix}.q_b_proj.weight")])
-        self._weights_proj = build.pack([build.read.matrix(f"{prefix}.weights_proj.weight")])
+        self._weights_proj = build.pack(
+            [build.read.matrix(f"{prefix}.weights_proj.weight")], precision=Precision.WIDE
+        )
 
     def select_slots(
         self, x: Tensor, q_low_rank: Tensor, metadata: DeepseekV4Metadata, cache: KvCache

@@ -15,6 +15,7 @@ from splitserve.models.config import (
 )
 from splitserve.models.config_fields import NO_MULTIPLIERS, Json, count_leading
 from splitserve.models.deepseek_v32.config import ACTIVATIONS_PER_SLOT
+from splitserve.models.precision import Precision
 from splitserve.models.rope_config import RopeConfig, rope_fields
 
 # This kind of cache entry holds one token's uncompressed vector, within the sliding window.
@@ -260,10 +261,10 @@ class DeepseekV4Config(ModelConfig):
         total += o_groups * matrix(self.o_lora_rank, q_rows // o_groups)
         total += matrix(hidden, o_groups * self.o_lora_rank)
         for width in self.compressors(layer).values():
-            total += matrix(self._raw_entry_width(layer, width), hidden, quantised=False)
+            total += matrix(self._raw_entry_width(layer, width), hidden, precision=Precision.WIDE)
         if self.has_indexer(layer):
             total += matrix(self.index_n_heads * self.index_head_dim, self.q_lora_rank)
-            total += matrix(self.index_n_heads, hidden, quantised=False)
+            total += matrix(self.index_n_heads, hidden, precision=Precision.WIDE)
         return total
 
     def attention_activations(self, tp: int, context: int) -> int:

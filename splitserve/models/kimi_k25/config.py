@@ -10,8 +10,12 @@ _TEXT_MODEL_TYPES = ("kimi_k2", "deepseek_v3")
 
 @dataclass(frozen=True, kw_only=True)
 class KimiK25Config(DeepseekV3Config):
-    # Moonshot's files have the first form, and transformers can save the second.
-    RENAMES = ((r"^language_model\.", ""), (r"^model\.language_model\.", "model."))
+    # Moonshot's files have the first form. transformers saves the other two.
+    RENAMES = (
+        (r"^language_model\.", ""),
+        (r"^model\.blocks\.", "model.layers."),
+        (r"^model\.language_model\.", "model."),
+    )
 
     @classmethod
     def text_fields(cls, given: Json) -> Json:

@@ -16,6 +16,7 @@ from splitserve.kernels.formats.matrix import join_rows
 from splitserve.kernels.torch_ops import gate_scores
 from splitserve.models.batch import Batch
 from splitserve.models.build_context import BuildContext
+from splitserve.models.precision import Precision
 
 # This keeps the normalising of gate scores from dividing by zero.
 _GATE_EPS = 1e-20
@@ -44,7 +45,9 @@ class MixtureOfExperts:
         self.kernels = build.kernels
         self.exchange = exchange
         self.gate = config.gate
-        self.gate_weight = build.pack([build.read.matrix(f"{prefix}.gate.weight")])
+        self.gate_weight = build.pack(
+            [build.read.matrix(f"{prefix}.gate.weight")], precision=Precision.WIDE
+        )
         self.hash_table = None
         if layer < config.num_hash_layers:
             self.hash_table = build.keep(_read_hash_table(build, f"{prefix}.gate.tid2eid"))

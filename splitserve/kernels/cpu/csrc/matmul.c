@@ -2,6 +2,9 @@
 // so a row's result is the same whatever its batch and the number of threads.
 #include "matmul.h"
 
+#include <stdatomic.h>
+
+#include "integers.h"
 #include "threads.h"
 
 // A tile's sums stay in registers. It spans two panels if they fit beside the operands.
@@ -10,32 +13,10 @@
 // As many rows as stay in the second-level cache pass over the panels together.
 #define BLOCK_BYTES (256 * 1024)
 #define MIN_BLOCK_ROWS (8 * TILE_ROWS)
-#define STREAMING_DISTANCE 2048
-
-INLINE float *row(const Rows *rows, i64 i) {
-    return rows->base + rows->stride * (rows->index ? rows->index[i] : i);
-}
-
-// Where a tile finds its weights, and which weights it fetches from memory for a later tile.
-typedef struct {
-    const char *weights, *ahead;
-    i64 ahead_step, first_row, first_column;
-} Tile;
-
-// Weights that one row reads once should not push all else out of the caches. On AMD a
-// non-temporal fetch sees to that for free, but on a Xeon it halves the bandwidth.
-INLINE bool bypassing_pays(void) {
-#if defined(__x86_64__)
-    return __builtin_cpu_is("amd");
-#else
-    return false;
-#endif
-}
 
 INLINE void load_columns(const int type, const char *from, const char *scales, vec columns[2]) {
     if (type == BFLOAT16) {
-        columns[0] = (vec)((uvec)load(from) << 16);
-        columns[1] = (vec)((uvec)load(from) & 0xffff0000);
+        load_bf16_columns(from, columns);
         return;
     }
     if (type == FP4) {
@@ -70,9 +51,7 @@ INLINE void multiply_tile(const int rows, const int panels, const int type, cons
         for (const i64 end = MIN(inputs, span_end); k < end; k++, tile.ahead += tile.ahead_step) {
             UNROLL for (int p = 0; p < panels; p++) {
                 vec columns[2];
-                if (rows > 1) __builtin_prefetch(tile.ahead + p * panel, 0, 2);
-                else if (bypasses) __builtin_prefetch(tile.ahead + p * panel, 0, 0);
-                else __builtin_prefetch(tile.ahead + p * panel, 0, 3);
+                fetch_ahead(rows, bypasses, tile.ahead + p * panel);
                 load_columns(type, tile.weights + p * panel + k * step, scales + p * panel, columns);
                 UNROLL for (int r = 0; r < rows; r++) {
                     sums[r][p][0] += columns[0] * x[r][k];
@@ -82,18 +61,9 @@ INLINE void multiply_tile(const int rows, const int panels, const int type, cons
         }
     }
     UNROLL for (int r = 0; r < rows; r++) {
-        UNROLL for (int p = 0; p < panels; p++) {
-            i64 column = tile.first_column + p * panel_columns(w), room = w->outputs - column;
-            float *y = row(&block->y, tile.first_row + r) + column;
-            if (w->gated) {
-                const vec most = splat(w->limit), gate = sums[r][p][0], up = sums[r][p][1];
-                const vec capped = choose(up > most, most, vec_max(-most, up));
-                store_within(y, vec_silu(choose(gate > most, most, gate)) * capped, room);
-            } else {
-                store_within(y, sums[r][p][0], room);
-                store_within(y + LANES, sums[r][p][1], room - LANES);
-            }
-        }
+        float *y = row(&block->y, tile.first_row + r);
+        UNROLL for (int p = 0; p < panels; p++)
+            store_columns(w, y, tile.first_column + p * panel_columns(w), sums[r][p]);
     }
 }
 
@@ -109,14 +79,13 @@ static void dispatch_tile(i64 rows, i64 panels, const Matrix *w, const Product *
 #undef TYPED
 }
 
-// The unit of work is one block of rows against one pair of panels.
-static void multiply_pair(const Matrix *w, const Product *block, i64 pair) {
+static void multiply_float_pair(const Matrix *w, const Product *block, i64 pair) {
     const i64 bytes = panel_bytes(w), rows = block->rows, tiles = CEIL_DIV(rows, TILE_ROWS);
     const i64 end = MIN(panel_count(w), 2 * pair + 2);
     const i64 ahead_step = CEIL_DIV(step_bytes(w->type), tiles);
     const i64 panels = MIN(rows, TILE_ROWS) <= WIDE_TILE_ROWS ? end - 2 * pair : 1;
     for (i64 panel = 2 * pair; panel < end; panel += panels) {
-        const char *weights = w->data + (block->group * panel_count(w) + panel) * bytes;
+        const char *weights = panel_at(w, block->group, panel);
         for (i64 t = 0; t < tiles; t++) {
             // Each tile fetches its share of the next panels, so memory and arithmetic overlap.
             i64 ahead = tiles == 1 ? STREAMING_DISTANCE : panels * bytes + t * bytes / tiles;
@@ -125,6 +94,27 @@ static void multiply_pair(const Matrix *w, const Product *block, i64 pair) {
             dispatch_tile((t + 1) * rows / tiles - first, panels, w, block, tile);
         }
     }
+}
+
+// Returns the first of `count` numbers that no other block has had.
+static i64 number_blocks(i64 count) {
+    static _Atomic i64 next = 1;
+    return atomic_fetch_add_explicit(&next, count, memory_order_relaxed);
+}
+
+// The unit of work is one block of rows against one pair of panels.
+static void multiply_pair(const Matrix *w, const Product *block, i64 block_number, i64 pair) {
+    if (!is_integer(w->type)) {
+        multiply_float_pair(w, block, pair);
+        return;
+    }
+    // A thread takes a run of a block's units, so it rounds the block's inputs once for all.
+    static _Thread_local struct { i64 block_number; const RoundedGroup *x; } last;
+    if (last.block_number != block_number) {
+        last.block_number = block_number;
+        last.x = round_inputs(w, block);
+    }
+    multiply_integer_pair(w, block, last.x, pair);
 }
 
 INLINE i64 pair_count(const Matrix *w) { return CEIL_DIV(panel_count(w), 2); }
@@ -150,18 +140,21 @@ static Product block_of(const Matrix *w, const Product *product, i64 index) {
 void multiply(const Matrix *w, const Product *product) {
     for (i64 index = 0; index < block_count(w, product); index++) {
         Product block = block_of(w, product, index);
-        for (i64 pair = 0; pair < pair_count(w); pair++) multiply_pair(w, &block, pair);
+        const i64 number = number_blocks(1);
+        for (i64 pair = 0; pair < pair_count(w); pair++) multiply_pair(w, &block, number, pair);
     }
 }
 
 typedef struct {
     const Matrix *w;
     const Product *blocks;
+    i64 first_number;
 } Job;
 
 static void multiply_unit(const void *argument, i64 unit) {
     const Job *job = argument;
-    multiply_pair(job->w, &job->blocks[unit / pair_count(job->w)], unit % pair_count(job->w));
+    const i64 index = unit / pair_count(job->w), pair = unit % pair_count(job->w);
+    multiply_pair(job->w, &job->blocks[index], job->first_number + index, pair);
 }
 
 void multiply_all(const Matrix *w, const Product *products, i64 count) {
@@ -171,7 +164,7 @@ void multiply_all(const Matrix *w, const Product *products, i64 count) {
     for (i64 p = 0; p < count; p++)
         for (i64 index = 0; index < block_count(w, &products[p]); index++)
             *next++ = block_of(w, &products[p], index);
-    parallel_in_runs(total * pair_count(w), multiply_unit, &(Job){w, blocks});
+    parallel_in_runs(total * pair_count(w), multiply_unit, &(Job){w, blocks, number_blocks(total)});
 }
 
 // y[row, group] = x[row, group] @ w[group].T, where y is contiguous.

@@ -9,6 +9,10 @@
 // An FP8 panel ends with two vectors of scales for each span of inputs; input i of a group is in
 // span (i + phases[group]) / FP8_BLOCK. In FP4 the two vectors share bytes, and a scale is a byte
 // of exponent. A gate is capped at `limit`, and so is the size of its up value.
+//
+// An integer panel is a run of groups of inputs. A group has pairs of vectors of words, and then
+// the scales in the layout of bf16. A word has 32 / bits inputs of one column: the even ones in
+// its low half and the odd ones in its high half, so that a shift and a mask give two neighbours.
 typedef struct {
     char *data;
     const i64 *phases;
@@ -36,11 +40,68 @@ INLINE i64 scale_spans(const Matrix *w) { return CEIL_DIV(w->inputs + FP8_BLOCK 
 // Returns the bytes that a panel has for each input.
 INLINE i64 step_bytes(i64 type) { return type == FP4 ? LANES : 2 * LANES * element_bytes(type); }
 
+INLINE bool is_integer(i64 type) { return type == INT8 || type == INT4; }
+INLINE i64 int_bits(i64 type) { return type == INT4 ? 4 : 8; }
+INLINE i64 int_groups(const Matrix *w) { return CEIL_DIV(w->inputs, INT_GROUP); }
+INLINE i64 int_group_bytes(i64 bits) { return 2 * LANES * (INT_GROUP * bits / 8 + sizeof(bf16)); }
+
 INLINE i64 panel_bytes(const Matrix *w) {
+    if (is_integer(w->type)) return int_groups(w) * int_group_bytes(int_bits(w->type));
     i64 scale_bytes = w->type == FP8   ? scale_spans(w) * sizeof(float)
                       : w->type == FP4 ? w->inputs / FP4_BLOCK
                                        : 0;
     return w->inputs * step_bytes(w->type) + 2 * LANES * scale_bytes;
+}
+
+INLINE char *panel_at(const Matrix *w, i64 group, i64 panel) {
+    return w->data + (group * panel_count(w) + panel) * panel_bytes(w);
+}
+
+INLINE float *row(const Rows *rows, i64 i) {
+    return rows->base + rows->stride * (rows->index ? rows->index[i] : i);
+}
+
+// Where a tile finds its weights, and which weights it fetches from memory for a later tile.
+typedef struct {
+    const char *weights, *ahead;
+    i64 ahead_step, first_row, first_column;
+} Tile;
+
+// A tile that has no others beside it fetches this many bytes ahead.
+#define STREAMING_DISTANCE 2048
+
+// Weights that one row reads once should not push all else out of the caches. On AMD a
+// non-temporal fetch sees to that for free, but on a Xeon it halves the bandwidth.
+INLINE bool bypassing_pays(void) {
+#if defined(__x86_64__)
+    return __builtin_cpu_is("amd");
+#else
+    return false;
+#endif
+}
+
+INLINE void fetch_ahead(const int rows, bool bypasses, const char *weights) {
+    if (rows > 1) __builtin_prefetch(weights, 0, 2);
+    else if (bypasses) __builtin_prefetch(weights, 0, 0);
+    else __builtin_prefetch(weights, 0, 3);
+}
+
+INLINE void load_bf16_columns(const char *from, vec columns[2]) {
+    columns[0] = (vec)((uvec)load(from) << 16);
+    columns[1] = (vec)((uvec)load(from) & 0xffff0000);
+}
+
+// Stores a panel's sums in the row y, after any gating.
+INLINE void store_columns(const Matrix *w, float *y, i64 column, const vec sums[2]) {
+    const i64 room = w->outputs - column;
+    if (w->gated) {
+        const vec most = splat(w->limit), gate = sums[0], up = sums[1];
+        const vec capped = choose(up > most, most, vec_max(-most, up));
+        store_within(y + column, vec_silu(choose(gate > most, most, gate)) * capped, room);
+    } else {
+        store_within(y + column, sums[0], room);
+        store_within(y + column + LANES, sums[1], room - LANES);
+    }
 }
 
 // Computes one product on the calling thread.

@@ -1,4 +1,4 @@
-// Rearranges a plain matrix into the panels that matmul.h describes.
+// Rearranges a plain matrix into the panels that matmul.h describes, and reads rows back.
 #include "matmul.h"
 #include "threads.h"
 
@@ -9,7 +9,7 @@ typedef struct {
     const Matrix *w;
     // This is [outputs, inputs]. A gated matrix has its up rows after its gate rows.
     const char *plain;
-    // These are [outputs, spans], as floats for FP8 and as bytes for FP4.
+    // These are [outputs, spans], as floats for FP8, bytes for FP4 and bf16 for integers.
     const void *scales;
     i64 group;
 } Packing;
@@ -61,13 +61,44 @@ static void pack_fp4(const Packing *job, i64 panel, uint8_t *to) {
     }
 }
 
+// Within an integer group, these are the places of a slot's words and of its scale.
+INLINE i64 word_place(i64 slot, i64 word) { return (word * 2 * LANES + slot) * sizeof(uint32_t); }
+INLINE i64 scale_place(i64 bits, i64 slot) {
+    return int_group_bytes(bits) - sizeof(vec) + (slot % LANES * 2 + slot / LANES) * sizeof(bf16);
+}
+
+// The position in a packed word of its input k.
+INLINE int code_shift(const int bits, int k) { return k % 2 * 16 + k / 2 * bits; }
+
+INLINE void pack_integers(const int bits, const Packing *job, i64 panel, char *to) {
+    const i64 groups = int_groups(job->w), words = INT_GROUP * bits / 32;
+    memset(to, 0, panel_bytes(job->w));
+    for (i64 slot = 0; slot < 2 * LANES; slot++) {
+        const i64 row = source_row(job->w, panel, slot);
+        for (i64 g = 0; row >= 0 && g < groups; g++) {
+            char *group = to + g * int_group_bytes(bits);
+            for (i64 word = 0; word < words; word++) {
+                uint32_t plain, packed = 0;
+                memcpy(&plain, job->plain + ((row * groups + g) * words + word) * 4, sizeof plain);
+                UNROLL for (int k = 0; k < 32 / bits; k++)
+                    packed |= (plain >> k * bits & ((1u << bits) - 1)) << code_shift(bits, k);
+                memcpy(group + word_place(slot, word), &packed, sizeof packed);
+            }
+            const bf16 *scale = (const bf16 *)job->scales + row * groups + g;
+            memcpy(group + scale_place(bits, slot), scale, sizeof *scale);
+        }
+    }
+}
+
 static void pack_panel(const void *argument, i64 panel) {
     const Packing *job = argument;
     const Matrix *w = job->w;
-    char *to = w->data + (job->group * panel_count(w) + panel) * panel_bytes(w);
+    char *to = panel_at(w, job->group, panel);
     if (w->type == FLOAT32) pack_values(4, job, panel, to);
     if (w->type == BFLOAT16) pack_values(2, job, panel, to);
     if (w->type == FP4) pack_fp4(job, panel, (uint8_t *)to);
+    if (w->type == INT8) pack_integers(8, job, panel, to);
+    if (w->type == INT4) pack_integers(4, job, panel, to);
     if (w->type == FP8) {
         pack_values(1, job, panel, to);
         pack_scales(job, panel, (float *)(to + w->inputs * 2 * LANES));
@@ -76,4 +107,26 @@ static void pack_panel(const void *argument, i64 panel) {
 
 EXPORT void pack(const Matrix *w, i64 group, const char *plain, const void *scales) {
     parallel_for(panel_count(w), pack_panel, &(Packing){w, plain, scales, group});
+}
+
+INLINE void widen_row(const int bits, const Matrix *w, i64 row, float *to) {
+    const char *panel = panel_at(w, 0, row / panel_columns(w));
+    const i64 slot = row % panel_columns(w), per_word = 32 / bits;
+    for (i64 k = 0; k < w->inputs; k++) {
+        const char *group = panel + k / INT_GROUP * int_group_bytes(bits);
+        uint32_t word;
+        bf16 scale;
+        memcpy(&word, group + word_place(slot, k % INT_GROUP / per_word), sizeof word);
+        memcpy(&scale, group + scale_place(bits, slot), sizeof scale);
+        const int code = word >> code_shift(bits, k % per_word) & ((1u << bits) - 1);
+        to[k] = (code - (1 << (bits - 1))) * from_bf16(scale);
+    }
+}
+
+// Widens the listed rows of one integer matrix that is not gated.
+EXPORT void look_up(const Matrix *w, const i64 *rows, i64 count, float *y) {
+    for (i64 i = 0; i < count; i++) {
+        if (w->type == INT4) widen_row(4, w, rows[i], y + i * w->inputs);
+        else widen_row(8, w, rows[i], y + i * w->inputs);
+    }
 }

@@ -50,10 +50,11 @@ typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 
-enum { FLOAT32, BFLOAT16, FP8, FP4 };
+enum { FLOAT32, BFLOAT16, FP8, FP4, INT8, INT4 };
 
 #define FP8_BLOCK 128
 #define FP4_BLOCK 32
+#define INT_GROUP 32
 
 INLINE i64 element_bytes(i64 type) { return type == FP8 ? 1 : type == BFLOAT16 ? 2 : 4; }
 

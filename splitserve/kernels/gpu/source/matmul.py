@@ -2,7 +2,7 @@
 
 FP8 weights have a scale for each run of 128 inputs, shared by ROW_RUN rows. A shard may
 begin `phase` inputs into a run. If x has scales too, the product is in FP8; otherwise the weights
-are widened as they are read, as FP4 weights (FORMAT e2m1) always are.
+are widened as they are read, as those in FP4 (FORMAT e2m1), int8 and int4 always are.
 
 Programs that share a result meet at a counter, and the last to arrive finishes it for all. None
 waits for another, and the order of arrival changes no sum.
@@ -14,6 +14,7 @@ import triton.language as tl
 from splitserve.kernels.gpu.source.numbers import (
     FP4_BLOCK,
     FP8_BLOCK,
+    INT_GROUP,
     dot,
     store_quantised,
     widen,
@@ -66,6 +67,19 @@ def _load_fp4(rows, scale_rows, step, spans, K: tl.constexpr):
 
 
 @triton.jit
+def _load_integers(rows, scale_rows, step, spans, BITS: tl.constexpr, K: tl.constexpr):
+    """Like `_load_fp4`. Past a row's end the scales are zero, and so are the weights."""
+    byte = (tl.arange(0, K * BITS // 8) + step * (K * BITS // 8))[None, :]
+    codes = tl.load(rows + byte, byte < spans * (INT_GROUP * BITS // 8), 0).to(tl.int32)
+    if BITS == 4:
+        codes = tl.join(codes & 15, codes >> 4)
+    span = (tl.arange(0, K // INT_GROUP) + step * (K // INT_GROUP))[None, :]
+    scales = tl.load(scale_rows + span, span < spans, 0.0).to(tl.float32)
+    values = codes.reshape(rows.shape[0], K // INT_GROUP, INT_GROUP) - (1 << (BITS - 1))
+    return (values.to(tl.float32) * scales[:, :, None]).reshape(rows.shape[0], K)
+
+
+@triton.jit
 def _multiply_tile(
     x_rows,
     x_scale_rows,
@@ -96,6 +110,8 @@ def _multiply_tile(
     """
     rows_first: tl.constexpr = M >= 64 and x_scale_rows is not None
     rows_per_output: tl.constexpr = 2 if GATED else 1
+    is_integer: tl.constexpr = FORMAT == "int8" or FORMAT == "int4"
+    bits: tl.constexpr = 4 if FORMAT == "int4" else 8
     column = column_tile * N + tl.arange(0, N)
     if GATED:
         w_row = (column // 2 % outputs + column % 2 * outputs).to(tl.int64)
@@ -109,9 +125,12 @@ def _multiply_tile(
         rows = tl.load(x_rows[:, None] + k, inside, 0.0)
         if FORMAT == "e2m1":
             weights = _load_fp4(w_rows, w_scales + w_row[:, None] * spans, step, spans, K)
+        elif is_integer:
+            scale_rows = w_scales + w_row[:, None] * spans
+            weights = _load_integers(w_rows, scale_rows, step, spans, bits, K)
         else:
             weights = tl.load(w_rows + k, inside, 0.0)
-        if w_scales is None or FORMAT == "e2m1":
+        if w_scales is None or FORMAT == "e2m1" or is_integer:
             total = dot(weights.to(rows.dtype), tl.trans(rows), total)
         else:
             # With FP8 weights, a step is one run of inputs.

@@ -7,6 +7,7 @@ import triton.language as tl
 FP8_MAX = tl.constexpr(448.0)
 FP8_BLOCK = tl.constexpr(128)
 FP4_BLOCK = tl.constexpr(32)
+INT_GROUP = tl.constexpr(32)
 
 
 @triton.jit
