@@ -70,10 +70,10 @@ def read_tools(request: GenerateRequest, chat: ChatFormat) -> RequestTools:
     if offered and not (request.messages and chat.tools):
         raise InvalidRequestError(
             "tools need messages, and a chat template that writes calls in a form that splitserve "
-            "knows: DeepSeek's, from V3 to V4, Kimi-K2's, or that of Qwen and Hermes. Send none, "
-            "or start the server with --chat-template."
+            "knows: DeepSeek's, from V3 to V4, Kimi-K2's, GLM's, or that of Qwen and Hermes. "
+            "Send none, or start the server with --chat-template."
         )
-    call_format = chat.tools if offered else None
+    call_format = chat.tools.for_tools(offered) if offered and chat.tools else None
     return RequestTools(call_format, offered, _required_tools(request, offered))
 
 

@@ -1,9 +1,9 @@
 """DSML, in which DeepSeek-V3.2 and V4 write a call's arguments: one tag for each parameter."""
 
-import json
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
+from splitserve.text.parameter_tags import ParameterTags, is_json, to_json
 from splitserve.text.scanner import Scanner, take_joined
 
 MARK = "｜DSML｜"
@@ -13,18 +13,15 @@ NAME_BEGIN = f'<{MARK}parameter name="'
 TAG_ENDS = {'">': False, '" string="false">': False, '" string="true">': True}
 
 
-def value_begin(name: str, is_string: bool) -> str:
-    return f'{NAME_BEGIN}{name}" string="{json.dumps(is_string)}">'
-
-
-def write(arguments: dict[str, Any]) -> str:
-    """A string is written bare, and any other value as JSON."""
-    parameters = []
-    for name, value in arguments.items():
-        is_string = isinstance(value, str)
-        text = value if is_string else _to_json(value)
-        parameters.append(value_begin(name, is_string) + text + VALUE_END)
-    return "\n".join(parameters)
+TAGS = ParameterTags(
+    name_begin=NAME_BEGIN,
+    string_tag_ends=tuple(tag_end for tag_end, is_string in TAG_ENDS.items() if is_string),
+    json_tag_ends=tuple(tag_end for tag_end, is_string in TAG_ENDS.items() if not is_string),
+    value_end=VALUE_END,
+    separator="\n",
+    marks=(MARK,),
+    unsafe_characters=MARK[0],
+)
 
 
 class ArgumentsDelta(NamedTuple):
@@ -152,7 +149,7 @@ class ParameterReader:
         self._state = "string" if is_string else "json"
         separator = ", " if self._has_opened_object else "{"
         quote = '"' if is_string else ""
-        yield ArgumentsDelta(f"{separator}{_to_json(name)}: {quote}")
+        yield ArgumentsDelta(f"{separator}{to_json(name)}: {quote}")
         self._has_opened_object = True
 
     def _end_value(self) -> Iterator[ArgumentsDelta]:
@@ -164,23 +161,10 @@ class ParameterReader:
         """Gives out the held text, as belonging to the present state."""
         text = take_joined(self._held)
         if self._state == "json":
-            yield ArgumentsDelta(text.strip() if _is_json(text) else _to_json(text))
+            yield ArgumentsDelta(text.strip() if is_json(text) else to_json(text))
         elif self._state == "between":
             if text.strip():
                 yield ArgumentsDelta(text, is_stray=True)
         elif text:
             # A piece of a string is escaped as JSON, but has no quotes of its own.
-            yield ArgumentsDelta(_to_json(text)[1:-1] if self._state == "string" else text)
-
-
-def _to_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-def _is_json(text: str) -> bool:
-    try:
-        # Python accepts NaN and Infinity, which are not JSON. `int` raises ValueError for them.
-        json.loads(text, parse_constant=int)
-    except (ValueError, RecursionError):
-        return False
-    return True
+            yield ArgumentsDelta(to_json(text)[1:-1] if self._state == "string" else text)

@@ -7,22 +7,20 @@ from contextlib import suppress
 from functools import partial
 
 from splitserve.errors import InvalidRequestError
-from splitserve.text import dsml
-from splitserve.text.dsml_schema import ANY_STRING, BareString, Value, parameters_of
 from splitserve.text.escaped_grammar import json_escaped
 from splitserve.text.lark_syntax import as_one_terminal
+from splitserve.text.parameter_schema import ANY_STRING, BareString, Value, parameters_of
+from splitserve.text.parameter_tags import ParameterTags
 from splitserve.text.relaxed_schema import Schema, relax
 from splitserve.text.text_format import TextFormat, grammar_error, quoted
 from splitserve.text.tokenizer import Tokenizer
-from splitserve.text.tools import INPUT_ARGUMENT, DsmlFormat, NumberedFormat, Tool, ToolFormat
+from splitserve.text.tools import INPUT_ARGUMENT, NumberedFormat, Tool, ToolFormat
 
 # With free whitespace, a weak model can fill its whole answer with blanks.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # Models write a blank line or so after their reasoning, and before DSML's calls.
 _OPTIONAL_NEWLINES = r"/\n{1,2}/?"
-_TEXT_WITHOUT_MARK = f"(/(?s:.*)/ & ~/(?s:.*){dsml.MARK}(?s:.*)/)"
 _CALL_NUMBER = "/[0-9]{1,5}/"
-_PARAMETER_NAME = f'/[^"{dsml.MARK[0]}]+/'
 
 
 class Grammar:
@@ -92,69 +90,75 @@ class Grammar:
         if tool.is_strict:
             with suppress(InvalidRequestError):
                 return self._arguments(form, _schema_of(tool, may_relax=True))
-        if not isinstance(form, DsmlFormat):
+        tags = form.tags
+        if not tags:
             return self._json({"type": "object"})
-        newline = self._literal("\n", form)
-        begin = self._literal(dsml.NAME_BEGIN, form) + _PARAMETER_NAME
-        kind = " | ".join(map(quoted, dsml.TAG_ENDS))
-        value = self._dsml_text(form, _TEXT_WITHOUT_MARK)
-        return f"{newline} ({begin} ({kind}) {value} {newline})* {newline}?"
+        gap = self._literal(tags.separator, form)
+        begin = self._literal(tags.name_begin, form) + f'/[^"{tags.unsafe_characters}]+/'
+        tag_ends = dict.fromkeys(tags.json_tag_ends + tags.string_tag_ends)
+        kind = " | ".join(self._literal(tag_end, form) for tag_end in tag_ends)
+        value = self._bare_text(form, tags, _any_bare_string(tags))
+        return f"{gap} ({begin} ({kind}) {value} {gap})* {_optional(gap)}"
 
     def _input(self, form: ToolFormat, text_format: TextFormat) -> str:
         """The arguments of a tool that takes one text in a format of its own."""
-        if not isinstance(form, DsmlFormat):
+        tags = form.tags
+        if not tags:
             begin = quoted(f'{{"{INPUT_ARGUMENT}": "')
             end = quoted('"}')
             return f"{begin} {self._nested(json_escaped(text_format.lark))} {end}"
-        begin = self._literal("\n" + dsml.value_begin(INPUT_ARGUMENT, is_string=True), form)
-        in_terminal, rest = self._divide_value_end()
-        wrapper = f"({{}} & {_TEXT_WITHOUT_MARK}) {quoted(in_terminal)}"
+        gap = self._literal(tags.separator, form)
+        begin = self._literal(tags.value_begin(INPUT_ARGUMENT, is_string=True), form)
+        in_terminal, rest = self._divide_value_end(tags)
+        wrapper = f"({{}} & {_any_bare_string(tags)}) {quoted(in_terminal)}"
         if whole := as_one_terminal(text_format.lark, wrapper):
             value = self._nested(whole) + self._literal(rest, form)
         else:
-            value = self._nested(text_format.lark) + self._literal(dsml.VALUE_END, form)
-        return begin + value + self._literal("\n", form)
+            value = self._nested(text_format.lark) + self._literal(tags.value_end, form)
+        return gap + begin + value + gap
 
     def _arguments(self, form: ToolFormat, schema: Schema) -> str:
-        if not isinstance(form, DsmlFormat):
+        tags = form.tags
+        if not tags:
             return self._json(schema)
-        newline = self._literal("\n", form)
+        gap = self._literal(tags.separator, form)
         parameters = parameters_of(schema)
         if parameters is None:
             # The parser takes a JSON object in place of the tags too.
-            return newline + self._json(schema) + newline
-        terms = [newline]
+            return gap + self._json(schema) + gap
+        terms = [gap]
         for parameter in parameters:
             choices = " | ".join(
-                self._dsml_parameter(form, parameter.name, value) for value in parameter.values
+                self._parameter(form, tags, parameter.name, value) for value in parameter.values
             )
-            rule = self._add_rule("parameter", f"({choices}) {newline}")
+            rule = self._add_rule("parameter", f"({choices}) {gap}")
             terms.append(rule if parameter.is_required else f"{rule}?")
         if not any(parameter.is_required for parameter in parameters):
-            # A call with no arguments has a blank line.
-            terms.append(f"{newline}?")
+            # A call with no arguments has both of its separators.
+            terms.append(_optional(gap))
         return " ".join(terms)
 
-    def _dsml_parameter(self, form: DsmlFormat, name: str, value: Value) -> str:
-        begin = self._literal(dsml.value_begin(name, is_string=not isinstance(value, dict)), form)
+    def _parameter(self, form: ToolFormat, tags: ParameterTags, name: str, value: Value) -> str:
+        begin = self._literal(tags.value_begin(name, is_string=not isinstance(value, dict)), form)
         if isinstance(value, dict):
-            return begin + self._json(value) + self._literal(dsml.VALUE_END, form)
-        return begin + self._dsml_text(form, _string_pattern(value))
+            return begin + self._json(value) + self._literal(tags.value_end, form)
+        return begin + self._bare_text(form, tags, _string_pattern(value, tags))
 
-    def _dsml_text(self, form: DsmlFormat, terminal: str) -> str:
+    def _bare_text(self, form: ToolFormat, tags: ParameterTags, terminal: str) -> str:
         """A bare string, and the tag that closes it."""
-        in_terminal, rest = self._divide_value_end()
+        in_terminal, rest = self._divide_value_end(tags)
         text = self._add_rule("TEXT", f"{terminal} {quoted(in_terminal)}")
         return text + self._literal(rest, form)
 
-    def _divide_value_end(self) -> tuple[str, str]:
+    def _divide_value_end(self, tags: ParameterTags) -> tuple[str, str]:
         """Free text would swallow the start of the closing tag, so the two are one terminal.
 
         If the mark is a token, which no terminal can hold, the terminal stops just before it.
         """
-        is_mark_a_token = self._tokenizer.id_of(dsml.MARK) is not None
-        cut = dsml.VALUE_END.index(dsml.MARK) if is_mark_a_token else len(dsml.VALUE_END)
-        return dsml.VALUE_END[:cut], dsml.VALUE_END[cut:]
+        mark = tags.marks[0]
+        is_mark_a_token = self._tokenizer.id_of(mark) is not None
+        cut = tags.value_end.index(mark) if is_mark_a_token else len(tags.value_end)
+        return tags.value_end[:cut], tags.value_end[cut:]
 
     def _json(self, schema: Schema) -> str:
         return self._add_rule("json", _json_expression(schema))
@@ -180,14 +184,25 @@ class Grammar:
         return f" {' '.join(terms)} "
 
 
-def _string_pattern(value: BareString | str) -> str:
+def _optional(expression: str) -> str:
+    return f"{expression}?" if expression.strip() else ""
+
+
+def _any_bare_string(tags: ParameterTags) -> str:
+    marks = "|".join(tags.marks).replace("/", r"\/")
+    return f"(/(?s:.*)/ & ~/(?s:.*)({marks})(?s:.*)/)"
+
+
+def _string_pattern(value: BareString | str, tags: ParameterTags) -> str:
     if isinstance(value, str):
         return quoted(value)
     if value == ANY_STRING:
-        return _TEXT_WITHOUT_MARK
-    # Counting within _TEXT_WITHOUT_MARK is too much for the lexer, so this bans one character.
-    max_length = "" if value.max_length is None else value.max_length
-    return f"/[^{dsml.MARK[0]}]{{{value.min_length},{max_length}}}/"
+        return _any_bare_string(tags)
+    # The lexer cannot count in a text that must lack the marks, so it counts only safe characters.
+    safe = f"[^{tags.unsafe_characters}]"
+    if value.max_length is None:
+        return f"(/{safe}{{{value.min_length}}}(?s:.*)/ & {_any_bare_string(tags)})"
+    return f"/{safe}{{{value.min_length},{value.max_length}}}/"
 
 
 def _schema_of(tool: Tool, may_relax: bool) -> Schema:

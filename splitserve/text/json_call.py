@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 from splitserve.text.scanner import take_joined
 
@@ -16,6 +16,16 @@ class CallDelta(NamedTuple):
     # Stray text is no part of a call.
     kind: Literal["name", "arguments", "stray"]
     text: str
+
+
+class CallReader(Protocol):
+    """Reads what stands between one call's two tags."""
+
+    has_name: bool
+
+    def push(self, text: str) -> Iterator[CallDelta]: ...
+
+    def rest(self, is_whole: bool) -> Iterator[CallDelta]: ...
 
 
 class JsonCallReader:
@@ -46,7 +56,8 @@ class JsonCallReader:
             yield CallDelta("name", head[1])
             yield from self._read_arguments(take_joined(self._held)[head.end() :])
 
-    def rest(self) -> Iterator[CallDelta]:
+    def rest(self, is_whole: bool) -> Iterator[CallDelta]:
+        """The braces show whether the object is whole, so the closing tag adds nothing."""
         text = take_joined(self._held)
         if self.has_name:
             text = text.lstrip().removeprefix("}")

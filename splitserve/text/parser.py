@@ -2,7 +2,7 @@
 
     [UNDECIDED ->] [REASONING ->] TEXT <-> BETWEEN_CALLS -> NAME -> ARGUMENTS -> BETWEEN_CALLS
 
-Where a call is one JSON object, TEXT <-> JSON_CALL takes the place of the last three.
+Where each call has tags of its own, TEXT <-> ENCLOSED_CALL takes the place of the last three.
 
 A marker in the text leads from one part to the next. Text that may be the start of a marker is held
 back. The pieces add up to the same whatever the chunks, so one parser serves streamed and plain
@@ -14,9 +14,9 @@ from enum import Enum, auto
 from typing import Literal
 
 from splitserve.text.dsml import ArgumentsDelta, ParameterReader
-from splitserve.text.json_call import CallDelta, JsonCallReader
+from splitserve.text.json_call import CallDelta, CallReader
 from splitserve.text.scanner import Scanner, take_joined
-from splitserve.text.tools import DsmlFormat, JsonCallFormat, ToolFormat
+from splitserve.text.tools import DsmlFormat, EnclosedFormat, ToolFormat
 
 THINK_BEGIN = "<think>"
 THINK_END = "</think>"
@@ -33,8 +33,8 @@ class AnswerPart(Enum):
     BETWEEN_CALLS = auto()
     NAME = auto()
     ARGUMENTS = auto()
-    # No piece has this part: the object comes out as a NAME and its ARGUMENTS.
-    JSON_CALL = auto()
+    # No piece has this part: the call comes out as a NAME and its ARGUMENTS.
+    ENCLOSED_CALL = auto()
 
 
 # A NAME piece starts a call, and comes whole. A BETWEEN_CALLS piece, which has no text, ends one.
@@ -48,7 +48,7 @@ _FIRST_PARTS = {
 # A name, and any text between calls, are held until they are whole.
 _WHOLE_PARTS = (AnswerPart.BETWEEN_CALLS, AnswerPart.NAME)
 
-_PARTS_OF_JSON_CALL = {
+_PARTS_OF_ENCLOSED_CALL = {
     "name": AnswerPart.NAME,
     "arguments": AnswerPart.ARGUMENTS,
     "stray": AnswerPart.TEXT,
@@ -65,7 +65,8 @@ class AnswerParser:
         self._transitions = _transitions(tools)
         # This is set while the parser is in the arguments of a DSML call.
         self._dsml_reader: ParameterReader | None = None
-        self._json_reader = JsonCallReader()
+        # This is set while the parser is in an enclosed call.
+        self._call_reader: CallReader | None = None
 
     def push(self, text: str) -> Iterator[Piece]:
         # Most tokens are plain text with no marker to look for, so that case is kept short.
@@ -85,10 +86,12 @@ class AnswerParser:
             if self.part is AnswerPart.ARGUMENTS:
                 yield from self._end_dsml_arguments(is_whole=True)
                 yield AnswerPart.BETWEEN_CALLS, ""
-            elif self.part is AnswerPart.JSON_CALL:
-                yield from self._end_json_call(is_whole=True)
+            elif self.part is AnswerPart.ENCLOSED_CALL:
+                yield from self._end_enclosed_call(is_whole=True)
             elif self.part is AnswerPart.NAME and isinstance(self._tools, DsmlFormat):
                 self._dsml_reader = ParameterReader()
+            elif self.part is AnswerPart.TEXT and isinstance(self._tools, EnclosedFormat):
+                self._call_reader = self._tools.new_reader()
             self.part = self._transitions[self.part][marker]
 
     def rest(self) -> Iterator[Piece]:
@@ -98,15 +101,14 @@ class AnswerParser:
         self._held.append(self._scanner.read_all())
         yield from self._release()
         yield from self._end_dsml_arguments(is_whole=False)
-        if self.part is AnswerPart.JSON_CALL:
-            yield from self._end_json_call(is_whole=False)
+        yield from self._end_enclosed_call(is_whole=False)
 
-    def _end_json_call(self, is_whole: bool) -> Iterator[Piece]:
-        reader = self._json_reader
-        self._json_reader = JsonCallReader()
-        yield from map(_as_call_piece, reader.rest())
-        if is_whole and reader.has_name:
-            yield AnswerPart.BETWEEN_CALLS, ""
+    def _end_enclosed_call(self, is_whole: bool) -> Iterator[Piece]:
+        if reader := self._call_reader:
+            self._call_reader = None
+            yield from map(_as_call_piece, reader.rest(is_whole))
+            if is_whole and reader.has_name:
+                yield AnswerPart.BETWEEN_CALLS, ""
 
     def _end_dsml_arguments(self, is_whole: bool) -> Iterator[Piece]:
         if self._dsml_reader:
@@ -132,8 +134,8 @@ class AnswerParser:
         text = take_joined(self._held)
         if self._dsml_reader:
             yield from map(_as_piece, self._dsml_reader.push(text))
-        elif self.part is AnswerPart.JSON_CALL:
-            yield from map(_as_call_piece, self._json_reader.push(text))
+        elif self._call_reader:
+            yield from map(_as_call_piece, self._call_reader.push(text))
         elif self._tools and self.part is AnswerPart.NAME:
             yield AnswerPart.NAME, self._tools.name_in(text)
         elif self.part is AnswerPart.BETWEEN_CALLS:
@@ -146,9 +148,9 @@ class AnswerParser:
 def _transitions(tools: ToolFormat | None) -> dict[AnswerPart, dict[str, AnswerPart]]:
     """For each part, the markers that end it and the parts that they lead to."""
     transitions = {AnswerPart.REASONING: {THINK_END: AnswerPart.TEXT}, AnswerPart.TEXT: {}}
-    if isinstance(tools, JsonCallFormat):
-        transitions[AnswerPart.TEXT] = dict.fromkeys(tools.openings, AnswerPart.JSON_CALL)
-        transitions[AnswerPart.JSON_CALL] = {tools.calls_end: AnswerPart.TEXT}
+    if isinstance(tools, EnclosedFormat):
+        transitions[AnswerPart.TEXT] = dict.fromkeys(tools.openings, AnswerPart.ENCLOSED_CALL)
+        transitions[AnswerPart.ENCLOSED_CALL] = {tools.calls_end: AnswerPart.TEXT}
     elif tools:
         transitions[AnswerPart.TEXT] = dict.fromkeys(tools.openings, AnswerPart.BETWEEN_CALLS)
         transitions[AnswerPart.BETWEEN_CALLS] = {
@@ -161,7 +163,7 @@ def _transitions(tools: ToolFormat | None) -> dict[AnswerPart, dict[str, AnswerP
 
 
 def _as_call_piece(delta: CallDelta) -> Piece:
-    return _PARTS_OF_JSON_CALL[delta.kind], delta.text
+    return _PARTS_OF_ENCLOSED_CALL[delta.kind], delta.text
 
 
 def _as_piece(delta: ArgumentsDelta) -> Piece:

@@ -45,8 +45,8 @@ class PromptTexts(NamedTuple):
 
 
 def own_tools_text(calls_begin: str) -> str:
-    arguments = dsml.write({"TEXT_NAME": "text", "OTHER_NAME": [1, 2]})
-    call = f'<{dsml.MARK}invoke name="TOOL_NAME">\n{arguments}\n</{dsml.MARK}invoke>'
+    arguments = dsml.TAGS.write({"TEXT_NAME": "text", "OTHER_NAME": [1, 2]})
+    call = f'<{dsml.MARK}invoke name="TOOL_NAME">{arguments}</{dsml.MARK}invoke>'
     calls_end = calls_begin.replace("<", "</")
     return (
         "## Tools\n\nTo use tools, end your reply with a block like this, which has an invoke for "

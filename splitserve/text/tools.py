@@ -2,10 +2,14 @@
 
 import json
 import re
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
-from splitserve.text import dsml, prompt_texts
+from splitserve.text import dsml, glm_call, prompt_texts
+from splitserve.text.json_call import CallReader, JsonCallReader
+from splitserve.text.parameter_tags import ParameterTags
 from splitserve.text.text_format import TextFormat
 
 # A tool that takes free text has it in the one argument of this name.
@@ -54,6 +58,8 @@ class ToolFormat:
     calls_end: str
     # A vocabulary may have each of these parts as a single token.
     markers: tuple[str, ...]
+    # Without these, ARGUMENTS is a JSON object.
+    tags: ParameterTags | None = None
 
     @property
     def openings(self) -> tuple[str, ...]:
@@ -61,7 +67,12 @@ class ToolFormat:
         return self.calls_begin, self.lead + self.calls_begin
 
     def call(self, name: str, arguments: str) -> str:
-        return f"{self.before_name}{name}{self.after_name}{arguments}{self.endings[0]}"
+        written = self.tags.write(json.loads(arguments)) if self.tags else arguments
+        return f"{self.before_name}{name}{self.after_name}{written}{self.endings[0]}"
+
+    def for_tools(self, tools: list[Tool]) -> Self:
+        """The format in which to read calls to these tools."""
+        return self
 
     def calls(self, *calls: str) -> str:
         inner = self.between_calls.join(calls)
@@ -78,7 +89,8 @@ class ToolFormat:
             f"Parameters: {json.dumps(tool.parameters, ensure_ascii=False)}"
             for tool in tools
         )
-        example = self.calls(self.call("TOOL_NAME", "JSON_ARGUMENTS"))
+        arguments = '{"NAME": "VALUE"}' if self.tags else "JSON_ARGUMENTS"
+        example = self.calls(self.call("TOOL_NAME", arguments))
         usage = (
             f"To use tools, write just this, repeating the inner part for each call:\n{example}\n"
             "The arguments must be one JSON object that fits the tool's parameters."
@@ -102,21 +114,40 @@ class NumberedFormat(ToolFormat):
 class DsmlFormat(ToolFormat):
     """The formats of DeepSeek-V3.2 and V4 have a tag for each parameter in place of JSON."""
 
-    def call(self, name: str, arguments: str) -> str:
-        return super().call(name, f"\n{dsml.write(json.loads(arguments))}\n")
-
     def instructions(self, tools: list[Tool]) -> str:
         schemas = "\n".join(json.dumps(tool.for_prompt, ensure_ascii=False) for tool in tools)
         return prompt_texts.own_tools_text(self.calls_begin).replace("{tool_schemas}", schemas)
 
 
-class JsonCallFormat(ToolFormat):
-    """Qwen and Hermes write each call as one JSON object, between tags of its own."""
+class EnclosedFormat(ToolFormat, ABC):
+    """Each call stands between `calls_begin` and `calls_end`, and has a reader of its own."""
+
+    @abstractmethod
+    def new_reader(self) -> CallReader: ...
+
+
+class JsonCallFormat(EnclosedFormat):
+    """Qwen and Hermes write each call as one JSON object."""
 
     @property
     def openings(self) -> tuple[str, ...]:
         # Qwen3 leaves a blank line after its reasoning.
         return *super().openings, f"\n\n{self.calls_begin}"
+
+    def new_reader(self) -> CallReader:
+        return JsonCallReader()
+
+
+@dataclass(frozen=True, kw_only=True)
+class GlmFormat(EnclosedFormat):
+    # These are the tools' parameters, by the tools' names.
+    schemas: Mapping[str, dict[str, Any]] = field(default_factory=dict, compare=False)
+
+    def for_tools(self, tools: list[Tool]) -> Self:
+        return replace(self, schemas={tool.name: tool.parameters for tool in tools})
+
+    def new_reader(self) -> CallReader:
+        return glm_call.GlmCallReader(self.schemas)
 
 
 def _dsml_format(block_name: str) -> DsmlFormat:
@@ -130,6 +161,7 @@ def _dsml_format(block_name: str) -> DsmlFormat:
         between_calls="\n",
         calls_end=f"</{dsml.MARK}{block_name}>",
         markers=(dsml.MARK,),
+        tags=dsml.TAGS,
     )
 
 
@@ -184,4 +216,21 @@ HERMES = JsonCallFormat(
     calls_end="</tool_call>",
     markers=("<tool_call>", "</tool_call>"),
 )
-FORMATS = (V3, V3_1, V3_2, V4, KIMI_K2, HERMES)
+GLM = GlmFormat(
+    calls_begin="<tool_call>",
+    before_name="",
+    after_name="",
+    endings=("",),
+    between_calls=f"{glm_call.CALL_END}<tool_call>",
+    calls_end=glm_call.CALL_END,
+    markers=(
+        "<tool_call>",
+        glm_call.CALL_END,
+        glm_call.KEY_BEGIN,
+        glm_call.KEY_END,
+        glm_call.VALUE_BEGIN,
+        glm_call.VALUE_END,
+    ),
+    tags=glm_call.TAGS,
+)
+FORMATS = (V3, V3_1, V3_2, V4, KIMI_K2, HERMES, GLM)

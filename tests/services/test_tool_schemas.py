@@ -6,7 +6,15 @@ import jsonschema
 import pytest
 
 from splitserve.text.relaxed_schema import relax
-from tests.support.chat_models import HERMES_MODEL, R1_MODEL, V4_MODEL, dictate, encode, serving
+from tests.support.chat_models import (
+    GLM_MODEL,
+    HERMES_MODEL,
+    R1_MODEL,
+    V4_MODEL,
+    dictate,
+    encode,
+    serving,
+)
 from tests.support.schemas import SCHEMAS
 
 QUESTION = [{"role": "user", "content": "?"}]
@@ -24,7 +32,9 @@ PATCH = '*** Begin\n+say("a\\b")\t\n-狐\n*** End'
 
 
 @pytest.fixture(
-    scope="module", params=[V4_MODEL, R1_MODEL, HERMES_MODEL], ids=["V4", "R1", "Hermes"]
+    scope="module",
+    params=[V4_MODEL, R1_MODEL, HERMES_MODEL, GLM_MODEL],
+    ids=["V4", "R1", "Hermes", "GLM"],
 )
 def model(request):
     return request.param
@@ -51,7 +61,7 @@ def calls_of(response):
 def eager_to_end(served):
     """With this bias, a model that writes at random soon closes whatever it has opened."""
     closers = [token for text in '"]}</' for token in encode(served, text)]
-    marks = [served.tokenizer.token_to_id(marker) for marker in V4_MODEL.markers]
+    marks = [served.tokenizer.token_to_id(marker) for marker in (*V4_MODEL.markers, "</arg_value>")]
     return dict.fromkeys(filter(None, closers), 5) | dict.fromkeys(filter(None, marks), 20)
 
 

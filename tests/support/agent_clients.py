@@ -87,6 +87,7 @@ def anthropic_messages(url, extra_bodies, streamed, on_event):
             "messages": messages,
             "tools": [{"name": TOOL_NAME, "description": DESCRIPTION, "input_schema": SCHEMA}],
             "thinking": {"type": "adaptive"},
+            "output_config": {"effort": "high"},
         }
         counted = client.messages.count_tokens(**fields).input_tokens
         fields |= {"max_tokens": MAX_TOKENS, "extra_body": extra_body}

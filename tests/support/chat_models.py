@@ -4,7 +4,7 @@ import contextlib
 import json
 from dataclasses import dataclass
 
-from splitserve.text.tools import HERMES, KIMI_K2, V3, V3_1, V3_2, V4, ToolFormat
+from splitserve.text.tools import GLM, HERMES, KIMI_K2, V3, V3_1, V3_2, V4, ToolFormat
 from tests.support.checkpoints import EOS, MARKERS, R1_TEMPLATE, V3_1_TEMPLATE
 from tests.support.harness import Harness
 from tests.support.harness.text import text_files
@@ -21,6 +21,13 @@ HERMES_TEMPLATE = (
     "{% for c in m.tool_calls %}{{ '\\n' if m.content or not loop.first }}<tool_call>\n"
     "{{ c.function | tojson }}\n</tool_call>{% endfor %};{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+GLM_TEMPLATE = (
+    "{{ tools | tojson if tools }}{% for m in messages %}[{{ m.role }}]{{ m.content }}"
+    "{% for c in m.tool_calls %}<tool_call>{{ c.function.name }}"
+    "{% for key, value in c.function.arguments.items() %}<arg_key>{{ key }}</arg_key>"
+    "<arg_value>{{ value if value is string else value | tojson }}</arg_value>{% endfor %}"
+    "</tool_call>{% endfor %};{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
 )
 THINK_TAGS = ("<think>", "</think>")
 
@@ -62,6 +69,7 @@ class ChatModel:
 V4_MODEL = ChatModel(V4, "", "deepseek_v4", (*THINK_TAGS, *V4.markers), "{}</think>")
 R1_MODEL = ChatModel(V3, R1_TEMPLATE, markers=tuple(MARKERS), reasoning="{}</think>")
 HERMES_MODEL = ChatModel(HERMES, HERMES_TEMPLATE, markers=HERMES.markers)
+GLM_MODEL = ChatModel(GLM, GLM_TEMPLATE, markers=GLM.markers)
 MODELS = {
     "V4": V4_MODEL,
     "R1": R1_MODEL,
@@ -72,6 +80,9 @@ MODELS = {
     "published V3": ChatModel(V3, "DeepSeek-V3.tokenizer_config.json"),
     "published Kimi": ChatModel(KIMI_K2, "Kimi-K2.chat_template.jinja"),
     "published Qwen2.5": ChatModel(HERMES, "Qwen2.5.chat_template.jinja"),
+    "published GLM-5": ChatModel(
+        GLM, "GLM-5.2.chat_template.jinja", markers=GLM.markers, reasoning="{}</think>"
+    ),
     "published Qwen3": ChatModel(
         HERMES, "Qwen3.chat_template.jinja", reasoning="<think>{}</think>"
     ),

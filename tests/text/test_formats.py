@@ -2,6 +2,7 @@
 
 import json
 import random
+from functools import partial
 
 import jsonschema
 import numpy as np
@@ -13,12 +14,12 @@ from llguidance import LLMatcher
 
 from splitserve.decode.guide import Vocabulary
 from splitserve.text.chat import ChatFormat
-from splitserve.text.dsml import MARK, VALUE_END, value_begin
+from splitserve.text.dsml import MARK, VALUE_END
 from splitserve.text.files import TextFiles
 from splitserve.text.grammar import Grammar
 from splitserve.text.parser import AnswerParser, AnswerPart
 from splitserve.text.template import ChatTemplate
-from splitserve.text.tools import HERMES, KIMI_K2, V3, V3_1, V3_2, V4, Tool
+from splitserve.text.tools import GLM, HERMES, KIMI_K2, V3, V3_1, V3_2, V4, Tool
 from tests.support.chat_models import KIMI_TEMPLATE, published_template
 from tests.support.checkpoints import EOS, write_tokenizer
 from tests.text.parsing import every_split, parse
@@ -26,13 +27,13 @@ from tests.text.parsing import every_split, parse
 TOOLS = [Tool("go", "Travels.", {"type": "object"})]
 
 FRAGMENTS = ["a", " ", "\n", '"', "\\", "{", "</", "</｜DSML", "狐"]
-STRING_BEGIN = value_begin("a", is_string=True)
-JSON_BEGIN = value_begin("a", is_string=False)
+STRING_BEGIN = V4.tags.value_begin("a", is_string=True)
+JSON_BEGIN = V4.tags.value_begin("a", is_string=False)
 # This opens a V4 call to the tool named f.
 OPENING = f'{V4.calls_begin}\n{V4.before_name}f">\n'
 TAGS = [
-    value_begin("x", is_string=True),
-    value_begin("x", is_string=False),
+    V4.tags.value_begin("x", is_string=True),
+    V4.tags.value_begin("x", is_string=False),
     VALUE_END,
     *V4.endings,
     V4.calls_end,
@@ -268,15 +269,22 @@ ONLY_A = {"properties": {"a": {"const": 1}}, "required": ["a"], "additionalPrope
 SCHEMAS = {"go": SEPARABLE, "go:1": {"anyOf": [ONLY_A]}, "stay": {"additionalProperties": False}}
 
 
+@pytest.fixture
+def schemas():
+    return SCHEMAS
+
+
 @pytest.fixture(params=["special", "added", "spelt out"])
 def marker_kind(request):
     """A vocabulary has a format's markers as special tokens, as ordinary ones, or not at all."""
     return request.param
 
 
-@pytest.fixture(params=[V3_2, V4, KIMI_K2, HERMES], ids=["V3.2", "V4", "Kimi", "Hermes"])
-def guided(request, marker_kind, tmp_path):
-    """A tool format, a tokenizer, and a matcher for calls to the tools of SCHEMAS."""
+@pytest.fixture(
+    params=[V3_2, V4, KIMI_K2, HERMES, GLM], ids=["V3.2", "V4", "Kimi", "Hermes", "GLM"]
+)
+def guided(request, marker_kind, schemas, tmp_path):
+    """A tool format, a tokenizer, and a matcher for calls to the tools of `schemas`."""
     form = request.param
     write_tokenizer(tmp_path, markers=form.markers if marker_kind == "special" else ())
     path = str(tmp_path / "tokenizer.json")
@@ -287,10 +295,10 @@ def guided(request, marker_kind, tmp_path):
     vocabulary = Vocabulary(TextFiles.read(tmp_path), backend.get_vocab_size())
     tokenizer, grammar_tokenizer = vocabulary.tokenizers()
     grammar = Grammar(tokenizer, follows_reasoning=True)
-    tools = [Tool(name, "", schema) for name, schema in SCHEMAS.items()]
+    tools = [Tool(name, "", schema) for name, schema in schemas.items()]
     grammar.add_calls(form, tools, just_one=False)
     matcher = LLMatcher(grammar_tokenizer, grammar.source(), log_level=0)
-    return form, tokenizer, matcher
+    return form.for_tools(tools), tokenizer, matcher
 
 
 def allowed_tokens(matcher):
@@ -298,23 +306,40 @@ def allowed_tokens(matcher):
     return np.flatnonzero(np.unpackbits(mask, bitorder="little")).tolist()
 
 
-def test_the_grammar_allows_what_a_model_would_write_and_no_wrong_call(guided):
+def is_allowed(guided, arguments):
     form, tokenizer, fresh_matcher = guided
+    written = form.calls(form.call("go", as_json(arguments)), form.call("stay", "{}"))
+    tokens = tokenizer.encode(form.lead + written, add_special_tokens=False)
+    matcher = fresh_matcher.deep_copy()
+    return all(
+        token in allowed_tokens(matcher) and matcher.consume_token(token)
+        for token in [*tokens, EOS]
+    )
 
-    def fits(arguments):
-        written = form.calls(form.call("go", as_json(arguments)), form.call("stay", "{}"))
-        tokens = tokenizer.encode(form.lead + written, add_special_tokens=False)
-        matcher = fresh_matcher.deep_copy()
-        return all(
-            token in allowed_tokens(matcher) and matcher.consume_token(token)
-            for token in [*tokens, EOS]
-        )
 
+@pytest.mark.parametrize(
+    "schemas",
+    [SCHEMAS | {"go": {"properties": {"a": {"type": "string", "minLength": 1}}}}],
+    ids=[""],
+)
+def test_a_string_that_must_not_be_empty_may_hold_any_character(guided):
+    assert is_allowed(guided, {"a": 'a<"｜'})
+    assert not is_allowed(guided, {"a": ""})
+
+
+def test_the_grammar_allows_what_a_model_would_write_and_no_wrong_call(guided):
+    form = guided[0]
+    fits = partial(is_allowed, guided)
     good = {"text": '<a>\n"狐｜"</a></', "short": None, "unit": "c", "sized": "狐<", "days": [2]}
+    if form == GLM:
+        # A string with a limit on its length must be written as JSON to hold this character.
+        good["sized"] = "狐>"
     assert fits(good)
     assert fits(good | {"text": "", "short": "s", "unit": "", "sized": 1})
-    for wrong in [{"unit": "f"}, {"sized": "long"}, {"days": [3]}, {"text": 1}, {"other": 1}]:
+    for wrong in [{"unit": "f"}, {"sized": "long"}, {"days": [3]}, {"other": 1}]:
         assert not fits(good | wrong)
+    # GLM writes the number 1 as it does the text "1".
+    assert fits(good | {"text": 1}) == (form == GLM)
     assert not fits({"unit": "c"})
 
 
@@ -336,7 +361,7 @@ def test_whatever_the_grammar_allows_fits_the_schema(guided):
     form, tokenizer, fresh_matcher = guided
     rng = random.Random(0)
     string_end = tokenizer.encode(
-        VALUE_END if form in (V3_2, V4) else '"', add_special_tokens=False
+        form.tags.value_end if form.tags else '"', add_special_tokens=False
     )
     called_tools = set()
     for _ in range(12):

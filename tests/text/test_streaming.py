@@ -12,13 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import decoders, models
 
-from splitserve.text import dsml
 from splitserve.text.byte_level import CHARACTER_OF
 from splitserve.text.detokenizer import Detokenizer
 from splitserve.text.parser import THINK_BEGIN, THINK_END, AnswerParser
 from splitserve.text.stops import StopStrings
 from splitserve.text.tokenizer import Tokenizer
-from splitserve.text.tools import FORMATS, DsmlFormat
+from splitserve.text.tools import FORMATS
 from tests.support.checkpoints import BOS, EOS, MARKERS, VOCABULARY
 from tests.support.harness.text import text_files
 from tests.text.parsing import parse
@@ -52,9 +51,9 @@ def words_of(form):
     markers = [THINK_BEGIN, THINK_END, form.lead + form.calls_begin, form.calls_end]
     markers += [form.before_name, form.after_name, *form.endings]
     markers.append(form.calls_begin + form.before_name + "f" + form.after_name)
-    if isinstance(form, DsmlFormat):
-        tag = dsml.value_begin("key", is_string=True)
-        markers += [tag, tag.partition("key")[0], dsml.value_begin("n", False), dsml.VALUE_END]
+    if tags := form.tags:
+        tag = tags.value_begin("key", is_string=True)
+        markers += [tag, tags.name_begin, tags.value_begin("n", False), tags.value_end]
     halves = [marker[: len(marker) // 2] for marker in markers]
     return [*markers, *markers, *halves, *' \n{"x1<狐']
 

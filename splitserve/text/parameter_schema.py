@@ -1,4 +1,4 @@
-"""Takes a tool's JSON Schema apart into DSML's parameters, for a grammar to be made of them."""
+"""Takes a tool's JSON Schema apart into parameters, for the formats that give each a tag."""
 
 import json
 import re
@@ -14,6 +14,19 @@ _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 _REFERENCE_OUTSIDE_DEFINITIONS = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
 # Each parameter that refers to definitions gets a copy of them all, so the total is limited.
 _MAX_COPIED_CHARACTERS = 1 << 20
+
+# This kind of value is a string with no conditions. The other kinds are JSON Schema's types.
+BARE_STRING = "bare string"
+_JSON_TYPES = {
+    type(None): {"null"},
+    bool: {"boolean"},
+    int: {"integer", "number"},
+    float: {"integer", "number"},
+    str: {"string"},
+    list: {"array"},
+    dict: {"object"},
+}
+_ANY_KIND = {BARE_STRING, "null", "boolean", "number", "array", "object"}
 
 
 class BareString(NamedTuple):
@@ -109,3 +122,42 @@ def _is_string_enum(rules: Schema) -> bool:
     if not choices or rules.get("type") not in ("string", None) or rules.keys() - {"type", "enum"}:
         return False
     return all(isinstance(choice, str) and MARK not in choice for choice in choices)
+
+
+def kinds_of(value: Any) -> set[str]:
+    """The types under which a schema may allow this value."""
+    return _JSON_TYPES[type(value)]
+
+
+def kinds_of_parameter(schema: Schema, name: str) -> set[str]:
+    """The kinds of value that a parameter may have. The schema need not be valid."""
+    kinds: set[str] = set()
+    followed = set()
+    # Each schema is listed with whether `_values` would write its strings bare.
+    unread = [(_field(schema, "properties", dict).get(name), True)]
+    while unread:
+        option, is_bare = unread.pop()
+        keywords = option.keys() - _ANNOTATIONS if isinstance(option, dict) else set()
+        is_bare = is_bare and len(keywords) == 1
+        if "type" in keywords:
+            types = map(str, _field(option, "type", list) or [option["type"]])
+            kinds |= {BARE_STRING if each == "string" and is_bare else each for each in types}
+        elif keywords & {"enum", "const"}:
+            kinds.update(*map(kinds_of, _field(option, "enum", list) or [option.get("const")]))
+        elif choices := _field(option, "anyOf", list) or _field(option, "oneOf", list):
+            unread += [(choice, is_bare and "anyOf" in keywords) for choice in choices]
+        elif reference := _field(option, "$ref", str):
+            definitions, _, defined = reference.removeprefix("#/").partition("/")
+            if reference not in followed:
+                followed.add(reference)
+                unread.append((_field(schema, definitions, dict).get(defined), False))
+        else:
+            # Any other conditions are enforced as JSON, in which a string has quotes.
+            kinds |= _ANY_KIND | ({"string"} if keywords else set())
+    return kinds
+
+
+def _field(schema: Any, keyword: str, expected: type) -> Any:
+    """A keyword's value, or an empty one if it is absent or of another type."""
+    value = schema.get(keyword) if isinstance(schema, dict) else None
+    return value if isinstance(value, expected) else expected()
