@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from splitserve.checkpoint.hub import download
-from tests.support.checkpoints import reference_model
+from tests.support.checkpoints import make_checkpoint, reference_model
 from tests.support.client import (
     abandon_requests,
     cached_tokens,
@@ -15,6 +15,7 @@ from tests.support.client import (
 )
 from tests.support.cluster import Cluster
 from tests.support.families import FAMILIES, published
+from tests.support.quantised import ALIGNED_SIZES, rounded_copy
 
 pytestmark = pytest.mark.full
 
@@ -111,3 +112,15 @@ def test_a_trained_models_greedy_text_is_transformers(tmp_path, name):
     expected = tokenizer.decode(generated[0, len(prompt) :], skip_special_tokens=True)
     assert reply["choices"][0]["message"]["content"] == expected
     assert transferred_tokens(reply) == len(prompt) - 1
+
+
+@pytest.mark.parametrize("layouts", [ONE_RANK, pytest.param(MANY_RANKS, marks=pytest.mark.slow)])
+def test_quantised_workers_hand_off_and_match_the_rounded_weights(tmp_path, layouts):
+    model = make_checkpoint(tmp_path / "model", "v3", tie_word_embeddings=True, **ALIGNED_SIZES)
+    flags = [*layouts.split(), *FLAGS, "--quantization=int4"]
+    with Cluster(tmp_path, model, *flags, "--local-prefill-tokens=0") as cluster:
+        cluster.model = rounded_copy(model, "int4")
+        prompt = random_prompt(129, "quantised")
+        assert transferred_tokens(cluster.matches(prompt)) == 128
+        assert cached_tokens(cluster.matches(prompt)) == 128
+        cluster.check_plan([model, *flags])

@@ -15,6 +15,7 @@ from splitserve.kernels.gpu.store import KernelStore
 from splitserve.kernels.gpu.targets import TARGETS
 from tests.support.checkpoints import FP8_SETTINGS
 from tests.support.cluster import COMMAND, run, wait_for
+from tests.support.quantised import int4_settings
 from tests.support.r1 import R1
 
 CONFIGS = {
@@ -85,6 +86,34 @@ CONFIGS["v3.2"] = CONFIGS["r1"] | {
     "index_head_dim": 128,
     "index_topk": 2048,
 }
+CONFIGS["qwen3-30b"] = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "head_dim": 128,
+    "num_hidden_layers": 48,
+    "intermediate_size": 6144,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 40960,
+}
+CONFIGS["glm-5"] = CONFIGS["v3.2"] | {
+    "model_type": "glm_moe_dsa",
+    "hidden_size": 6144,
+    "intermediate_size": 12288,
+    "num_attention_heads": 64,
+    "q_lora_rank": 2048,
+    "qk_nope_head_dim": 192,
+    "v_head_dim": 256,
+    "index_n_heads": 32,
+    "index_topk_freq": 4,
+    "n_group": 1,
+    "topk_group": 1,
+}
+CONFIGS["kimi-k2.5"] = {
+    "model_type": "kimi_k25",
+    "text_config": R1 | {"n_routed_experts": 384, "n_group": 1, "topk_group": 1},
+    "quantization_config": int4_settings(),
+}
 DISTINCT_TARGETS = ["sm_80", "sm_89", "sm_90", "sm_100", "gfx942"]
 
 
@@ -141,9 +170,25 @@ def test_every_variant_of_r1_and_v2_lite(tmp_path, target):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", DISTINCT_TARGETS)
-@pytest.mark.parametrize("model", ["v3.2", "v4-flash", "qwen-32b"])
+@pytest.mark.parametrize(
+    "model", ["v3.2", "v4-flash", "qwen-32b", "qwen3-30b", "glm-5", "kimi-k2.5"]
+)
 def test_every_variant_of_the_other_families(tmp_path, model, target):
     print(model, target, len(compile_for(tmp_path, model, target, "--layout=tp=2")))
+
+
+@pytest.mark.parametrize("quantisation", ["int8", "int4"])
+@pytest.mark.parametrize(
+    "target",
+    [
+        pytest.param(target, marks=pytest.mark.full if target == "sm_90" else pytest.mark.slow)
+        for target in DISTINCT_TARGETS
+    ],
+)
+def test_the_products_with_integer_weights_compile(tmp_path, target, quantisation):
+    flags = [f"--quantization={quantisation}", "--only=matmul"]
+    kernels = compile_for(tmp_path, "qwen3-30b", target, *flags)
+    assert {kernel["name"].split()[0] for kernel in kernels} == {"matmul", "expert_matmul"}
 
 
 def test_an_unknown_target_is_refused_with_the_known_ones(tmp_path):

@@ -79,16 +79,32 @@ def test_a_rows_product_does_not_depend_on_its_batch(native):
 
 @pytest.mark.parametrize("int_format", [INT8_FORMAT, INT4_FORMAT], ids=["int8", "int4"])
 @pytest.mark.parametrize("gated", [False, True])
-def test_integer_products_lose_nothing_on_inputs_of_16_bits(native, int_format, gated):
+def test_integer_products(native, int_format, gated):
     for outputs, inputs in [(1, 1), (7, 5), (64, 64), (97, 131), (200, 1500)]:
         plain = random_matrices(1, outputs, inputs, torch.float32, gated)[0]
         matrices = [quantise(plain, int_format, native.device)]
         weight = Weights(native.pack(matrices, 1, gated), reference.pack(matrices, 1, gated))
         for rows in [*range(14), 50, 131]:
-            codes = torch.randint(-32767, 32768, (rows, inputs + 3)).float()
-            codes[:, 3::INT_GROUP] = -32767
-            x = codes.mul_(2**-15)[:, 3:]
+            x = torch.randn(rows, inputs + 3)[:, 3:]
             agree(native.linear(x, weight.tested), reference.linear(x, weight.reference))
+
+
+@pytest.mark.parametrize("instruction_set", usable_instruction_sets())
+@pytest.mark.parametrize("int_format", [INT8_FORMAT, INT4_FORMAT], ids=["int8", "int4"])
+def test_integer_products_for_bfloat16_round_their_inputs_to_16_bits(instruction_set, int_format):
+    torch.manual_seed(0)
+    kernels = CpuKernels(instruction_set, torch.bfloat16, threads=3)
+    matrix = quantise(torch.randn(97, 5 * INT_GROUP) / 12, int_format, kernels.device)
+    weight = kernels.pack([matrix])
+    for rows in (1, 50):
+        # Each input is up to 0.4 of a step from a code, and each group's largest is the last code.
+        codes = torch.randint(-32766, 32767, (rows, 5 * INT_GROUP)).float()
+        x = codes + 0.8 * (torch.rand_like(codes) - 0.5)
+        codes[:, ::INT_GROUP] = -32767
+        x[:, ::INT_GROUP] = -32767
+        y = kernels.linear(x / 2**15, weight)
+        assert torch.equal(y, kernels.linear(codes / 2**15, weight))
+        agree(y, codes / 2**15 @ matrix.to(torch.float32).T)
 
 
 def test_in_an_integer_product_a_row_depends_on_no_other_and_keeps_its_nan(native):

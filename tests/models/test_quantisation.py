@@ -39,13 +39,14 @@ def test_it_matches_transformers_on_the_rounded_weights(tmp_path, kind, quantisa
     loss = (expected - reference_logprobs(folder, TOKENS)).abs()
     assert loss.max() > 10 * TOLERANCE
 
-    def errors(backend):
-        runner = load(folder, backend, quantisation=quantisation)
+    def errors(backend, dtype):
+        runner = load(folder, backend, dtype, cache_dtype="float32", quantisation=quantisation)
         return (logprobs_in_chunks(runner, TOKENS, CHUNKS) - expected).abs()
 
-    assert errors("reference").max() <= TOLERANCE
-    # The native products also round their inputs, to 256 times finer steps than int8's weights.
-    assert errors("native").mean() < loss.mean() / 100
+    assert errors("reference", "float32").max() <= TOLERANCE
+    assert errors("native", "float32").max() <= TOLERANCE
+    # Now the products round their inputs, to steps that are 256 times finer than int8's.
+    assert errors("native", "bfloat16").mean() < loss.mean() / 100
 
 
 @first_by_default("kind", ["qwen2", "v3", "v4", "glm-5"])

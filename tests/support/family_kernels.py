@@ -1,6 +1,5 @@
 """Checks of the kernels beyond plain MLA, for any backend. It needs only torch."""
 
-import copy
 from functools import partial
 
 import torch
@@ -17,8 +16,6 @@ from tests.support.kernels import BLOCK_SIZE, Weights, nan_cache, paged_contexts
 # Each sequence has this many earlier tokens and queries.
 SPANS = [(0, 1), (150, 1), (2, 3), (50, 13)]
 QUERIES = sum(queries for _, queries in SPANS)
-# The native products with integer weights round their inputs to 16 bits. This is two such steps.
-ROUNDED_INPUT_ERROR = 2**-14
 
 
 class Comparison:
@@ -143,8 +140,6 @@ def _check_three_experts(pair, gate_up, down):
 
 def check_integer_weights(int_format, pair):
     """No width but the experts' inputs is a whole number of groups."""
-    pair = copy.copy(pair)
-    pair.tolerance += ROUNDED_INPUT_ERROR
 
     def pack(groups, rows, inputs, **options):
         matrices = torch.randn(groups, rows, inputs) / inputs**0.5

@@ -16,6 +16,7 @@ ALIGNED_SIZES = {
     "intermediate_size": 128,
     "moe_intermediate_size": 128,
     "v_head_dim": 32,
+    "kv_lora_rank": 64,
     "initializer_range": 0.1,
 }
 

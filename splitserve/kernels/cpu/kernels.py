@@ -69,6 +69,7 @@ class CpuKernels(UnfusedKernels[PackedWeight]):
                     groups=groups,
                     gated=gated,
                     limit=limit,
+                    is_exact=self._dtype == torch.float32,
                 )
             self._pack_group(weight, group, matrix)
         assert weight is not None

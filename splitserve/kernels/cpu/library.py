@@ -173,6 +173,7 @@ class Matrix(ctypes.Structure):
         ("outputs", c_int64),
         ("inputs", c_int64),
         ("limit", c_double),
+        ("input_parts", c_int64),
     )
 
 

@@ -25,7 +25,9 @@ class PackedWeight:
         groups: int,
         gated: bool,
         limit: float,
+        is_exact: bool,
     ) -> None:
+        """With `is_exact`, an integer product keeps its inputs' precision, at twice the work."""
         rows, inputs = shape
         self.format = weight_format
         self.outputs = rows // 2 if gated else rows
@@ -40,5 +42,6 @@ class PackedWeight:
             outputs=self.outputs,
             inputs=inputs,
             limit=limit,
+            input_parts=2 if is_exact else 1,
         )
         self.address = addressof(self.matrix)

@@ -14,7 +14,7 @@ from splitserve.kernels.gpu.launch import CallSite, KernelLauncher, Stride, Tens
 from splitserve.kernels.gpu.products import Products
 from splitserve.kernels.gpu.sizes import EXPANDED_KEYS
 from splitserve.kernels.gpu.source import attention, rows
-from splitserve.kernels.gpu.targets import Target
+from splitserve.kernels.gpu.targets import Target, Tile
 from splitserve.kernels.gpu.weight import GpuWeight
 from splitserve.kernels.interface import AttentionMetadata
 from splitserve.kernels.sizes import ceil_div
@@ -22,6 +22,7 @@ from splitserve.kernels.sizes import ceil_div
 _GATHERED_KEYS_PER_PROGRAM = 16
 _ROTATED_HEADS_AT_ONCE = 16
 _MOST_GROUPED_ROWS = 64
+_USUAL_HEAD_WIDTH = 128
 
 
 class _Segment(NamedTuple):
@@ -101,12 +102,13 @@ class Attention:
     ) -> Tensor:
         """Keys and values are expanded a segment at a time, which bounds their memory."""
         tokens, heads, width = q.shape
-        _, nope, latent = key_up.values.shape
+        _, nope, latent = key_up.form.shape
         rope = width - nope
         value_width = value_up.outputs
         tables = metadata.block_tables
         gather = self._gather_site(form_of(cache), cache.shape[1], latent, rope, q.dtype)
         attend = self._expanded_site(form_of(q), heads, nope, rope, value_width, scale)
+        tile = self._expanded_tile(nope, value_width)
         out = q.new_empty(tokens, heads, value_width)
         carried = torch.empty_like(out, dtype=torch.float32)
         carried_lse = carried.new_empty(tokens * heads)
@@ -122,7 +124,7 @@ class Attention:
             latents_by_head = latents[:, None].expand(-1, heads, -1)
             most_queries = max(metadata.query_counts[sequences])
             attend(
-                (ceil_div(most_queries, self._target.tiles.expanded.m), heads, len(lengths)),
+                (ceil_div(most_queries, tile.m), heads, len(lengths)),
                 q,
                 # No variable holds the keys and values, so they are freed before the next segment.
                 self._products.linear_per_head(latents_by_head, key_up),
@@ -135,6 +137,13 @@ class Attention:
                 *segment,
             )
         return out
+
+    def _expanded_tile(self, nope: int, value_width: int) -> Tile:
+        """Wider heads than the tile was chosen for need a smaller one, to fit shared memory."""
+        tile = self._target.tiles.expanded
+        if max(nope, value_width) <= _USUAL_HEAD_WIDTH:
+            return tile
+        return tile._replace(m=tile.m // 2, n=padded(tile.n // 2))
 
     def _bind_rope(
         self,
@@ -196,7 +205,7 @@ class Attention:
     def _bind_expanded(
         self, q: TensorForm, heads: int, nope: int, rope: int, value_width: int, scale: float
     ) -> CallSite:
-        tile = self._target.tiles.expanded
+        tile = self._expanded_tile(nope, value_width)
         return self._launch.bind(
             attention.expanded_attention,
             warps=tile.warps,

@@ -7,43 +7,61 @@
 #include "threads.h"
 
 // A tile's integer sums stay in registers.
-#define TILE_ROWS (REGISTERS == 32 ? 8 : 4)
+#define TILE_ROWS (REGISTERS == 32 ? 6 : 4)
 #define LARGEST_CODE 32767
 #define CACHE_LINE 64
 
-typedef int16_t half_vec __attribute__((vector_size(2 * LANES)));
+typedef int16_t short_vec __attribute__((vector_size(2 * LANES)));
+typedef uint16_t pair_vec __attribute__((vector_size(4 * LANES)));
 
-static void round_group(const float *x, i64 offset, RoundedGroup *group) {
+INLINE void round_group(const float *x, int32_t offset, RoundedGroup *group) {
     // Sizes are compared by their bits, so that a NaN is the largest and reaches the result.
-    int32_t bits[INT_GROUP], largest_bits = 0, sum = 0;
-    memcpy(bits, x, sizeof bits);
-    for (int k = 0; k < INT_GROUP; k++) largest_bits = MAX(largest_bits, bits[k] & INT32_MAX);
+    int32_t largest_bits = 0;
+    // The compiler vectorises this loop only if it has not unrolled it first.
+    _Pragma("GCC unroll 1") for (int k = 0; k < INT_GROUP; k++) {
+        int32_t bits;
+        memcpy(&bits, x + k, sizeof bits);
+        largest_bits = MAX(largest_bits, bits & INT32_MAX);
+    }
     float largest;
     memcpy(&largest, &largest_bits, sizeof largest);
     const float inverse = largest > 1e-30f ? LARGEST_CODE / largest : 0;
     // Adding this leaves a whole number in the low bits.
-    const float rounder = 0x1.8p23f;
-    for (int k = 0; k < INT_GROUP; k += LANES) {
-        half_vec codes = __builtin_convertvector((ivec)(load(x + k) * inverse + rounder), half_vec);
-        memcpy(group->codes + k, &codes, sizeof codes);
+    const vec rounder = splat(0x1.8p23f);
+    uvec sums = {0};
+    UNROLL for (int k = 0; k < INT_GROUP; k += LANES) {
+        const uvec codes = (uvec)(load(x + k) * inverse + rounder) - (uvec)rounder;
+        const short_vec narrow = __builtin_convertvector(codes, short_vec);
+        memcpy(group->codes + k, &narrow, sizeof narrow);
+        sums += codes;
     }
-    for (int k = 0; k < INT_GROUP; k++) sum += group->codes[k];
+    uint32_t sum = 0;
+    for (int lane = 0; lane < LANES; lane++) sum += sums[lane];
     group->scale = largest / LARGEST_CODE;
     group->start = -offset * sum;
 }
 
+INLINE void round_parts(const Matrix *w, const float *x, RoundedGroup *parts) {
+    const int32_t offset = 1 << (int_bits(w->type) - 1);
+    round_group(x, offset, &parts[0]);
+    if (w->input_parts == 1) return;
+    float left_over[INT_GROUP];
+    for (int k = 0; k < INT_GROUP; k++) left_over[k] = x[k] - parts[0].codes[k] * parts[0].scale;
+    round_group(left_over, offset, &parts[1]);
+}
+
 const RoundedGroup *round_inputs(const Matrix *w, const Product *block) {
-    const i64 groups = int_groups(w), offset = 1 << (int_bits(w->type) - 1);
-    RoundedGroup *rounded = scratch(SCRATCH_ROUNDED, block->rows * groups * sizeof(RoundedGroup));
+    const i64 count = block->rows * int_groups(w) * w->input_parts;
+    RoundedGroup *rounded = scratch(SCRATCH_ROUNDED, count * sizeof(RoundedGroup)), *next = rounded;
     for (i64 r = 0; r < block->rows; r++) {
-        const float *x = row(&block->x, r);
-        RoundedGroup *next = rounded + r * groups;
-        i64 k = 0;
-        for (; k + INT_GROUP <= w->inputs; k += INT_GROUP) round_group(x + k, offset, next++);
-        if (k < w->inputs) {
-            float padded[INT_GROUP] = {0};
-            memcpy(padded, x + k, (w->inputs - k) * sizeof(float));
-            round_group(padded, offset, next);
+        for (i64 k = 0; k < w->inputs; k += INT_GROUP, next += w->input_parts) {
+            const float *x = row(&block->x, r) + k;
+            float padded[INT_GROUP];
+            if (k + INT_GROUP > w->inputs) {
+                memset(padded, 0, sizeof padded);
+                x = memcpy(padded, x, (w->inputs - k) * sizeof(float));
+            }
+            round_parts(w, x, next);
         }
     }
     return rounded;
@@ -77,46 +95,66 @@ INLINE ivec add_pair_products(const bool vnni, ivec sums, ivec a, ivec b) {
     return sums;
 }
 
-// The codes of two neighbouring inputs, for each column of one of a group's two vectors.
-INLINE ivec load_code_pairs(const int bits, const char *group, const int pair, const int vector) {
-    const int pairs_per_word = 16 / bits;
-    const uvec words = (uvec)load(group + (pair / pairs_per_word * 2 + vector) * sizeof(vec));
-    return (ivec)(words >> pair % pairs_per_word * bits & ((1u << bits) - 1) * 0x10001u);
+// Repeats 32 bits in every lane.
+INLINE ivec repeat(const void *from) {
+#if defined(__AVX2__) && defined(__F16C__) && LANES == 8
+    // On AMD, only the form for floats leaves the arithmetic units free.
+    return (ivec)_mm256_broadcast_ss(from);
+#else
+    int32_t bits;
+    memcpy(&bits, from, sizeof bits);
+    return bits + (ivec){0};
+#endif
 }
 
+// The codes of two neighbouring inputs, for each column of one of a group's two vectors.
+INLINE ivec load_code_pairs(const int bits, const char *group, const int pair, const int vector) {
+    const int pairs_per_word = 16 / bits, shift = pair % pairs_per_word * bits;
+    const vec words = load(group + (pair / pairs_per_word * 2 + vector) * sizeof(vec));
+    const pair_vec shifted = (pair_vec)words >> shift;
+    return (ivec)(shift + bits == 16 ? shifted : shifted & (uint16_t)((1 << bits) - 1));
+}
+
+static __attribute__((noinline)) void store_tile(i64 rows, const Matrix *w, const Product *block,
+                                                 Tile tile, vec totals[][2]) {
+    for (i64 r = 0; r < rows; r++)
+        store_columns(w, row(&block->y, tile.first_row + r), tile.first_column, totals[r]);
+}
+
+// Each step multiplies a group of weights by one part of its inputs.
 INLINE void multiply_tile(const int rows, const int bits, const bool vnni, const Matrix *w,
                           const Product *block, const RoundedGroup *x, Tile tile) {
-    const i64 groups = int_groups(w), group_bytes = int_group_bytes(bits);
+    const i64 parts = w->input_parts, steps = int_groups(w) * parts;
+    const i64 group_bytes = int_group_bytes(bits);
     const bool bypasses = bypassing_pays();
     vec totals[TILE_ROWS][2];
     UNROLL for (int r = 0; r < rows; r++) totals[r][0] = totals[r][1] = splat(0);
-    x += tile.first_row * groups;
-    for (i64 g = 0; g < groups; g++, tile.weights += group_bytes, tile.ahead += tile.ahead_step) {
+    x += tile.first_row * steps;
+    for (i64 step = 0; step < steps; step++, x++) {
+        const i64 index = parts == 2 ? step >> 1 : step;
+        const char *group = tile.weights + index * group_bytes;
         for (i64 at = 0; at < (rows == 1 ? group_bytes : tile.ahead_step); at += CACHE_LINE)
-            fetch_ahead(rows, bypasses, tile.ahead + at);
+            fetch_ahead(rows, bypasses, tile.ahead + index * tile.ahead_step + at);
         ivec sums[TILE_ROWS][2];
-        UNROLL for (int r = 0; r < rows; r++)
-            sums[r][0] = sums[r][1] = x[r * groups + g].start + (ivec){0};
+        UNROLL for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = repeat(&x[r * steps].start);
         UNROLL for (int pair = 0; pair < INT_GROUP / 2; pair++) {
-            const ivec left = load_code_pairs(bits, tile.weights, pair, 0);
-            const ivec right = load_code_pairs(bits, tile.weights, pair, 1);
+            const ivec left = load_code_pairs(bits, group, pair, 0);
+            const ivec right = load_code_pairs(bits, group, pair, 1);
             UNROLL for (int r = 0; r < rows; r++) {
-                int32_t inputs;
-                memcpy(&inputs, x[r * groups + g].codes + 2 * pair, sizeof inputs);
-                sums[r][0] = add_pair_products(vnni, sums[r][0], left, inputs + (ivec){0});
-                sums[r][1] = add_pair_products(vnni, sums[r][1], right, inputs + (ivec){0});
+                const ivec inputs = repeat(x[r * steps].codes + 2 * pair);
+                sums[r][0] = add_pair_products(vnni, sums[r][0], left, inputs);
+                sums[r][1] = add_pair_products(vnni, sums[r][1], right, inputs);
             }
         }
         vec scales[2];
-        load_bf16_columns(tile.weights + group_bytes - sizeof(vec), scales);
+        load_bf16_columns(group + group_bytes - sizeof(vec), scales);
         UNROLL for (int r = 0; r < rows; r++) {
             UNROLL for (int v = 0; v < 2; v++)
-                totals[r][v] += __builtin_convertvector(sums[r][v], vec) *
-                                (scales[v] * x[r * groups + g].scale);
+                totals[r][v] +=
+                    __builtin_convertvector(sums[r][v], vec) * (scales[v] * x[r * steps].scale);
         }
     }
-    UNROLL for (int r = 0; r < rows; r++)
-        store_columns(w, row(&block->y, tile.first_row + r), tile.first_column, totals[r]);
+    store_tile(rows, w, block, tile, totals);
 }
 
 static void dispatch_tile(i64 rows, const Matrix *w, const Product *block, const RoundedGroup *x,

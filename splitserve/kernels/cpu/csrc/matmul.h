@@ -18,6 +18,8 @@ typedef struct {
     const i64 *phases;
     i64 type, gated, groups, outputs, inputs;
     double limit;
+    // An integer product takes each input as the sum of this many 16-bit parts: 1 or 2.
+    i64 input_parts;
 } Matrix;
 
 // Row i starts at base + stride * (index ? index[i] : i).
