@@ -69,7 +69,8 @@ def _quantization(name: str) -> OwnFlags:
         return {"--quantization": name}
     if name not in _STORED_FORMATS:
         raise ValueError(
-            "Serve an FP8 checkpoint, or a 16-bit one with --quantization int8 or int4."
+            f"In place of {name or 'it'}, serve an FP8 checkpoint, or a 16-bit one with "
+            "--quantization int8 or int4."
         )
     return {}
 
@@ -100,8 +101,8 @@ _TABLE: dict[str, Verdict] = {
         "--kv-cache-dtype", {"fp8_e4m3": "fp8", "fp8_ds_mla": "fp8", "bf16": "bfloat16"}
     ),
     "--quantization -q": Converted(
-        "--quantization, for int8 and int4. fp8, deepseek_v4_fp8 and compressed-tensors leave "
-        "the weights as they are stored",
+        "--quantization, for int8 and int4; the values fp8, deepseek_v4_fp8 and "
+        "compressed-tensors leave the weights as they are stored",
         _quantization,
     ),
     "--disable-cuda-graph": Renamed("--enforce-eager"),

@@ -185,7 +185,7 @@ def test_the_table_leads_to_real_flags_and_hides_none():
     own = {name for option in build_command().commands["up"].params for name in option.opts}
     assert {each.to for each in VERDICTS.values() if isinstance(each, Renamed)} <= own
     hidden = {name for name in own & VERDICTS.keys() if not isinstance(VERDICTS[name], Renamed)}
-    assert hidden == {"--trust-remote-code"}
+    assert hidden == {"--trust-remote-code", "--quantization"}
 
 
 def test_the_docs_page_has_the_tables_as_they_are():

@@ -39,6 +39,7 @@ from tests.support.checkpoints import (
 from tests.support.cluster import random_prompt
 from tests.support.devices import BLOCK_SIZE, device_runner, generate
 from tests.support.models import load
+from tests.support.quantised import rounded_copy
 
 ENGINE_CONFIG = EngineConfig(dtype="float32", max_num_seqs=4, max_num_batched_tokens=48)
 GPU_CONFIG = replace(BENCH_CONFIG, weight_format="fp8", expert_format="fp8", num_hidden_layers=2)
@@ -48,33 +49,42 @@ SAMPLE = SampleRequest(SamplingParams(max_tokens=1), 0, 0, [])
 
 
 @pytest.mark.parametrize(
-    "kind",
+    ("kind", "quantisation"),
     [
-        pytest.param("v3", marks=pytest.mark.full),
-        pytest.param("v3.2", marks=pytest.mark.slow),
-        pytest.param("v4", marks=pytest.mark.full),
-        pytest.param("qwen2", marks=pytest.mark.full),
+        pytest.param("v3", None, marks=pytest.mark.full),
+        pytest.param("v3", "int4", marks=pytest.mark.slow),
+        pytest.param("v3.2", None, marks=pytest.mark.slow),
+        pytest.param("v4", None, marks=pytest.mark.full),
+        pytest.param("glm-5", None, marks=pytest.mark.slow),
+        pytest.param("qwen2", None, marks=pytest.mark.full),
+        pytest.param("qwen3", "int8", marks=pytest.mark.slow),
     ],
 )
-def test_a_model_generates_through_replayed_graphs_and_matches_transformers(tmp_path, kind):
+def test_a_model_generates_through_replayed_graphs_and_matches_transformers(
+    tmp_path, kind, quantisation
+):
     changes = {"num_hidden_layers": 2}
     if kind == "v4":
         changes |= {"compress_ratios": [128, 4], "num_hash_layers": 1, "compress_rate_hca": 20}
-    folder = make_checkpoint(tmp_path, kind, **changes)
+    if kind == "glm-5":
+        changes["indexer_types"] = ["full", "shared"]
+    folder = make_checkpoint(tmp_path / "model", kind, **changes)
+    judge = rounded_copy(folder, quantisation) if quantisation else folder
     kernels = local_kernels(torch.float32)
-    runner = device_runner(open_checkpoint(folder), kernels, ENGINE_CONFIG)
+    engine_config = replace(ENGINE_CONFIG, quantization=quantisation)
+    runner = device_runner(open_checkpoint(folder), kernels, engine_config)
     prompts = [random_prompt(length, "triton") for length in (15, 2, 53)]
     lengths = [6, 4, 3]
     params = [SamplingParams(length, logprobs=1) for length in lengths]
     answers = generate(runner, ENGINE_CONFIG, prompts, params).answers
 
     for prompt, answer in zip(prompts, answers, strict=True):
-        rows = reference_logprobs(folder, prompt + [token.id for token in answer])
+        rows = reference_logprobs(judge, prompt + [token.id for token in answer])
         for row, token in zip(rows[len(prompt) - 1 :], answer, strict=False):
             assert abs(row[token.id] - token.logprob) <= TOLERANCE
             assert row.max() - row[token.id] <= TOLERANCE
     assert kernels.launch.late_compiles == 0
-    if kind != "qwen2":
+    if runner.model.config.expert_layers:
         # Each token but an answer's last chooses two experts, and padding rows choose none.
         computed = sum(map(len, prompts)) + sum(lengths) - len(prompts)
         assert runner.model.expert_counts()[1].sum() == 2 * computed

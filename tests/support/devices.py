@@ -52,7 +52,9 @@ def reference_runner(checkpoint, engine_config):
 def _runner(checkpoint, kernels, engine_config, sizes):
     """The cache starts full of NaN, so reading an unwritten entry shows."""
     config = checkpoint.config
-    model = whole_model(config, kernels, CheckpointReader(checkpoint), CONTEXT)
+    model = whole_model(
+        config, kernels, CheckpointReader(checkpoint), CONTEXT, engine_config.quantization
+    )
     spec = config.cache_spec(engine_config.cache_dtype(config.dtype), BLOCK_SIZE)
     # The rows that pad a graph use one spare block.
     cache = KvCache(spec, range(config.layer_count), BLOCKS + 1, kernels.runtime.allocate)

@@ -51,9 +51,10 @@ def index_merits(
         keys = tl.load(cache + entry[:, None] + column, (index < count)[:, None] & is_inside, 0.0)
         rows = (token * HEADS + head)[:, None] * WIDTH
         queries = tl.load(q + rows + column, (head < HEADS)[:, None] & is_inside, 0.0)
-        scores = tl.maximum(dot(queries, tl.trans(keys.to(queries.dtype)), None), 0.0)
+        # Hopper's instructions need 64 rows in their first operand, and there may be fewer heads.
+        scores = tl.maximum(dot(keys.to(queries.dtype), tl.trans(queries), None), 0.0)
         head_weights = tl.load(weights + token * HEADS + head, head < HEADS, 0)
-        merits = tl.sum(scores * head_weights[:, None], 0)
+        merits = tl.sum(scores * head_weights[None, :], 1)
         # Merits are stored as integers that sort as the floats do, for `top_merits` to bisect.
         bits = merits.to(tl.int32, bitcast=True)
         tl.store(out + token * out_stride + index, bits ^ (bits >> 31 & 0x7FFFFFFF), index < count)
