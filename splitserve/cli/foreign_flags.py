@@ -69,8 +69,7 @@ def _quantization(name: str) -> OwnFlags:
         return {"--quantization": name}
     if name not in _STORED_FORMATS:
         raise ValueError(
-            f"In place of {name or 'it'}, serve an FP8 checkpoint, or a 16-bit one with "
-            "--quantization int8 or int4."
+            "Serve an FP8 checkpoint, or a 16-bit one with --quantization int4 or int8."
         )
     return {}
 

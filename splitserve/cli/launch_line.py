@@ -151,7 +151,7 @@ class LaunchLine:
                     own = convert(flag.value or "")
                     return [GivenFlag(name, value, flag.place) for name, value in own.items()]
                 except ValueError as advice:
-                    self._refuse(flag, f"cannot have this value. {advice}")
+                    self._refuse(flag, f"{flag.value} is not supported. {advice}")
             case Renamed(to, values) if flag.value and flag.value in values:
                 value = values[flag.value]
                 return [GivenFlag(to, value, flag.place)] if value else []
