@@ -12,6 +12,7 @@ from pydantic import Field, StrictInt
 
 from splitserve.gateway.bodies import FAIL_FAST
 from splitserve.gateway.unsupported import Table, refuse_unsupported
+from splitserve.rpc import limits
 
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
@@ -71,6 +72,13 @@ def count_listed(elements: list[Any], field: str) -> int:
     """Counts what a field lists in all the elements, which have not been validated yet."""
     values = (element.get(field) for element in elements if isinstance(element, dict))
     return sum(len(value) for value in values if isinstance(value, list))
+
+
+def check_message_counts(messages: Any) -> None:
+    """Refuses too many messages or parts, before any time goes into validating them."""
+    if isinstance(messages, list):
+        limits.MESSAGES.check(len(messages))
+        limits.CONTENT_PARTS.check(count_listed(messages, "content"))
 
 
 def to_json_text(value: dict[str, Any]) -> str:

@@ -64,6 +64,19 @@ class StructuredOutputs(Body):
             request.text_format.choices.extend(self.choice)
 
 
+class ThinkingSwitch(Body):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Int32 | None = None
+
+    @property
+    def is_on(self) -> bool:
+        return self.type != "disabled"
+
+    def add_budget_to(self, request: GenerateRequest) -> None:
+        if self.budget_tokens is not None:
+            request.thinking_token_budget = self.budget_tokens
+
+
 class Settings(Body):
     """Fields that the router takes under the same name stay unset if the client left them so."""
 

@@ -45,7 +45,7 @@ def quantisation_fields(raw: Json, path: Path) -> Json:
     announced = [each for each in QUANTISED_FORMATS.values() if each.is_announced_by(settings)]
     if INT4_FORMAT in announced:
         _check_int4_variant(settings, path)
-    elif FP8_FORMAT not in announced:
+    elif all(each.is_for_experts_only for each in announced):
         _refuse(_described(settings, "quant_method", "format"), path)
     if FP8_FORMAT in announced:
         _check_fp8_variant(settings, path)

@@ -1,8 +1,9 @@
 """DSML, in which DeepSeek-V3.2 and V4 write a call's arguments: one tag for each parameter."""
 
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Literal
 
+from splitserve.text.call_reader import CallDelta
 from splitserve.text.parameter_tags import ParameterTags, is_json, to_json
 from splitserve.text.scanner import Scanner, take_joined
 
@@ -24,14 +25,6 @@ TAGS = ParameterTags(
 )
 
 
-class ArgumentsDelta(NamedTuple):
-    """The next piece of a call's arguments, as JSON text."""
-
-    text: str
-    # Stray text stood outside any parameter, so it is no part of the JSON.
-    is_stray: bool = False
-
-
 # A reader has seen only spaces, or is between parameters, in a tag's name or its end, in a string
 # parameter, in a JSON one, or passing text unchanged.
 _State = Literal["start", "between", "name", "tag_end", "string", "json", "verbatim"]
@@ -44,6 +37,9 @@ class ParameterReader:
     JSON. A call that has a JSON object in place of tags passes as it is.
     """
 
+    # The parser reads the name itself, before these arguments.
+    has_name = True
+
     def __init__(self) -> None:
         self._scanner = Scanner()
         # This text has been read, but cannot be given out yet.
@@ -52,7 +48,7 @@ class ParameterReader:
         self._state: _State = "start"
         self._has_opened_object = False
 
-    def push(self, text: str) -> Iterator[ArgumentsDelta]:
+    def push(self, text: str) -> Iterator[CallDelta]:
         self._scanner.unread += text
         while True:
             state = self._state
@@ -60,7 +56,7 @@ class ParameterReader:
             if self._state == state:
                 return
 
-    def rest(self, is_whole: bool) -> Iterator[ArgumentsDelta]:
+    def rest(self, is_whole: bool) -> Iterator[CallDelta]:
         """Ends the call. One that was cut off stays open, so no client takes it for a whole one."""
         if self._state in ("name", "tag_end"):
             self._held += [NAME_BEGIN, *self._name]
@@ -74,9 +70,9 @@ class ParameterReader:
         yield from self._release()
         if is_whole and self._state != "verbatim":
             yield from self._end_value()
-            yield ArgumentsDelta("}" if self._has_opened_object else "{}")
+            yield CallDelta("arguments", "}" if self._has_opened_object else "{}")
 
-    def _read(self) -> Iterator[ArgumentsDelta]:
+    def _read(self) -> Iterator[CallDelta]:
         """Reads until the state changes, or until more text is needed."""
         match self._state:
             case "start":
@@ -113,7 +109,7 @@ class ParameterReader:
             self._scanner.unread = quote + after
             self._state = "tag_end"
 
-    def _read_tag_end(self) -> Iterator[ArgumentsDelta]:
+    def _read_tag_end(self) -> Iterator[CallDelta]:
         unread = self._scanner.unread
         for tag_end, is_string in TAG_ENDS.items():
             if unread.startswith(tag_end):
@@ -126,7 +122,7 @@ class ParameterReader:
             self._scanner.unread = take_joined(self._name) + unread
             self._state = "between"
 
-    def _read_value(self) -> Iterator[ArgumentsDelta]:
+    def _read_value(self) -> Iterator[CallDelta]:
         text, marker = self._scanner.read_until([VALUE_END])
         self._held.append(text)
         if marker or self._state == "string":
@@ -134,7 +130,7 @@ class ParameterReader:
         if marker:
             yield from self._end_value()
 
-    def _read_verbatim(self) -> Iterator[ArgumentsDelta]:
+    def _read_verbatim(self) -> Iterator[CallDelta]:
         """Spaces wait until more text follows, as those at the end are no part of the JSON."""
         text = self._scanner.read_all()
         stripped = text.rstrip()
@@ -143,28 +139,28 @@ class ParameterReader:
             yield from self._release()
         self._held.append(text.removeprefix(stripped))
 
-    def _begin_value(self, name: str, is_string: bool) -> Iterator[ArgumentsDelta]:
+    def _begin_value(self, name: str, is_string: bool) -> Iterator[CallDelta]:
         self._state = "between"
         yield from self._release()
         self._state = "string" if is_string else "json"
         separator = ", " if self._has_opened_object else "{"
         quote = '"' if is_string else ""
-        yield ArgumentsDelta(f"{separator}{to_json(name)}: {quote}")
+        yield CallDelta("arguments", f"{separator}{to_json(name)}: {quote}")
         self._has_opened_object = True
 
-    def _end_value(self) -> Iterator[ArgumentsDelta]:
+    def _end_value(self) -> Iterator[CallDelta]:
         if self._state == "string":
-            yield ArgumentsDelta('"')
+            yield CallDelta("arguments", '"')
         self._state = "between"
 
-    def _release(self) -> Iterator[ArgumentsDelta]:
+    def _release(self) -> Iterator[CallDelta]:
         """Gives out the held text, as belonging to the present state."""
         text = take_joined(self._held)
         if self._state == "json":
-            yield ArgumentsDelta(text.strip() if is_json(text) else to_json(text))
+            yield CallDelta("arguments", text.strip() if is_json(text) else to_json(text))
         elif self._state == "between":
             if text.strip():
-                yield ArgumentsDelta(text, is_stray=True)
+                yield CallDelta("stray", text)
         elif text:
             # A piece of a string is escaped as JSON, but has no quotes of its own.
-            yield ArgumentsDelta(to_json(text)[1:-1] if self._state == "string" else text)
+            yield CallDelta("arguments", to_json(text)[1:-1] if self._state == "string" else text)

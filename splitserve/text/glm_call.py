@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Literal
 
-from splitserve.text.json_call import CallDelta
+from splitserve.text.call_reader import CallDelta
 from splitserve.text.parameter_schema import BARE_STRING, Schema, kinds_of, kinds_of_parameter
 from splitserve.text.parameter_tags import ParameterTags, is_json, to_json
 from splitserve.text.scanner import Scanner, take_joined

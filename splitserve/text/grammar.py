@@ -9,9 +9,9 @@ from functools import partial
 from splitserve.errors import InvalidRequestError
 from splitserve.text.escaped_grammar import json_escaped
 from splitserve.text.lark_syntax import as_one_terminal
-from splitserve.text.parameter_schema import ANY_STRING, BareString, Value, parameters_of
+from splitserve.text.parameter_schema import ANY_STRING, BareString, Schema, Value, parameters_of
 from splitserve.text.parameter_tags import ParameterTags
-from splitserve.text.relaxed_schema import Schema, relax
+from splitserve.text.relaxed_schema import relax
 from splitserve.text.text_format import TextFormat, grammar_error, quoted
 from splitserve.text.tokenizer import Tokenizer
 from splitserve.text.tools import INPUT_ARGUMENT, NumberedFormat, Tool, ToolFormat

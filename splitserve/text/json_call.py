@@ -3,29 +3,13 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Literal, NamedTuple, Protocol
 
+from splitserve.text.call_reader import CallDelta
 from splitserve.text.scanner import take_joined
 
 _HEAD = re.compile(r'\s*\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"arguments"\s*:\s*(?=\{)')
 # A head is looked for only in this much of a call, so that the work stays linear.
 _MAX_HEAD_CHARACTERS = 256
-
-
-class CallDelta(NamedTuple):
-    # Stray text is no part of a call.
-    kind: Literal["name", "arguments", "stray"]
-    text: str
-
-
-class CallReader(Protocol):
-    """Reads what stands between one call's two tags."""
-
-    has_name: bool
-
-    def push(self, text: str) -> Iterator[CallDelta]: ...
-
-    def rest(self, is_whole: bool) -> Iterator[CallDelta]: ...
 
 
 class JsonCallReader:

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from typing import Literal
 
-from splitserve.text.dsml import ArgumentsDelta, ParameterReader
-from splitserve.text.json_call import CallDelta, CallReader
+from splitserve.text.call_reader import CallDelta, CallReader
+from splitserve.text.dsml import ParameterReader
 from splitserve.text.scanner import Scanner, take_joined
 from splitserve.text.tools import DsmlFormat, EnclosedFormat, ToolFormat
 
@@ -48,7 +48,7 @@ _FIRST_PARTS = {
 # A name, and any text between calls, are held until they are whole.
 _WHOLE_PARTS = (AnswerPart.BETWEEN_CALLS, AnswerPart.NAME)
 
-_PARTS_OF_ENCLOSED_CALL = {
+_PARTS_OF_DELTAS = {
     "name": AnswerPart.NAME,
     "arguments": AnswerPart.ARGUMENTS,
     "stray": AnswerPart.TEXT,
@@ -63,10 +63,8 @@ class AnswerParser:
         self._held: list[str] = []
         self._tools = tools
         self._transitions = _transitions(tools)
-        # This is set while the parser is in the arguments of a DSML call.
-        self._dsml_reader: ParameterReader | None = None
-        # This is set while the parser is in an enclosed call.
-        self._call_reader: CallReader | None = None
+        # This is set while the parser is in an enclosed call, or in the arguments of a DSML call.
+        self._reader: CallReader | None = None
 
     def push(self, text: str) -> Iterator[Piece]:
         # Most tokens are plain text with no marker to look for, so that case is kept short.
@@ -83,15 +81,14 @@ class AnswerParser:
                 yield from self._release()
             if not marker:
                 return
-            if self.part is AnswerPart.ARGUMENTS:
-                yield from self._end_dsml_arguments(is_whole=True)
+            if self._reader:
+                yield from self._end_reading(is_whole=True)
+            elif self.part is AnswerPart.ARGUMENTS:
                 yield AnswerPart.BETWEEN_CALLS, ""
-            elif self.part is AnswerPart.ENCLOSED_CALL:
-                yield from self._end_enclosed_call(is_whole=True)
             elif self.part is AnswerPart.NAME and isinstance(self._tools, DsmlFormat):
-                self._dsml_reader = ParameterReader()
+                self._reader = ParameterReader()
             elif self.part is AnswerPart.TEXT and isinstance(self._tools, EnclosedFormat):
-                self._call_reader = self._tools.new_reader()
+                self._reader = self._tools.new_reader()
             self.part = self._transitions[self.part][marker]
 
     def rest(self) -> Iterator[Piece]:
@@ -100,20 +97,14 @@ class AnswerParser:
             self.part = AnswerPart.TEXT
         self._held.append(self._scanner.read_all())
         yield from self._release()
-        yield from self._end_dsml_arguments(is_whole=False)
-        yield from self._end_enclosed_call(is_whole=False)
+        yield from self._end_reading(is_whole=False)
 
-    def _end_enclosed_call(self, is_whole: bool) -> Iterator[Piece]:
-        if reader := self._call_reader:
-            self._call_reader = None
-            yield from map(_as_call_piece, reader.rest(is_whole))
+    def _end_reading(self, is_whole: bool) -> Iterator[Piece]:
+        if reader := self._reader:
+            self._reader = None
+            yield from map(_as_piece, reader.rest(is_whole))
             if is_whole and reader.has_name:
                 yield AnswerPart.BETWEEN_CALLS, ""
-
-    def _end_dsml_arguments(self, is_whole: bool) -> Iterator[Piece]:
-        if self._dsml_reader:
-            yield from map(_as_piece, self._dsml_reader.rest(is_whole))
-            self._dsml_reader = None
 
     def _decide_on_reasoning(self) -> bool:
         """Returns whether enough has come to tell if the answer opens with reasoning."""
@@ -132,10 +123,8 @@ class AnswerParser:
     def _release(self) -> Iterator[Piece]:
         """Gives out the held text, as belonging to the present part."""
         text = take_joined(self._held)
-        if self._dsml_reader:
-            yield from map(_as_piece, self._dsml_reader.push(text))
-        elif self._call_reader:
-            yield from map(_as_call_piece, self._call_reader.push(text))
+        if self._reader:
+            yield from map(_as_piece, self._reader.push(text))
         elif self._tools and self.part is AnswerPart.NAME:
             yield AnswerPart.NAME, self._tools.name_in(text)
         elif self.part is AnswerPart.BETWEEN_CALLS:
@@ -162,10 +151,5 @@ def _transitions(tools: ToolFormat | None) -> dict[AnswerPart, dict[str, AnswerP
     return transitions
 
 
-def _as_call_piece(delta: CallDelta) -> Piece:
-    return _PARTS_OF_ENCLOSED_CALL[delta.kind], delta.text
-
-
-def _as_piece(delta: ArgumentsDelta) -> Piece:
-    part = AnswerPart.TEXT if delta.is_stray else AnswerPart.ARGUMENTS
-    return part, delta.text
+def _as_piece(delta: CallDelta) -> Piece:
+    return _PARTS_OF_DELTAS[delta.kind], delta.text

@@ -3,9 +3,8 @@
 import json
 from typing import Any
 
+from splitserve.text.parameter_schema import Schema
 from splitserve.text.text_format import grammar_error
-
-Schema = dict[str, Any]
 
 _NEVER_ENFORCED = {
     *("not", "if", "then", "else", "uniqueItems", "propertyNames"),

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 from splitserve.text import dsml, glm_call, prompt_texts
-from splitserve.text.json_call import CallReader, JsonCallReader
+from splitserve.text.call_reader import CallReader
+from splitserve.text.json_call import JsonCallReader
 from splitserve.text.parameter_tags import ParameterTags
 from splitserve.text.text_format import TextFormat
 

@@ -9,9 +9,21 @@ from pydantic import Field
 from splitserve.gateway import unsupported
 from splitserve.gateway.bodies import FAIL_FAST, at_most
 from splitserve.gateway.errors import ApiError
-from splitserve.gateway.fields import Body, Int32, by_type, count_listed, or_text, to_json_text
+from splitserve.gateway.fields import (
+    Body,
+    by_type,
+    check_message_counts,
+    or_text,
+    to_json_text,
+)
 from splitserve.gateway.packed_reasoning import unpack_reasoning
-from splitserve.gateway.settings import Settings, set_json_schema, set_reasoning, set_token_cap
+from splitserve.gateway.settings import (
+    Settings,
+    ThinkingSwitch,
+    set_json_schema,
+    set_reasoning,
+    set_token_cap,
+)
 from splitserve.gateway.turns import PART_SEPARATOR, Turns
 from splitserve.rpc import limits
 from splitserve.v1.router_pb2 import GenerateRequest
@@ -129,9 +141,7 @@ class ToolUseChoice(Body):
     disable_parallel_tool_use: bool = False
 
 
-class ThinkingConfig(Body):
-    type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: Int32 | None = None
+class ThinkingConfig(ThinkingSwitch):
     display: str = ""
 
 
@@ -165,9 +175,7 @@ class CountTokensBody(Settings):
     @pydantic.field_validator("messages", mode="before")
     @classmethod
     def _count_first(cls, messages: Any) -> Any:
-        if isinstance(messages, list):
-            limits.MESSAGES.check(len(messages))
-            limits.CONTENT_PARTS.check(count_listed(messages, "content"))
+        check_message_counts(messages)
         return messages
 
     def to_grpc(self) -> GenerateRequest:
@@ -178,9 +186,8 @@ class CountTokensBody(Settings):
             set_json_schema(request, to_json_text(output_format.value))
         thinks = None
         if self.thinking:
-            thinks = self.thinking.type != "disabled"
-            if self.thinking.budget_tokens is not None:
-                request.thinking_token_budget = self.thinking.budget_tokens
+            thinks = self.thinking.is_on
+            self.thinking.add_budget_to(request)
         set_reasoning(request, thinks, self.output_config.effort, self.chat_template_kwargs)
         return request
 

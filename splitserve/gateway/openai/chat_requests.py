@@ -9,9 +9,16 @@ from pydantic import AliasChoices, Field
 from splitserve.gateway import unsupported
 from splitserve.gateway.bodies import FAIL_FAST, at_most
 from splitserve.gateway.errors import ApiError
-from splitserve.gateway.fields import Body, Int32, by_type, count_listed, to_json_text
+from splitserve.gateway.fields import (
+    Body,
+    Int32,
+    by_type,
+    check_message_counts,
+    count_listed,
+    to_json_text,
+)
 from splitserve.gateway.openai.requests import GenerationBody, ResponseFormat
-from splitserve.gateway.settings import keep_only_tools, set_reasoning
+from splitserve.gateway.settings import ThinkingSwitch, keep_only_tools, set_reasoning
 from splitserve.rpc import limits
 from splitserve.v1.router_pb2 import ChatMessage, GenerateRequest
 
@@ -119,11 +126,6 @@ class ToolSubsetChoice(Body):
         return self
 
 
-class ThinkingSwitch(Body):
-    type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: Int32 | None = None
-
-
 class ReasoningSwitch(Body):
     enabled: bool | None = None
     effort: str | None = None
@@ -148,9 +150,8 @@ class Conversation(Body):
     @pydantic.field_validator("messages", mode="before")
     @classmethod
     def _count_first(cls, messages: Any) -> Any:
+        check_message_counts(messages)
         if isinstance(messages, list):
-            limits.MESSAGES.check(len(messages))
-            limits.CONTENT_PARTS.check(count_listed(messages, "content"))
             limits.TOOL_CALLS.check(count_listed(messages, "tool_calls"))
         return messages
 
@@ -181,9 +182,8 @@ class Conversation(Body):
     def _add_reasoning(self, request: GenerateRequest) -> None:
         thinks = self.reasoning.enabled
         if isinstance(self.thinking, ThinkingSwitch):
-            thinks = self.thinking.type != "disabled"
-            if self.thinking.budget_tokens is not None:
-                request.thinking_token_budget = self.thinking.budget_tokens
+            thinks = self.thinking.is_on
+            self.thinking.add_budget_to(request)
         elif self.thinking is not None:
             thinks = self.thinking
         effort = self.reasoning_effort or self.reasoning.effort

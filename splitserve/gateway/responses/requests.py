@@ -9,7 +9,7 @@ from pydantic import Field
 from splitserve.gateway import unsupported
 from splitserve.gateway.bodies import FAIL_FAST
 from splitserve.gateway.errors import ApiError
-from splitserve.gateway.fields import Body, by_type, count_listed, or_text, to_json_text
+from splitserve.gateway.fields import Body, by_type, check_message_counts, or_text, to_json_text
 from splitserve.gateway.packed_reasoning import unpack_reasoning
 from splitserve.gateway.responses.tools import (
     INPUT_ARGUMENT,
@@ -28,7 +28,6 @@ from splitserve.gateway.settings import (
     set_token_cap,
 )
 from splitserve.gateway.turns import PART_SEPARATOR, Turns
-from splitserve.rpc import limits
 from splitserve.v1.router_pb2 import GenerateRequest
 
 
@@ -156,9 +155,7 @@ class ResponsesBody(Settings):
     @pydantic.field_validator("input", mode="before")
     @classmethod
     def _count_first(cls, items: Any) -> Any:
-        if isinstance(items, list):
-            limits.MESSAGES.check(len(items))
-            limits.CONTENT_PARTS.check(count_listed(items, "content"))
+        check_message_counts(items)
         return items
 
     @cached_property

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from splitserve.kernels.formats.fp4 import FP4_BLOCK, FP4_FORMAT
 from splitserve.kernels.formats.fp8 import SCALE_SUFFIX
-from splitserve.kernels.formats.matrix import QuantisedMatrix, ReadTensor, float_scales
+from splitserve.kernels.formats.matrix import ReadTensor, RowScaledMatrix, float_scales
 
 # These are the values of e2m1's codes 0 to 7. Codes 8 to 15 are their negatives.
 _MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
 @dataclass(frozen=True)
-class Fp4Matrix(QuantisedMatrix):
+class Fp4Matrix(RowScaledMatrix):
     format = FP4_FORMAT
 
     # The values are [outputs, inputs / 2] uint8, with the even input in the low bits.
@@ -41,16 +41,6 @@ class Fp4Matrix(QuantisedMatrix):
     @property
     def shape(self) -> torch.Size:
         return torch.Size([self.values.shape[0], 2 * self.values.shape[1]])
-
-    def __getitem__(self, rows: Tensor) -> Self:
-        return type(self)(self.values[rows], self.scales[rows])
-
-    def join(self, below: Self) -> Self:
-        values = torch.cat([self.values, below.values])
-        return type(self)(values, torch.cat([self.scales, below.scales]))
-
-    def copy_to(self, device: torch.device) -> Self:
-        return type(self)(self.values.to(device, copy=True), self.scales.to(device, copy=True))
 
     def to(self, dtype: torch.dtype) -> Tensor:
         numbers = [*_MAGNITUDES, *(-magnitude for magnitude in _MAGNITUDES)]

@@ -1,6 +1,6 @@
 """Matrices in the integer formats, and the rounding of a plain matrix to one."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from splitserve.kernels.formats.integer import INT4_FORMAT, INT_GROUP, INT_SCALE_SUFFIX, IntFormat
-from splitserve.kernels.formats.matrix import QuantisedMatrix, ReadTensor
+from splitserve.kernels.formats.matrix import ReadTensor, RowScaledMatrix
 from splitserve.kernels.sizes import ceil_div
 
 # A piece of this many weights stays in a CPU's cache through all the passes over it.
@@ -20,11 +20,11 @@ _TINY = 1e-30
 
 
 @dataclass(frozen=True)
-class IntMatrix(QuantisedMatrix):
-    format: IntFormat
+class IntMatrix(RowScaledMatrix):
     # The values are [outputs, groups * group_bytes] uint8, with the first input in the low bits.
     values: Tensor
     scales: Tensor  # [outputs, groups] bfloat16
+    format: IntFormat
     inputs: int
 
     @classmethod
@@ -46,17 +46,6 @@ class IntMatrix(QuantisedMatrix):
     @property
     def shape(self) -> torch.Size:
         return torch.Size([self.values.shape[0], self.inputs])
-
-    def __getitem__(self, rows: Tensor) -> Self:
-        return replace(self, values=self.values[rows], scales=self.scales[rows])
-
-    def join(self, below: Self) -> Self:
-        values = torch.cat([self.values, below.values])
-        return replace(self, values=values, scales=torch.cat([self.scales, below.scales]))
-
-    def copy_to(self, device: torch.device) -> Self:
-        values = self.values.to(device, copy=True)
-        return replace(self, values=values, scales=self.scales.to(device, copy=True))
 
     def to(self, dtype: torch.dtype) -> Tensor:
         codes = self.values
@@ -84,7 +73,7 @@ def quantise(
         for start in range(0, rows, piece_rows):
             piece = slice(start, start + piece_rows)
             values[piece], scales[piece] = _round(matrix[piece].to(device), int_format, square)
-    return IntMatrix(int_format, values, scales, inputs)
+    return IntMatrix(values, scales, int_format, inputs)
 
 
 def _round(piece: Tensor, int_format: IntFormat, square: bool) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pkgutil import resolve_name
 from typing import Self
 
@@ -52,6 +53,25 @@ class QuantisedMatrix(ABC):
     @abstractmethod
     def to(self, dtype: torch.dtype) -> Tensor:
         """The dequantised matrix."""
+
+
+@dataclass(frozen=True)
+class RowScaledMatrix(QuantisedMatrix):
+    """Each row has scales of its own, so rows can be picked and joined freely."""
+
+    values: Tensor
+    scales: Tensor
+
+    def __getitem__(self, rows: Tensor) -> Self:
+        return replace(self, values=self.values[rows], scales=self.scales[rows])
+
+    def join(self, below: Self) -> Self:
+        values = torch.cat([self.values, below.values])
+        return replace(self, values=values, scales=torch.cat([self.scales, below.scales]))
+
+    def copy_to(self, device: torch.device) -> Self:
+        values = self.values.to(device, copy=True)
+        return replace(self, values=values, scales=self.scales.to(device, copy=True))
 
 
 Matrix = Tensor | QuantisedMatrix

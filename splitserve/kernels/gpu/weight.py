@@ -118,7 +118,7 @@ class GpuWeight:
     def int_matrix(self) -> IntMatrix:
         """The first matrix of a weight in an integer format."""
         assert isinstance(self.format, IntFormat) and self.scales is not None
-        return IntMatrix(self.format, self.first_matrix, self.scales[0], self.inputs)
+        return IntMatrix(self.first_matrix, self.scales[0], self.format, self.inputs)
 
     def tensors(self, fp8_type: torch.dtype | None) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """The values, scales and phases. A product in FP8 sees the bytes as `fp8_type`."""
