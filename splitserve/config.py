@@ -6,6 +6,7 @@ A field that is annotated with a `Flag` is also a command-line flag, named after
 
 import json
 import math
+import os
 import re
 import ssl
 from contextlib import suppress
@@ -210,6 +211,39 @@ class TierConfig:
 
 
 @dataclass(frozen=True)
+class WeightCacheConfig:
+    """Where the CPU workers of a host share their packed weights."""
+
+    weight_cache: Annotated[
+        str | None,
+        Flag(
+            "A local folder through which CPU workers share their weights, or none.",
+            "Cache",
+            default_text="~/.cache/splitserve/weights",
+        ),
+    ] = None
+    weight_cache_size: Annotated[
+        int | None,
+        Flag(
+            "The most that all workers together keep in that folder.",
+            "Cache",
+            default_text="a tenth of its file system",
+            is_size=True,
+        ),
+    ] = None
+
+    @property
+    def folder(self) -> Path | None:
+        if self.weight_cache == "none":
+            return None
+        return Path(self.weight_cache or user_cache() / "weights").expanduser()
+
+
+def user_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "splitserve"
+
+
+@dataclass(frozen=True)
 class RuntimeConfig:
     """What a worker computes on and how it moves blocks. `splitserve up` passes these on."""
 
@@ -251,6 +285,7 @@ class RuntimeConfig:
         ),
     ] = None
     tiers: TierConfig = TierConfig()
+    weights: WeightCacheConfig = WeightCacheConfig()
 
 
 @dataclass(frozen=True)

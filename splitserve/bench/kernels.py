@@ -100,7 +100,7 @@ class TimedKernels(CpuKernels):
         y = product(x, weight)
         work = self.work["dense"]
         work.seconds += time.perf_counter() - start
-        work.bytes += weight.memory.numel()
+        work.bytes += len(weight.memory)
         work.operations += 2 * x.shape[0] * _elements(weight)
         return y
 

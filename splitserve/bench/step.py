@@ -91,7 +91,8 @@ class StubbedRank:
         build = BuildContext(config, shard, kernels, collectives, read, engine_config.quantization)
         self._model = make_model(build, config.max_position_embeddings, exchange)
         spec = config.cache_spec(engine_config.cache_dtype(config.dtype), engine_config.block_size)
-        self._cache = KvCache(spec, shard.layers, 2, kernels.runtime.allocate)
+        heads = spec.head_share(shard.coords.layout.tp, shard.coords.tp_index)
+        self._cache = KvCache(spec, shard.layers, 2, kernels.runtime.allocate, heads)
 
         self._config = config
         self._layer_of_kind = {config.layer_kind(each.index): each for each in self._model.layers}

@@ -9,6 +9,7 @@ from filelock import FileLock
 
 from splitserve.checkpoint.folder import Checkpoint, open_checkpoint
 from splitserve.checkpoint.hub import download
+from splitserve.config import user_cache
 from splitserve.errors import UserError
 from splitserve.text.files import TextFiles
 from splitserve.text.own_templates import DEMO_VERSION_KEY
@@ -22,7 +23,7 @@ FORMAT_VERSION = 1
 
 def demo_checkpoint() -> Checkpoint:
     """Makes the demo at first use. A lock lets several processes ask for it at once."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "splitserve"
+    cache = user_cache()
     folder = cache / f"{NAME}-v{FORMAT_VERSION}"
     try:
         if not _is_complete(folder):

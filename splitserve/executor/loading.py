@@ -7,6 +7,7 @@ typical ones are timed.
 
 import ctypes
 import gc
+import logging
 import os
 import sys
 import time
@@ -27,12 +28,13 @@ from splitserve.engine.cost_model import TimedStep
 from splitserve.engine.step import work_of
 from splitserve.errors import UserError
 from splitserve.executor.batches import shape_of
-from splitserve.executor.block_copies import StageCopier
+from splitserve.executor.block_copies import RankCopier
 from splitserve.executor.drafter import MtpDrafter
 from splitserve.executor.graphs import DecodeGraphs
 from splitserve.executor.rank import Rank
 from splitserve.executor.rehearsal import ModelRehearsal
 from splitserve.executor.runner import ModelRunner
+from splitserve.executor.shared_weights import shared_weights
 from splitserve.executor.trial_steps import typical_steps, worst_case_step
 from splitserve.executor.watchdog import Watchdog
 from splitserve.kernels.backend import RankSetup
@@ -48,6 +50,8 @@ from splitserve.planner.expert_load import Counts
 from splitserve.planner.plan import Plan
 from splitserve.v1.common_pb2 import RankStatus
 
+log = logging.getLogger(__name__)
+
 # These are the numbers of glibc's mallopt settings.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
@@ -58,7 +62,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 10_000
 @dataclass(frozen=True)
 class LoadedRank:
     rank: Rank
-    copier: StageCopier
+    copier: RankCopier
     kernels: str
     # The number of blocks that sequences can be given, by cache group.
     blocks: dict[str, int]
@@ -97,12 +101,17 @@ class RankLoader:
         build = BuildContext(
             self.checkpoint.config, shard, kernels, collectives, reader, quantisation
         )
-        model = make_model(build, plan.context_length, exchange, progress)
+        began_at = time.monotonic()
+        shared = shared_weights(self.config.runtime.weights, plan, self.checkpoint, shard)
+        with kernels.runtime.loading_weights(shared):
+            model = make_model(build, plan.context_length, exchange, progress)
+        log.debug("Rank %d loaded its weights in %.2f s.", coords.rank, time.monotonic() - began_at)
 
         # Hosts may differ in free memory, and all ranks must have the same blocks.
         blocks = plan.blocks | {FULL: min(self.world.gather(plan.blocks[FULL]))}
         pool_sizes = {group: count + plan.padding_blocks(group) for group, count in blocks.items()}
-        cache = KvCache(plan.cache, shard.layers, pool_sizes, kernels.runtime.allocate)
+        heads = plan.cache.head_share(coords.layout.tp, coords.tp_index)
+        cache = KvCache(plan.cache, shard.layers, pool_sizes, kernels.runtime.allocate, heads)
         transport = open_transport(cache.region)
 
         _keep_freed_memory()
@@ -112,7 +121,7 @@ class RankLoader:
         kernels.runtime.finish_loading()
         keep_collections_out_of_steps()
 
-        source = Source(transport.peer, shard.layers, cache.offsets)
+        source = Source(transport.peer, shard.layers, cache.offsets, heads)
         status = RankStatus(
             rank=coords.rank,
             pid=os.getpid(),
@@ -123,7 +132,7 @@ class RankLoader:
         )
         return LoadedRank(
             rank=rank,
-            copier=StageCopier(cache, kernels.runtime),
+            copier=RankCopier(cache, kernels.runtime),
             kernels=kernels.name,
             blocks=blocks,
             sources=self._gather_in_replica(source),

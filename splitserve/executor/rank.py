@@ -15,6 +15,7 @@ from splitserve.engine.sampling_params import Samples
 from splitserve.engine.step import Chunk
 from splitserve.executor.runner import ModelRunner
 from splitserve.executor.watchdog import Activity, Watchdog
+from splitserve.kvcache.spec import ALL_HEADS
 from splitserve.kvtransfer.endpoint import Source
 from splitserve.kvtransfer.mapping import plan_reads
 from splitserve.kvtransfer.shares import exchange_shares, own_share, spread_from_first
@@ -73,8 +74,12 @@ class Rank:
     ) -> Future[RankRead]:
         """Fetches this rank's share of the blocks. It is done only once no byte can land."""
         coords = self._runner.model.coords
-        block_bytes = len(self._runner.cache.piece(group))
-        share = own_share(len(ours), block_bytes, coords.layout.tp, coords.tp_index)
+        cache = self._runner.cache
+        block_bytes = cache.pools[group].shape[1]
+        # A rank that has only some of the heads reads them from every block.
+        share = list(range(len(ours)))
+        if cache.heads == ALL_HEADS:
+            share = own_share(len(ours), block_bytes, coords.layout.tp, coords.tp_index)
         planned = {}
         if share:
             their_share = [theirs[position] for position in share]
@@ -117,12 +122,12 @@ class Rank:
         """The spans to read from each source, as offsets in whole cache regions."""
         cache = self._runner.cache
         try:
-            held = [cache.spec.groups[group].piece(source.layers) for source in sources]
-        except IndexError:
+            held = [cache.spec.groups[group].runs(each.layers, each.heads) for each in sources]
+        except (IndexError, ValueError, ZeroDivisionError):
             raise TransferError("the lender's ranks hold other layers than these") from None
         # Starting at different copies spreads the ranks' reads, and successive reads, evenly.
         first_copy = self._runner.model.coords.rank + theirs[0]
-        planned = plan_reads(held, cache.piece(group), theirs, ours, first_copy)
+        planned = plan_reads(held, cache.runs(group), theirs, ours, first_copy)
         for index, spans in planned.items():
             spans[:, 0] += sources[index].offsets[group]
             spans[:, 1] += cache.offsets[group]

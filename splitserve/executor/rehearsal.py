@@ -114,7 +114,8 @@ class ModelRehearsal:
         model = empty_model(config, shard, self.engine_config, kernels, exchange)
         cache_dtype = self.engine_config.cache_dtype(config.dtype)
         spec = config.cache_spec(cache_dtype, self.engine_config.block_size)
-        cache = KvCache(spec, shard.layers, 2, kernels.runtime.allocate)
+        heads = spec.head_share(self.coords.layout.tp, self.coords.tp_index)
+        cache = KvCache(spec, shard.layers, 2, kernels.runtime.allocate, heads)
 
         for tokens in _sizes_up_to(self.engine_config.step_tokens):
             _run_step(model, cache, tokens, context=tokens, absorbs=True)
@@ -128,8 +129,8 @@ class ModelRehearsal:
                 _run_step(model, cache, 2, context=2**power, absorbs=False)
 
         pair = torch.empty(1, 2, dtype=torch.int64, device=_META)
-        for pool in cache.pools.values():
-            kernels.checksums(pool, pair[0], 0)
+        for group, pool in cache.pools.items():
+            kernels.checksums(pool.view(-1, len(cache.runs(group)[0])), pair[0], 0)
         runtime = kernels.runtime
         if runtime.sampling_kernel and runtime.penalty_kernel:
             scores = torch.empty(1, config.vocab_size, device=_META)

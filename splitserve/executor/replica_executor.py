@@ -58,6 +58,9 @@ class ReplicaExecutor:
         self._own_rank = own_rank
         self._links = links
         self._tp = tp
+        # So many neighbouring ranks hold the same bytes. If all of a stage's do, they share reads.
+        self._copies = tp // sources[0].heads.shares
+        self._shares_reads = tp > 1 and self._copies == tp
         self._copier = copier
         self._lockstep = lockstep
         self._encoder = StepEncoder(max_num_seqs)
@@ -96,7 +99,7 @@ class ReplicaExecutor:
             reads = await self._call_all(Rank.read_share, group, sources, theirs, ours)
             # Only now is it known that every rank has its share, so none can wait for a lender
             # inside the collective.
-            if self._tp > 1:
+            if self._shares_reads:
                 await self._call_all(Rank.exchange_shares, group, ours)
         return ReadResult(
             checksums=await self._checksums_of_each_copy(group, ours),
@@ -114,7 +117,7 @@ class ReplicaExecutor:
 
     async def copy_in(self, group: str, blocks: list[int], rows: Rows) -> list[list[int]]:
         await asyncio.wrap_future(self._copier.copy_in(group, blocks, rows))
-        if self._tp > 1:
+        if self._shares_reads:
             with _failing_the_transfer():
                 await self._call_all(Rank.spread_from_first, group, blocks)
         return await self._checksums_of_each_copy(group, blocks)
@@ -126,7 +129,7 @@ class ReplicaExecutor:
     async def _checksums_of_each_copy(self, group: str, blocks: list[int]) -> list[list[int]]:
         with _failing_the_transfer():
             terms = await self._call_all(Rank.checksums, group, blocks)
-        return [_add_stages(terms[index :: self._tp]) for index in range(self._tp)]
+        return [_add_pieces(terms[copy :: self._copies]) for copy in range(self._copies)]
 
     async def _samples(self, pending: asyncio.Future[list[StepResult]]) -> Samples:
         results = await pending
@@ -232,6 +235,6 @@ def _failing_the_transfer() -> Iterator[None]:
         raise TransferError(str(error)) from None
 
 
-def _add_stages(terms: list[list[int]]) -> list[int]:
-    """Adds each stage's terms of some blocks' checksums, wrapping as an int64 does."""
+def _add_pieces(terms: list[list[int]]) -> list[int]:
+    """Adds each piece's terms of some blocks' checksums, wrapping as an int64 does."""
     return [(sum(block) + 2**63) % 2**64 - 2**63 for block in zip(*terms, strict=True)]

@@ -20,6 +20,8 @@ from splitserve.kvcache.storage import KvCache
 from splitserve.models.batch import Batch
 from splitserve.models.decoder import Decoder
 
+_WORD_BYTES = 4
+
 
 class ModelRunner:
     def __init__(
@@ -55,12 +57,16 @@ class ModelRunner:
 
     def checksums(self, group: str, blocks: list[int]) -> list[int]:
         """This rank's terms of the checksums of some complete blocks."""
-        first_word = self.cache.piece(group).start // 4
+        runs = self.cache.runs(group)
+        pool = self.cache.pools[group].view(-1, len(runs[0]))
         # No step writes to these blocks any more, so this need not queue behind the steps.
         with self._runtime.beside_steps():
-            indices = upload(blocks, np.int64, self.device)
-            terms = self.model.kernels.checksums(self.cache.pools[group], indices, first_word)
-            return terms.tolist()
+            first_rows = upload(blocks, np.int64, self.device) * len(runs)
+            terms = [
+                self.model.kernels.checksums(pool, first_rows + number, run.start // _WORD_BYTES)
+                for number, run in enumerate(runs)
+            ]
+            return torch.stack(terms).sum(0).tolist()
 
     def make_batch(self, chunks: list[Chunk]) -> Batch:
         return lay_out(chunks, self.model).batch(shape_of(chunks), self.cache.spec, self.device)

@@ -98,13 +98,10 @@ class Kernels(Protocol[Weight]):
         Their gates are capped at `limit`, and so is the size of their up values.
         """
 
-    def stored_type(self, matrix: Matrix) -> torch.dtype:
-        """The type to keep an unquantised matrix in, such as the embedding table."""
-
     def weight_bytes(self, weight: Weight) -> int: ...
 
     def look_up(self, weight: Weight, rows: Tensor) -> Tensor:
-        """Some rows of one matrix in an integer format, as activations. `rows` is int64."""
+        """Some rows of one plain or integer matrix, as activations. `rows` is int64."""
 
     def quantise(self, x: Activations, weight: Weight) -> Activations:
         """Returns x as `Quantised` if products with this weight can be in FP8, and else plain."""
@@ -181,7 +178,8 @@ class Kernels(Protocol[Weight]):
     ) -> Tensor:
         """Causal grouped-query attention (GQA) of q [T, H, width].
 
-        The cache is [blocks, block size, groups, key + value].
+        The cache is [blocks, block size, groups, key + value], with any strides between entries. In
+        FP8, the key and the value each have the form of a latent with no RoPE key.
         """
 
     def select_entries(
@@ -251,5 +249,5 @@ class Kernels(Protocol[Weight]):
         It is the wrapping sum of 32-bit word i times ((2i + 1) * CHECKSUM_FACTOR mod 2^32). The
         factors are odd and distinct, so any changed word or swapped pair of words changes it, and
         a device can compute it in parallel. Words count from `first_word`, so the sums of a
-        block's pipeline pieces add up to the block's. It guards against faults, not forgery.
+        block's pieces add up to the block's. It guards against faults, not forgery.
         """

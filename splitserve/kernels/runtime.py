@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -23,6 +25,18 @@ PenaltyKernel = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 IN_PROMPT = 1
 IS_STOP = 2
 GENERATED = 4
+
+
+@dataclass(frozen=True)
+class SharedWeights:
+    """Where ranks that would pack the same weights can share them."""
+
+    folder: Path
+    # The folder may hold this many bytes.
+    limit: int
+    # This is equal only for ranks that read the same matrices and treat them alike.
+    identity: str
+    planned_bytes: int
 
 
 class Runtime:
@@ -57,6 +71,10 @@ class Runtime:
     def capture(self, work: Work) -> Work:
         """Returns something that repeats the work, on the same memory and with less overhead."""
         return work
+
+    def loading_weights(self, shared: SharedWeights | None) -> AbstractContextManager[object]:
+        """Surrounds all the calls of `pack` for a model, which must come in a fixed order."""
+        return nullcontext()
 
     def enter_thread(self) -> None:
         """Each thread that uses the kernels calls this first."""

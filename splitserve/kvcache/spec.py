@@ -8,7 +8,7 @@ sliding window whose blocks are reused once the sequence has moved past them.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 from splitserve.config import CacheDType
 from splitserve.kvcache.blocks import blocks_for
@@ -17,6 +17,20 @@ FULL = "full"
 WINDOW = "window"
 
 _ALIGNMENT = 16
+
+# These are the ranges of a whole block's bytes that one rank holds, one after another. They are
+# equally long and evenly spaced.
+Runs = tuple[range, ...]
+
+
+class HeadShare(NamedTuple):
+    """A rank has the share with this `number`, of so many equal `shares` of each layer's heads."""
+
+    number: int = 0
+    shares: int = 1
+
+
+ALL_HEADS = HeadShare()
 
 
 @dataclass(frozen=True)
@@ -29,6 +43,8 @@ class EntrySpec:
     # This includes any scales, which therefore travel with the blocks.
     entry_bytes: int
     tokens_per_entry: int = 1
+    # If this is set, each of so many heads has entries of its own, and ranks divide the heads.
+    heads: int | None = None
 
 
 @dataclass(frozen=True)
@@ -38,7 +54,12 @@ class BlockPart:
     entry: EntrySpec
     layer: int
     offset: int
+    # Each head's entries take this many bytes, and the next head's follow after padding.
     size: int
+
+    @property
+    def padded_size(self) -> int:
+        return self.size + -self.size % _ALIGNMENT
 
 
 @dataclass(frozen=True)
@@ -71,6 +92,19 @@ class CacheGroup:
         layer_starts = self._layout[1]
         return range(layer_starts[layers.start], layer_starts[layers.stop])
 
+    def runs(self, layers: range, heads: HeadShare = ALL_HEADS) -> Runs:
+        """The bytes of a block that belong to a share of these layers' heads."""
+        whole = self.piece(layers)
+        if heads.shares == 1:
+            return (whole,)
+        # A cache that has heads has one kind of entry, in every layer.
+        length = len(whole) // len(layers) // heads.shares
+        starts = whole[heads.number * length :: heads.shares * length]
+        return tuple(range(start, start + length) for start in starts)
+
+    def held_bytes(self, layers: range, heads: HeadShare) -> int:
+        return len(self.piece(layers)) // heads.shares
+
     @cached_property
     def _layout(self) -> tuple[list[BlockPart], list[int]]:
         """Lays a block out in layer order, so that a pipeline stage holds one piece of it."""
@@ -82,7 +116,7 @@ class CacheGroup:
                 if layer in entry.layers:
                     size = blocks_for(self.block_size, entry.tokens_per_entry) * entry.entry_bytes
                     parts.append(BlockPart(entry, layer, offset, size))
-                    offset += size + -size % _ALIGNMENT
+                    offset += (entry.heads or 1) * parts[-1].padded_size
             # A layer that stores nothing still gets a few bytes, so that no piece is empty.
             layer_starts.append(max(offset, layer_starts[-1] + _ALIGNMENT))
         return parts, layer_starts
@@ -121,4 +155,14 @@ class CacheSpec:
     @property
     def token_bytes(self) -> int:
         """The bytes that each token of a context takes for as long as it is cached."""
-        return sum(part.size for part in self.full.parts) // self.block_size
+        return self.heads * sum(part.size for part in self.full.parts) // self.block_size
+
+    @property
+    def heads(self) -> int:
+        """MLA's latent counts as one head, as every rank needs all of it."""
+        return max((entry.heads or 1 for entry in self.full.entries), default=1)
+
+    def head_share(self, tp: int, tp_index: int) -> HeadShare:
+        """Where there are more ranks than heads, neighbouring ranks hold copies of one head."""
+        shares = min(tp, self.heads)
+        return HeadShare(tp_index * shares // tp, shares)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from splitserve.kvcache.spec import CacheGroup, CacheSpec
+from splitserve.kvcache.spec import ALL_HEADS, CacheGroup, CacheSpec, HeadShare, Runs
 
 _VIEWED_AS = {"bfloat16": torch.bfloat16, "float32": torch.float32, "fp8": torch.uint8}
 
@@ -23,13 +23,15 @@ class KvCache:
         layers: range,
         blocks: int | Mapping[str, int],
         allocate: Callable[[int], Tensor],
+        heads: HeadShare = ALL_HEADS,
     ) -> None:
         """`blocks` is the size of each group's pool, or one size for all of them."""
         self.spec = spec
         self.layers = layers
+        self.heads = heads
         counts = dict.fromkeys(spec.groups, blocks) if isinstance(blocks, int) else blocks
         sizes = {
-            name: counts[name] * len(group.piece(layers)) for name, group in spec.groups.items()
+            name: counts[name] * group.held_bytes(layers, heads) for name, group in spec.groups.items()
         }
         self.region = allocate(sum(sizes.values()))
         # Each group's pool is [blocks, bytes], and starts at its offset in the region.
@@ -44,19 +46,25 @@ class KvCache:
             offset += sizes[name]
 
     def entries(self, name: str, layer: int) -> Tensor:
-        """One layer's entries of one kind, as [blocks, entries in a block, width]."""
+        """One layer's entries of one kind, as [blocks, entries in a block, width].
+
+        If they have heads, they are [blocks, entries in a block, this rank's heads, width].
+        """
         return self._views[name, layer]
 
-    def piece(self, group: str) -> range:
-        """The bytes of the group's whole blocks that this rank holds."""
-        return self.spec.groups[group].piece(self.layers)
+    def runs(self, group: str) -> Runs:
+        return self.spec.groups[group].runs(self.layers, self.heads)
 
     def _add_views(self, group: CacheGroup) -> None:
+        pool = self.pools[group.name]
         first_byte = group.piece(self.layers).start
         for part in group.parts:
-            if part.layer in self.layers:
-                entries = self.pools[group.name].narrow(1, part.offset - first_byte, part.size)
-                entries = entries.unflatten(1, (-1, part.entry.entry_bytes))
-                self._views[part.entry.name, part.layer] = entries.view(
-                    _VIEWED_AS[part.entry.dtype]
-                )
+            if part.layer not in self.layers:
+                continue
+            entry = part.entry
+            heads = (entry.heads or 1) // self.heads.shares
+            offset = (part.offset - first_byte) // self.heads.shares
+            by_head = pool.narrow(1, offset, heads * part.padded_size).unflatten(1, (heads, -1))
+            entries = by_head[:, :, : part.size].unflatten(2, (-1, entry.entry_bytes))
+            entries = entries.transpose(1, 2) if entry.heads else entries[:, 0]
+            self._views[entry.name, part.layer] = entries.view(_VIEWED_AS[entry.dtype])

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from splitserve.kvcache.spec import ALL_HEADS, HeadShare
 from splitserve.kvcache.tiers.tier import Bytes, Rows
 from splitserve.kvtransfer.speed import ReadSpeed
 from splitserve.kvtransfer.transport import Peer, is_over_tcp
@@ -20,11 +21,12 @@ class Source:
     layers: range
     # Where each cache group's pool begins in the rank's memory.
     offsets: Mapping[str, int]
+    heads: HeadShare = ALL_HEADS
 
 
 @dataclass(frozen=True)
 class ReadResult:
-    # Each tensor-parallel rank ends up with its own copy. These are each copy's checksums.
+    # Tensor-parallel ranks may each have a copy of the same bytes. These are each copy's checksums.
     checksums: list[list[int]]
     transport: str
     # All the ranks together read this much from the lender.

@@ -166,10 +166,6 @@ class Decoder:
 
     def _load_embedding(self, build: BuildContext) -> Callable[[Tensor], Tensor]:
         """Returns a function that gives rows of this rank's share, as activations."""
-        if not build.quantisation:
-            stored = build.read.matrix(EMBEDDING, self.vocabulary)
-            table = build.keep(stored.to(self.kernels.stored_type(stored)).clone())
-            return lambda rows: table[rows].to(self.kernels.activation_dtype)
         is_tied = self.config.tie_word_embeddings
         if is_tied and self.coords.is_last_stage:
             return partial(self.kernels.look_up, self.head)

@@ -85,8 +85,6 @@ class Footprint:
 
     def embedding(self, coords: RankCoords) -> int:
         rows = len(coords.tensor_share(self.config.vocab_size))
-        if not self.engine_config.quantization:
-            return rows * self._plain_format.row_bytes(self.config.hidden_size)
         is_tied = self.config.tie_word_embeddings
         if is_tied and coords.is_last_stage:
             # The rows are looked up in the head.
@@ -176,10 +174,11 @@ class Footprint:
         """The buffers in which tensor-parallel ranks give each other the blocks that they read."""
         tp = self.layout.tp
         engine_config = self.engine_config
-        if tp == 1:
-            return 0
         dtype = engine_config.cache_dtype(self.config.dtype)
-        groups = self.config.cache_spec(dtype, engine_config.block_size).groups.values()
+        spec = self.config.cache_spec(dtype, engine_config.block_size)
+        if tp == 1 or spec.heads > 1:
+            return 0
+        groups = spec.groups.values()
         gathered = max(gathered_blocks(each.block_bytes, tp) * each.block_bytes for each in groups)
         return _GATHERED_COPIES * gathered + gathered // tp
 

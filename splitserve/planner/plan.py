@@ -215,7 +215,7 @@ def _rank_plans(
                 weight_bytes=footprint.weights(coords, layers),
                 workspace_bytes=footprint.workspace(coords),
                 communication_bytes=communication_bytes,
-                block_bytes=len(spec.full.piece(layers)),
+                block_bytes=spec.full.held_bytes(layers, spec.head_share(layout.tp, 0)),
                 window_bytes=window_bytes,
             )
         )

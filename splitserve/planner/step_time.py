@@ -120,13 +120,15 @@ class _Step:
     def _token_bytes(self) -> int:
         config = self.footprint.config
         dtype = self.footprint.engine_config.cache_dtype(config.dtype)
-        return config.cache_spec(dtype, block_size=256).token_bytes
+        spec = config.cache_spec(dtype, block_size=256)
+        return spec.token_bytes // spec.head_share(self.footprint.layout.tp, 0).shares
 
     @property
     def _products_per_pair(self) -> int:
-        """Each head multiplies every cached number twice: as a key, and as a value."""
+        """Each head multiplies every number that it reads twice: as a key, and as a value."""
         # An FP8 cache has fewer bytes for the same numbers.
-        numbers = self.footprint.config.cache_spec("bfloat16", block_size=256).token_bytes // 2
+        spec = self.footprint.config.cache_spec("bfloat16", block_size=256)
+        numbers = spec.token_bytes // spec.heads // 2
         return 2 * numbers * self._heads
 
     @property

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from splitserve.v1 import common_pb2 as splitserve_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bsplitserve/v1/prefill.proto\x12\rsplitserve.v1\x1a\x1asplitserve/v1/common.proto\"\x81\x04\n\x0eHandoffRequest\x12\x32\n\x04open\x18\x01 \x01(\x0b\x32\".splitserve.v1.HandoffRequest.OpenH\x00\x12\x32\n\x04\x64one\x18\x02 \x01(\x0b\x32\".splitserve.v1.HandoffRequest.DoneH\x00\x1a\xe3\x02\n\x04Open\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x11\n\tworker_id\x18\x02 \x01(\t\x12\x44\n\tsignature\x18\x03 \x03(\x0b\x32\x31.splitserve.v1.HandoffRequest.Open.SignatureEntry\x12\x0e\n\x06tokens\x18\x04 \x03(\x05\x12\x12\n\ncache_salt\x18\x05 \x01(\t\x12\x13\n\x0b\x66irst_token\x18\x06 \x01(\r\x12\x12\n\nnext_token\x18\x07 \x01(\x05\x12-\n\nprecedence\x18\x08 \x01(\x0b\x32\x19.splitserve.v1.Precedence\x12*\n\x06lender\x18\t \x01(\x0b\x32\x1a.splitserve.v1.LenderOffer\x12\x14\n\x0c\x62lock_hashes\x18\n \x03(\x0c\x1a\x30\n\x0eSignatureEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x19\n\x04\x44one\x12\x11\n\ttransport\x18\x01 \x01(\tB\x06\n\x04step\"i\n\x06Source\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08\x65ndpoint\x18\x02 \x01(\x0c\x12\x13\n\x0b\x66irst_layer\x18\x03 \x01(\r\x12\x13\n\x0blayer_count\x18\x04 \x01(\r\x12\x15\n\rwindow_offset\x18\x05 \x01(\x04\"\xbb\x03\n\x0cHandoffReply\x12\x38\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\x0b\x32$.splitserve.v1.HandoffReply.AcceptedH\x00\x12\x34\n\x06\x62locks\x18\x02 \x01(\x0b\x32\".splitserve.v1.HandoffReply.BlocksH\x00\x12\x38\n\x08released\x18\x03 \x01(\x0b\x32$.splitserve.v1.HandoffReply.ReleasedH\x00\x12\x34\n\x06window\x18\x04 \x01(\x0b\x32\".splitserve.v1.HandoffReply.BlocksH\x00\x1ar\n\x08\x41\x63\x63\x65pted\x12\x15\n\rcached_tokens\x18\x01 \x01(\r\x12&\n\x07sources\x18\x02 \x03(\x0b\x32\x15.splitserve.v1.Source\x12\'\n\x04hits\x18\x03 \x01(\x0b\x32\x19.splitserve.v1.HitSources\x1a\x43\n\x06\x42locks\x12\x13\n\x0b\x66irst_token\x18\x01 \x01(\r\x12\x11\n\tblock_ids\x18\x02 \x03(\r\x12\x11\n\tchecksums\x18\x03 \x03(\x10\x1a\n\n\x08ReleasedB\x06\n\x04step2T\n\x07Prefill\x12I\n\x07Handoff\x12\x1d.splitserve.v1.HandoffRequest\x1a\x1b.splitserve.v1.HandoffReply(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bsplitserve/v1/prefill.proto\x12\rsplitserve.v1\x1a\x1asplitserve/v1/common.proto\"\x81\x04\n\x0eHandoffRequest\x12\x32\n\x04open\x18\x01 \x01(\x0b\x32\".splitserve.v1.HandoffRequest.OpenH\x00\x12\x32\n\x04\x64one\x18\x02 \x01(\x0b\x32\".splitserve.v1.HandoffRequest.DoneH\x00\x1a\xe3\x02\n\x04Open\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x11\n\tworker_id\x18\x02 \x01(\t\x12\x44\n\tsignature\x18\x03 \x03(\x0b\x32\x31.splitserve.v1.HandoffRequest.Open.SignatureEntry\x12\x0e\n\x06tokens\x18\x04 \x03(\x05\x12\x12\n\ncache_salt\x18\x05 \x01(\t\x12\x13\n\x0b\x66irst_token\x18\x06 \x01(\r\x12\x12\n\nnext_token\x18\x07 \x01(\x05\x12-\n\nprecedence\x18\x08 \x01(\x0b\x32\x19.splitserve.v1.Precedence\x12*\n\x06lender\x18\t \x01(\x0b\x32\x1a.splitserve.v1.LenderOffer\x12\x14\n\x0c\x62lock_hashes\x18\n \x03(\x0c\x1a\x30\n\x0eSignatureEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x19\n\x04\x44one\x12\x11\n\ttransport\x18\x01 \x01(\tB\x06\n\x04step\"\x92\x01\n\x06Source\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08\x65ndpoint\x18\x02 \x01(\x0c\x12\x13\n\x0b\x66irst_layer\x18\x03 \x01(\r\x12\x13\n\x0blayer_count\x18\x04 \x01(\r\x12\x15\n\rwindow_offset\x18\x05 \x01(\x04\x12\x12\n\nhead_share\x18\x06 \x01(\r\x12\x13\n\x0bhead_shares\x18\x07 \x01(\r\"\xbb\x03\n\x0cHandoffReply\x12\x38\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\x0b\x32$.splitserve.v1.HandoffReply.AcceptedH\x00\x12\x34\n\x06\x62locks\x18\x02 \x01(\x0b\x32\".splitserve.v1.HandoffReply.BlocksH\x00\x12\x38\n\x08released\x18\x03 \x01(\x0b\x32$.splitserve.v1.HandoffReply.ReleasedH\x00\x12\x34\n\x06window\x18\x04 \x01(\x0b\x32\".splitserve.v1.HandoffReply.BlocksH\x00\x1ar\n\x08\x41\x63\x63\x65pted\x12\x15\n\rcached_tokens\x18\x01 \x01(\r\x12&\n\x07sources\x18\x02 \x03(\x0b\x32\x15.splitserve.v1.Source\x12\'\n\x04hits\x18\x03 \x01(\x0b\x32\x19.splitserve.v1.HitSources\x1a\x43\n\x06\x42locks\x12\x13\n\x0b\x66irst_token\x18\x01 \x01(\r\x12\x11\n\tblock_ids\x18\x02 \x03(\r\x12\x11\n\tchecksums\x18\x03 \x03(\x10\x1a\n\n\x08ReleasedB\x06\n\x04step2T\n\x07Prefill\x12I\n\x07Handoff\x12\x1d.splitserve.v1.HandoffRequest\x1a\x1b.splitserve.v1.HandoffReply(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,16 +42,16 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HANDOFFREQUEST_OPEN_SIGNATUREENTRY']._serialized_end=553
   _globals['_HANDOFFREQUEST_DONE']._serialized_start=555
   _globals['_HANDOFFREQUEST_DONE']._serialized_end=580
-  _globals['_SOURCE']._serialized_start=590
-  _globals['_SOURCE']._serialized_end=695
-  _globals['_HANDOFFREPLY']._serialized_start=698
-  _globals['_HANDOFFREPLY']._serialized_end=1141
-  _globals['_HANDOFFREPLY_ACCEPTED']._serialized_start=938
-  _globals['_HANDOFFREPLY_ACCEPTED']._serialized_end=1052
-  _globals['_HANDOFFREPLY_BLOCKS']._serialized_start=1054
-  _globals['_HANDOFFREPLY_BLOCKS']._serialized_end=1121
-  _globals['_HANDOFFREPLY_RELEASED']._serialized_start=1123
-  _globals['_HANDOFFREPLY_RELEASED']._serialized_end=1133
-  _globals['_PREFILL']._serialized_start=1143
-  _globals['_PREFILL']._serialized_end=1227
+  _globals['_SOURCE']._serialized_start=591
+  _globals['_SOURCE']._serialized_end=737
+  _globals['_HANDOFFREPLY']._serialized_start=740
+  _globals['_HANDOFFREPLY']._serialized_end=1183
+  _globals['_HANDOFFREPLY_ACCEPTED']._serialized_start=980
+  _globals['_HANDOFFREPLY_ACCEPTED']._serialized_end=1094
+  _globals['_HANDOFFREPLY_BLOCKS']._serialized_start=1096
+  _globals['_HANDOFFREPLY_BLOCKS']._serialized_end=1163
+  _globals['_HANDOFFREPLY_RELEASED']._serialized_start=1165
+  _globals['_HANDOFFREPLY_RELEASED']._serialized_end=1175
+  _globals['_PREFILL']._serialized_start=1185
+  _globals['_PREFILL']._serialized_end=1269
 # @@protoc_insertion_point(module_scope)

@@ -143,7 +143,7 @@ Global___HandoffRequest: _TypeAlias = HandoffRequest  # noqa: Y015
 
 @_typing.final
 class Source(_message.Message):
-    """A rank that holds some layers of the blocks. Tensor-parallel ranks hold the same bytes."""
+    """A rank that holds some layers of the blocks."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -152,6 +152,8 @@ class Source(_message.Message):
     FIRST_LAYER_FIELD_NUMBER: _builtins.int
     LAYER_COUNT_FIELD_NUMBER: _builtins.int
     WINDOW_OFFSET_FIELD_NUMBER: _builtins.int
+    HEAD_SHARE_FIELD_NUMBER: _builtins.int
+    HEAD_SHARES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The rank has this name for as long as it lives."""
     endpoint: _builtins.bytes
@@ -160,6 +162,11 @@ class Source(_message.Message):
     layer_count: _builtins.int
     window_offset: _builtins.int
     """The sliding window's blocks begin at this offset in the rank's memory."""
+    head_share: _builtins.int
+    """The rank has this one of so many equal shares of each layer's heads. No shares stand for one,
+    and tensor-parallel ranks then hold the same bytes.
+    """
+    head_shares: _builtins.int
     def __init__(
         self,
         *,
@@ -168,10 +175,12 @@ class Source(_message.Message):
         first_layer: _builtins.int = ...,
         layer_count: _builtins.int = ...,
         window_offset: _builtins.int = ...,
+        head_share: _builtins.int = ...,
+        head_shares: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "first_layer", b"first_layer", "layer_count", b"layer_count", "name", b"name", "window_offset", b"window_offset"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "first_layer", b"first_layer", "head_share", b"head_share", "head_shares", b"head_shares", "layer_count", b"layer_count", "name", b"name", "window_offset", b"window_offset"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -39,6 +39,9 @@ def agree_on_identity(
     # Releases that lack the flag compare signatures too, so the field is absent unless it is set.
     if plan.engine_config.quantization:
         signature["quantization"] = plan.engine_config.quantization
+    # Version 1 laid such a block out token by token.
+    if plan.cache.heads > 1:
+        signature["block_layout"] = "by head"
     settings = asdict(plan.engine_config) | {
         "the weights' fingerprint": fingerprint,
         "role": config.role,

@@ -18,6 +18,7 @@ from splitserve.executor.loading import LoadedRank, RankLoader
 from splitserve.executor.lockstep import Lockstep, group_of_first_ranks
 from splitserve.executor.replica_executor import ReplicaExecutor, follow
 from splitserve.executor.watchdog import Watchdog
+from splitserve.kvcache.spec import ALL_HEADS
 from splitserve.kvtransfer.choose import choose_transport, tcp_warning
 from splitserve.layout import RankCoords
 from splitserve.planner.plan import Plan
@@ -95,9 +96,11 @@ async def _load(
     loaded = await asyncio.to_thread(loader.load, open_transport, supervisor.progress)
     links = list(world.link("replica", coords.replica_ranks).values())
     tp = coords.layout.tp
+    # Of ranks that all hold the same bytes, only the first copies them to and from the tiers.
+    copying = slice(None, None, tp if loaded.sources[0].heads == ALL_HEADS else 1)
     copy_links = []
-    if coords.tp_index == 0:
-        copy_links = list(world.link("blocks", coords.replica_ranks[::tp]).values())
+    if coords.rank in coords.replica_ranks[copying]:
+        copy_links = list(world.link("blocks", coords.replica_ranks[copying]).values())
     lockstep_group = group_of_first_ranks(world) if plan.footprint.exchange else None
     watchdog.is_serving = True
 
@@ -113,7 +116,7 @@ async def _load(
         raise PeerLostError("its replica's first rank hung up")
 
     lockstep = None if lockstep_group is None else Lockstep(world, lockstep_group, watchdog)
-    later_layers = [source.layers for source in loaded.sources[tp::tp]]
+    other_copiers = loaded.sources[copying][1:]
     executor = ReplicaExecutor(
         loaded.rank,
         links,
@@ -122,7 +125,7 @@ async def _load(
         _traits(plan, loaded),
         lockstep,
         plan.engine_config.max_num_seqs,
-        BlockCopier(loaded.copier, dict(zip(copy_links, later_layers, strict=True))),
+        BlockCopier(loaded.copier, dict(zip(copy_links, other_copiers, strict=True))),
     )
     return LoadedReplica(
         worker_id=worker_id,

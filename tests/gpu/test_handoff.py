@@ -58,7 +58,7 @@ def test_blocks_arrive_whole_with_their_checksums(kind, monkeypatch):
         pool = torch.zeros_like(source)
         transport = open_pool(kind, f"reader-{kind}", pool)
         whole_block = range(BLOCK_BYTES)
-        spans = plan_reads([whole_block], whole_block, source_blocks, target_blocks, 0)[0]
+        spans = plan_reads([(whole_block,)], (whole_block,), source_blocks, target_blocks, 0)[0]
         transport.read(reader_end.recv(), spans).result(60)
         transport.close()
     finally:

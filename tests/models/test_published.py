@@ -115,12 +115,9 @@ def test_transformers_own_names_and_fused_experts_are_the_same_weights(tmp_path,
 def test_what_a_family_cannot_do_is_refused_by_name(tmp_path):
     config = read_config(make_checkpoint(tmp_path, "qwen2") / "config.json")
     assert "2 key-value heads" in why_illegal(config, Layout(tp=3))
-    for engine_config, cause in [
-        (EngineConfig(kv_cache_dtype="fp8"), "fp8 is not supported for qwen2"),
-        (EngineConfig(speculative_tokens=1, speculative_method="mtp"), "no MTP layer"),
-    ]:
-        with pytest.raises(UserError, match=cause):
-            make_plan(config, Layout(), engine_config, NativeBackend(GIB))
+    drafting = EngineConfig(speculative_tokens=1, speculative_method="mtp")
+    with pytest.raises(UserError, match="no MTP layer"):
+        make_plan(config, Layout(), drafting, NativeBackend(GIB))
 
 
 def parameters_in_transformers(config_path):
@@ -149,3 +146,23 @@ def test_the_mtp_layers_tensors_have_the_names_that_r1_publishes():
     names = [name for name in tensors if "layers.61" in name and ".experts." not in name]
     assert names
     assert [name for name in names if f"{name} " not in listing] == []
+
+
+@pytest.mark.parametrize(("tp", "share"), [(1, 1), (2, 2), (4, 2)])
+def test_ranks_divide_a_grouped_query_cache_as_far_as_it_has_heads(tmp_path, tp, share):
+    config = read_config(make_checkpoint(tmp_path, "qwen2") / "config.json")
+    plan = make_plan(config, Layout(tp=tp), EngineConfig(), NativeBackend(GIB))
+    assert {rank.block_bytes * share for rank in plan.ranks} == {plan.cache.full.block_bytes}
+
+
+def test_a_grouped_query_cache_in_fp8_is_small_and_close_on_every_backend(tmp_path):
+    folder = make_checkpoint(tmp_path, "qwen3")
+    tokens = random_prompt(104, "fp8")
+    exact = reference_logprobs(folder, tokens)
+    for backend in ("reference", "native"):
+        runner = load(folder, backend, cache_dtype="fp8")
+        errors = (logprobs_in_chunks(runner, tokens, [70, 1, 3, 30]) - exact).abs()
+        assert TOLERANCE < errors.mean() < exact.std(1).mean() / 10
+    config = read_config(shared_file("configs/more/Qwen3-8B.json"))
+    # A key and a value each take a byte for every number, and one scale.
+    assert config.cache_spec("fp8", 16).token_bytes == 36 * 8 * 2 * (128 + 4)

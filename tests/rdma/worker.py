@@ -70,11 +70,11 @@ class StagedExecutor(MadeUpExecutor):
         return [xxhash.xxh32_intdigest(self._whole(block)) for block in blocks]
 
     async def read(self, group, sources, theirs, ours):
-        held = [bytes_of(source.layers) for source in sources]
+        held = [(bytes_of(source.layers),) for source in sources]
         self._pieces[0][ours[0]] = 0
         reads = []
         for transport, own in zip(self._transports, self.sources, strict=True):
-            plan = plan_reads(held, bytes_of(own.layers), theirs, ours, first_copy=0)
+            plan = plan_reads(held, (bytes_of(own.layers),), theirs, ours, first_copy=0)
             parts = [(sources[index].peer, spans) for index, spans in plan.items()]
             reads.append(asyncio.wrap_future(read_all(transport, parts, lambda: None)))
         landed = asyncio.gather(*reads, return_exceptions=True)

@@ -9,6 +9,7 @@ from splitserve.kernels.formats.fp4_matrix import Fp4Matrix
 from splitserve.kernels.formats.fp8_matrix import FP8
 from splitserve.kernels.formats.integer import INT4_FORMAT, INT8_FORMAT
 from splitserve.kernels.formats.integer_matrix import quantise
+from splitserve.kernels.formats.fp8_matrix import encode_entries
 from splitserve.kernels.interface import Compression
 from splitserve.kernels.reference.kernels import ReferenceKernels
 from tests.support.kernels import BLOCK_SIZE, Weights, nan_cache, paged_contexts
@@ -71,6 +72,21 @@ def check_grouped_attention(pair):
             pair.tested.grouped_attention(q, cache, metadata, 0.3),
             pair.reference.grouped_attention(q.float(), cache, metadata, 0.3),
         )
+
+
+def check_grouped_attention_in_fp8(pair):
+    """Each head's entries lie together, and the second width needs two scales."""
+    for width in (14, 136):
+        entries, metadata = paged_contexts(SPANS, 2 * 2 * width, 0, torch.float32, pair.device)
+        by_head = entries.unflatten(2, (2, 2, width)).transpose(1, 2)
+        encoded = encode_entries(by_head.flatten(0, 3)).view(*by_head.shape[:3], -1)
+        cache = encoded.transpose(1, 2)
+        q = pair.random(QUERIES, 6, width)
+        expected = pair.reference.grouped_attention(q.float(), cache, metadata, 0.1)
+        pair.agree(pair.tested.grouped_attention(q, cache, metadata, 0.1), expected)
+        exact = entries.unflatten(2, (2, 2 * width))
+        unrounded = pair.reference.grouped_attention(q.float(), exact, metadata, 0.1)
+        assert 0 < (expected - unrounded).norm() < 0.06 * unrounded.norm()
 
 
 def check_select_entries(pair):
@@ -169,6 +185,7 @@ def check_integer_weights(int_format, pair):
 CHECKS = {
     "listed_attention": check_listed_attention,
     "grouped_attention": check_grouped_attention,
+    "grouped_attention_in_fp8": check_grouped_attention_in_fp8,
     "select_entries": check_select_entries,
     "compress": check_compress,
     "sinkhorn": check_sinkhorn,

@@ -128,7 +128,8 @@ def _load(case, coords):
     size = ChosenRoute(**vars(size), pool=case.pool, capacity=case.capacity)
     exchange = _WatchedExchange(collectives, kernels.token_rows, size)
     build = BuildContext(config, shard, kernels, collectives, CheckpointReader(checkpoint))
-    cache = KvCache(plan.cache, shard.layers, GRAPH_SIZE + 1, kernels.runtime.allocate)
+    heads = plan.cache.head_share(shard.coords.layout.tp, shard.coords.tp_index)
+    cache = KvCache(plan.cache, shard.layers, GRAPH_SIZE + 1, kernels.runtime.allocate, heads)
     return make_model(build, _BLOCK_SIZE, exchange), cache
 
 

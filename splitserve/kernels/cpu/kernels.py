@@ -6,6 +6,7 @@ The C functions take their arguments by position. `library` lists the parameters
 import math
 from collections.abc import Iterable
 from ctypes import byref
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -22,7 +23,8 @@ from splitserve.kernels.cpu.arguments import (
 )
 from splitserve.kernels.cpu.core_lending import CoreLending
 from splitserve.kernels.cpu.runtime import CpuRuntime
-from splitserve.kernels.cpu.weight import PackedWeight
+from splitserve.kernels.cpu.weight import PackedWeight, WeightForm
+from splitserve.kernels.cpu.weight_store import WeightStore
 from splitserve.kernels.formats.base import WeightFormat
 from splitserve.kernels.formats.fp8_matrix import Fp8Matrix
 from splitserve.kernels.formats.matrix import Matrix
@@ -47,9 +49,9 @@ class CpuKernels(UnfusedKernels[PackedWeight]):
         lending: CoreLending | None = None,
     ) -> None:
         self.name = f"native {instruction_set}"
-        self.runtime = CpuRuntime(library.load(instruction_set), threads, lending)
+        self._weights = WeightStore(instruction_set)
+        self.runtime = CpuRuntime(library.load(instruction_set), threads, lending, self._weights)
         self._dtype = dtype
-        self._arena = Arena()
 
     def pack(
         self,
@@ -58,45 +60,38 @@ class CpuKernels(UnfusedKernels[PackedWeight]):
         gated: bool = False,
         limit: float = math.inf,
     ) -> PackedWeight:
+        is_exact = self._dtype == torch.float32
+        make = partial(PackedWeight, gated=gated, limit=limit, is_exact=is_exact)
+        if stored := self._weights.next_stored():
+            return make(*stored)
         weight = None
         for group, matrix in zip(range(groups), matrices, strict=True):
             if weight is None:
-                weight_format = self._format_for(matrix)
-                weight = PackedWeight(
-                    self._arena,
-                    weight_format,
-                    matrix.shape,
-                    groups=groups,
-                    gated=gated,
-                    limit=limit,
-                    is_exact=self._dtype == torch.float32,
-                )
+                rows, inputs = matrix.shape
+                form = WeightForm(self._format_for(matrix).name, groups, rows, inputs)
+                weight = self._weights.add(make(form, self._weights.allocate(form.nbytes)))
             self._pack_group(weight, group, matrix)
         assert weight is not None
         return weight
 
     def _format_for(self, matrix: Matrix) -> WeightFormat:
+        """bfloat16 stays narrow even for float32 results, as widening it is exact."""
         if not isinstance(matrix, Tensor):
             return matrix.format
-        is_narrow = self.stored_type(matrix) == torch.bfloat16
+        is_narrow = torch.bfloat16 in (matrix.dtype, self._dtype)
         return PLAIN_FORMATS["bfloat16" if is_narrow else "float32"]
 
     def _pack_group(self, weight: PackedWeight, group: int, matrix: Matrix) -> None:
-        if weight.format.name in PLAIN_FORMATS:
-            values = matrix.to(getattr(torch, weight.format.name)).contiguous()
+        if weight.form.format_name in PLAIN_FORMATS:
+            values = matrix.to(getattr(torch, weight.form.format_name)).contiguous()
             scales = torch.empty(0)
         else:
-            assert not isinstance(matrix, Tensor) and matrix.format is weight.format
+            assert not isinstance(matrix, Tensor) and matrix.format.name == weight.form.format_name
             values = matrix.values.view(torch.uint8).contiguous()
             scales = matrix.scales.contiguous()
             if isinstance(matrix, Fp8Matrix):
                 weight.phases[group] = matrix.phase
         self.runtime.library.pack(weight.address, group, values.data_ptr(), scales.data_ptr())
-
-    def stored_type(self, matrix: Matrix) -> torch.dtype:
-        """bfloat16 stays narrow even for float32 results, as widening it is exact."""
-        is_bfloat16 = isinstance(matrix, Tensor) and matrix.dtype == torch.bfloat16
-        return torch.bfloat16 if is_bfloat16 else self._dtype
 
     def weight_bytes(self, weight: PackedWeight) -> int:
         return weight.memory.nbytes
@@ -244,10 +239,12 @@ class CpuKernels(UnfusedKernels[PackedWeight]):
         self, q: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float
     ) -> Tensor:
         out = torch.empty(q.shape)
-        tokens, heads, _ = q.shape
+        tokens, heads, width = q.shape
         groups = cache.shape[2]
         self.runtime.library.grouped_attention(
-            byref(cache_struct(cache, cache.shape[3])),
+            byref(cache_struct(cache, width)),
+            cache.stride(2) * cache.itemsize,
+            cache.shape[3] * cache.itemsize // 2,
             byref(pages_struct(metadata)),
             heads_address(q),
             q.stride(0),

@@ -77,6 +77,8 @@ _SIGNATURES: dict[str, dict[str, type]] = {
     },
     "grouped_attention": {
         "cache": c_void_p,
+        "group_stride": c_int64,
+        "value_offset": c_int64,
         "pages": c_void_p,
         "q": c_void_p,
         "q_stride": c_int64,

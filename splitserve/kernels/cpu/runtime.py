@@ -1,4 +1,4 @@
-"""Recorded steps and borrowed cores, for the native CPU kernels."""
+"""Recorded steps, shared weights and borrowed cores, for the native CPU kernels."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -7,15 +7,17 @@ import torch
 
 from splitserve.kernels.cpu.core_lending import CoreLending
 from splitserve.kernels.cpu.tape import Tape
-from splitserve.kernels.runtime import Runtime, Work
+from splitserve.kernels.cpu.weight_store import WeightStore
+from splitserve.kernels.runtime import Runtime, SharedWeights, Work
 
 
 class CpuRuntime(Runtime):
-    def __init__(self, library: Any, threads: int, lending: CoreLending | None) -> None:
+    def __init__(self, library: Any, threads: int, lending: CoreLending | None, weights: WeightStore) -> None:
         super().__init__(torch.device("cpu"))
         # The kernels call C through this, which is a tape while a step is being captured.
         self.library = library
         self._lending = lending
+        self._weights = weights
         library.set_threads(threads)
         if lending:
             lending.attach(library)
@@ -28,6 +30,9 @@ class CpuRuntime(Runtime):
             work()
         self.library = library
         return tape.replay
+
+    def loading_weights(self, shared: SharedWeights | None) -> AbstractContextManager[object]:
+        return self._weights.sharing(shared) if shared else nullcontext()
 
     def running_step(self) -> AbstractContextManager[object]:
         return self._lending.running_step() if self._lending else nullcontext()

@@ -1,16 +1,44 @@
 """Weights as the C library reads them: packed into panels."""
 
+from collections.abc import Sequence
 from ctypes import addressof, c_int64
+from typing import NamedTuple
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 
 from splitserve.kernels.cpu import library
 from splitserve.kernels.cpu.sizes import packed_bytes
 from splitserve.kernels.formats.base import WeightFormat
-from splitserve.kernels.memory import Arena
+from splitserve.kernels.formats.fp4 import FP4_FORMAT
+from splitserve.kernels.formats.fp8 import FP8_FORMAT
+from splitserve.kernels.formats.integer import INT4_FORMAT, INT8_FORMAT
+from splitserve.kernels.formats.plain import PLAIN_FORMATS
 
-# These are the C library's codes for the formats of weights.
-_FORMAT_CODES = {"float32": 0, "bfloat16": 1, "fp8": 2, "fp4": 3, "int8": 4, "int4": 5}
+Memory = NDArray[np.uint8]
+
+# A format's place in this list is its code in the C library.
+_FORMATS: list[WeightFormat] = [
+    PLAIN_FORMATS["float32"],
+    PLAIN_FORMATS["bfloat16"],
+    FP8_FORMAT,
+    FP4_FORMAT,
+    INT8_FORMAT,
+    INT4_FORMAT,
+]
+_FORMAT_CODES = {each.name: code for code, each in enumerate(_FORMATS)}
+
+
+class WeightForm(NamedTuple):
+    format_name: str
+    groups: int
+    rows: int
+    inputs: int
+
+    @property
+    def nbytes(self) -> int:
+        weight_format = _FORMATS[_FORMAT_CODES[self.format_name]]
+        return self.groups * packed_bytes(weight_format, self.rows, self.inputs)
 
 
 class PackedWeight:
@@ -18,30 +46,32 @@ class PackedWeight:
 
     def __init__(
         self,
-        arena: Arena,
-        weight_format: WeightFormat,
-        shape: torch.Size,
+        form: WeightForm,
+        memory: Memory,
+        phases: Sequence[int] = (),
         *,
-        groups: int,
         gated: bool,
         limit: float,
         is_exact: bool,
     ) -> None:
         """With `is_exact`, an integer product keeps its inputs' precision, at twice the work."""
-        rows, inputs = shape
-        self.format = weight_format
-        self.outputs = rows // 2 if gated else rows
-        self.memory = arena.take(groups * packed_bytes(weight_format, rows, inputs))
-        self.phases = (c_int64 * groups)()
+        self.form = form
+        self.outputs = form.rows // 2 if gated else form.rows
+        self.phases = (c_int64 * form.groups)(*phases)
         self.matrix = library.Matrix(
-            data=self.memory.data_ptr(),
             phases=addressof(self.phases),
-            type=_FORMAT_CODES[weight_format.name],
+            type=_FORMAT_CODES[form.format_name],
             gated=gated,
-            groups=groups,
+            groups=form.groups,
             outputs=self.outputs,
-            inputs=inputs,
+            inputs=form.inputs,
             limit=limit,
             input_parts=2 if is_exact else 1,
         )
         self.address = addressof(self.matrix)
+        self.use(memory)
+
+    def use(self, memory: Memory) -> None:
+        """From now on, the kernels read the packed values there."""
+        self.memory = memory
+        self.matrix.data = memory.ctypes.data

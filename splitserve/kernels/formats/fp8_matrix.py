@@ -88,13 +88,14 @@ def quantised(x: Tensor, phase: int = 0) -> Tensor:
     return rounded.flatten(1).narrow(1, phase, width).to(x.dtype)
 
 
-def encode_entries(latent: Tensor, rope: Tensor) -> Tensor:
+def encode_entries(latent: Tensor, rope: Tensor | None = None) -> Tensor:
     """Turns cache entries into the bytes that `fp8_entry_bytes` describes."""
     width = latent.shape[1]
     runs = functional.pad(latent.float(), (0, -width % FP8_BLOCK)).unflatten(1, (-1, FP8_BLOCK))
     scales = runs.abs().amax(-1).clamp(min=1e-30) / FP8_MAX
     values = (runs / scales[..., None]).flatten(1)[:, : _padded_to_words(width)]
-    parts = [scales, rope.bfloat16(), values.to(FP8)]
+    ropes = [] if rope is None else [rope.bfloat16()]
+    parts = [scales, *ropes, values.to(FP8)]
     return torch.cat([part.contiguous().view(torch.uint8) for part in parts], dim=1)
 
 

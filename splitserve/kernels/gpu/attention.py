@@ -76,9 +76,12 @@ class Attention:
         self, q: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float
     ) -> Tensor:
         tokens, heads, width = q.shape
-        _, block_size, groups, _ = cache.shape
+        _, block_size, groups, entry_width = cache.shape
         out = q.new_empty(tokens, heads, width)
-        self._grouped_site(form_of(q), form_of(cache), block_size, heads // groups, width, scale)(
+        attend = self._grouped_site(
+            form_of(q), form_of(cache), block_size, entry_width, heads // groups, width, scale
+        )
+        attend(
             (tokens, groups, 1),
             q,
             cache,
@@ -172,6 +175,7 @@ class Attention:
         q: TensorForm,
         cache: TensorForm,
         block_size: int,
+        entry_width: int,
         group_heads: int,
         width: int,
         scale: float,
@@ -182,12 +186,11 @@ class Attention:
             stages=tile.stages,
             q_stride=Stride(q.strides[0]),
             scale=scale * LOG2_E,
-            block_stride=Stride(cache.strides[0]),
-            BLOCK=block_size,
-            ENTRY=cache.strides[1],
+            **entry_arguments(cache, block_size, latent=width, rope=0),
+            FORMAT=cache_format(self._target),
+            GROUP_STRIDE=cache.strides[2],
+            VALUE_OFFSET=entry_width // 2,
             GROUP_HEADS=group_heads,
-            WIDTH=width,
-            WIDTH2=padded(width),
             M=max(min(tile.m, _MOST_GROUPED_ROWS), padded(group_heads)),
             N=tile.n,
         )

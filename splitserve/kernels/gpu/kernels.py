@@ -78,14 +78,12 @@ class TritonKernels:
         self.select_entries = sparse.select_entries
         self.compress = sparse.compress
 
-    def stored_type(self, matrix: Matrix) -> torch.dtype:
-        return self.activation_dtype
-
     def weight_bytes(self, weight: GpuWeight) -> int:
         return weight.nbytes
 
     def look_up(self, weight: GpuWeight, rows: Tensor) -> Tensor:
-        return weight.int_matrix[rows].to(self.activation_dtype)
+        matrix = weight.first_matrix if weight.scales is None else weight.int_matrix
+        return matrix[rows].to(self.activation_dtype)
 
     def rms_norm(
         self, x: Tensor, weight: Tensor, eps: float, addend: Tensor | None = None

@@ -78,9 +78,6 @@ class ReferenceKernels(UnfusedKernels[PlainWeight]):
         stacked = torch.stack([matrix.to(self.activation_dtype) for matrix in listed])
         return PlainWeight(stacked.to(self.device), gated, limit)
 
-    def stored_type(self, matrix: Matrix) -> torch.dtype:
-        return self.activation_dtype
-
     def weight_bytes(self, weight: PlainWeight) -> int:
         return sum(matrix.nbytes for matrix in weight.matrices)
 
@@ -189,10 +186,11 @@ class ReferenceKernels(UnfusedKernels[PlainWeight]):
     ) -> Tensor:
         out = q.new_empty(q.shape)
         group_heads = q.shape[1] // cache.shape[2]
-        for rows, segments in _contexts(cache, metadata, q.dtype, latent=0):
+        halves = cache.unflatten(3, (2, -1))
+        for rows, segments in _contexts(halves, metadata, q.dtype, latent=q.shape[2]):
             softmax = _OnlineSoftmax(metadata.positions[rows])
             for entries in segments:
-                keys, values = entries.repeat_interleave(group_heads, 1).chunk(2, -1)
+                keys, values = entries.repeat_interleave(group_heads, 1).unbind(2)
                 weights = softmax.weights(torch.einsum("thd,khd->thk", q[rows], keys), scale)
                 softmax.add(torch.einsum("thk,khd->thd", weights, values))
             out[rows] = softmax.result()
@@ -311,7 +309,7 @@ def _contexts(
         for first in range(0, length, KEYS_AT_ONCE):
             positions = torch.arange(first, min(length, first + KEYS_AT_ONCE), device=table.device)
             entries = cache[table[positions // cache.shape[1]], positions % cache.shape[1]]
-            yield _widened(entries, dtype, latent)
+            yield _widened(entries.flatten(0, -2), dtype, latent).unflatten(0, entries.shape[:-1])
 
     bounds = pairwise(metadata.query_starts.tolist())
     for table, (start, end) in zip(metadata.block_tables, bounds, strict=True):

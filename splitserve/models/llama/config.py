@@ -5,6 +5,7 @@ from typing import ClassVar, Literal
 
 from splitserve.config import CacheDType
 from splitserve.kernels.backend import Backend
+from splitserve.kernels.formats.fp8 import fp8_entry_bytes
 from splitserve.kvcache.spec import CacheSpec, EntrySpec
 from splitserve.models.config import (
     VECTOR_ELEMENT_BYTES,
@@ -15,7 +16,7 @@ from splitserve.models.config import (
 )
 from splitserve.models.config_fields import NO_MULTIPLIERS, NO_V4_FEATURES, Json
 
-# This kind of cache entry holds a token's key and value for every KV head.
+# This kind of cache entry holds a token's key and then its value, for one KV head.
 KV_ENTRY = "heads"
 
 # This bounds the copies of a token's queries, keys and values that exist at once.
@@ -123,14 +124,23 @@ class LlamaConfig(ModelConfig):
         return backend.grouped_attention_scratch(self.num_attention_heads // tp, tokens)
 
     def cache_spec(self, dtype: CacheDType, block_size: int) -> CacheSpec:
-        width = 2 * self.num_key_value_heads * self.head_dim
-        entry_bytes = width * self.unquantised_element_bytes(dtype)
-        entry = EntrySpec(KV_ENTRY, range(self.layer_count), dtype, entry_bytes)
+        if dtype == "fp8":
+            entry_bytes = 2 * fp8_entry_bytes(self.head_dim, rope=0)
+        else:
+            entry_bytes = 2 * self.head_dim * self.unquantised_element_bytes(dtype)
+        layers = range(self.layer_count)
+        entry = EntrySpec(KV_ENTRY, layers, dtype, entry_bytes, heads=self.num_key_value_heads)
         return CacheSpec.of([entry], block_size, self.layer_count)
 
+    def rotated_heads(self, tp: int) -> int:
+        """The query heads of a rank, and the key heads that they read."""
+        return self.num_attention_heads // tp + self._kv_heads(tp)
+
+    def _kv_heads(self, tp: int) -> int:
+        return max(1, self.num_key_value_heads // tp)
+
     def _qkv_rows(self, tp: int) -> int:
-        """A rank projects its share of the query heads, and all the key and value heads."""
-        return (self.num_attention_heads // tp + 2 * self.num_key_value_heads) * self.head_dim
+        return (self.rotated_heads(tp) + self._kv_heads(tp)) * self.head_dim
 
 
 def check_no_layer_slides(raw: Json) -> None:

@@ -1,4 +1,4 @@
-"""Grouped-query attention (GQA). Every rank computes and caches all the key and value heads."""
+"""Grouped-query attention (GQA). A rank has only the KV heads that its query heads read."""
 
 from typing import ClassVar, NamedTuple
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from splitserve.kernels.activations import Activations
+from splitserve.kernels.formats.fp8_matrix import encode_entries
 from splitserve.kernels.formats.matrix import join_rows
 from splitserve.kernels.torch_ops import rotate_ends
 from splitserve.kvcache.storage import KvCache
@@ -32,26 +33,26 @@ class GroupedQueryAttention:
         self.kernels = build.kernels
         self.layer = layer
         self.heads = len(heads)
-        self.kv_heads = config.num_key_value_heads
         self.head_dim = config.head_dim
         self.scale = config.attention_multiplier or self.head_dim**-0.5
-        # This rank's query heads read only these KV heads.
-        group_size = config.num_attention_heads // self.kv_heads
-        self.local_kv_heads = slice(heads.start // group_size, heads[-1] // group_size + 1)
+        group_size = config.num_attention_heads // config.num_key_value_heads
+        kv_heads = range(heads.start // group_size, heads[-1] // group_size + 1)
+        self.kv_heads = len(kv_heads)
 
         prefix = f"model.layers.{layer}.self_attn"
         q_rows = rows_of(heads, self.head_dim)
+        kv_rows = rows_of(kv_heads, self.head_dim)
         order = self._qkv_row_order()
         q = build.read.matrix(f"{prefix}.q_proj.weight", rows=q_rows)
-        k = build.read.matrix(f"{prefix}.k_proj.weight")
-        v = build.read.matrix(f"{prefix}.v_proj.weight")
+        k = build.read.matrix(f"{prefix}.k_proj.weight", rows=kv_rows)
+        v = build.read.matrix(f"{prefix}.v_proj.weight", rows=kv_rows)
         self.qkv_proj = build.pack([join_rows(join_rows(q, k), v)[order]])
         self.qkv_bias = None
         if config.has_qkv_bias:
             biases = [
                 build.read.vector(f"{prefix}.q_proj.bias")[q_rows.start : q_rows.stop],
-                build.read.vector(f"{prefix}.k_proj.bias"),
-                build.read.vector(f"{prefix}.v_proj.bias"),
+                build.read.vector(f"{prefix}.k_proj.bias")[kv_rows.start : kv_rows.stop],
+                build.read.vector(f"{prefix}.v_proj.bias")[kv_rows.start : kv_rows.stop],
             ]
             self.qkv_bias = build.keep(torch.cat(biases)[order])
         self.o_proj = build.pack([build.read.matrix(f"{prefix}.o_proj.weight", columns=q_rows)])
@@ -79,18 +80,20 @@ class GroupedQueryAttention:
         qkv = self._project(x)
         rotate_ends(qkv[:, :-kv_heads], metadata.cos_sin)
         # In the cache, each KV head's key is followed by its value.
-        entries = cache.entries(KV_ENTRY, self.layer).unflatten(2, (kv_heads, 2, self.head_dim))
+        entries = cache.entries(KV_ENTRY, self.layer)
         kv = qkv[:, self.heads :].unflatten(1, (2, kv_heads)).transpose(1, 2)
-        entries[metadata.blocks, metadata.offsets] = kv.to(entries.dtype)
+        if entries.dtype == torch.uint8:
+            kv = encode_entries(kv.flatten(0, 2))
+        kv = kv.to(entries.dtype).reshape(len(qkv), *entries.shape[2:])
+        entries[metadata.blocks, metadata.offsets] = kv
         return qkv[:, : self.heads]
 
     def attend(self, q: Tensor, cache: KvCache, batch: Batch) -> Tensor:
         # An idle replica has no queries, and so an output of the same empty shape.
         out = q
         if batch.absorbed:
-            entries = cache.entries(KV_ENTRY, self.layer).unflatten(2, (self.kv_heads, -1))
-            local_entries = entries[:, :, self.local_kv_heads]
-            out = self.kernels.grouped_attention(q, local_entries, batch.absorbed, self.scale)
+            entries = cache.entries(KV_ENTRY, self.layer)
+            out = self.kernels.grouped_attention(q, entries, batch.absorbed, self.scale)
         return self.kernels.linear(out.flatten(1), self.o_proj)
 
 

@@ -62,7 +62,7 @@ class Qwen3Config(LlamaConfig):
 
     def attention_bytes(self, layer: int, tp: int, matrix: MatrixBytes) -> int:
         # Each query and key head has a copy of its norm's weight, and one more is all ones.
-        copies = self.num_attention_heads // tp + self.num_key_value_heads + 1
+        copies = self.rotated_heads(tp) + 1
         norms = VECTOR_ELEMENT_BYTES * copies * self.head_dim
         return super().attention_bytes(layer, tp, matrix) + norms
 

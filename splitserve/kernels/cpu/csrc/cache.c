@@ -58,13 +58,15 @@ void read_entry(const Cache *cache, const char *entry, float *to) {
     read_part(cache, entry, 0, cache->width, to);
 }
 
-void read_slices(const Cache *cache, const char *const *entries, i64 rows, i64 first, i64 count,
-                 float *restrict to) {
+void read_slices(const Cache *cache, const char *const *entries, i64 rows, i64 offset, i64 first,
+                 i64 count, float *restrict to) {
     // The usual case has a constant count, so the compiler unrolls it.
     if (count == SLICE && cache->type == BFLOAT16)
-        for (i64 i = 0; i < rows; i++) widen((const bf16 *)entries[i] + first, SLICE, to + i * SLICE);
+        for (i64 i = 0; i < rows; i++)
+            widen((const bf16 *)(entries[i] + offset) + first, SLICE, to + i * SLICE);
     else
-        for (i64 i = 0; i < rows; i++) read_part(cache, entries[i], first, count, to + i * SLICE);
+        for (i64 i = 0; i < rows; i++)
+            read_part(cache, entries[i] + offset, first, count, to + i * SLICE);
 }
 
 void write_entry(const Cache *cache, char *entry, const float *from) {

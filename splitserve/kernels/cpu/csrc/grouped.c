@@ -3,12 +3,12 @@
 #include "tile.h"
 
 typedef struct {
-    // This describes the first group's key and value. Those of the other groups follow them.
+    // This describes the first group's keys. The strides below, in bytes, lead to the rest.
     const Cache *cache;
     const Pages *pages;
     const float *q;
     float *out;
-    i64 q_stride, groups, members;
+    i64 group_stride, value_offset, q_stride, groups, members;
     float scale;
 } Grouped;
 
@@ -21,8 +21,8 @@ static void attend_group(const void *argument, i64 task) {
     const i64 together = MAX(1, TILE_QUERIES / members), tokens = MIN(together, bounds[1] - token);
     if ((token - bounds[0]) % together) return;
     Cache cache = *job->cache;
-    cache.data += group * cache.width * element_bytes(cache.type);
-    const i64 width = cache.width / 2, end = pages->positions[token] + tokens;
+    cache.data += group * job->group_stride;
+    const i64 width = cache.width, end = pages->positions[token] + tokens;
     const Keys keys = {.key_width = width, .value_width = width};
     Queries *tile = scratch(SCRATCH_TASK, queries_bytes(&keys));
 
@@ -38,7 +38,7 @@ static void attend_group(const void *argument, i64 task) {
         find_run(&run, &cache, table_of(pages, token), 0, end);
         for (i64 first = 0; first < end; first += KEY_RUN, run = ahead) {
             find_run(&ahead, &cache, table_of(pages, token), first + KEY_RUN, end);
-            attend_entries(tile, 1, &keys, &cache, width, &run, first, &ahead);
+            attend_entries(tile, 1, &keys, &cache, job->value_offset, &run, first, &ahead);
         }
         for (i64 lane = 0; lane < lanes; lane++) {
             i64 t = token + (start + lane) / members, head = group * members + (start + lane) % members;
@@ -47,8 +47,9 @@ static void attend_group(const void *argument, i64 task) {
     }
 }
 
-EXPORT void grouped_attention(const Cache *cache, const Pages *pages, const float *q, i64 q_stride,
-                              i64 tokens, i64 groups, i64 members, double scale, float *out) {
-    Grouped job = {cache, pages, q, out, q_stride, groups, members, scale};
+EXPORT void grouped_attention(const Cache *cache, i64 group_stride, i64 value_offset,
+                              const Pages *pages, const float *q, i64 q_stride, i64 tokens,
+                              i64 groups, i64 members, double scale, float *out) {
+    Grouped job = {cache, pages, q, out, group_stride, value_offset, q_stride, groups, members, scale};
     parallel_for(tokens * groups, attend_group, &job);
 }

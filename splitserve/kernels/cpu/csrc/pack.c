@@ -123,10 +123,30 @@ INLINE void widen_row(const int bits, const Matrix *w, i64 row, float *to) {
     }
 }
 
-// Widens the listed rows of one integer matrix that is not gated.
+static void copy_plain_row(const Matrix *w, i64 row, float *to) {
+    const char *panel = panel_at(w, 0, row / panel_columns(w));
+    const i64 slot = row % panel_columns(w), narrow_place = slot % LANES * 2 + slot / LANES;
+    for (i64 k = 0; k < w->inputs; k++)
+        to[k] = w->type == FLOAT32 ? ((const float *)panel)[k * 2 * LANES + slot]
+                                   : from_bf16(((const bf16 *)panel)[k * 2 * LANES + narrow_place]);
+}
+
+typedef struct {
+    const Matrix *w;
+    const i64 *rows;
+    float *y;
+} LookUp;
+
+static void look_up_row(const void *argument, i64 i) {
+    const LookUp *job = argument;
+    const Matrix *w = job->w;
+    float *to = job->y + i * w->inputs;
+    if (w->type == INT4) widen_row(4, w, job->rows[i], to);
+    else if (w->type == INT8) widen_row(8, w, job->rows[i], to);
+    else copy_plain_row(w, job->rows[i], to);
+}
+
+// Widens the listed rows of one plain or integer matrix that is not gated.
 EXPORT void look_up(const Matrix *w, const i64 *rows, i64 count, float *y) {
-    for (i64 i = 0; i < count; i++) {
-        if (w->type == INT4) widen_row(4, w, rows[i], y + i * w->inputs);
-        else widen_row(8, w, rows[i], y + i * w->inputs);
-    }
+    parallel_for(count, look_up_row, &(LookUp){w, rows, y});
 }

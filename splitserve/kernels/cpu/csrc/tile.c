@@ -3,7 +3,7 @@
 void find_run(Run *run, const Cache *cache, const int32_t *table, i64 first, i64 end) {
     const i64 size = cache->block_size;
     run->count = MAX(0, MIN(KEY_RUN, end - first));
-    run->bytes = cache->width * element_bytes(cache->type);
+    run->bytes = cache->entry_bytes;
     for (i64 i = 0; i < run->count; i++)
         run->entries[i] = cache_entry(cache, table[(first + i) / size], (first + i) % size);
 }
@@ -110,7 +110,7 @@ void attend(Queries *tile, const Keys *keys, i64 row, i64 count, i64 position) {
 
 // Entries are widened a slice at a time, and twice if need be. A whole run of floats would not fit
 // the first-level cache, and waiting for the second costs more than the arithmetic.
-void attend_entries(Queries *band, i64 tiles, const Keys *keys, const Cache *cache, i64 first_value,
+void attend_entries(Queries *band, i64 tiles, const Keys *keys, const Cache *cache, i64 value_offset,
                     const Run *run, i64 position, const Run *ahead) {
     const i64 count = run->count;
     const i64 fetches = CEIL_DIV(keys->key_width, SLICE) * (KEY_RUN / TILE_ROWS) +
@@ -121,7 +121,7 @@ void attend_entries(Queries *band, i64 tiles, const Keys *keys, const Cache *cac
     vec scores[MAX_BAND_TILES][KEY_RUN * 2], keep[MAX_BAND_TILES][2];
     for (i64 at = 0; at < keys->key_width; at += SLICE) {
         const i64 width = MIN(SLICE, keys->key_width - at);
-        read_slices(cache, run->entries, count, at, width, slice);
+        read_slices(cache, run->entries, count, 0, at, width, slice);
         for (i64 t = 0; t < tiles; t++) {
             const Queries *tile = tile_at(band, keys, t);
             mix(count, tile->vectors, slice, SLICE, 1, tile->columns + at * tile->vectors, width,
@@ -131,7 +131,7 @@ void attend_entries(Queries *band, i64 tiles, const Keys *keys, const Cache *cac
     for (i64 t = 0; t < tiles; t++) weigh(tile_at(band, keys, t), scores[t], count, position, keep[t]);
     for (i64 at = 0; at < keys->value_width; at += SLICE) {
         const i64 width = MIN(SLICE, keys->value_width - at);
-        read_slices(cache, run->entries, count, first_value + at, width, slice);
+        read_slices(cache, run->entries, count, value_offset, at, width, slice);
         for (i64 t = 0; t < tiles; t++) {
             Queries *tile = tile_at(band, keys, t);
             mix(width, tile->vectors, slice, 1, SLICE, scores[t], count, keep[t],

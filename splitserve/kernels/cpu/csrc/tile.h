@@ -58,8 +58,8 @@ void score(const Queries *tile, const Keys *keys, i64 row, i64 count, vec *score
 // Adds at most KEY_RUN keys to the tile's softmax. The first of them is at `position`.
 void attend(Queries *tile, const Keys *keys, i64 row, i64 count, i64 position);
 // Does the same for consecutive tiles and for cache entries that start with their key, and meanwhile
-// prefetches `ahead`. It uses only the widths of `keys`.
-void attend_entries(Queries *band, i64 tiles, const Keys *keys, const Cache *cache, i64 first_value,
+// prefetches `ahead`. It uses only the widths of `keys`. A value lies `value_offset` bytes on.
+void attend_entries(Queries *band, i64 tiles, const Keys *keys, const Cache *cache, i64 value_offset,
                     const Run *run, i64 position, const Run *ahead);
 // Adds to a tile what the same queries found among other keys.
 void merge(Queries *tile, Queries *other, const Keys *keys);

@@ -190,15 +190,22 @@ def grouped_attention(
     block_stride,
     BLOCK: tl.constexpr,
     ENTRY: tl.constexpr,
+    LATENT: tl.constexpr,
+    ROPE: tl.constexpr,
+    LATENT2: tl.constexpr,
+    ROPE2: tl.constexpr,
+    RUN: tl.constexpr,
+    FORMAT: tl.constexpr,
+    GROUP_STRIDE: tl.constexpr,
+    VALUE_OFFSET: tl.constexpr,
     GROUP_HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    WIDTH2: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
 ):
     """Attends with a group's heads, for as many tokens as M rows hold. Grid: tokens, groups.
 
     The program of a tile's first token does all its work, so the grid needs no list of tiles.
+    A key and a value are each read as a latent with no RoPE key.
     """
     first = tl.program_id(0)
     group = tl.program_id(1)
@@ -206,29 +213,54 @@ def grouped_attention(
     if (first - tl.load(query_starts + sequence)) % (M // GROUP_HEADS) == 0:
         tokens = tl.minimum(M // GROUP_HEADS, tl.load(query_starts + sequence + 1) - first)
         token_offset = tl.arange(0, M)[:, None] // GROUP_HEADS
-        column = tl.arange(0, WIDTH2)[None, :]
+        column = tl.arange(0, LATENT2)[None, :]
         head = group * GROUP_HEADS + tl.arange(0, M)[:, None] % GROUP_HEADS
         token = (first + token_offset).to(tl.int64)
-        inside = (token_offset < tokens) & (column < WIDTH)
-        queries = tl.load(q + token * q_stride + head * WIDTH + column, inside, 0.0)
+        inside = (token_offset < tokens) & (column < LATENT)
+        queries = tl.load(q + token * q_stride + head * LATENT + column, inside, 0.0)
         position = tl.load(positions + first)
         max_score = tl.full((M,), -float("inf"), tl.float32)
         exp_sum = tl.zeros((M,), tl.float32)
-        total = tl.zeros((M, WIDTH2), tl.float32)
+        total = tl.zeros((M, LATENT2), tl.float32)
         for start in range(0, position + tokens, N):
             key = start + tl.arange(0, N)
             is_valid = key < position + tokens
             block = tl.load(tables + sequence * table_stride + key // BLOCK, is_valid, 0)
-            entry = block.to(tl.int64) * block_stride + key % BLOCK * ENTRY + group * 2 * WIDTH
-            key_pointers = cache + entry[:, None] + column
-            is_read = is_valid[:, None] & (column < WIDTH)
-            keys = tl.load(key_pointers, is_read, 0.0).to(queries.dtype)
+            keys, _ = load_entries(
+                block=block,
+                offset=key % BLOCK,
+                is_valid=is_valid,
+                cache=cache + group * GROUP_STRIDE,
+                block_stride=block_stride,
+                dtype=queries.dtype,
+                ENTRY=ENTRY,
+                LATENT=LATENT,
+                ROPE=ROPE,
+                LATENT2=LATENT2,
+                ROPE2=ROPE2,
+                RUN=RUN,
+                FORMAT=FORMAT,
+            )
             scores = dot(queries, tl.trans(keys), None)
             is_visible = key[None, :] <= position + token_offset
             scores = tl.where(is_visible, scores, -float("inf"))
-            values = tl.load(key_pointers + WIDTH, is_read, 0.0).to(queries.dtype)
+            values, _ = load_entries(
+                block=block,
+                offset=key % BLOCK,
+                is_valid=is_valid,
+                cache=cache + group * GROUP_STRIDE + VALUE_OFFSET,
+                block_stride=block_stride,
+                dtype=queries.dtype,
+                ENTRY=ENTRY,
+                LATENT=LATENT,
+                ROPE=ROPE,
+                LATENT2=LATENT2,
+                ROPE2=ROPE2,
+                RUN=RUN,
+                FORMAT=FORMAT,
+            )
             max_score, exp_sum, total = update_softmax(
                 scores, scale, values, max_score, exp_sum, total
             )
         row = token * tl.num_programs(1) * GROUP_HEADS + head
-        tl.store(out + row * WIDTH + column, total / exp_sum[:, None], inside)
+        tl.store(out + row * LATENT + column, total / exp_sum[:, None], inside)
