@@ -1,6 +1,7 @@
 """Runs the same loads on splitserve and on llama-server in turn. See docs/performance.md.
 
 It needs the dev extra, and a llama.cpp folder in which build/bin/llama-server was built natively.
+With --ik, which names such a folder of ik_llama.cpp, it compares 4-bit weights.
 """
 
 import argparse
@@ -8,9 +9,10 @@ import dataclasses
 import json
 import statistics
 from collections.abc import Callable
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from servers import WARM_UP, comparison_parser, prepare_commands, run_workload, serving
+from servers import WARM_UP, bench_gguf, comparison_parser, prepare_commands, run_workload, serving
 
 from splitserve.bench.plot import draw
 from splitserve.bench.report import Run
@@ -24,6 +26,7 @@ LOADS = {
     "mixed": Workload("mixed"),
 }
 SINGLE_REQUEST_LOADS = ["short prompt", "short context", "long"]
+STEADY_LOADS = [*SINGLE_REQUEST_LOADS, "streams"]
 
 
 class Setup(NamedTuple):
@@ -50,6 +53,33 @@ SETUPS = [
     Setup("llama.cpp", "-fa on -b 128", "-np 16 -c 40960 -fa on -b 128 -ub 128", ["mixed"]),
     Setup("llama.cpp", "-fa off -b 128", "-np 16 -c 40960 -fa off -b 128 -ub 128", ["mixed"]),
 ]
+
+ONE_SLOT = "-np 1 -c 8192"
+MANY_SLOTS = "-np 16 -c 16384"
+FOUR_BIT_SETUPS = [
+    Setup("splitserve", "int4", "--prefill none --quantization int4", STEADY_LOADS),
+    Setup("splitserve", "16 bits", "--prefill none", STEADY_LOADS),
+    Setup("earlier splitserve", "16 bits", "--prefill none", STEADY_LOADS),
+    *(
+        Setup(f"{peer} {kind}", f"{slots} {flags}", f"{slots} {flags}", loads)
+        for peer, kind, flags in [
+            ("ik_llama.cpp", "Q4_0", "-rtr"),
+            ("ik_llama.cpp", "Q4_K_M", "-rtr"),
+            ("llama.cpp", "Q4_0", "-fa on"),
+            ("llama.cpp", "Q4_0", "-fa off"),
+        ]
+        for slots, loads in [(ONE_SLOT, SINGLE_REQUEST_LOADS), (MANY_SLOTS, ["streams"])]
+    ),
+]
+
+
+def four_bit_commands(options: argparse.Namespace) -> dict[str, list[Any]]:
+    commands = {}
+    for peer, folder in [("llama.cpp", options.llama_cpp), ("ik_llama.cpp", options.ik)]:
+        for kind in ("Q4_0", "Q4_K_M"):
+            flags = ["-m", bench_gguf(options, kind), "-t", options.threads]
+            commands[f"{peer} {kind}"] = [folder / "build/bin/llama-server", *flags]
+    return commands
 
 
 def prefill_tokens_per_s(run: Run) -> float:
@@ -93,6 +123,7 @@ ROWS = [
 
 def parse_options() -> argparse.Namespace:
     parser = comparison_parser(__doc__)
+    parser.add_argument("--ik", type=Path)
     parser.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
     parser.add_argument("--skip", nargs="+", default=[], help="setups, by their labels")
     return parser.parse_args()
@@ -101,10 +132,14 @@ def parse_options() -> argparse.Namespace:
 def main() -> None:
     options = parse_options()
     commands = prepare_commands(options)
+    setups = SETUPS
+    if options.ik:
+        commands |= four_bit_commands(options)
+        setups = FOUR_BIT_SETUPS
     runs: dict[str, list[Run]] = {load: [] for load in LOADS}
     with (options.folder / "servers.log").open("w") as log:
         for round_number in range(options.rounds):
-            for setup in SETUPS:
+            for setup in setups:
                 loads = [load for load in setup.loads if load in options.loads]
                 if not loads or setup.product not in commands or setup.label in options.skip:
                     continue
@@ -121,15 +156,15 @@ def main() -> None:
 
 
 def print_report(runs: dict[str, list[Run]]) -> None:
-    """Prints each setup's median over the rounds, and its ratio to llama.cpp's best."""
+    """Prints each setup's median over the rounds, and its ratio to the best peer's."""
     for row in ROWS:
         figures: dict[str, list[float]] = {}
         for run in runs[row.load]:
             figures.setdefault(run["name"], []).append(row.figure(run))
         medians = {name: statistics.median(values) for name, values in figures.items()}
-        llama_cpp = [median for name, median in medians.items() if name.startswith("llama.cpp")]
+        llama_cpp = [median for name, median in medians.items() if "llama.cpp" in name]
         for name, median in medians.items():
-            print(f"{row.title:24}{name:40}{median:10,.1f}{median / row.best(llama_cpp):8.2f} x")
+            print(f"{row.title:24}{name:48}{median:10,.1f}{median / row.best(llama_cpp):8.2f} x")
 
 
 if __name__ == "__main__":

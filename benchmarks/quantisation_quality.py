@@ -1,15 +1,18 @@
 """Compares --quantization with llama.cpp's Q8_0 and Q4_0. See docs/quantisation.md.
 
-It needs the gguf package, which rounds weights as llama.cpp does.
+It needs a llama.cpp folder in whose build/bin llama-quantize and llama-perplexity were built.
+Each product is compared with its own 16-bit model, on the same tokens.
 """
 
 import argparse
-import math
+import re
+import subprocess
 from dataclasses import replace
 from pathlib import Path
 
-import gguf
+import numpy as np
 import torch
+from servers import make_gguf
 
 from splitserve.checkpoint.folder import Checkpoint
 from splitserve.checkpoint.hub import find_checkpoint
@@ -20,85 +23,71 @@ from splitserve.executor.runner import ModelRunner
 from splitserve.kernels.select import select_kernels
 from splitserve.kvcache.storage import KvCache
 from splitserve.models.build import whole_model
-from splitserve.models.tensors import EMBEDDING, LM_HEAD
-from splitserve.text.files import TextFiles
-from splitserve.text.tokenizer import Tokenizer
 from splitserve.worker.host import usable_cores
 
+PIECES = 8
 PIECE_TOKENS = 512
-Types = gguf.GGMLQuantizationType
+# llama-perplexity scores the tokens that have half a piece before them.
+SCORED_ROWS = range(PIECE_TOKENS // 2, PIECE_TOKENS - 1)
+# Its file of logits has a magic string and three sizes, and then the tokens.
+TOKENS_OFFSET = 20
 
 
-class GgufRounded(CheckpointReader):
-    """Gives the values that a GGUF file would hold, but its head in Q8_0 where that has Q6_K."""
-
-    def __init__(self, checkpoint: Checkpoint, main_type: Types) -> None:
-        super().__init__(checkpoint)
-        self.checkpoint = checkpoint
-        self.main_type = main_type
-
-    def type_of(self, name: str) -> Types:
-        shape = self.checkpoint.tensors[name].shape
-        if len(shape) == 1 or ".gate." in name:
-            return Types.F32
-        head = EMBEDDING if self.checkpoint.config.tie_word_embeddings else LM_HEAD
-        if name != head or self.main_type == Types.Q8_0:
-            return self.main_type
-        return Types.Q8_0 if shape[1] % gguf.QK_K else Types.Q6_K
-
-    def file_bytes(self) -> int:
-        total = 0
-        for name, tensor in self.checkpoint.tensors.items():
-            block, block_bytes = gguf.GGML_QUANT_SIZES[self.type_of(name)]
-            total += math.prod(tensor.shape) // block * block_bytes
-        return total
-
-    def _tensor(self, name: str) -> torch.Tensor:
-        # The package cannot round to Q6_K.
-        kind = Types.Q8_0 if self.type_of(name) == Types.Q6_K else self.type_of(name)
-        stored = gguf.quantize(super()._tensor(name).float().numpy(), kind)
-        return torch.from_numpy(gguf.dequantize(stored, kind))
-
-
-def run(checkpoint, reader, tokens, dtype="float32", quantisation=None):
-    """Returns the logprobs after each token, and the size of the weights in memory."""
+def run(checkpoint: Checkpoint, pieces: list[list[int]], quantisation: str | None):
+    """Returns the logprobs at the scored positions, and the size of the weights in memory."""
     config = checkpoint.config
-    kernels = select_kernels("native", dtype, usable_cores())
-    model = whole_model(config, kernels, reader, PIECE_TOKENS, quantisation)
-    spec = config.cache_spec("float32", PIECE_TOKENS)
+    kernels = select_kernels("native", "bfloat16", usable_cores())
+    model = whole_model(config, kernels, CheckpointReader(checkpoint), PIECE_TOKENS, quantisation)
+    spec = config.cache_spec("bfloat16", PIECE_TOKENS)
     cache = KvCache(spec, range(config.layer_count), 1, kernels.runtime.allocate)
     runner = ModelRunner(model, cache)
     logits = []
-    for start in range(0, len(tokens), PIECE_TOKENS):
-        piece = tokens[start : start + PIECE_TOKENS]
+    for piece in pieces:
         batch = replace(
             runner.make_batch([Chunk(piece, 0, [0])]),
-            logit_rows=torch.arange(len(piece)),
+            logit_rows=torch.tensor(SCORED_ROWS),
             step_shape=StepShape(len(piece), has_prompts=True, wants_logits=True),
         )
         logits.append(model.forward(batch, cache))
     return torch.cat(logits).log_softmax(1), model.weight_bytes
 
 
+def perplexity(llama_cpp: Path, gguf: Path, report: Path, *flags: object) -> str:
+    """Runs llama-perplexity, unless its report is there from an earlier run."""
+    if not report.exists():
+        sizes = ["-c", PIECE_TOKENS, "-b", PIECE_TOKENS, "--chunks", PIECES, "-t", usable_cores()]
+        command = [llama_cpp / "build/bin/llama-perplexity", "-m", gguf, *sizes, *flags]
+        done = subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True)
+        report.write_text(done.stdout + done.stderr)
+    return report.read_text()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("llama_cpp", type=Path)
+    parser.add_argument("folder", type=Path, help="for llama.cpp's files and results")
     parser.add_argument("model", help="a name or a folder")
-    parser.add_argument("--text", type=Path, default=Path("LICENSE"))
     options = parser.parse_args()
+    llama_cpp = options.llama_cpp
     checkpoint = find_checkpoint(options.model)
-    tokenizer = Tokenizer(TextFiles.read(checkpoint.folder))
-    tokens = tokenizer.encode(options.text.read_text(), add_special_tokens=True)
-    plain = CheckpointReader(checkpoint)
-    exact, _ = run(checkpoint, plain, tokens)
+    stem = options.folder / Path(options.model).name
+    base = Path(f"{stem}.logits")
+    flags = ["-f", llama_cpp / "docs/build.md", "--kl-divergence-base", base]
+    wide = make_gguf(llama_cpp, checkpoint.folder, stem, "f16")
+    perplexity(llama_cpp, wide, wide.with_suffix(".txt"), *flags)
+    tokens = np.fromfile(base, np.int32, PIECES * PIECE_TOKENS, offset=TOKENS_OFFSET)
+    pieces = tokens.reshape(PIECES, PIECE_TOKENS).tolist()
+    exact, _ = run(checkpoint, pieces, None)
 
-    def report(name: str, logprobs: torch.Tensor, size: int) -> None:
-        divergence = (exact.exp() * (exact - logprobs)).sum(1).mean()
-        print(f"{name}: KL {divergence:.5f} over {len(tokens)} tokens, {size / 1e6:.1f} MB")
-
-    for quantisation, peer_type in [("int8", Types.Q8_0), ("int4", Types.Q4_0)]:
-        report(quantisation, *run(checkpoint, plain, tokens, "bfloat16", quantisation))
-        peer = GgufRounded(checkpoint, peer_type)
-        report(peer_type.name, run(checkpoint, peer, tokens)[0], peer.file_bytes())
+    for quantisation, peer_type in [("int8", "Q8_0"), ("int4", "Q4_0")]:
+        logprobs, size = run(checkpoint, pieces, quantisation)
+        divergences = (exact.exp() * (exact - logprobs)).sum(1)
+        error = divergences.std() / len(divergences) ** 0.5
+        print(f"{quantisation}: KL {divergences.mean():.6f} ± {error:.6f}, {size / 1e6:.1f} MB")
+        gguf = make_gguf(llama_cpp, checkpoint.folder, stem, peer_type)
+        report = perplexity(llama_cpp, gguf, gguf.with_suffix(".txt"), *flags, "--kl-divergence")
+        divergence = " ".join(re.search(r"Mean +KLD:(.*)", report)[1].split())
+        print(f"{peer_type}: KL {divergence}, {gguf.stat().st_size / 1e6:.1f} MB", flush=True)
 
 
 if __name__ == "__main__":

@@ -63,16 +63,30 @@ def comparison_parser(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
+def make_gguf(llama_cpp: Path, model: Path, stem: Path, kind: str) -> Path:
+    """Converts a checkpoint to a type such as f16 or Q4_0, unless that has been done."""
+    gguf = Path(f"{stem}-{kind}.gguf")
+    if gguf.exists():
+        return gguf
+    if kind == "f16":
+        converter = llama_cpp / "convert_hf_to_gguf.py"
+        command = [sys.executable, converter, model, "--outtype=f16", "--outfile", gguf]
+    else:
+        wide = make_gguf(llama_cpp, model, stem, "f16")
+        command = [llama_cpp / "build/bin/llama-quantize", wide, gguf, kind]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    return gguf
+
+
+def bench_gguf(options: argparse.Namespace, kind: str) -> Path:
+    model = options.folder / "bench"
+    return make_gguf(options.llama_cpp, model, model, kind)
+
+
 def prepare_commands(options: argparse.Namespace) -> dict[str, list[Any]]:
     """Makes the model in each product's format if it is missing, and returns their commands."""
     splitserve = splitserve_command(options.folder)
-    model = options.folder / "bench"
-    gguf = options.folder / "bench-f16.gguf"
-    if not gguf.exists():
-        converter = options.llama_cpp / "convert_hf_to_gguf.py"
-        subprocess.run(
-            [sys.executable, converter, model, "--outtype=f16", "--outfile", gguf], check=True
-        )
+    gguf = bench_gguf(options, "f16")
     llama_server = options.llama_cpp / "build/bin/llama-server"
     commands = {
         "splitserve": splitserve,

@@ -21,6 +21,7 @@ DEFAULT_HOST = "127.0.0.1"
 MAX_PORT = 65535
 DEFAULT_PORT = 8000
 DEFAULT_GRPC_PORT = 50051
+DEFAULT_MASTER_PORT = 29500
 DEFAULT_ROUTER = f"{DEFAULT_HOST}:{DEFAULT_GRPC_PORT}"
 DEFAULT_URL = f"http://{DEFAULT_HOST}:{DEFAULT_PORT}"
 # This size of a step suits CPUs. `Backend.with_defaults` raises it for a GPU.
@@ -60,6 +61,15 @@ class Flag:
 Host = Annotated[str, Flag("The address to listen on.")]
 Port = Annotated[int, Flag("The HTTP port; 0 picks a free one.", min=0, max=MAX_PORT)]
 GrpcPort = Annotated[int, Flag("The gRPC port; 0 picks a free one.", min=0, max=MAX_PORT)]
+MetricsPort = Annotated[
+    int | None,
+    Flag(
+        "Serve this process's /metrics, /live and /health there, with no key.",
+        "Logs",
+        min=1,
+        max=MAX_PORT,
+    ),
+]
 ApiKey = Annotated[str | None, Flag("The key that clients show, as a bearer token.", "Security")]
 CaCerts = Annotated[
     Path | None, Flag("Call with TLS, trusting the certificates in this file.", "Security")
@@ -74,6 +84,18 @@ class LogConfig:
     log_format: Annotated[LogFormat, Flag("json is one object a line.", "Logs")] = "text"
     log_level: Annotated[LogLevel, Flag("Lines below this level are left out.", "Logs")] = "info"
     disable_log_requests: Annotated[bool, Flag("Log no line for each request.", "Logs")] = False
+    otlp_traces_endpoint: Annotated[
+        str | None,
+        Flag("An OpenTelemetry collector, such as grpc://host:4317, to send traces to.", "Logs"),
+    ] = None
+
+    def __post_init__(self) -> None:
+        endpoint = self.otlp_traces_endpoint
+        if endpoint and not re.fullmatch(r"((grpc|https?)://)?[\w.:\[\]-]+(/\w\S*|/)?", endpoint):
+            raise UserError(
+                f"--otlp-traces-endpoint {endpoint!r} is not an address such as grpc://host:4317 "
+                "or http://host:4318/v1/traces."
+            )
 
 
 @dataclass(frozen=True)
@@ -167,9 +189,13 @@ class EngineConfig:
         rows = self.max_num_seqs * (1 + self.speculative_tokens)
         return min(rows, self.step_tokens)
 
-    def for_role(self, role: Role) -> Self:
+    @property
+    def captures_graphs(self) -> bool:
         """Prefill never decodes, so it has no use for graphs."""
-        return replace(self, role=role, enforce_eager=self.enforce_eager or role == "prefill")
+        return self.role == "decode" and not self.enforce_eager
+
+    def for_role(self, role: Role) -> Self:
+        return replace(self, role=role)
 
     def weight_dtype(self, stored_dtype: str) -> DType:
         """Resolves --dtype for a checkpoint whose config names `stored_dtype`."""
@@ -284,6 +310,10 @@ class RuntimeConfig:
             default_text="a share of the cores",
         ),
     ] = None
+    ray: Annotated[
+        str | None,
+        Flag("Place the ranks on the Ray cluster at this HOST:PORT, or auto.", "Several hosts"),
+    ] = None
     tiers: TierConfig = TierConfig()
     weights: WeightCacheConfig = WeightCacheConfig()
 
@@ -340,6 +370,9 @@ class RoutingConfig:
         str | None, Flag("A URL, such as redis://host:6379, that routers share state through.")
     ] = None
     redis_namespace: Annotated[str, Flag("Keeps clusters on one Redis apart.")] = "default"
+    cluster_name: Annotated[
+        str, Flag("A label in the metrics, for clusters that serve one model.", default_text="none")
+    ] = ""
     max_queued_requests: Annotated[
         int, Flag("Requests that may wait for a first token; more get 429.", min=1)
     ] = 2048
@@ -477,6 +510,8 @@ class Timeouts:
     # Routers probe workers, and gateways probe routers, to find one whose Python hangs.
     probe_interval: float = 0.5
     probe: float = 2
+    # A gateway looks up its routers' names, and asks each router what it serves, this often.
+    router_discovery: float = 1
     # A router keeps a silent worker that it knows only through Redis for at most this long.
     silent_remote_member: float = 60
     # A router leaves another router's worker alone for this long if their models differ.
@@ -525,14 +560,46 @@ class Timeouts:
     # A worker stops once such reads have held most of its cache for this long.
     full_quarantine: float = 60
 
-    # A service that is told to leave goes on with its work for this long. Kubernetes allows 30 s.
-    drain: float = 25
+    # By default, Kubernetes allows a pod 30 s to leave.
+    drain_timeout: Annotated[
+        float, Flag("Seconds for which a service that is told to leave goes on with its work.")
+    ] = 25
     # A draining worker stays this long after its last request, so every router's probe hears of it.
     drain_notice: float = 1
     # After moving its streams away, it stays until none has pulled from it for this long.
     handover_quiet: float = 2
     # Lending to those streams and writing to disk may each keep it for this long at most.
     handover: float = 20
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.drain_timeout < math.inf:
+            raise UserError(
+                f"--drain-timeout should be 0 or more seconds, not {self.drain_timeout}."
+            )
+
+
+@dataclass(frozen=True)
+class NodeConfig:
+    """A worker that spans hosts is started on each, with the same flags but for --node-rank."""
+
+    nnodes: Annotated[int, Flag("The hosts that this worker spans.", "Several hosts", min=1)] = 1
+    node_rank: Annotated[int, Flag("This host's number, from 0.", "Several hosts", min=0)] = 0
+    master_addr: Annotated[str | None, Flag("The name or address of host 0.", "Several hosts")] = (
+        None
+    )
+    master_port: Annotated[
+        int, Flag("The port there at which the ranks meet.", "Several hosts", min=1, max=MAX_PORT)
+    ] = DEFAULT_MASTER_PORT
+
+    def check(self, layout: Layout) -> None:
+        if self.node_rank >= self.nnodes:
+            raise UserError(f"--node-rank {self.node_rank} needs --nnodes to be larger than that.")
+        if self.nnodes > 1 and not self.master_addr:
+            raise UserError("--nnodes needs --master-addr, the name or address of host 0.")
+        if layout.ranks % self.nnodes:
+            raise UserError(
+                f"--nnodes {self.nnodes} does not divide the {layout.ranks} ranks of {layout}."
+            )
 
 
 @dataclass(frozen=True)
@@ -547,6 +614,8 @@ class WorkerConfig:
     routers: tuple[str, ...] = (DEFAULT_ROUTER,)
     host: Host = DEFAULT_HOST
     grpc_port: GrpcPort = 0
+    metrics_port: MetricsPort = None
+    nodes: NodeConfig = NodeConfig()
     advertise_host: Annotated[
         str | None, Flag("How other hosts reach this one.", default_text="--host, or its route out")
     ] = None
@@ -600,10 +669,12 @@ class RouterConfig:
 
     host: Host = DEFAULT_HOST
     grpc_port: GrpcPort = DEFAULT_GRPC_PORT
+    metrics_port: MetricsPort = None
     wait_for_workers: Annotated[
         int, Flag("Report healthy only once this many workers have joined.", min=0)
     ] = 0
-    # A second port, on loopback and without TLS, for the services that `up` starts.
+    # A second address, without TLS, for the services that `up` starts.
+    inner_host: Annotated[str, Flag(is_hidden=True)] = DEFAULT_HOST
     inner_port: Annotated[int | None, Flag(is_hidden=True)] = None
     routing: RoutingConfig = RoutingConfig()
     targets: LatencyTargets = LatencyTargets()
@@ -619,6 +690,7 @@ class GatewayConfig:
     routers: tuple[str, ...] = (DEFAULT_ROUTER,)
     host: Host = DEFAULT_HOST
     port: Port = DEFAULT_PORT
+    metrics_port: MetricsPort = None
     http: HttpConfig = HttpConfig()
     security: Security = Security()
     logs: LogConfig = LogConfig()
@@ -644,6 +716,7 @@ class ClusterConfig:
     targets: LatencyTargets = LatencyTargets()
     security: Security = Security()
     logs: LogConfig = LogConfig()
+    timeouts: Timeouts = Timeouts()
 
     @property
     def rank_counts(self) -> list[int]:

@@ -5,7 +5,7 @@ import time
 from typing import Annotated
 from urllib.parse import quote
 
-from typer import Argument, Option
+from typer import Option
 
 from splitserve.cli import flags
 from splitserve.cli.gateway_client import ask_gateway
@@ -15,7 +15,7 @@ _POLL_SECONDS = 0.2
 
 @flags.with_flag_groups
 def drain(
-    worker: Annotated[str, Argument(help="Its id, as `splitserve status` shows it.")],
+    worker: flags.WorkerId,
     gateway: flags.GatewayFlags,
     wait: Annotated[bool, Option(help="Return only when it has left.")] = True,
 ) -> None:

@@ -33,6 +33,7 @@ Routers = Annotated[
     list[str] | None,
     Option(help="A router's HOST:PORT. Repeat it, or use commas.", show_default=DEFAULT_ROUTER),
 ]
+WorkerId = Annotated[str, Argument(help="Its id, as `splitserve status` shows it.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON instead of tables.")]
 # The launcher passes a child the socket to report on.
 LauncherFd = Annotated[int | None, Option(hidden=True)]

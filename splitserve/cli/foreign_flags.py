@@ -164,7 +164,7 @@ _TABLE: dict[str, Verdict] = {
     "--distributed-executor-backend": Unneeded(
         "A worker starts its own ranks.",
         values=("mp", "uni"),
-        advice="For several hosts, run splitserve decode under torchrun (docs/layouts.md).",
+        advice="For a Ray cluster, give --ray ADDRESS (docs/ray.md).",
     ),
     "--api-server-count": Unneeded("For more gateways, run splitserve gateway again."),
     "--seed --random-seed": Unneeded("Each request has its own seed."),
@@ -187,8 +187,8 @@ _TABLE: dict[str, Verdict] = {
     "--nnodes --node-rank --dist-init-addr --master-addr --master-port --headless "
     "--data-parallel-address --data-parallel-rpc-port --data-parallel-size-local "
     "--data-parallel-start-rank --data-parallel-hybrid-lb": Refused(
-        "Start splitserve router and gateway, and run splitserve decode under torchrun on each "
-        "host (docs/layouts.md)."
+        "Start splitserve router and gateway, and on each host splitserve decode with --nnodes, "
+        "--node-rank and --master-addr (docs/layouts.md)."
     ),
     "--kv-transfer-config --disaggregation-mode --disaggregation-transfer-backend "
     "--disaggregation-bootstrap-port": Refused(
@@ -222,9 +222,7 @@ _TABLE: dict[str, Verdict] = {
     "--cpu-offload-gb": Refused("Weights stay on the device. splitserve plan shows what fits."),
     "--watchdog-timeout": Refused("Use --rank-timeout, which bounds the time in one layer."),
     "--allow-credentials": Refused("Pages send the key in a header, which needs no cookies."),
-    "--otlp-traces-endpoint --enable-trace": Refused(
-        "No traces are sent. Use /metrics, and the log line of each request."
-    ),
+    "--enable-trace": _switch("--otlp-traces-endpoint turns traces on."),
 }
 
 ROWS = [(tuple(names.split()), verdict) for names, verdict in _TABLE.items()]

@@ -107,9 +107,14 @@ class LaunchLine:
                 words.popleft()
         return GivenFlag(name, words.popleft() if takes_value and words else None)
 
+    def _verdict(self, name: str) -> Unneeded | Refused | Converted | Renamed | None:
+        """A flag that other services refuse may be this one's own."""
+        verdict = VERDICTS.get(_without_field(name))
+        return None if isinstance(verdict, Refused) and name in self._options else verdict
+
     def _takes_value(self, name: str) -> bool | None:
         """The result is None for a flag that is refused or unknown."""
-        match VERDICTS.get(_without_field(name)):
+        match self._verdict(name):
             case Unneeded(takes_value=takes_value):
                 return takes_value
             case Converted():
@@ -132,13 +137,13 @@ class LaunchLine:
         """A file sets a switch to true or false. One that is off may have a flag of its own."""
         is_on = _YAML_SWITCHES.get((flag.value or "").lower()) if flag.place else None
         is_switch = self._takes_value(flag.name) is False
-        if is_on is None or not (is_switch or isinstance(VERDICTS.get(flag.name), Refused)):
+        if is_on is None or not (is_switch or isinstance(self._verdict(flag.name), Refused)):
             return flag
         name = flag.name if is_on else flag.name.replace("--", "--no-", 1)
         return GivenFlag(name, None, flag.place) if is_on or name in VERDICTS else None
 
     def _translate(self, flag: GivenFlag) -> list[GivenFlag]:
-        match VERDICTS.get(_without_field(flag.name)):
+        match self._verdict(flag.name):
             case Unneeded(reason, _, values, advice):
                 if values and flag.value not in values:
                     self._refuse(flag, f"{flag.value} is not supported. {reason} {advice}")

@@ -10,6 +10,8 @@ from typer import Option
 from splitserve.cli import flags
 from splitserve.cli.gateway_client import ask_gateway
 
+_TABLE_WIDTH = 200
+
 
 @flags.with_flag_groups
 def status(
@@ -27,16 +29,20 @@ def status(
 
 def _print_workers(cluster: dict[str, Any]) -> None:
     model = cluster["model"]
-    if model:
+    clusters = cluster.get("clusters", [])
+    if len(clusters) > 1:
+        _print_clusters(clusters)
+    elif model:
         print(f"Model: {model['name']}, up to {model['max_model_len']:,} tokens")
         print(f"Weights: {model.get('fingerprint') or 'not named by the workers'}\n")
 
-    headings = "worker", "state", "layout", "transport", "running", "blocks used", "cached", "total"
-    table = Table(*headings, box=None, pad_edge=False)
+    headings = "worker", "role", "state", "layout", "transport", "running"
+    table = Table(*headings, "blocks used", "cached", "total", box=None, pad_edge=False)
     for worker in cluster["workers"]:
         blocks = worker["kv_blocks"]
         table.add_row(
             worker["id"],
+            worker["role"],
             worker["state"],
             worker["layout"],
             worker["transport"],
@@ -45,7 +51,17 @@ def _print_workers(cluster: dict[str, Any]) -> None:
             f"{blocks['cached']:,}",
             f"{blocks['total']:,}",
         )
-    Console().print(table if cluster["workers"] else "No worker has joined.")
+    # In a narrow terminal, a line that wraps is better than an id that is cut short.
+    Console(width=_TABLE_WIDTH).print(table if cluster["workers"] else "No worker has joined.")
+
+
+def _print_clusters(clusters: list[dict[str, Any]]) -> None:
+    for cluster in clusters:
+        name = f" in {cluster['name']}" if cluster["name"] else ""
+        print(f"Model: {cluster['model'] or 'none yet'}{name}")
+        print(f"  Weights: {cluster['fingerprint'] or 'not named by the workers'}")
+        print(f"  Routers: {', '.join(cluster['routers'])}")
+        print(f"  Workers: {', '.join(cluster['workers']) or 'none'}\n")
 
 
 def _print_totals(cluster: dict[str, Any]) -> None:

@@ -67,6 +67,8 @@ def _whole(text: str) -> list[str]:
 _READERS: dict[str, Reader] = {
     "port": _unless_service_link,
     "grpc_port": _unless_service_link,
+    "metrics_port": _unless_service_link,
+    "master_port": _unless_service_link,
     "plan devices": _kind_of_devices,
     **{f"plan {setting}": _ignored for setting in ("rate", "input_len", "output_len")},
     "chat router": _first_address,

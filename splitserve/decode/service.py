@@ -32,11 +32,13 @@ from splitserve.rpc.offload import offload
 from splitserve.rpc.server import CallerGoneError, send
 from splitserve.rpc.validation import check_identity, check_range, check_room, check_token_ids
 from splitserve.telemetry.logs import log_request
+from splitserve.telemetry.spans import Attributes, TraceParent
+from splitserve.telemetry.traces import Tracer
 from splitserve.text.files import TextFiles
 from splitserve.v1 import common_pb2
 from splitserve.v1.decode_pb2 import DecodeReply, DecodeRequest
 from splitserve.v1.decode_pb2_grpc import DecodeServicer
-from splitserve.v1.registry_pb2 import ReplicaInfo
+from splitserve.v1.registry_pb2 import ROLE_DECODE, ReplicaInfo
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +56,10 @@ _FAILURES = {
         grpc.StatusCode.RESOURCE_EXHAUSTED,
         "The cache blocks that this request needs are held by a transfer from a frozen worker.",
     ),
-    FinishReason.DISMISSED: (grpc.StatusCode.RESOURCE_EXHAUSTED, "This worker is leaving."),
+    FinishReason.DISMISSED: (
+        grpc.StatusCode.RESOURCE_EXHAUSTED,
+        "This worker has stopped decoding.",
+    ),
 }
 
 
@@ -66,10 +71,12 @@ class DecodeService(DecodeServicer):
         filler: Filler,
         text: TextFiles,
         local_prefill_tokens: int | None,
+        tracer: Tracer,
     ) -> None:
         self._info = info
         self._engine = engine
         self._filler = filler
+        self._tracer = tracer
         self._vocabulary = Vocabulary(text, info.vocab_size)
         if local_prefill_tokens is None:
             # The router chooses, but less than a block is never worth a hand-off.
@@ -79,6 +86,8 @@ class DecodeService(DecodeServicer):
 
     async def Decode(self, request: DecodeRequest, context: Context) -> None:  # type: ignore[override]
         await check_identity(self._info, request.worker_id, context)
+        if self._info.role != ROLE_DECODE:
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "This is a prefill worker.")
         try:
             shared = await derive_from_shared(request, context, self._read_shared)
             sequence = await self._new_sequence(request, shared)
@@ -87,28 +96,37 @@ class DecodeService(DecodeServicer):
         fills = Fills(
             sequence, request.request_id, request.lender, request.prefill, shared.cache_salt
         )
+        fills.trace_parent = TraceParent.of_call(context)
         # Scores need the prompt's logits, which no fill brings.
         if not request.scores_prompt:
             self._filler.make_offers(fills, self._local_prefill_tokens)
-        with suppress(CallerGoneError), self._engine.running(sequence):
-            reply = await self._reach_first_token(fills)
-            while True:
-                await _abort_if_failed(sequence, context)
-                finish_reason = sequence.finish_reason
-                tokens = sequence.take_output()
-                while len(tokens) > _MAX_REPLY_TOKENS:
-                    add_tokens(reply, tokens[:_MAX_REPLY_TOKENS])
-                    del tokens[:_MAX_REPLY_TOKENS]
-                    await send(context, reply)
-                    reply = DecodeReply()
-                add_tokens(reply, tokens)
-                if finish_reason:
-                    reply.finish_reason = _FINISH_REASONS[finish_reason]
+        span = self._tracer.start("decode", fills.trace_parent)
+        known_tokens = len(sequence.tokens)
+        try:
+            with suppress(CallerGoneError), self._engine.running(sequence):
+                await self._send_tokens(sequence, await self._reach_first_token(fills), context)
+        finally:
+            new_tokens = len(sequence.tokens) - known_tokens
+            span.end({"splitserve.worker": self._info.worker_id, "splitserve.tokens": new_tokens})
+
+    async def _send_tokens(self, sequence: Sequence, reply: DecodeReply, context: Context) -> None:
+        while True:
+            await _abort_if_failed(sequence, context)
+            finish_reason = sequence.finish_reason
+            tokens = sequence.take_output()
+            while len(tokens) > _MAX_REPLY_TOKENS:
+                add_tokens(reply, tokens[:_MAX_REPLY_TOKENS])
+                del tokens[:_MAX_REPLY_TOKENS]
                 await send(context, reply)
-                if finish_reason:
-                    return
                 reply = DecodeReply()
-                await self._wait_for_output(sequence)
+            add_tokens(reply, tokens)
+            if finish_reason:
+                reply.finish_reason = _FINISH_REASONS[finish_reason]
+            await send(context, reply)
+            if finish_reason:
+                return
+            reply = DecodeReply()
+            await self._wait_for_output(sequence)
 
     def _checked_sequence(self, request: DecodeRequest, shared: SharedFields) -> Sequence:
         max_tokens = request.sampling.max_tokens
@@ -167,9 +185,18 @@ class DecodeService(DecodeServicer):
             trace.timings_ms.prefill = 1000 * (receipt.computed_at - receipt.accepted_at)
             trace.timings_ms.transfer = 1000 * (received_at - receipt.computed_at)
             trace.timings_ms.decode = 1000 * (first_token_at - received_at)
+            facts: Attributes = {
+                "splitserve.worker": self._info.worker_id,
+                "splitserve.tokens": receipt.transferred_tokens,
+                "splitserve.transport": receipt.transport,
+            }
+            transfer = self._tracer.start("transfer", fills.trace_parent)
+            transfer.end(facts, times=(receipt.computed_at, received_at))
         else:
             trace.timings_ms.queue = 1000 * (fills.admitted_at - arrived_at)
             trace.timings_ms.prefill = 1000 * (first_token_at - fills.admitted_at)
+            prefill = self._tracer.start("prefill", fills.trace_parent)
+            prefill.end(fills.describe(self._info), times=(fills.admitted_at, first_token_at))
         log_request(
             log,
             fills.request_id,

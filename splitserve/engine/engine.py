@@ -90,6 +90,11 @@ class Engine:
         self._scheduler.end_fill(sequence, valid_tokens)
         self._has_work.set()
 
+    @property
+    def has_answers(self) -> bool:
+        """Whether any sequence here is an answer, and not a prompt for another worker."""
+        return any(sequence.sampling for sequence in self._watchers)
+
     def dismiss_answers(self) -> int:
         """Ends the answers here, so that they go on elsewhere. Returns how many were ended."""
         self._has_work.set()

@@ -1,7 +1,7 @@
 """Puts a gateway together and runs it.
 
 A request passes the key check (auth.py) and reaches a route of its dialect, which reads the body
-(bodies.py) and translates it for the router. The answer comes from whichever router is alive
+(bodies.py) and translates it for the router. The answer comes from a router that has its model
 (upstream.py), and is sent whole or as a stream (streaming.py), in the dialect's own format. A
 gateway that is told to leave takes no more connections, finishes its requests, and returns.
 """
@@ -9,6 +9,7 @@ gateway that is told to leave takes no more connections, finishes its requests, 
 import logging
 import secrets
 from contextlib import AsyncExitStack
+from functools import partial
 
 from fastapi import FastAPI, Request
 from fastapi.responses import Response
@@ -22,17 +23,21 @@ from splitserve.gateway.auth import RequireApiKey
 from splitserve.gateway.bodies import add_body_schemas
 from splitserve.gateway.dialect import dialect_of
 from splitserve.gateway.errors import ApiError
+from splitserve.gateway.metrics import own_metrics
 from splitserve.gateway.openai.routes import OPENAI
 from splitserve.gateway.operator_routes import add_operator_routes
 from splitserve.gateway.responses.routes import RESPONSES
 from splitserve.gateway.root_path import StripRootPath
 from splitserve.gateway.server import HttpServer
 from splitserve.gateway.status_page.routes import add_status_page
+from splitserve.gateway.tracing import TraceRequests
 from splitserve.gateway.upstream import Routers
-from splitserve.rpc.lifecycle import Supervisor
+from splitserve.rpc.lifecycle import Supervisor, run_until_first
 from splitserve.rpc.network import join_address, listen, local_name
+from splitserve.rpc.probes import serving_probes
 from splitserve.rpc.security import Keyring, warn_if_open
 from splitserve.telemetry.logs import log_request
+from splitserve.telemetry.traces import NO_TRACES, Tracer, tracing
 
 log = logging.getLogger(__name__)
 
@@ -49,19 +54,28 @@ async def run_gateway(config: GatewayConfig, supervisor: Supervisor) -> None:
         listener = stack.enter_context(listen(config.host, config.port, "--port"))
         routers = Routers(config.routers, config.security, config.timeouts)
         stack.push_async_callback(routers.close)
-        server = HttpServer(make_app(routers, config.security, config.http), config)
+        tracer = await stack.enter_async_context(tracing("gateway", config.logs))
+        server = HttpServer(make_app(routers, config.security, config.http, tracer), config)
+        probes = await stack.enter_async_context(serving_probes(config.host, config.metrics_port))
+        probes.is_ready = lambda: routers.is_any_known_to_serve and not server.should_exit
+        probes.metrics = partial(own_metrics, routers)
         supervisor.on_terminate(server.drain)
         scheme = "https" if config.security.ssl_certfile else "http"
         address = join_address(local_name(config.host), listener.getsockname()[1])
         supervisor.ready(f"{scheme}://{address}", "gateway")
-        await server.serve_on(listener)
+        await run_until_first(server.serve_on(listener), routers.discovery.run())
 
 
-def make_app(routers: Routers, security: Security, http: HttpConfig = _PLAIN_HTTP) -> FastAPI:
+def make_app(
+    routers: Routers, security: Security, http: HttpConfig = _PLAIN_HTTP, tracer: Tracer = NO_TRACES
+) -> FastAPI:
     app = FastAPI(title="splitserve", version=__version__, docs_url=None, redoc_url=None)
     # Each middleware goes outside those before it. A browser's preflight request has no key.
     if security.has_client_keys:
         app.add_middleware(RequireApiKey, Keyring(security), DIALECTS)
+    if tracer is not NO_TRACES:
+        paths = {path for dialect in DIALECTS for path in dialect.generation_paths}
+        app.add_middleware(TraceRequests, tracer, paths)
     if http.origins:
         app.add_middleware(
             CORSMiddleware,

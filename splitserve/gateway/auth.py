@@ -1,4 +1,4 @@
-"""The check of clients' keys, which covers every path but the health check."""
+"""The check of clients' keys, which covers every path but the two probes."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from splitserve.gateway.callers import note_caller
 from splitserve.gateway.dialect import Dialect, dialect_of
 from splitserve.gateway.errors import ApiError
-from splitserve.gateway.operator_routes import HEALTH_PATH
+from splitserve.gateway.operator_routes import HEALTH_PATH, LIVE_PATH
 from splitserve.gateway.status_page.routes import PAGE_PATH, page_response
 from splitserve.rpc.security import Keyring
 
@@ -27,7 +27,7 @@ class RequireApiKey:
         caller = self._keyring.identify(dialect.read_authorization(dict(scope["headers"])))
         if caller is not None:
             note_caller(scope, caller)
-        if caller is not None or path == HEALTH_PATH:
+        if caller is not None or path in (HEALTH_PATH, LIVE_PATH):
             await self._app(scope, receive, send)
         else:
             await _refusal(path, dialect)(scope, receive, send)

@@ -7,8 +7,10 @@ from functools import partial
 
 from splitserve.errors import InvalidRequestError
 from splitserve.gateway.errors import ApiError
-from splitserve.gateway.upstream import Routers, check_same_weights
+from splitserve.gateway.upstream import Origin, Routers, check_same_weights
+from splitserve.rpc.messages import add_fields
 from splitserve.rpc.tenants import Tenant
+from splitserve.telemetry.spans import TraceParent
 from splitserve.v1.router_pb2 import Echo, GenerateReply, GenerateRequest, Usage
 
 _ReplyQueue = asyncio.Queue[GenerateReply | Exception]
@@ -20,7 +22,10 @@ MOST_STARTING_PROMPTS = 64
 
 
 def generate_all(
-    routers: Routers, requests: list[GenerateRequest], tenant: Tenant | None
+    routers: Routers,
+    requests: list[GenerateRequest],
+    tenant: Tenant | None,
+    trace_parent: TraceParent | None,
 ) -> AsyncGenerator[GenerateReply]:
     """Only the very last reply has a usage, which is the sum. The first failure ends them all."""
     if tenant and len(requests) > 1:
@@ -29,7 +34,7 @@ def generate_all(
             tenant.check_answers(sum(request.n or 1 for request in requests))
         except InvalidRequestError as error:
             raise ApiError(400, str(error), "prompt") from None
-    generate = partial(routers.generate, tenant=tenant.name if tenant else "")
+    generate = partial(routers.generate, origin=Origin(tenant.name if tenant else "", trace_parent))
     if len(requests) == 1 and not requests[0].echo:
         return generate(requests[0])
     return _merge(generate, requests)
@@ -56,8 +61,7 @@ async def _merge(
             check_same_weights(fingerprint, reply)
             fingerprint = fingerprint or reply.fingerprint
             if reply.HasField("usage"):
-                for field, count in reply.usage.ListFields():
-                    setattr(total, field.name, getattr(total, field.name) + count)
+                add_fields(total, reply.usage)
                 unfinished -= 1
                 reply.ClearField("usage")
             if not unfinished:

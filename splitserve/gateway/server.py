@@ -29,7 +29,7 @@ class HttpServer(uvicorn.Server):
             lifespan="off",
             ws="none",
             # Uvicorn declares whole seconds, and works with any number.
-            timeout_graceful_shutdown=config.timeouts.drain,  # type: ignore[arg-type]
+            timeout_graceful_shutdown=config.timeouts.drain_timeout,  # type: ignore[arg-type]
             timeout_keep_alive=config.timeouts.idle_connection,  # type: ignore[arg-type]
         )
         super().__init__(settings)

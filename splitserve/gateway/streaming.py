@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 from splitserve.gateway.callers import tenant_of
 from splitserve.gateway.errors import ApiError, Json
 from splitserve.gateway.prompts import generate_all
+from splitserve.gateway.tracing import trace_parent_of
 from splitserve.gateway.upstream import Routers
 from splitserve.gateway.whole import WholeAnswers, json_response
 from splitserve.rpc.idle_timeout import IdleTimeout, idle_timeout
@@ -84,7 +85,9 @@ class GenerationResponse(Response):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            generation = generate_all(self._routers, self._requests, tenant_of(scope))
+            generation = generate_all(
+                self._routers, self._requests, tenant_of(scope), trace_parent_of(scope)
+            )
             async with aclosing(generation) as replies:
                 if self._is_streamed:
                     await self._stream(replies, send)

@@ -31,7 +31,8 @@ class KvCache:
         self.heads = heads
         counts = dict.fromkeys(spec.groups, blocks) if isinstance(blocks, int) else blocks
         sizes = {
-            name: counts[name] * group.held_bytes(layers, heads) for name, group in spec.groups.items()
+            name: counts[name] * group.held_bytes(layers, heads)
+            for name, group in spec.groups.items()
         }
         self.region = allocate(sum(sizes.values()))
         # Each group's pool is [blocks, bytes], and starts at its offset in the region.

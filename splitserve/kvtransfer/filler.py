@@ -24,9 +24,11 @@ from splitserve.kvtransfer.loader import Loader
 from splitserve.kvtransfer.reader import Reader, Receipt
 from splitserve.kvtransfer.transport import TransferError
 from splitserve.rpc.lifecycle import run_until_first
+from splitserve.telemetry.spans import Attributes, TraceParent, metadata_of
 from splitserve.v1.common_pb2 import HitSources, LenderOffer
 from splitserve.v1.decode_pb2 import PrefillOffer
 from splitserve.v1.prefill_pb2 import HandoffRequest
+from splitserve.v1.registry_pb2 import ReplicaInfo
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +43,7 @@ class Fills:
     lender: LenderOffer
     prefill: PrefillOffer = field(default_factory=PrefillOffer)
     cache_salt: str = ""
+    trace_parent: TraceParent | None = None
 
     # The sequence first had blocks at this time, by `time.monotonic`.
     admitted_at: float = 0
@@ -60,6 +63,14 @@ class Fills:
         if self.handoff:
             return self.handoff.hits
         return HitSources(**{MEMORY: self.sequence.cached_tokens or 0}, **self.fetched)
+
+    def describe(self, worker: ReplicaInfo) -> Attributes:
+        """What a trace says of the prompt's computing."""
+        return {
+            "splitserve.worker": worker.worker_id,
+            "splitserve.tokens": self.sequence.prompt_length,
+            "splitserve.cached_tokens": self.cached_tokens,
+        }
 
 
 class Filler:
@@ -153,7 +164,9 @@ class Filler:
         opening.cache_salt = fills.cache_salt
         opening.precedence.CopyFrom(precedence_to_message(sequence.precedence))
         opening.lender.CopyFrom(fills.prefill.lender)
-        fills.handoff = await self._reader.hand_off(sequence, fills.prefill.address, opening)
+        fills.handoff = await self._reader.hand_off(
+            sequence, fills.prefill.address, opening, metadata_of(fills.trace_parent)
+        )
         return len(opening.tokens)
 
     async def _pull(self, fills: Fills) -> int:

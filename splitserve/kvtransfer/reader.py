@@ -19,6 +19,7 @@ from splitserve.kvtransfer.protocol import ANNOUNCEMENT_FIELDS, source_from_mess
 from splitserve.kvtransfer.quarantine import WriteGuard
 from splitserve.kvtransfer.transport import TransferError
 from splitserve.rpc.channels import ChannelPool
+from splitserve.rpc.multiplex.frames import Metadata
 from splitserve.v1.common_pb2 import HitSources
 from splitserve.v1.prefill_pb2 import HandoffReply, HandoffRequest
 from splitserve.v1.prefill_pb2_grpc import PrefillStub
@@ -99,12 +100,13 @@ class Reader:
         self._guard = WriteGuard(engine, timeouts)
 
     async def hand_off(
-        self, sequence: Sequence, address: str, opening: HandoffRequest.Open
+        self, sequence: Sequence, address: str, opening: HandoffRequest.Open, metadata: Metadata
     ) -> Receipt:
         """Fetches the entries of `opening.tokens`, which a prefill worker computes if it must."""
         silence = self._timeouts.lease_silence
+        leasing = self._lease(_handoff_method, address, opening, "prefill", silence, metadata)
         try:
-            async with self._lease(_handoff_method, address, opening, "prefill", silence) as lease:
+            async with leasing as lease:
                 accepted_at = time.monotonic()
                 computed_at = await self._read_all(lease, sequence, len(opening.tokens))
         except TransferError:
@@ -145,9 +147,10 @@ class Reader:
         opening: HandoffRequest.Open,
         lender: str,
         silence: float,
+        metadata: Metadata = (),
     ) -> AsyncIterator[_Lease]:
         with self._channels.use(address) as channel:
-            call: _LeaseCall = method_of(channel)(metadata=self._channels.metadata)
+            call: _LeaseCall = method_of(channel)(metadata=(*self._channels.metadata, *metadata))
             try:
                 lease = _Lease(call, lender, silence)
                 await lease.open(opening, self._timeouts.lease_connect)

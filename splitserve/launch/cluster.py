@@ -18,8 +18,10 @@ from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from splitserve.config import (
+    DEFAULT_HOST,
     ClusterConfig,
     GatewayConfig,
+    Role,
     RouterConfig,
     Security,
     Timeouts,
@@ -30,7 +32,9 @@ from splitserve.kernels.gpu.devices import Gpu, assign_gpus, choose_gpus
 from splitserve.launch.command_line import gateway_command, router_command, worker_command
 from splitserve.launch.launcher import Child, Launcher
 from splitserve.launch.progress import LoadingBars
+from splitserve.launch.ray.connection import settle_for_cluster
 from splitserve.launch.restarts import keep_running
+from splitserve.layout import Layout
 from splitserve.rpc.network import listen
 from splitserve.rpc.security import Keyring
 from splitserve.telemetry.output import never_block_on_output
@@ -48,24 +52,40 @@ class ReadyCluster:
 def run_cluster(config: ClusterConfig, on_ready: Callable[[ReadyCluster], None]) -> None:
     """Serves until this process gets SIGINT or SIGTERM, whose handlers it replaces."""
     never_block_on_output()
-    config = replace(config, security=_with_secret(config.security))
+    config = replace(config, security=_with_secret(config))
     # A bad --tenants file is reported now, and not after a download.
     Keyring(config.security)
     _check_ports(config)
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
 
-    usable_gpus = choose_gpus(config.runtime.devices, config.runtime.kernels)
-    gpus_by_worker = assign_gpus(usable_gpus, config.rank_counts)
-    worker_configs = configure_workers(config, gpus_by_worker)
-    _find_and_check_model(config, worker_configs, gpus_by_worker)
+    inner_host = DEFAULT_HOST if config.security.ssl_certfile else None
+    if config.runtime.ray:
+        # Only the ranks can tell whether the model fits their nodes.
+        runtime, inner_host = settle_for_cluster(config.runtime, sum(config.rank_counts))
+        worker_configs = [
+            replace(_worker_config(config, role, layout), runtime=runtime)
+            for role, layout in config.workers
+        ]
+    else:
+        usable_gpus = choose_gpus(config.runtime.devices, config.runtime.kernels)
+        gpus_by_worker = assign_gpus(usable_gpus, config.rank_counts)
+        worker_configs = configure_workers(config, gpus_by_worker)
+        _find_and_check_model(config, worker_configs, gpus_by_worker)
 
     bars = LoadingBars()
     with suppress(KeyboardInterrupt), closing(bars), Launcher(bars.show) as launcher:
-        router = _start_router(launcher, config)
-        routers = (_inner_address(router, config),)
+        router = _start_router(launcher, config, inner_host)
+        # A router that has an inner port reports that port's address as its summary.
+        routers = (router.summary if inner_host else router.address,)
         gateway_config = GatewayConfig(
-            routers, config.host, config.port, config.http, config.security, config.logs
+            routers=routers,
+            host=config.host,
+            port=config.port,
+            http=config.http,
+            security=config.security,
+            logs=config.logs,
+            timeouts=config.timeouts,
         )
         gateway = launcher.start(gateway_command(gateway_config))
         workers = [
@@ -81,13 +101,14 @@ def run_cluster(config: ClusterConfig, on_ready: Callable[[ReadyCluster], None])
 
         summaries = [worker.summary for worker in workers]
         on_ready(ReadyCluster(gateway.address, router.address, summaries))
-        signal.signal(signal.SIGTERM, lambda *_: _wind_down(launcher))
+        signal.signal(signal.SIGTERM, lambda *_: _wind_down(launcher, config.timeouts))
         keep_running(launcher)
 
 
-def _with_secret(security: Security) -> Security:
-    """A cluster that has keys for clients also gets a key for its services to show each other."""
-    if security.has_client_keys and not security.secret:
+def _with_secret(config: ClusterConfig) -> Security:
+    """The services show each other a key if clients need one, or if they meet on a network."""
+    security = config.security
+    if (security.has_client_keys or config.runtime.ray) and not security.secret:
         return replace(security, secret=secrets.token_hex(16))
     return security
 
@@ -111,21 +132,30 @@ def configure_workers(config: ClusterConfig, gpus_by_worker: list[list[Gpu]]) ->
         utilization = config.engine.gpu_memory_utilization / sharing_workers
         devices = ",".join(str(gpu.index) for gpu in gpus) or "cpu"
         worker_configs.append(
-            WorkerConfig(
-                role=role,
-                model=config.model,
-                hub=config.hub,
-                logs=config.logs,
-                layout=layout,
+            replace(
+                _worker_config(config, role, layout),
                 host_ranks=sum(config.rank_counts),
                 engine=replace(config.engine, gpu_memory_utilization=utilization),
                 runtime=replace(config.runtime, devices=devices),
-                targets=config.targets,
-                # Workers listen on loopback only, so they do without TLS.
-                security=Security(secret=config.security.secret),
             )
         )
     return worker_configs
+
+
+def _worker_config(config: ClusterConfig, role: Role, layout: Layout) -> WorkerConfig:
+    return WorkerConfig(
+        role=role,
+        model=config.model,
+        hub=config.hub,
+        logs=config.logs,
+        layout=layout,
+        engine=config.engine,
+        runtime=config.runtime,
+        targets=config.targets,
+        # Workers listen on loopback, or on Ray's own network, so they do without TLS.
+        security=Security(secret=config.security.secret),
+        timeouts=config.timeouts,
+    )
 
 
 def _warn_if_collectives_share_gpus(gpus_by_worker: list[list[Gpu]]) -> None:
@@ -172,18 +202,19 @@ def _with_core_lending(workers: list[WorkerConfig]) -> list[WorkerConfig]:
     ]
 
 
-def _start_router(launcher: Launcher, config: ClusterConfig) -> Child:
-    """Starts the router, and waits until it listens."""
-    has_tls = config.security.ssl_certfile is not None
+def _start_router(launcher: Launcher, config: ClusterConfig, inner_host: str | None) -> Child:
+    """Starts the router, and waits until it listens. The other services call `inner_host`."""
     router_config = RouterConfig(
         host=config.host,
         grpc_port=config.grpc_port,
         wait_for_workers=len(config.workers),
-        inner_port=0 if has_tls else None,
+        inner_host=inner_host or DEFAULT_HOST,
+        inner_port=0 if inner_host else None,
         routing=config.routing,
         targets=config.targets,
         security=config.security,
         logs=config.logs,
+        timeouts=config.timeouts,
     )
     router = launcher.start(router_command(router_config))
     launcher.wait_until_ready()
@@ -193,29 +224,21 @@ def _start_router(launcher: Launcher, config: ClusterConfig) -> Child:
     restart_config = replace(
         router_config,
         grpc_port=_port_of(router.address),
-        inner_port=_port_of(_inner_address(router, config)) if has_tls else None,
+        inner_port=_port_of(router.summary) if inner_host else None,
         wait_for_workers=0,
     )
     router.command_line = router_command(restart_config)
     return router
 
 
-def _inner_address(router: Child, config: ClusterConfig) -> str:
-    """The address at which the gateway and the workers reach the router, without TLS."""
-    if config.security.ssl_certfile is None:
-        return router.address
-    # A router that has an inner port reports that port's address as its summary.
-    return router.summary
-
-
 def _port_of(address: str) -> int:
     return int(address.rpartition(":")[2])
 
 
-def _wind_down(launcher: Launcher) -> NoReturn:
+def _wind_down(launcher: Launcher, timeouts: Timeouts) -> NoReturn:
     """Lets the gateway finish its streams, and then stops the cluster as Ctrl-C does."""
     for gateway in launcher.children_running("gateway"):
         gateway.process.terminate()
         with suppress(subprocess.TimeoutExpired):
-            gateway.process.wait(Timeouts().drain + 1)
+            gateway.process.wait(timeouts.drain_timeout + 1)
     raise KeyboardInterrupt

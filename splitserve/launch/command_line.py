@@ -1,6 +1,6 @@
 """Turns a service's config into the command line and environment of a process that runs it.
 
-This is the inverse of `cli/flags.py`. Settings that have no flag, such as the time-outs, do not
+This is the inverse of `cli/flags.py`. Settings that have no flag, such as most time-outs, do not
 reach the process.
 """
 

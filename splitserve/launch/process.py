@@ -37,6 +37,8 @@ _SHOW_CURSOR = "\x1b[?25h"
 
 
 class _ProcessSupervisor:
+    is_ready = False
+
     def on_terminate(self, wind_down: Callable[[], None]) -> None:
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, wind_down)
 
@@ -63,6 +65,7 @@ class TerminalSupervisor(_ProcessSupervisor):
         self._bars.show("weights", fraction)
 
     def ready(self, address: str, summary: str) -> None:
+        self.is_ready = True
         self._bars.close()
         log.info("Ready at %s (%s)", address, summary)
 
@@ -90,6 +93,7 @@ class LauncherSupervisor(_ProcessSupervisor):
             self._send(progress=fraction)
 
     def ready(self, address: str, summary: str) -> None:
+        self.is_ready = True
         self._send(address=address, summary=summary)
 
     def abort(self, message: str) -> NoReturn:

@@ -127,6 +127,17 @@ def make_plan(
     return plan
 
 
+def able_to_decode(plan: Plan) -> Plan:
+    """A prefill worker's plan, with its steps and its cache, and with decode's graphs too."""
+    tokens = plan.blocks[FULL] * plan.cache.block_size * plan.layout.dp
+    engine_config = replace(
+        plan.engine_config.for_role("decode"),
+        kv_cache_tokens=tokens,
+        max_num_batched_tokens=plan.engine_config.step_tokens,
+    )
+    return _plan_for(plan.config, plan.layout, engine_config, plan.backend)
+
+
 def _plan_for(
     config: ModelConfig, layout: Layout, engine_config: EngineConfig, backend: Backend
 ) -> Plan:

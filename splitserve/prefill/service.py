@@ -28,6 +28,8 @@ from splitserve.rpc.offload import offload
 from splitserve.rpc.server import CallerGoneError, send
 from splitserve.rpc.validation import check_fits, check_lease, check_token_ids
 from splitserve.telemetry.logs import log_request
+from splitserve.telemetry.spans import TraceParent
+from splitserve.telemetry.traces import Tracer
 from splitserve.v1.prefill_pb2 import HandoffReply, HandoffRequest
 from splitserve.v1.prefill_pb2_grpc import PrefillServicer
 from splitserve.v1.registry_pb2 import ReplicaInfo
@@ -38,11 +40,14 @@ Context = grpc.aio.ServicerContext[HandoffRequest, HandoffReply]
 
 
 class PrefillService(PrefillServicer):
-    def __init__(self, info: ReplicaInfo, engine: Engine, filler: Filler, lender: Lender) -> None:
+    def __init__(
+        self, info: ReplicaInfo, engine: Engine, filler: Filler, lender: Lender, tracer: Tracer
+    ) -> None:
         self._info = info
         self._engine = engine
         self._filler = filler
         self._lender = lender
+        self._tracer = tracer
 
     async def Handoff(  # type: ignore[override]
         self, request_iterator: AsyncIterator[HandoffRequest], context: Context
@@ -55,6 +60,8 @@ class PrefillService(PrefillServicer):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         fills = Fills(sequence, request.request_id, request.lender)
         self._filler.make_offers(fills)
+        span = self._tracer.start("prefill", TraceParent.of_call(context))
+        was_read = False
         try:
             with suppress(CallerGoneError), self._engine.running(sequence):
                 await self._filler.fill(fills)
@@ -65,6 +72,8 @@ class PrefillService(PrefillServicer):
                     self._log_handoff(fills)
         except TransferError as error:
             await context.abort(grpc.StatusCode.INTERNAL, str(error))
+        finally:
+            span.end(fills.describe(self._info), "" if was_read else "The blocks were not read.")
 
     def _log_handoff(self, fills: Fills) -> None:
         log_request(

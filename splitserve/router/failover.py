@@ -20,6 +20,9 @@ MAX_LOSSES = 10
 
 _SPARE_WORKER_POLL_SECONDS = 0.05
 
+# These members have sent an answer away, each after so many switches of its role.
+Refusers = dict[Member, int]
+
 
 class Failover:
     def __init__(self, job: Job, placer: Placer, timeouts: Timeouts) -> None:
@@ -76,7 +79,7 @@ class Failover:
         assert self._current
         return Placement(self._placer.store, Demand(precedence=self._job.precedence), self._current)
 
-    async def place(self, answer: list[int], refusers: list[Member], is_retry: bool) -> Placement:
+    async def place(self, answer: list[int], refusers: Refusers, is_retry: bool) -> Placement:
         """Places an answer, given its tokens so far. One that was cut waits for a spare worker."""
         demand = self._demand_of(answer)
         deadline = time.monotonic()
@@ -87,6 +90,8 @@ class Failover:
             placement = self._try_to_place(demand, refusers)
             if placement:
                 if self._current is None and not self._job.is_resumed:
+                    job = self._job
+                    self._placer.note_request(placement, job.answers, job.sampling.max_tokens)
                     self._refuse_if_late(placement)
                 self._current = placement.decode
                 return placement
@@ -123,9 +128,13 @@ class Failover:
         room = max(1, job.min_room - len(answer))
         return Demand(hashes, len(job.prompt) + len(answer), room, job.precedence)
 
-    def _try_to_place(self, demand: Demand, refusers: list[Member]) -> Placement | None:
+    def _try_to_place(self, demand: Demand, refusers: Refusers) -> Placement | None:
+        # One that has switched roles since then may have come back to decode.
+        refusing = [
+            member for member, switches in refusers.items() if member.role_switches == switches
+        ]
         for avoided in self._members_to_avoid():
-            placement = self._placer.place(demand, {*avoided, *refusers})
+            placement = self._placer.place(demand, {*avoided, *refusing})
             if placement:
                 return placement
         return None

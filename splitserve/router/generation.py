@@ -15,7 +15,7 @@ from splitserve.engine.messages import precedence_to_message
 from splitserve.kvcache.blocks import count_down
 from splitserve.router import hits
 from splitserve.router.answer import Answer
-from splitserve.router.failover import MAX_LOSSES, Failover
+from splitserve.router.failover import MAX_LOSSES, Failover, Refusers
 from splitserve.router.metrics import Metrics
 from splitserve.router.placement import Placement, Placer
 from splitserve.router.request import Job
@@ -24,6 +24,8 @@ from splitserve.rpc.calls import CallError
 from splitserve.rpc.channels import ChannelPool
 from splitserve.rpc.lifecycle import run_together
 from splitserve.rpc.multiplex import MultiplexedCall, SharedPart
+from splitserve.telemetry.spans import TraceParent, metadata_of
+from splitserve.telemetry.traces import NO_TRACES, Tracer
 from splitserve.v1.common_pb2 import Trace
 from splitserve.v1.decode_pb2 import DecodeReply, DecodeRequest, PrefillOffer
 from splitserve.v1.router_pb2 import GenerateReply, Usage
@@ -51,6 +53,8 @@ class Generation:
         metrics: Metrics,
         timeouts: Timeouts,
         send: Callable[[GenerateReply], Awaitable[None]],
+        tracer: Tracer = NO_TRACES,
+        trace_parent: TraceParent | None = None,
     ) -> None:
         self._answers = [Answer(job, index) for index in range(job.answers)]
         self._unfinished = sum(1 for answer in self._answers if not answer.is_finished)
@@ -70,6 +74,8 @@ class Generation:
         self._channels = channels
         self._metrics = metrics
         self._send = send
+        self._tracer = tracer
+        self._trace_parent = trace_parent
         self._first_token_at = 0.0
         self._last_token_at: dict[int, float] = {}
         # A call takes one write at a time.
@@ -94,21 +100,33 @@ class Generation:
 
     async def _run_answer(self, answer: Answer, placement: Placement | None = None) -> None:
         """Runs an answer to its end, on as many workers as that takes."""
-        refusers: list[Member] = []
-        for attempt in range(MAX_LOSSES):
+        refusers: Refusers = {}
+        setbacks = 0
+        is_retry = False
+        while setbacks < MAX_LOSSES:
             if placement is None:
-                is_retry = attempt > 0
                 placement = await self._failover.place(answer.tokens, refusers, is_retry)
             member = placement.decode
+            role_switches = member.role_switches
+            known_tokens = len(answer.tokens)
+            began_at = time.monotonic()
             with placement:
                 code = await self._call_decode(answer, placement)
             if code == grpc.StatusCode.OK:
                 self._placer.note_answer(len(answer.tokens))
                 return
             placement = None
+            is_retry = True
             self.trace.failovers += 1
-            if code == grpc.StatusCode.RESOURCE_EXHAUSTED:
-                refusers.append(member)
+            facts = {"splitserve.worker": member.id.worker}
+            failover = self._tracer.start("failover", self._trace_parent)
+            failover.end(facts, code.name, times=(began_at, time.monotonic()))
+            is_sent_away = code == grpc.StatusCode.RESOURCE_EXHAUSTED
+            # A long answer may outlast any number of drains and switches.
+            if not (is_sent_away and len(answer.tokens) > known_tokens):
+                setbacks += 1
+            if is_sent_away:
+                refusers[member] = role_switches
                 # A worker that is leaving lends the answer's blocks to the next.
                 self._note_answers_blocks(answer, member)
             else:
@@ -130,7 +148,10 @@ class Generation:
             shared = self._shared
         else:
             request.MergeFromString(self._shared.data)
-        with self._channels.call(member.info.address, request, DecodeReply, shared=shared) as call:
+        metadata = metadata_of(self._trace_parent)
+        with self._channels.call(
+            member.info.address, request, DecodeReply, metadata=metadata, shared=shared
+        ) as call:
             try:
                 with member.calls.holding(call):
                     await self._relay(call, answer, placement)

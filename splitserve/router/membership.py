@@ -25,6 +25,7 @@ from splitserve.router.weights import Weights
 from splitserve.rpc.calls import OtherWeightsError
 from splitserve.rpc.channels import ChannelPool
 from splitserve.rpc.lifecycle import cancel_and_wait
+from splitserve.rpc.messages import ROLE_NAMES
 from splitserve.rpc.signature import are_other_weights, first_difference
 from splitserve.text.chat import ChatFormat
 from splitserve.text.control_markers import NO_MARKERS
@@ -73,7 +74,14 @@ class Membership:
 
     @property
     def can_decode(self) -> bool:
-        return bool(self._ready_decode_members())
+        return bool(self.ready_decode_members())
+
+    @property
+    def is_serving(self) -> bool:
+        return self._is_serving
+
+    def replicas_of(self, worker_id: str) -> list[Member]:
+        return [member for member in self._store.members.values() if member.id.worker == worker_id]
 
     def check_weights(self, fingerprint: str) -> None:
         """Raises if an answer that began on these weights cannot go on here."""
@@ -93,26 +101,39 @@ class Membership:
             else:
                 self.model = await asyncio.to_thread(self._load_model, info, text)
             if member.is_direct or member.id not in self._store.members:
+                is_new = not self.replicas_of(info.worker_id)
                 self._store.join(member)
+                if is_new:
+                    role = ROLE_NAMES.get(info.role)
+                    log.info("%s has joined for %s, at %s.", info.worker_id, role, info.address)
+                self._follow_role(member, member.load)
                 self._spawn(self._watch(member))
         await self.update_health()
 
     async def remove(self, member: Member) -> None:
+        was_member = self._store.members.get(member.id) is member
         self._store.leave(member)
+        if was_member and not self.replicas_of(member.id.worker):
+            ending = "has left" if member.load.draining else "has gone without draining"
+            log.info("%s %s.", member.id.worker, ending)
         await self.update_health()
 
     async def note_drain(self, worker_id: str) -> None:
         """Takes a worker out of service at once, without waiting for its replicas to report."""
         could_decode = self.can_decode
-        for member in self._store.members.values():
-            if member.id.worker == worker_id:
-                member.load.draining = True
+        replicas = self.replicas_of(worker_id)
+        if not all(member.load.draining for member in replicas):
+            log.info("%s is draining.", worker_id)
+        for member in replicas:
+            member.load.draining = True
         if could_decode and not self.can_decode:
             log.warning(LAST_DECODE_WARNING)
         await self.update_health()
 
-    async def check_for_drain(self, member: Member, load: ReplicaLoad) -> None:
-        """Call this before `load` replaces the member's."""
+    async def check_for_changes(self, member: Member, load: ReplicaLoad) -> None:
+        """Takes note of a drain or a new role. Call this before `load` replaces the member's."""
+        if self._follow_role(member, load):
+            await self.update_health()
         if load.draining and not member.load.draining:
             await self.note_drain(member.id.worker)
         # A report that was on its way when the drain began does not undo it.
@@ -139,6 +160,16 @@ class Membership:
     async def close(self) -> None:
         """Stops all probing."""
         await cancel_and_wait(self._tasks)
+
+    def _follow_role(self, member: Member, load: ReplicaLoad) -> bool:
+        """Returns whether the load had news of a switch."""
+        if load.role_switches <= member.role_switches:
+            return False
+        if load.role != member.info.role and member.id.replica == 0:
+            log.info("%s has switched to %s.", member.id.worker, ROLE_NAMES.get(load.role))
+        member.role_switches = load.role_switches
+        member.info.role = load.role
+        return True
 
     def _check_signature(self, info: ReplicaInfo) -> None:
         present = next(iter(self._store.members.values())).info
@@ -171,7 +202,7 @@ class Membership:
             if not member.is_direct:
                 if reply is not None:
                     heard_at = time.monotonic()
-                    await self.check_for_drain(member, reply.load)
+                    await self.check_for_changes(member, reply.load)
                     member.load = reply.load
                 elif self._is_gone(member, heard_at):
                     await self.remove(member)
@@ -187,7 +218,7 @@ class Membership:
             # A worker that answers pings, and is only late with a probe, may have a busy event
             # loop. Requests go to others if they can, and otherwise wait for it.
             is_late = error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
-            is_last_decode = self._ready_decode_members() == [member]
+            is_last_decode = self.ready_decode_members() == [member]
             if not is_late or member.calls.is_peer_hung or not is_last_decode:
                 member.is_healthy = False
             return None
@@ -197,7 +228,7 @@ class Membership:
         member.note_probe_time(time.monotonic() - sent_at)
         return reply
 
-    def _ready_decode_members(self) -> list[Member]:
+    def ready_decode_members(self) -> list[Member]:
         members = self._store.members.values()
         return [member for member in members if member.is_ready and member.info.role == ROLE_DECODE]
 

@@ -1,18 +1,25 @@
 """A router's Prometheus metrics: its own requests, and the workers as it sees them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
 
 from splitserve.router.accounts import Accounts
+from splitserve.telemetry.metrics import (
+    RequestLoad,
+    cluster_labels,
+    vllm_gauges,
+    wanted_workers_gauge,
+    with_labels,
+)
 from splitserve.telemetry.output import dropped_lines
 from splitserve.v1.common_pb2 import BlockCounts, HitSources, Trace, WorkerCounters
-from splitserve.v1.router_pb2 import StatusReply, Usage
+from splitserve.v1.router_pb2 import StatusReply, Usage, WorkerNeed
 
-# The buckets go 1, 2, 5, 10 and so on, from 1 ms to 500 s.
-_BUCKET_SECONDS = [step * 10**power / 1000 for power in range(6) for step in (1, 2, 5)]
+# The buckets take these steps in each decade, from 1 ms to 750 s.
+_BUCKET_STEPS = (1, 1.5, 2, 2.5, 3, 4, 5, 7.5)
+_BUCKET_SECONDS = [step * 10**power / 1000 for power in range(6) for step in _BUCKET_STEPS]
 _OUTCOMES = ("finished", "rejected", "cancelled", "failed")
 _STAGES = ("queue", "prefill", "transfer", "decode")
 # The keys are fields of `Usage`, and the values name them as the router's own counters do.
@@ -24,15 +31,12 @@ _TENANT_TOKENS = {
 _BLOCK_STATES = sorted(set(BlockCounts.DESCRIPTOR.fields_by_name) - {"total"})
 
 
-class Metrics(Collector):
+class Metrics:
     """Each router has a registry of its own. What its status has is read from that on demand."""
 
-    def __init__(
-        self, router_name: str, read_status: Callable[[], StatusReply], accounts: Accounts
-    ) -> None:
+    def __init__(self, router_name: str, accounts: Accounts) -> None:
         self._accounts = accounts
         self._router_name = router_name
-        self._read_status = read_status
         self._registry = CollectorRegistry()
 
         self.time_to_first_token = self._latency("time_to_first_token", "From a request's arrival.")
@@ -61,7 +65,6 @@ class Metrics(Collector):
         self._failovers = self._counter(
             "failovers", "Moves of an answer to another decode worker or router."
         )
-        self._registry.register(self)
 
     def count_prompt(self, usage: Usage, hits: HitSources) -> None:
         self._prompt_tokens.inc(usage.prompt_tokens)
@@ -76,11 +79,16 @@ class Metrics(Collector):
             if stage != "transfer" or trace.transferred_tokens:
                 histogram.observe(getattr(trace.timings_ms, stage) / 1000)
 
-    def text(self) -> str:
-        return generate_latest(self._registry).decode()
+    def families(self, status: StatusReply, needs: Mapping[str, WorkerNeed]) -> list[Metric]:
+        labels = cluster_labels(status)
+        return [
+            *with_labels(self._registry.collect(), labels),
+            *with_labels(self._from_status(status), labels),
+            wanted_workers_gauge([needs], labels),
+            *vllm_gauges({status.model.name: RequestLoad.of_routers([status])}),
+        ]
 
-    def collect(self) -> Iterator[Metric]:
-        status = self._read_status()
+    def _from_status(self, status: StatusReply) -> Iterator[Metric]:
         outcomes = CounterMetricFamily(
             "splitserve_requests", "Requests that have ended.", labels=["router", "outcome"]
         )

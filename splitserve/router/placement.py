@@ -11,11 +11,14 @@ from splitserve.engine.sequence import DEFAULT_PRECEDENCE, Precedence
 from splitserve.kvcache.blocks import count_down
 from splitserve.router import forecast, pace, policy
 from splitserve.router.forecast import Forecast
+from splitserve.router.offered_load import OfferedLoad
 from splitserve.router.policy import Candidate
+from splitserve.router.scaling import Scaling
 from splitserve.router.store import BookedPrompt, Booking, Member, Store
 from splitserve.router.supply import Supplies, Supply
 from splitserve.v1.common_pb2 import LenderOffer
 from splitserve.v1.registry_pb2 import ROLE_DECODE, ROLE_PREFILL
+from splitserve.v1.router_pb2 import WorkerNeed
 
 _ONE_REQUEST = Booking(requests=1)
 _REMEMBERED_BRANCH_POINTS = 4096
@@ -64,6 +67,7 @@ class Placement:
         self.decode_lender = decode_lender
         self.prefill_lender = plan.supply.lender if plan and self.prefill else None
         self.prompt = plan.prompt if plan else None
+        self.uncached_tokens = plan.uncached_tokens if plan else 0
         self._store = store
         self._plan = plan
         # On decode, the blocks are booked with the answer and not with the prompt.
@@ -106,6 +110,8 @@ class Placer:
         self.targets = targets
         self._policy_name = policy_name
         self._clock = clock
+        self.offered = OfferedLoad(clock)
+        self._scaling = Scaling(targets, clock)
         self._turns = count()
         self._branch_points = _BranchPoints()
         self._answer_lengths: deque[int] = deque(maxlen=_REMEMBERED_ANSWERS)
@@ -160,6 +166,19 @@ class Placer:
     def note_answer(self, tokens: int) -> None:
         """The lengths of finished answers tell how soon a full decode worker will have room."""
         self._answer_lengths.append(tokens)
+        self.offered.note_answer(tokens)
+
+    def note_request(self, placement: Placement, answers: int, max_tokens: int) -> None:
+        """Counts a new request as offered load. Its prompt is priced as prefill would do it."""
+        assert placement.prompt
+        length = placement.demand.length
+        seconds = placement.prompt.seconds
+        if not placement.prefill and (prefill := self._eligible(ROLE_PREFILL, 0, ())):
+            seconds = prefill[0].costs.prompt_seconds(length - placement.uncached_tokens, length)
+        self.offered.note_request(seconds, length, answers, max_tokens)
+
+    def needed_workers(self) -> dict[str, WorkerNeed]:
+        return self._scaling.needs(self.offered.traffic(), self.store.members.values())
 
     def _is_better_kept_local(
         self, local: _PromptPlan, handoff: _PromptPlan, demand: Demand

@@ -41,7 +41,7 @@ class Registry(RegistryServicer):
             del first
             await send(context, JoinReply())
             async for report in request_iterator:
-                await self._membership.check_for_drain(member, report.load)
+                await self._membership.check_for_changes(member, report.load)
                 self._note_blocks(member, report)
         except UserError as error:
             log.warning("%s", error)

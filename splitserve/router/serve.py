@@ -27,8 +27,10 @@ from splitserve.rpc.counted_service import add_counted_service
 from splitserve.rpc.lifecycle import Supervisor, run_until_first
 from splitserve.rpc.multiplex import MultiplexService
 from splitserve.rpc.network import is_loopback, join_address, local_name
+from splitserve.rpc.probes import serving_probes
 from splitserve.rpc.security import warn_if_open
 from splitserve.rpc.server import Server
+from splitserve.telemetry.traces import tracing
 from splitserve.text.jsonfile import read_text
 from splitserve.text.template import ChatTemplate
 from splitserve.v1 import multiplex_pb2, router_pb2
@@ -48,6 +50,8 @@ async def run_router(config: RouterConfig, supervisor: Supervisor) -> None:
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
 
     async with AsyncExitStack() as stack:
+        probes = await stack.enter_async_context(serving_probes(config.host, config.metrics_port))
+        tracer = await stack.enter_async_context(tracing("router", config.logs))
         channels = ChannelPool(config.security, timeouts)
         stack.push_async_callback(channels.close)
         store = MemoryStore()
@@ -64,13 +68,15 @@ async def run_router(config: RouterConfig, supervisor: Supervisor) -> None:
         # The server stops first, so that callers see a lost router and not one that lost its
         # workers, and resume elsewhere.
         stack.push_async_callback(server.stop)
-        summary = _listen_on_inner_port(server, config.inner_port) or "router"
+        summary = _listen_on_inner_port(server, config.inner_host, config.inner_port) or "router"
         warn_if_open(config.security, config.host, "--api-key", "--secret")
 
         placer = Placer(store, routing.routing_policy, config.targets)
         accounts = Accounts(server.keyring)
         name = f"{socket.gethostname()}:{server.port}"
-        service = RouterService(membership, placer, channels, accounts, config, name)
+        service = RouterService(membership, placer, channels, accounts, config, name, tracer)
+        probes.is_ready = lambda: membership.is_serving
+        probes.metrics = service.metric_families
         stack.callback(service.note_stopping)
         add_RegistryServicer_to_server(Registry(store, membership), server.grpc)
         add_counted_service(service, router_pb2.DESCRIPTOR.services_by_name["Router"], server.grpc)
@@ -109,12 +115,12 @@ def _check_keys(config: RouterConfig) -> None:
         )
 
 
-def _listen_on_inner_port(server: Server, port: int | None) -> str | None:
+def _listen_on_inner_port(server: Server, host: str, port: int | None) -> str | None:
     """Returns the inner address, which the launcher reads from the router's summary."""
     if port is None:
         return None
-    bound_port = server.grpc.add_insecure_port(f"127.0.0.1:{port}")
-    return f"127.0.0.1:{bound_port}"
+    bound_port = server.grpc.add_insecure_port(join_address(host, port))
+    return join_address(host, bound_port)
 
 
 async def _drain_when_told(
@@ -124,7 +130,7 @@ async def _drain_when_told(
     await told_to_leave.wait()
     membership.is_leaving = True
     await membership.update_health()
-    deadline = time.monotonic() + timeouts.drain
+    deadline = time.monotonic() + timeouts.drain_timeout
     while service.counts["running"] and time.monotonic() < deadline:
         await asyncio.sleep(_DRAIN_POLL_SECONDS)
     await asyncio.sleep(_FLUSH_SECONDS)

@@ -6,23 +6,24 @@ it has one outcome, which is counted and logged: finished, rejected, cancelled o
 
 import logging
 import secrets
-import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
 import grpc
+from prometheus_client.core import Metric
 
 from splitserve.config import RouterConfig
 from splitserve.errors import InvalidRequestError, PromptTooLongError
 from splitserve.router import hits
 from splitserve.router.accounts import Account, Accounts
 from splitserve.router.generation import Generation
-from splitserve.router.membership import LAST_DECODE_WARNING, Membership
+from splitserve.router.membership import Membership
 from splitserve.router.metrics import Metrics
 from splitserve.router.model import Model
+from splitserve.router.operations import WorkerOperations
+from splitserve.router.outcome import OpenRequest
 from splitserve.router.placement import Placer
 from splitserve.router.request import prepare
 from splitserve.router.reset import reset_prefix_caches
@@ -36,17 +37,16 @@ from splitserve.rpc.calls import (
 )
 from splitserve.rpc.channels import ChannelPool
 from splitserve.rpc.idle_timeout import idle_timeout
-from splitserve.rpc.messages import has_progress, to_json
+from splitserve.rpc.messages import has_progress
 from splitserve.rpc.offload import on_thread
 from splitserve.rpc.server import CallerGoneError, send
 from splitserve.rpc.sizes import check_counts
-from splitserve.telemetry.logs import log_request
+from splitserve.telemetry.metrics import exposition
+from splitserve.telemetry.spans import TraceParent
+from splitserve.telemetry.traces import NO_TRACES, Tracer
 from splitserve.v1 import router_pb2
-from splitserve.v1.registry_pb2 import ROLE_DECODE
 from splitserve.v1.router_pb2 import GenerateReply, GenerateRequest, StatusReply, StatusRequest
 from splitserve.v1.router_pb2_grpc import RouterServicer
-from splitserve.v1.worker_pb2 import DrainWorkerRequest
-from splitserve.v1.worker_pb2_grpc import WorkerStub
 
 log = logging.getLogger(__name__)
 
@@ -55,24 +55,10 @@ _PREPARE_INLINE_BYTES = 2048
 _MAX_REQUEST_ID_CHARACTERS = 200
 # A status message travels in trailing metadata, whose size is limited.
 _MAX_ERROR_CHARACTERS = 1000
-_DRAIN_CALL_SECONDS = 5
-_REJECTIONS = (
-    grpc.StatusCode.INVALID_ARGUMENT,
-    grpc.StatusCode.NOT_FOUND,
-    grpc.StatusCode.RESOURCE_EXHAUSTED,
-)
 
 Context = grpc.aio.ServicerContext[Any, Any]
 Reply = TypeVar("Reply")
 TextRequest = TypeVar("TextRequest", GenerateRequest, router_pb2.DetokenizeRequest)
-
-
-@dataclass(eq=False)
-class _OpenRequest:
-    request: GenerateRequest
-    arrived_at: float
-    account: Account | None = None
-    generation: Generation | None = None
 
 
 class RouterService(RouterServicer):
@@ -84,6 +70,7 @@ class RouterService(RouterServicer):
         accounts: Accounts,
         config: RouterConfig,
         name: str,
+        tracer: Tracer = NO_TRACES,
     ) -> None:
         # The keys are the fields of RequestCounts.
         self.counts: Counter[str] = Counter()
@@ -96,8 +83,14 @@ class RouterService(RouterServicer):
         self._routing = config.routing
         self._timeouts = config.timeouts
         # These requests have no token yet.
-        self._queued: set[_OpenRequest] = set()
-        self._metrics = Metrics(name, self._status, accounts)
+        self._queued: set[OpenRequest] = set()
+        self._id = secrets.token_hex(8)
+        self._tracer = tracer
+        self._operations = WorkerOperations(placer.store, membership, channels)
+        self._metrics = Metrics(name, accounts)
+
+    def metric_families(self) -> list[Metric]:
+        return self._metrics.families(self._status(), self._placer.needed_workers())
 
     def note_stopping(self) -> None:
         """From now on, a call that ends early was cut by this router and not by its client."""
@@ -105,7 +98,9 @@ class RouterService(RouterServicer):
 
     async def Generate(self, request: GenerateRequest, context: Context) -> None:  # type: ignore[override]
         request.request_id = request.request_id[:_MAX_REQUEST_ID_CHARACTERS] or secrets.token_hex(8)
-        open_request = _OpenRequest(request, arrived_at=time.monotonic())
+        parent = TraceParent.of_call(context)
+        span = self._tracer.start("router", parent)
+        open_request = OpenRequest(request, span, parent or span.own)
         failure = None
         self.counts.update(["received", "running"])
         try:
@@ -134,7 +129,10 @@ class RouterService(RouterServicer):
     async def Metrics(
         self, request: router_pb2.MetricsRequest, context: Context
     ) -> router_pb2.MetricsReply:
-        return router_pb2.MetricsReply(text=self._metrics.text())
+        status = self._status()
+        needs = self._placer.needed_workers()
+        text = exposition(self._metrics.families(status, needs)).decode()
+        return router_pb2.MetricsReply(text=text, status=status, needs=needs)
 
     async def Tokenize(
         self, request: GenerateRequest, context: Context
@@ -167,6 +165,9 @@ class RouterService(RouterServicer):
             queued_requests=len(self._queued),
             requests=router_pb2.RequestCounts(**self.counts),
             prefix_cache=hits.describe(store.hit_counts),
+            router_id=self._id,
+            cluster_name=self._routing.cluster_name,
+            shares_prefix_cache_counts=bool(self._routing.redis),
         )
         if model:
             reply.model.name = model.name
@@ -189,37 +190,23 @@ class RouterService(RouterServicer):
     async def Drain(
         self, request: router_pb2.DrainRequest, context: Context
     ) -> router_pb2.DrainReply:
-        members = self._store.members.values()
-        replicas = [member for member in members if member.id.worker == request.worker_id]
-        if not replicas:
-            known = ", ".join(sorted({member.id.worker for member in members})) or "none"
-            message = f"There is no worker {request.worker_id[:100]!r}. The workers are: {known}."
-            await context.abort(grpc.StatusCode.NOT_FOUND, message[:2000])
-        try:
-            with self._channels.use(replicas[0].info.address) as channel:
-                await WorkerStub(channel).Drain(
-                    DrainWorkerRequest(),
-                    timeout=_DRAIN_CALL_SECONDS,
-                    metadata=self._channels.metadata,
-                )
-        except grpc.aio.AioRpcError as error:
-            await context.abort(
-                grpc.StatusCode.UNAVAILABLE, f"The worker does not answer: {error.details()}"
-            )
-        await self._membership.note_drain(request.worker_id)
-        was_last = replicas[0].info.role == ROLE_DECODE and not self._membership.can_decode
-        return router_pb2.DrainReply(warning=LAST_DECODE_WARNING if was_last else "")
+        warning = await _or_abort(self._operations.drain(request.worker_id), context)
+        return router_pb2.DrainReply(warning=warning)
+
+    async def SetRole(
+        self, request: router_pb2.SetRoleRequest, context: Context
+    ) -> router_pb2.SetRoleReply:
+        await _or_abort(self._operations.set_role(request.worker_id, request.role), context)
+        return router_pb2.SetRoleReply()
 
     async def ResetPrefixCache(
         self, request: router_pb2.ResetPrefixCacheRequest, context: Context
     ) -> router_pb2.ResetPrefixCacheReply:
-        try:
-            await reset_prefix_caches(list(self._store.members.values()), self._channels)
-        except CallError as error:
-            await context.abort(error.code, str(error)[:_MAX_ERROR_CHARACTERS])
+        members = list(self._store.members.values())
+        await _or_abort(reset_prefix_caches(members, self._channels), context)
         return router_pb2.ResetPrefixCacheReply()
 
-    async def _generate(self, open_request: _OpenRequest, context: Context) -> None:
+    async def _generate(self, open_request: OpenRequest, context: Context) -> None:
         account, is_trusted = self._accounts.of(dict(context.invocation_metadata() or ()))
         open_request.account = account
         check_counts(open_request.request)
@@ -232,15 +219,15 @@ class RouterService(RouterServicer):
             async def pass_on(reply: GenerateReply) -> None:
                 if open_request in self._queued:
                     self._queued.remove(open_request)
+                    open_request.first_token_seconds = open_request.seconds
                     if is_new:
-                        waited = time.monotonic() - open_request.arrived_at
-                        self._metrics.time_to_first_token.observe(waited)
+                        self._metrics.time_to_first_token.observe(open_request.first_token_seconds)
                         account.count_prompt(usage)
                 account.count_answer_tokens(len(reply.token_ids))
                 stall.renew()
                 await send(context, reply)
 
-            generation = await self._prepare(open_request.request, account, pass_on)
+            generation = await self._prepare(open_request, account, pass_on)
             open_request.generation = generation
             usage = generation.usage
             # A stream that a gateway resumes was let in and paid for where it began.
@@ -252,6 +239,7 @@ class RouterService(RouterServicer):
         if self._membership.is_leaving:
             raise TurnedAwayError("This router is shutting down.")
         if is_new and len(self._queued) >= self._routing.max_queued_requests:
+            self._placer.offered.note_unread_request()
             raise CallError(
                 grpc.StatusCode.RESOURCE_EXHAUSTED,
                 f"{len(self._queued)} requests are waiting, which is --max-queued-requests. "
@@ -270,10 +258,11 @@ class RouterService(RouterServicer):
 
     async def _prepare(
         self,
-        request: GenerateRequest,
+        open_request: OpenRequest,
         account: Account,
         send_reply: Callable[[GenerateReply], Awaitable[None]],
     ) -> Generation:
+        request = open_request.request
         self._membership.check_weights(request.resume.fingerprint)
         model = self._model(request.model)
         max_model_len = self._membership.max_model_len
@@ -286,6 +275,8 @@ class RouterService(RouterServicer):
                 metrics=self._metrics,
                 timeouts=self._timeouts,
                 send=send_reply,
+                tracer=self._tracer,
+                trace_parent=open_request.trace_parent,
             )
 
         size = request.ByteSize()
@@ -310,32 +301,23 @@ class RouterService(RouterServicer):
         log.error("A request failed unexpectedly.", exc_info=error)
         return CallError(grpc.StatusCode.INTERNAL, "The router failed; its log has the cause.")
 
-    def _record_outcome(self, open_request: _OpenRequest, failure: CallError | None) -> None:
-        """The log line has no text of the request's, and no message that might quote some."""
-        generation = open_request.generation
-        seconds = time.monotonic() - open_request.arrived_at
-        facts: dict[str, object] = {"seconds": round(seconds, 3)}
-        if failure:
-            outcome = "rejected" if failure.code in _REJECTIONS else "failed"
-            facts["code"] = failure.code.name
-        else:
-            # A caller that hangs up on the last reply has not cancelled anything.
-            outcome = "finished" if generation and generation.is_complete else "cancelled"
-        if generation:
-            facts |= to_json(generation.usage) | {
-                "prefill": generation.trace.prefill_worker or "none",
-                "decode": generation.trace.decode_worker or "none",
-                "failovers": generation.trace.failovers,
-            }
+    def _record_outcome(self, open_request: OpenRequest, failure: CallError | None) -> None:
+        outcome = open_request.outcome(failure)
         if account := open_request.account:
             account.outcomes[outcome] += 1
-            if account.name:
-                facts["tenant"] = account.name
         self.counts["running"] -= 1
         self.counts[outcome] += 1
-        if generation and outcome == "finished":
-            self._metrics.count_finished(generation.trace, seconds)
-        log_request(log, open_request.request.request_id, outcome=outcome, **facts)
+        if open_request.generation and outcome == "finished":
+            self._metrics.count_finished(open_request.generation.trace, open_request.seconds)
+        model = self._membership.model
+        open_request.report(failure, model.name if model else "")
+
+
+async def _or_abort(work: Awaitable[Reply], context: Context) -> Reply:
+    try:
+        return await work
+    except CallError as error:
+        await context.abort(error.code, str(error)[:_MAX_ERROR_CHARACTERS])
 
 
 def _caller_retries(context: Context) -> bool:

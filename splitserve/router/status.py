@@ -4,10 +4,9 @@ import asyncio
 from collections.abc import Iterable
 from itertools import groupby, zip_longest
 
-from google.protobuf.message import Message
-
 from splitserve.router.store import Member
 from splitserve.rpc.channels import ChannelPool
+from splitserve.rpc.messages import add_fields
 from splitserve.v1.common_pb2 import ExpertCounts
 from splitserve.v1.registry_pb2 import ROLE_PREFILL
 from splitserve.v1.router_pb2 import ExpertLoadReply, WorkerStatus
@@ -19,9 +18,10 @@ _COUNT_EXPERTS_SECONDS = 10
 
 def describe_workers(members: Iterable[Member]) -> list[WorkerStatus]:
     """A worker's figures are the sums of its replicas'. Prefill workers come first."""
-    ordered = sorted(members, key=lambda member: (member.info.role, member.id))
+    ordered = sorted(members, key=lambda member: member.id)
     by_worker = groupby(ordered, key=lambda member: member.id.worker)
-    return [_describe(list(replicas)) for _, replicas in by_worker]
+    workers = [_describe(list(replicas)) for _, replicas in by_worker]
+    return sorted(workers, key=lambda worker: worker.role != "prefill")
 
 
 def _describe(replicas: list[Member]) -> WorkerStatus:
@@ -42,13 +42,16 @@ def _describe(replicas: list[Member]) -> WorkerStatus:
         step_settings=info.step_settings,
         replicas=info.replicas,
     )
+    # These two are in the status even while all their counts are zero.
+    worker.kv_blocks.SetInParent()
+    worker.counters.SetInParent()
     for member in replicas:
         worker.running += member.load.running
         worker.waiting += member.load.waiting
         worker.booked_requests += member.booked.requests
         worker.booked_tokens += member.booked.queued_tokens
-        _add_fields(worker.kv_blocks, member.load.kv_blocks)
-        _add_fields(worker.counters, member.load.counters)
+        add_fields(worker.kv_blocks, member.load.kv_blocks)
+        add_fields(worker.counters, member.load.counters)
     return worker
 
 
@@ -74,8 +77,3 @@ async def sum_expert_load(members: list[Member], channels: ChannelPool) -> Exper
             sums = total.layers[index].tokens
             sums[:] = [sum(pair) for pair in zip_longest(sums, layer.tokens, fillvalue=0)]
     return reply
-
-
-def _add_fields(total: Message, part: Message) -> None:
-    for name in part.DESCRIPTOR.fields_by_name:
-        setattr(total, name, getattr(total, name) + getattr(part, name))

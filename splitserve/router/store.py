@@ -67,6 +67,8 @@ class Member:
     booked_priorities: Counter[int] = field(default_factory=Counter)
     # This many of this router's requests on a decode replica have no first token yet.
     starting_requests: int = 0
+    # The replica had switched roles this many times when `info.role` was set.
+    role_switches: int = 0
     index: PrefixIndex = field(default_factory=PrefixIndex)
 
     def __post_init__(self) -> None:

@@ -104,8 +104,8 @@ class OpenCalls:
         self._is_cut: dict[MultiplexedCall[Any], bool] = {}
         self._missed_probes = 0
 
-    def __bool__(self) -> bool:
-        return bool(self._is_cut)
+    def __len__(self) -> int:
+        return len(self._is_cut)
 
     @property
     def is_peer_hung(self) -> bool:

@@ -61,11 +61,17 @@ def channel_options(timeouts: Timeouts) -> GrpcOptions:
     ]
 
 
-def open_channel(address: str, security: Security, timeouts: Timeouts) -> grpc.aio.Channel:
+def open_channel(
+    address: str, security: Security, timeouts: Timeouts, name: str | None = None
+) -> grpc.aio.Channel:
+    """If the address was looked up, `name` is the HOST:PORT that a certificate must be for."""
+    options = channel_options(timeouts)
+    if name:
+        options += [("grpc.default_authority", name), ("grpc.ssl_target_name_override", name)]
     if security.ssl_ca_certs is None:
-        return grpc.aio.insecure_channel(address, channel_options(timeouts))
+        return grpc.aio.insecure_channel(address, options)
     credentials = grpc.ssl_channel_credentials(security.ssl_ca_certs.read_bytes())
-    return grpc.aio.secure_channel(address, credentials, channel_options(timeouts))
+    return grpc.aio.secure_channel(address, credentials, options)
 
 
 @dataclass

@@ -14,6 +14,9 @@ class Supervisor(Protocol):
     raises UserError. `leave` and `abort` are for threads, which can do neither.
     """
 
+    # This is set by `ready`.
+    is_ready: bool
+
     def progress(self, fraction: float) -> None:
         """Reports how much of the model has been loaded."""
 
@@ -37,6 +40,7 @@ class InProcessSupervisor:
     """Supervises a service that runs as a task of its caller's event loop."""
 
     def __init__(self) -> None:
+        self.is_ready = False
         # This gets the service's address once it is ready.
         self.address: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         # Calling this has the effect that SIGTERM has on a process.
@@ -48,6 +52,7 @@ class InProcessSupervisor:
         pass
 
     def ready(self, address: str, summary: str) -> None:
+        self.is_ready = True
         self.address.set_result(address)
 
     def on_terminate(self, wind_down: Callable[[], None]) -> None:

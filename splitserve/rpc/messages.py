@@ -5,7 +5,11 @@ from typing import Any
 
 from google.protobuf.message import Message
 
+from splitserve.v1.registry_pb2 import ROLE_DECODE, ROLE_PREFILL
 from splitserve.v1.router_pb2 import GenerateReply, GenerateRequest, Resume, ToolCall
+
+ROLE_CODES = {"prefill": ROLE_PREFILL, "decode": ROLE_DECODE}
+ROLE_NAMES = {code: name for name, code in ROLE_CODES.items()}
 
 # In vLLM and llama.cpp too, this asks for a random seed.
 _NO_SEED = -1
@@ -32,6 +36,15 @@ def _json_value(value: Any) -> Any:
         return value
     # The prices of a step's terms are tiny, and must keep their digits.
     return round(value, 2) if abs(value) >= 1 else float(f"{value:.3g}")
+
+
+def add_fields(total: Message, part: Message) -> None:
+    """Adds each count of one message to another's, in nested messages too."""
+    for field, value in part.ListFields():
+        if isinstance(value, Message):
+            add_fields(getattr(total, field.name), value)
+        else:
+            setattr(total, field.name, getattr(total, field.name) + value)
 
 
 def has_seed(request: GenerateRequest) -> bool:

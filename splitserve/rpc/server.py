@@ -21,6 +21,7 @@ _OPERATOR_METHODS = (
     "/splitserve.v1.Router/Drain",
     "/splitserve.v1.Router/Metrics",
     "/splitserve.v1.Router/ResetPrefixCache",
+    "/splitserve.v1.Router/SetRole",
 )
 
 

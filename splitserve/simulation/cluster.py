@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 
 import numpy as np
 
@@ -65,17 +66,15 @@ class SimulatedCluster:
         self._always_hands_off = always_hands_off
         self._waiting = 0
         self._store = MemoryStore()
-        self._placer = Placer(self._store, "cache-aware", targets, lambda: self.clock.now)
+        self._worker_numbers = count()
+        self.placer = Placer(self._store, "cache-aware", targets, lambda: self.clock.now)
 
         def usual_policy(profile: ReplicaProfile) -> SchedulingPolicy:
             return default_policy(profile.config, targets, profile.traits)
 
-        self.prefill = [
-            self._join(ROLE_PREFILL, each, make_policy or usual_policy) for each in prefill
-        ]
-        self.decode = [
-            self._join(ROLE_DECODE, each, make_policy or usual_policy) for each in decode
-        ]
+        self._make_policy = make_policy or usual_policy
+        self.prefill = [self.join(ROLE_PREFILL, each) for each in prefill]
+        self.decode = [self.join(ROLE_DECODE, each) for each in decode]
 
     def run(self, requests: Iterable[SimulatedRequest], most_waiting: float = math.inf) -> None:
         """No more requests arrive once `most_waiting` of them await their first token."""
@@ -98,18 +97,22 @@ class SimulatedCluster:
         seconds, counts = np.array(gaps).T
         return float(np.percentile(seconds, percentile, weights=counts, method="inverted_cdf"))
 
-    def _join(
-        self, role: "Role.ValueType", profile: ReplicaProfile, make_policy: PolicyMaker
-    ) -> SimulatedReplica:
+    def drain(self, replica: SimulatedReplica) -> None:
+        """The replica gets no new requests, and finishes those that it has."""
+        (member,) = [member for member, each in self.replicas.items() if each is replica]
+        del self.replicas[member]
+        self._store.leave(member)
+
+    def join(self, role: "Role.ValueType", profile: ReplicaProfile) -> SimulatedReplica:
         info = ReplicaInfo(
-            worker_id=f"worker-{len(self.replicas)}",
+            worker_id=f"worker-{next(self._worker_numbers)}",
             role=role,
             block_size=profile.config.block_size,
             max_model_len=profile.cache_tokens,
             step_settings=step_settings(profile.config, profile.traits),
             leaves_handoff_to_router=not self._always_hands_off,
         )
-        replica = SimulatedReplica(profile, make_policy(profile), self.clock)
+        replica = SimulatedReplica(profile, self._make_policy(profile), self.clock)
         member = Member(info, replica.load())
         self._store.join(member)
         self.replicas[member] = replica
@@ -127,13 +130,15 @@ class SimulatedCluster:
         cache = self.decode[0].cache
         hashes = cache.new_hashes("")
         cacheable = hashes.of(prompt)[: (len(prompt) - 1) // cache.block_size]
-        placement = self._placer.place(Demand(cacheable, len(prompt), request.answer_tokens))
+        placement = self.placer.place(Demand(cacheable, len(prompt), request.answer_tokens))
         assert placement, "no replica has room for a request"
+        self.placer.note_request(placement, answers=1, max_tokens=request.answer_tokens)
         sequence = Sequence(prompt, hashes, SamplingParams(request.answer_tokens), len(prompt))
         outcome = Outcome(self.clock.now, request.answer_tokens)
         self.outcomes.append(outcome)
         call = _Call(self.clock, sequence, outcome, self.replicas[placement.decode])
         call.bookings.enter_context(placement)
+        call.bookings.callback(self.placer.note_answer, request.answer_tokens)
         call.on_first_token = partial(self._on_first_token, placement)
         self._waiting += 1
         call.start(self.replicas[placement.prefill] if placement.prefill else None)

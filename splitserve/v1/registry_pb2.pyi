@@ -352,6 +352,8 @@ class ReplicaLoad(_message.Message):
     BEGUN_PROMPT_SECONDS_FIELD_NUMBER: _builtins.int
     STEP_SECONDS_LEFT_FIELD_NUMBER: _builtins.int
     READ_SECONDS_PER_TOKEN_FIELD_NUMBER: _builtins.int
+    ROLE_SWITCHES_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     transport: _builtins.str
@@ -363,6 +365,11 @@ class ReplicaLoad(_message.Message):
     """The replica's latest step is predicted to run for this much longer."""
     read_seconds_per_token: _builtins.float
     """Of late, reading a token's entries from another worker has taken at least this long."""
+    role_switches: _builtins.int
+    """The replica has switched roles this many times, and has this one now. A report with fewer
+    switches than an earlier one says nothing about the role.
+    """
+    role: Global___Role.ValueType
     @_builtins.property
     def kv_blocks(self) -> _common_pb2.BlockCounts: ...
     @_builtins.property
@@ -382,10 +389,12 @@ class ReplicaLoad(_message.Message):
         begun_prompt_seconds: _builtins.float = ...,
         step_seconds_left: _builtins.float = ...,
         read_seconds_per_token: _builtins.float = ...,
+        role_switches: _builtins.int = ...,
+        role: Global___Role.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["costs", b"costs", "counters", b"counters", "kv_blocks", b"kv_blocks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["begun_prompt_seconds", b"begun_prompt_seconds", "costs", b"costs", "counters", b"counters", "draining", b"draining", "kv_blocks", b"kv_blocks", "read_seconds_per_token", b"read_seconds_per_token", "running", b"running", "step_seconds_left", b"step_seconds_left", "transport", b"transport", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["begun_prompt_seconds", b"begun_prompt_seconds", "costs", b"costs", "counters", b"counters", "draining", b"draining", "kv_blocks", b"kv_blocks", "read_seconds_per_token", b"read_seconds_per_token", "role", b"role", "role_switches", b"role_switches", "running", b"running", "step_seconds_left", b"step_seconds_left", "transport", b"transport", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

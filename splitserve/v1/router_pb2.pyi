@@ -825,20 +825,79 @@ Global___MetricsRequest: _TypeAlias = MetricsRequest  # noqa: Y015
 class MetricsReply(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class NeedsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___WorkerNeed: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___WorkerNeed | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     TEXT_FIELD_NUMBER: _builtins.int
+    STATUS_FIELD_NUMBER: _builtins.int
+    NEEDS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
+    @_builtins.property
+    def status(self) -> Global___StatusReply:
+        """From these two, a gateway works out the series that cover several routers."""
+
+    @_builtins.property
+    def needs(self) -> _containers.MessageMap[_builtins.str, Global___WorkerNeed]:
+        """This has what this router's share of the requests needs of "prefill" and of "decode"."""
+
     def __init__(
         self,
         *,
         text: _builtins.str = ...,
+        status: Global___StatusReply | None = ...,
+        needs: _abc.Mapping[_builtins.str, Global___WorkerNeed] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["needs", b"needs", "status", b"status", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___MetricsReply: _TypeAlias = MetricsReply  # noqa: Y015
+
+@_typing.final
+class WorkerNeed(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BUSY_FIELD_NUMBER: _builtins.int
+    SPARE_FIELD_NUMBER: _builtins.int
+    busy: _builtins.float
+    """The mean load keeps this many workers busy."""
+    spare: _builtins.float
+    """Its bursts need this many more. Bursts at different routers are independent, so it is the
+    squares of this that add up.
+    """
+    def __init__(
+        self,
+        *,
+        busy: _builtins.float = ...,
+        spare: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy", b"busy", "spare", b"spare"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WorkerNeed: _TypeAlias = WorkerNeed  # noqa: Y015
 
 @_typing.final
 class StatusRequest(_message.Message):
@@ -864,8 +923,17 @@ class StatusReply(_message.Message):
     REQUESTS_FIELD_NUMBER: _builtins.int
     PREFIX_CACHE_FIELD_NUMBER: _builtins.int
     QUEUED_REQUESTS_FIELD_NUMBER: _builtins.int
+    ROUTER_ID_FIELD_NUMBER: _builtins.int
+    CLUSTER_NAME_FIELD_NUMBER: _builtins.int
+    SHARES_PREFIX_CACHE_COUNTS_FIELD_NUMBER: _builtins.int
     queued_requests: _builtins.int
     """This counts the running requests that have no token yet."""
+    router_id: _builtins.str
+    """A router has a new id each time that it starts."""
+    cluster_name: _builtins.str
+    """This is the router's --cluster-name."""
+    shares_prefix_cache_counts: _builtins.bool
+    """Through Redis, `prefix_cache` counts the requests of all the cluster's routers."""
     @_builtins.property
     def model(self) -> Global___ServedModel:
         """This is unset until a worker has joined."""
@@ -884,10 +952,13 @@ class StatusReply(_message.Message):
         requests: Global___RequestCounts | None = ...,
         prefix_cache: Global___PrefixCacheCounts | None = ...,
         queued_requests: _builtins.int = ...,
+        router_id: _builtins.str = ...,
+        cluster_name: _builtins.str = ...,
+        shares_prefix_cache_counts: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "prefix_cache", b"prefix_cache", "requests", b"requests"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "prefix_cache", b"prefix_cache", "queued_requests", b"queued_requests", "requests", b"requests", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster_name", b"cluster_name", "model", b"model", "prefix_cache", b"prefix_cache", "queued_requests", b"queued_requests", "requests", b"requests", "router_id", b"router_id", "shares_prefix_cache_counts", b"shares_prefix_cache_counts", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1150,6 +1221,44 @@ class DrainReply(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DrainReply: _TypeAlias = DrainReply  # noqa: Y015
+
+@_typing.final
+class SetRoleRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKER_ID_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    worker_id: _builtins.str
+    role: _builtins.str
+    """The role is "prefill" or "decode"."""
+    def __init__(
+        self,
+        *,
+        worker_id: _builtins.str = ...,
+        role: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["role", b"role", "worker_id", b"worker_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetRoleRequest: _TypeAlias = SetRoleRequest  # noqa: Y015
+
+@_typing.final
+class SetRoleReply(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetRoleReply: _TypeAlias = SetRoleReply  # noqa: Y015
 
 @_typing.final
 class ResetPrefixCacheRequest(_message.Message):

@@ -69,6 +69,11 @@ class RouterStub:
                 request_serializer=splitserve_dot_v1_dot_router__pb2.DrainRequest.SerializeToString,
                 response_deserializer=splitserve_dot_v1_dot_router__pb2.DrainReply.FromString,
                 _registered_method=True)
+        self.SetRole = channel.unary_unary(
+                '/splitserve.v1.Router/SetRole',
+                request_serializer=splitserve_dot_v1_dot_router__pb2.SetRoleRequest.SerializeToString,
+                response_deserializer=splitserve_dot_v1_dot_router__pb2.SetRoleReply.FromString,
+                _registered_method=True)
         self.ResetPrefixCache = channel.unary_unary(
                 '/splitserve.v1.Router/ResetPrefixCache',
                 request_serializer=splitserve_dot_v1_dot_router__pb2.ResetPrefixCacheRequest.SerializeToString,
@@ -92,6 +97,8 @@ class RouterServicer:
         FAILED_PRECONDITION: the answer began on other weights than this router's workers now hold.
         DEADLINE_EXCEEDED: no token passed for the router's --stall-timeout.
         ABORTED: worker after worker died while serving it; do not try again.
+
+        A W3C "traceparent" in the metadata puts the request's spans into the caller's trace.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -134,6 +141,16 @@ class RouterServicer:
     def Drain(self, request, context):
         """Tells a worker to finish or move its requests and leave. Returns at once. A tenant gets
         PERMISSION_DENIED.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetRole(self, request, context):
+        """Gives a running worker the other role. Its answers move to other workers, and its cache stays.
+        A tenant gets PERMISSION_DENIED.
+
+        FAILED_PRECONDITION: the worker keeps its role; the message says why.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -186,6 +203,11 @@ def add_RouterServicer_to_server(servicer, server):
                     servicer.Drain,
                     request_deserializer=splitserve_dot_v1_dot_router__pb2.DrainRequest.FromString,
                     response_serializer=splitserve_dot_v1_dot_router__pb2.DrainReply.SerializeToString,
+            ),
+            'SetRole': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetRole,
+                    request_deserializer=splitserve_dot_v1_dot_router__pb2.SetRoleRequest.FromString,
+                    response_serializer=splitserve_dot_v1_dot_router__pb2.SetRoleReply.SerializeToString,
             ),
             'ResetPrefixCache': grpc.unary_unary_rpc_method_handler(
                     servicer.ResetPrefixCache,
@@ -382,6 +404,33 @@ class Router:
             '/splitserve.v1.Router/Drain',
             splitserve_dot_v1_dot_router__pb2.DrainRequest.SerializeToString,
             splitserve_dot_v1_dot_router__pb2.DrainReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetRole(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitserve.v1.Router/SetRole',
+            splitserve_dot_v1_dot_router__pb2.SetRoleRequest.SerializeToString,
+            splitserve_dot_v1_dot_router__pb2.SetRoleReply.FromString,
             options,
             channel_credentials,
             insecure,

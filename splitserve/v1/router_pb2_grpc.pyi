@@ -44,6 +44,8 @@ class RouterStub:
     FAILED_PRECONDITION: the answer began on other weights than this router's workers now hold.
     DEADLINE_EXCEEDED: no token passed for the router's --stall-timeout.
     ABORTED: worker after worker died while serving it; do not try again.
+
+    A W3C "traceparent" in the metadata puts the request's spans into the caller's trace.
     """
     Tokenize: _grpc.UnaryUnaryMultiCallable[_router_pb2.GenerateRequest, _router_pb2.TokenizeReply]
     """Returns the prompt that Generate would make of a request, before any truncation."""
@@ -57,6 +59,12 @@ class RouterStub:
     Drain: _grpc.UnaryUnaryMultiCallable[_router_pb2.DrainRequest, _router_pb2.DrainReply]
     """Tells a worker to finish or move its requests and leave. Returns at once. A tenant gets
     PERMISSION_DENIED.
+    """
+    SetRole: _grpc.UnaryUnaryMultiCallable[_router_pb2.SetRoleRequest, _router_pb2.SetRoleReply]
+    """Gives a running worker the other role. Its answers move to other workers, and its cache stays.
+    A tenant gets PERMISSION_DENIED.
+
+    FAILED_PRECONDITION: the worker keeps its role; the message says why.
     """
     ResetPrefixCache: _grpc.UnaryUnaryMultiCallable[_router_pb2.ResetPrefixCacheRequest, _router_pb2.ResetPrefixCacheReply]
     """Empties the prefix cache of every worker, in every tier. Running requests go on. A tenant gets
@@ -81,6 +89,8 @@ class RouterAsyncStub(RouterStub):
     FAILED_PRECONDITION: the answer began on other weights than this router's workers now hold.
     DEADLINE_EXCEEDED: no token passed for the router's --stall-timeout.
     ABORTED: worker after worker died while serving it; do not try again.
+
+    A W3C "traceparent" in the metadata puts the request's spans into the caller's trace.
     """
     Tokenize: _aio.UnaryUnaryMultiCallable[_router_pb2.GenerateRequest, _router_pb2.TokenizeReply]  # type: ignore[assignment]
     """Returns the prompt that Generate would make of a request, before any truncation."""
@@ -94,6 +104,12 @@ class RouterAsyncStub(RouterStub):
     Drain: _aio.UnaryUnaryMultiCallable[_router_pb2.DrainRequest, _router_pb2.DrainReply]  # type: ignore[assignment]
     """Tells a worker to finish or move its requests and leave. Returns at once. A tenant gets
     PERMISSION_DENIED.
+    """
+    SetRole: _aio.UnaryUnaryMultiCallable[_router_pb2.SetRoleRequest, _router_pb2.SetRoleReply]  # type: ignore[assignment]
+    """Gives a running worker the other role. Its answers move to other workers, and its cache stays.
+    A tenant gets PERMISSION_DENIED.
+
+    FAILED_PRECONDITION: the worker keeps its role; the message says why.
     """
     ResetPrefixCache: _aio.UnaryUnaryMultiCallable[_router_pb2.ResetPrefixCacheRequest, _router_pb2.ResetPrefixCacheReply]  # type: ignore[assignment]
     """Empties the prefix cache of every worker, in every tier. Running requests go on. A tenant gets
@@ -121,6 +137,8 @@ class RouterServicer(metaclass=_abc_1.ABCMeta):
         FAILED_PRECONDITION: the answer began on other weights than this router's workers now hold.
         DEADLINE_EXCEEDED: no token passed for the router's --stall-timeout.
         ABORTED: worker after worker died while serving it; do not try again.
+
+        A W3C "traceparent" in the metadata puts the request's spans into the caller's trace.
         """
 
     @_abc_1.abstractmethod
@@ -170,6 +188,18 @@ class RouterServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_router_pb2.DrainReply, _abc.Awaitable[_router_pb2.DrainReply]]:
         """Tells a worker to finish or move its requests and leave. Returns at once. A tenant gets
         PERMISSION_DENIED.
+        """
+
+    @_abc_1.abstractmethod
+    def SetRole(
+        self,
+        request: _router_pb2.SetRoleRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_router_pb2.SetRoleReply, _abc.Awaitable[_router_pb2.SetRoleReply]]:
+        """Gives a running worker the other role. Its answers move to other workers, and its cache stays.
+        A tenant gets PERMISSION_DENIED.
+
+        FAILED_PRECONDITION: the worker keeps its role; the message says why.
         """
 
     @_abc_1.abstractmethod

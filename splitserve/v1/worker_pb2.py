@@ -27,7 +27,7 @@ from splitserve.v1 import prefill_pb2 as splitserve_dot_v1_dot_prefill__pb2
 from splitserve.v1 import registry_pb2 as splitserve_dot_v1_dot_registry__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asplitserve/v1/worker.proto\x12\rsplitserve.v1\x1a\x1asplitserve/v1/common.proto\x1a\x1bsplitserve/v1/prefill.proto\x1a\x1csplitserve/v1/registry.proto\"5\n\x0cProbeRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x12\n\nwants_text\x18\x02 \x01(\x08\"^\n\nProbeReply\x12(\n\x04load\x18\x01 \x01(\x0b\x32\x1a.splitserve.v1.ReplicaLoad\x12&\n\x04text\x18\x02 \x01(\x0b\x32\x18.splitserve.v1.ModelText\"\x14\n\x12\x44rainWorkerRequest\"\x12\n\x10\x44rainWorkerReply\"\x15\n\x13\x43ountExpertsRequest\"\x13\n\x11ResetCacheRequest\"\x11\n\x0fResetCacheReply2\xff\x02\n\x06Worker\x12?\n\x05Probe\x12\x1b.splitserve.v1.ProbeRequest\x1a\x19.splitserve.v1.ProbeReply\x12K\n\x05\x44rain\x12!.splitserve.v1.DrainWorkerRequest\x1a\x1f.splitserve.v1.DrainWorkerReply\x12O\n\x0c\x43ountExperts\x12\".splitserve.v1.CountExpertsRequest\x1a\x1b.splitserve.v1.ExpertCounts\x12\x46\n\x04Lend\x12\x1d.splitserve.v1.HandoffRequest\x1a\x1b.splitserve.v1.HandoffReply(\x01\x30\x01\x12N\n\nResetCache\x12 .splitserve.v1.ResetCacheRequest\x1a\x1e.splitserve.v1.ResetCacheReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asplitserve/v1/worker.proto\x12\rsplitserve.v1\x1a\x1asplitserve/v1/common.proto\x1a\x1bsplitserve/v1/prefill.proto\x1a\x1csplitserve/v1/registry.proto\"5\n\x0cProbeRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x12\n\nwants_text\x18\x02 \x01(\x08\"^\n\nProbeReply\x12(\n\x04load\x18\x01 \x01(\x0b\x32\x1a.splitserve.v1.ReplicaLoad\x12&\n\x04text\x18\x02 \x01(\x0b\x32\x18.splitserve.v1.ModelText\"\x14\n\x12\x44rainWorkerRequest\"\x12\n\x10\x44rainWorkerReply\"L\n\x14SetWorkerRoleRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12!\n\x04role\x18\x02 \x01(\x0e\x32\x13.splitserve.v1.Role\"\x15\n\x13\x43ountExpertsRequest\"\x13\n\x11ResetCacheRequest\"\x11\n\x0fResetCacheReply2\xcb\x03\n\x06Worker\x12?\n\x05Probe\x12\x1b.splitserve.v1.ProbeRequest\x1a\x19.splitserve.v1.ProbeReply\x12K\n\x05\x44rain\x12!.splitserve.v1.DrainWorkerRequest\x1a\x1f.splitserve.v1.DrainWorkerReply\x12J\n\x07SetRole\x12#.splitserve.v1.SetWorkerRoleRequest\x1a\x1a.splitserve.v1.ReplicaLoad\x12O\n\x0c\x43ountExperts\x12\".splitserve.v1.CountExpertsRequest\x1a\x1b.splitserve.v1.ExpertCounts\x12\x46\n\x04Lend\x12\x1d.splitserve.v1.HandoffRequest\x1a\x1b.splitserve.v1.HandoffReply(\x01\x30\x01\x12N\n\nResetCache\x12 .splitserve.v1.ResetCacheRequest\x1a\x1e.splitserve.v1.ResetCacheReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,12 +42,14 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DRAINWORKERREQUEST']._serialized_end=303
   _globals['_DRAINWORKERREPLY']._serialized_start=305
   _globals['_DRAINWORKERREPLY']._serialized_end=323
-  _globals['_COUNTEXPERTSREQUEST']._serialized_start=325
-  _globals['_COUNTEXPERTSREQUEST']._serialized_end=346
-  _globals['_RESETCACHEREQUEST']._serialized_start=348
-  _globals['_RESETCACHEREQUEST']._serialized_end=367
-  _globals['_RESETCACHEREPLY']._serialized_start=369
-  _globals['_RESETCACHEREPLY']._serialized_end=386
-  _globals['_WORKER']._serialized_start=389
-  _globals['_WORKER']._serialized_end=772
+  _globals['_SETWORKERROLEREQUEST']._serialized_start=325
+  _globals['_SETWORKERROLEREQUEST']._serialized_end=401
+  _globals['_COUNTEXPERTSREQUEST']._serialized_start=403
+  _globals['_COUNTEXPERTSREQUEST']._serialized_end=424
+  _globals['_RESETCACHEREQUEST']._serialized_start=426
+  _globals['_RESETCACHEREQUEST']._serialized_end=445
+  _globals['_RESETCACHEREPLY']._serialized_start=447
+  _globals['_RESETCACHEREPLY']._serialized_end=464
+  _globals['_WORKER']._serialized_start=467
+  _globals['_WORKER']._serialized_end=926
 # @@protoc_insertion_point(module_scope)

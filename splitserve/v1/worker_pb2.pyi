@@ -95,6 +95,28 @@ class DrainWorkerReply(_message.Message):
 Global___DrainWorkerReply: _TypeAlias = DrainWorkerReply  # noqa: Y015
 
 @_typing.final
+class SetWorkerRoleRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKER_ID_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    worker_id: _builtins.str
+    role: _registry_pb2.Role.ValueType
+    def __init__(
+        self,
+        *,
+        worker_id: _builtins.str = ...,
+        role: _registry_pb2.Role.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["role", b"role", "worker_id", b"worker_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetWorkerRoleRequest: _TypeAlias = SetWorkerRoleRequest  # noqa: Y015
+
+@_typing.final
 class CountExpertsRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

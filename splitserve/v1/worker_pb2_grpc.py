@@ -5,6 +5,7 @@ import warnings
 
 from splitserve.v1 import common_pb2 as splitserve_dot_v1_dot_common__pb2
 from splitserve.v1 import prefill_pb2 as splitserve_dot_v1_dot_prefill__pb2
+from splitserve.v1 import registry_pb2 as splitserve_dot_v1_dot_registry__pb2
 from splitserve.v1 import worker_pb2 as splitserve_dot_v1_dot_worker__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
@@ -46,6 +47,11 @@ class WorkerStub:
                 request_serializer=splitserve_dot_v1_dot_worker__pb2.DrainWorkerRequest.SerializeToString,
                 response_deserializer=splitserve_dot_v1_dot_worker__pb2.DrainWorkerReply.FromString,
                 _registered_method=True)
+        self.SetRole = channel.unary_unary(
+                '/splitserve.v1.Worker/SetRole',
+                request_serializer=splitserve_dot_v1_dot_worker__pb2.SetWorkerRoleRequest.SerializeToString,
+                response_deserializer=splitserve_dot_v1_dot_registry__pb2.ReplicaLoad.FromString,
+                _registered_method=True)
         self.CountExperts = channel.unary_unary(
                 '/splitserve.v1.Worker/CountExperts',
                 request_serializer=splitserve_dot_v1_dot_worker__pb2.CountExpertsRequest.SerializeToString,
@@ -78,6 +84,16 @@ class WorkerServicer:
 
     def Drain(self, request, context):
         """The whole worker takes no new requests, finishes those that it has, and exits.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetRole(self, request, context):
+        """Gives this replica a role, and returns its load. One that turns to prefill ends its answers
+        with RESOURCE_EXHAUSTED, and lends their blocks to the workers that go on with them.
+
+        FAILED_PRECONDITION: the worker's memory cannot hold that role; the message has the remedy.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -120,6 +136,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Drain,
                     request_deserializer=splitserve_dot_v1_dot_worker__pb2.DrainWorkerRequest.FromString,
                     response_serializer=splitserve_dot_v1_dot_worker__pb2.DrainWorkerReply.SerializeToString,
+            ),
+            'SetRole': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetRole,
+                    request_deserializer=splitserve_dot_v1_dot_worker__pb2.SetWorkerRoleRequest.FromString,
+                    response_serializer=splitserve_dot_v1_dot_registry__pb2.ReplicaLoad.SerializeToString,
             ),
             'CountExperts': grpc.unary_unary_rpc_method_handler(
                     servicer.CountExperts,
@@ -191,6 +212,33 @@ class Worker:
             '/splitserve.v1.Worker/Drain',
             splitserve_dot_v1_dot_worker__pb2.DrainWorkerRequest.SerializeToString,
             splitserve_dot_v1_dot_worker__pb2.DrainWorkerReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetRole(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitserve.v1.Worker/SetRole',
+            splitserve_dot_v1_dot_worker__pb2.SetWorkerRoleRequest.SerializeToString,
+            splitserve_dot_v1_dot_registry__pb2.ReplicaLoad.FromString,
             options,
             channel_credentials,
             insecure,

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from grpc import aio as _aio
 from splitserve.v1 import common_pb2 as _common_pb2
 from splitserve.v1 import prefill_pb2 as _prefill_pb2
+from splitserve.v1 import registry_pb2 as _registry_pb2
 from splitserve.v1 import worker_pb2 as _worker_pb2
 import abc as _abc_1
 import grpc as _grpc
@@ -41,6 +42,12 @@ class WorkerStub:
     """
     Drain: _grpc.UnaryUnaryMultiCallable[_worker_pb2.DrainWorkerRequest, _worker_pb2.DrainWorkerReply]
     """The whole worker takes no new requests, finishes those that it has, and exits."""
+    SetRole: _grpc.UnaryUnaryMultiCallable[_worker_pb2.SetWorkerRoleRequest, _registry_pb2.ReplicaLoad]
+    """Gives this replica a role, and returns its load. One that turns to prefill ends its answers
+    with RESOURCE_EXHAUSTED, and lends their blocks to the workers that go on with them.
+
+    FAILED_PRECONDITION: the worker's memory cannot hold that role; the message has the remedy.
+    """
     CountExperts: _grpc.UnaryUnaryMultiCallable[_worker_pb2.CountExpertsRequest, _common_pb2.ExpertCounts]
     """Counts the tokens that this replica has routed to each expert since it started."""
     Lend: _grpc.StreamStreamMultiCallable[_prefill_pb2.HandoffRequest, _prefill_pb2.HandoffReply]
@@ -65,6 +72,12 @@ class WorkerAsyncStub(WorkerStub):
     """
     Drain: _aio.UnaryUnaryMultiCallable[_worker_pb2.DrainWorkerRequest, _worker_pb2.DrainWorkerReply]  # type: ignore[assignment]
     """The whole worker takes no new requests, finishes those that it has, and exits."""
+    SetRole: _aio.UnaryUnaryMultiCallable[_worker_pb2.SetWorkerRoleRequest, _registry_pb2.ReplicaLoad]  # type: ignore[assignment]
+    """Gives this replica a role, and returns its load. One that turns to prefill ends its answers
+    with RESOURCE_EXHAUSTED, and lends their blocks to the workers that go on with them.
+
+    FAILED_PRECONDITION: the worker's memory cannot hold that role; the message has the remedy.
+    """
     CountExperts: _aio.UnaryUnaryMultiCallable[_worker_pb2.CountExpertsRequest, _common_pb2.ExpertCounts]  # type: ignore[assignment]
     """Counts the tokens that this replica has routed to each expert since it started."""
     Lend: _aio.StreamStreamMultiCallable[_prefill_pb2.HandoffRequest, _prefill_pb2.HandoffReply]  # type: ignore[assignment]
@@ -98,6 +111,18 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.DrainWorkerReply, _abc.Awaitable[_worker_pb2.DrainWorkerReply]]:
         """The whole worker takes no new requests, finishes those that it has, and exits."""
+
+    @_abc_1.abstractmethod
+    def SetRole(
+        self,
+        request: _worker_pb2.SetWorkerRoleRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_registry_pb2.ReplicaLoad, _abc.Awaitable[_registry_pb2.ReplicaLoad]]:
+        """Gives this replica a role, and returns its load. One that turns to prefill ends its answers
+        with RESOURCE_EXHAUSTED, and lends their blocks to the workers that go on with them.
+
+        FAILED_PRECONDITION: the worker's memory cannot hold that role; the message has the remedy.
+        """
 
     @_abc_1.abstractmethod
     def CountExperts(

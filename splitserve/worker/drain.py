@@ -67,7 +67,7 @@ class Departure:
             await asyncio.sleep(_REQUEST_POLL_SECONDS)
         on_begin()
         timeouts = self._timeouts
-        await self._until_quiet(self._has_requests, timeouts.drain_notice, timeouts.drain)
+        await self._until_quiet(self._has_requests, timeouts.drain_notice, timeouts.drain_timeout)
         # Routers move the answers that are left, and their new workers pull their blocks from here.
         if self._engine.dismiss_answers():
             await self._until_quiet(

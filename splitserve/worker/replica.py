@@ -53,6 +53,8 @@ class LoadedReplica:
     ranks: list[RankStatus]
     # This is logged if a read takes TCP. It is empty if nothing faster is to be expected.
     tcp_warning: str = ""
+    # If a prefill worker has no room to turn to decode, this says so, with the remedy.
+    why_not_decode: str | None = None
 
 
 ReplicaLoader = Callable[[WorkerConfig, Supervisor], Awaitable[LoadedReplica]]

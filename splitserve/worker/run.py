@@ -28,19 +28,24 @@ from splitserve.layout import RankCoords
 from splitserve.prefill.service import PrefillService
 from splitserve.rpc.channels import ChannelPool
 from splitserve.rpc.lifecycle import Supervisor, run_until_first
+from splitserve.rpc.messages import ROLE_CODES
 from splitserve.rpc.multiplex import MultiplexService
 from splitserve.rpc.network import join_address
+from splitserve.rpc.probes import serving_probes
 from splitserve.rpc.security import warn_if_open
 from splitserve.rpc.server import Server
+from splitserve.telemetry.traces import Tracer, tracing
 from splitserve.v1.decode_pb2 import DecodeRequest
 from splitserve.v1.decode_pb2_grpc import add_DecodeServicer_to_server
 from splitserve.v1.multiplex_pb2_grpc import add_MultiplexServicer_to_server
 from splitserve.v1.prefill_pb2_grpc import add_PrefillServicer_to_server
-from splitserve.v1.registry_pb2 import ROLE_DECODE, ROLE_PREFILL, ReplicaInfo
+from splitserve.v1.registry_pb2 import ReplicaInfo
 from splitserve.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 from splitserve.worker.drain import Departure
+from splitserve.worker.metrics import replica_metrics
 from splitserve.worker.replica import LoadedReplica, ReplicaLoader
 from splitserve.worker.reporter import Reporter
+from splitserve.worker.role import RoleSwitch
 from splitserve.worker.service import WorkerService
 from splitserve.worker.tiers import open_tiers
 
@@ -55,7 +60,7 @@ async def load_with_torch(config: WorkerConfig, supervisor: Supervisor) -> Loade
     check = functools.cache(functools.partial(preflight, config, host))
     # Hosts take different times to download a model, so their ranks meet before that.
     if not host.spans_hosts:
-        check()
+        await asyncio.to_thread(check)
 
     from splitserve.worker.startup import start_replica
 
@@ -69,21 +74,26 @@ async def run_worker(
     policy: SchedulingPolicy | None = None,
 ) -> None:
     """Serves until the worker has drained, or until it is cancelled."""
-    coords = RankCoords(config.layout, RankEnvironment.read(config.layout).rank)
-    if not coords.leads:
-        # On these ranks, loading goes on to follow the first rank, and does not return.
-        await load_replica(config, supervisor)
-        return
-
+    environment = RankEnvironment.read(config.layout)
+    coords = RankCoords(config.layout, environment.rank)
     async with AsyncExitStack() as stack:
+        metrics_port = config.metrics_port and config.metrics_port + environment.local_rank
+        probes = await stack.enter_async_context(serving_probes(config.host, metrics_port))
+        if not coords.leads:
+            # On these ranks, loading goes on to follow the first rank, and does not return.
+            probes.is_ready = lambda: supervisor.is_ready
+            await load_replica(config, supervisor)
+            return
+
         # The port is taken first, so that a busy one is not found only after a long load.
         port = config.grpc_port + coords.replica if config.grpc_port else 0
-        services = [config.role.title(), "Worker"]
+        services = ["Prefill", "Decode", "Worker"]
         server = Server(config.host, port, services, config.security, config.timeouts)
         stack.push_async_callback(server.stop)
         warn_if_open(config.security, config.host, "--secret")
         channels = ChannelPool(config.security, config.timeouts)
         stack.push_async_callback(channels.close)
+        tracer = await stack.enter_async_context(tracing("worker", config.logs))
 
         replica = await load_replica(config, supervisor)
         info = _describe(config, coords, replica, server.port)
@@ -95,15 +105,22 @@ async def run_worker(
         guard = WriteGuard(engine, config.timeouts)
         stores = await open_tiers(config, replica)
         tiers = Tiers(stores, replica.cache, cache, replica.executor, guard, transfers)
-        worker = _add_services(server, config, info, replica, engine, tiers, transfers, channels)
+        lender = _add_both_roles(
+            server, config, info, replica, engine, tiers, transfers, channels, tracer
+        )
+        role = RoleSwitch(info, engine, replica.why_not_decode)
+        worker = WorkerService(info, replica, engine, transfers, lender, tiers, role)
+        add_WorkerServicer_to_server(worker, server.grpc)
         reporter = Reporter(config, worker, engine, tiers)
-        worker.on_drain = reporter.report_soon
+        worker.on_news = reporter.report_soon
         supervisor.on_terminate(worker.begin_drain)
         departure = Departure(replica.drain, engine, tiers, config.timeouts)
         if config.runtime.tiers.disk_cache:
             supervisor.on_interrupt(departure.hurry)
         await server.set_serving(True)
         await server.grpc.start()
+        probes.is_ready = lambda: supervisor.is_ready and not replica.drain.is_requested
+        probes.metrics = lambda: replica_metrics(info, worker.load())
 
         async def announce_and_serve() -> None:
             await reporter.joined.wait()
@@ -114,13 +131,14 @@ async def run_worker(
             departure.run(on_begin=reporter.report_soon),
             tiers.run(),
             engine.run(),
+            role.move_answers_away(),
             enforce_quarantine_cap(cache, config.role, config.timeouts),
             announce_and_serve(),
             *map(reporter.stay_joined, config.routers),
         )
 
 
-def _add_services(
+def _add_both_roles(
     server: Server,
     config: WorkerConfig,
     info: ReplicaInfo,
@@ -129,21 +147,19 @@ def _add_services(
     tiers: Tiers,
     transfers: TransferStats,
     channels: ChannelPool,
-) -> WorkerService:
+    tracer: Tracer,
+) -> Lender:
     memory = replica.executor
     reader = Reader(engine, memory, info.block_size, transfers, channels, config.timeouts)
     filler = Filler(engine, reader, tiers.loaders, info.signature, info.block_size)
     lender = Lender(engine, memory, tiers.loaders, info.block_size, transfers, config.timeouts)
-    if config.role == "prefill":
-        add_PrefillServicer_to_server(PrefillService(info, engine, filler, lender), server.grpc)
-    else:
-        local_prefill_tokens = config.runtime.local_prefill_tokens
-        decode = DecodeService(info, engine, filler, replica.text, local_prefill_tokens)
-        add_DecodeServicer_to_server(decode, server.grpc)
-        add_MultiplexServicer_to_server(MultiplexService(decode.Decode, DecodeRequest), server.grpc)
-    worker = WorkerService(info, replica, engine, transfers, lender, tiers)
-    add_WorkerServicer_to_server(worker, server.grpc)
-    return worker
+    prefill = PrefillService(info, engine, filler, lender, tracer)
+    add_PrefillServicer_to_server(prefill, server.grpc)
+    local_prefill_tokens = config.runtime.local_prefill_tokens
+    decode = DecodeService(info, engine, filler, replica.text, local_prefill_tokens, tracer)
+    add_DecodeServicer_to_server(decode, server.grpc)
+    add_MultiplexServicer_to_server(MultiplexService(decode.Decode, DecodeRequest), server.grpc)
+    return lender
 
 
 def _describe(
@@ -159,7 +175,7 @@ def _describe(
         worker_id=replica.worker_id,
         replica=coords.replica,
         replicas=config.layout.dp,
-        role=ROLE_PREFILL if config.role == "prefill" else ROLE_DECODE,
+        role=ROLE_CODES[config.role],
         address=join_address(replica.advertised_host, port),
         layout=str(config.layout),
         ranks=replica.ranks,

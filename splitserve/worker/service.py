@@ -1,4 +1,4 @@
-"""The Worker service, which either role offers: probes, drains, loans, resets, expert counts."""
+"""The Worker service, which either role offers: probes, drains, roles, loans, resets and counts."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -11,11 +11,13 @@ import grpc
 
 from splitserve.engine.engine import Engine
 from splitserve.engine.messages import costs_to_message
+from splitserve.errors import UserError
 from splitserve.kvcache.tiers.tier import TierError
 from splitserve.kvtransfer.endpoint import TransferStats
 from splitserve.kvtransfer.lender import Lender
 from splitserve.kvtransfer.tiers import Tiers
 from splitserve.kvtransfer.transport import TransferError
+from splitserve.rpc.messages import ROLE_NAMES
 from splitserve.rpc.server import CallerGoneError, send
 from splitserve.rpc.validation import check_identity, check_lease
 from splitserve.telemetry.output import dropped_lines
@@ -30,9 +32,11 @@ from splitserve.v1.worker_pb2 import (
     ProbeRequest,
     ResetCacheReply,
     ResetCacheRequest,
+    SetWorkerRoleRequest,
 )
 from splitserve.v1.worker_pb2_grpc import WorkerServicer
 from splitserve.worker.replica import LoadedReplica
+from splitserve.worker.role import RoleSwitch
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -46,6 +50,7 @@ class WorkerService(WorkerServicer):
         transfers: TransferStats,
         lender: Lender,
         tiers: Tiers,
+        role: RoleSwitch,
     ) -> None:
         self.info = info
         self.text = ModelText(
@@ -55,17 +60,18 @@ class WorkerService(WorkerServicer):
             eos_token_ids=replica.text.eos_token_ids,
             sampling_defaults=replica.text.sampling_defaults,
         )
-        # This lets routers hear of a drain at once.
-        self.on_drain: Callable[[], None] = lambda: None
+        # This lets routers hear of a drain or a new role at once.
+        self.on_news: Callable[[], None] = lambda: None
         self._replica = replica
         self._engine = engine
         self._transfers = transfers
         self._lender = lender
         self._tiers = tiers
+        self._role = role
 
     def begin_drain(self) -> None:
         self._replica.drain.request()
-        self.on_drain()
+        self.on_news()
 
     def load(self) -> ReplicaLoad:
         stats = self._engine.stats()
@@ -99,6 +105,8 @@ class WorkerService(WorkerServicer):
             begun_prompt_seconds=self._engine.begun_prompt_seconds(),
             step_seconds_left=self._engine.step_seconds_left(),
             read_seconds_per_token=self._transfers.speed.seconds_per_token,
+            role_switches=self._role.switches,
+            role=self.info.role,
         )
 
     async def Probe(self, request: ProbeRequest, context: Context) -> ProbeReply:
@@ -108,6 +116,17 @@ class WorkerService(WorkerServicer):
     async def Drain(self, request: DrainWorkerRequest, context: Context) -> DrainWorkerReply:
         self.begin_drain()
         return DrainWorkerReply()
+
+    async def SetRole(self, request: SetWorkerRoleRequest, context: Context) -> ReplicaLoad:
+        await check_identity(self.info, request.worker_id, context)
+        if request.role not in ROLE_NAMES:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "The role is missing.")
+        try:
+            self._role.switch_to(request.role)
+        except UserError as error:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        self.on_news()
+        return self.load()
 
     async def CountExperts(self, request: CountExpertsRequest, context: Context) -> ExpertCounts:
         counts = await self._replica.executor.expert_counts()

@@ -21,7 +21,7 @@ from splitserve.executor.watchdog import Watchdog
 from splitserve.kvcache.spec import ALL_HEADS
 from splitserve.kvtransfer.choose import choose_transport, tcp_warning
 from splitserve.layout import RankCoords
-from splitserve.planner.plan import Plan
+from splitserve.planner.plan import Plan, able_to_decode
 from splitserve.rpc.lifecycle import Supervisor
 from splitserve.rpc.network import is_loopback
 from splitserve.worker.address import advertised_host
@@ -79,11 +79,11 @@ async def _load(
     supervisor: Supervisor,
 ) -> LoadedReplica:
     coords = world.coords
-    plan = checked.plan
     transport = choose_transport(config.runtime.transport, config.host, _own_ucx_devices(config))
     identity = await asyncio.to_thread(agree_on_identity, config, checked, world, transport.kind)
     worker_ids = await asyncio.to_thread(world.gather, f"{config.role}-{secrets.token_hex(4)}")
     worker_id = worker_ids[0]
+    plan, why_not_decode = await asyncio.to_thread(_plan_for_either_role, checked.plan, world)
 
     open_transport = partial(
         transport.open,
@@ -145,7 +145,19 @@ async def _load(
         transport=transport.kind,
         ranks=loaded.statuses,
         tcp_warning=tcp_warning(config.runtime.transport, plan.backend.gpu_index is not None),
+        why_not_decode=why_not_decode,
     )
+
+
+def _plan_for_either_role(plan: Plan, world: World) -> tuple[Plan, str | None]:
+    """Graphs cannot be captured between steps, so prefill captures them now if it has the room."""
+    if plan.engine_config.role == "decode":
+        return plan, None
+    either = able_to_decode(plan)
+    if problem := next(filter(None, world.gather(either.problem)), None):
+        remedy = "A worker that starts as decode, or with --enforce-eager, can take either role."
+        return plan, f"To decode, {problem}. {remedy}"
+    return either, None
 
 
 def _traits(plan: Plan, loaded: LoadedRank) -> ExecutorTraits:

@@ -64,10 +64,14 @@ class Project(contextlib.ExitStack):
 
     def open_tunnel(self):
         """Returns a local URL that leads to the gateway."""
-        listener = self.enter_context(socket.create_server(("127.0.0.1", 0)))
-        (gateway,) = self.containers("gateway")
+        return self.enter_context(tunnel_to(*self.containers("gateway")))
+
+
+@contextlib.contextmanager
+def tunnel_to(gateway):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=_accept, args=[listener, gateway], daemon=True).start()
-        return f"http://127.0.0.1:{listener.getsockname()[1]}"
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
 
 
 def _accept(listener, gateway):

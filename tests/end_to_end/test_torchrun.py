@@ -65,7 +65,7 @@ def test_ranks_meet_before_they_look_for_the_model(hosts, checkpoints, tmp_path)
     assert "neither a folder" in ranks[1].output
 
 
-def test_a_worker_spans_two_hosts_under_torchrun(hosts, checkpoints, tmp_path):
+def test_a_worker_spans_two_hosts_whichever_launcher_starts_its_ranks(hosts, checkpoints, tmp_path):
     model = checkpoints["v3"]
     with contextlib.ExitStack() as stack:
 
@@ -80,7 +80,8 @@ def test_a_worker_spans_two_hosts_under_torchrun(hosts, checkpoints, tmp_path):
         prefill = start(1, "prefill", model, *WORKER_FLAGS, "--grpc-port=51000")
         decode_arguments = ["decode", model, *WORKER_FLAGS, "--layout=tp=2"]
         near_decode = start(0, *decode_arguments, command=torchrun(0))
-        far_decode = start(1, *decode_arguments, command=torchrun(1))
+        node_flags = ["--nnodes=2", "--node-rank=1", f"--master-addr={ADDRESSES[0]}"]
+        far_decode = start(1, *decode_arguments, *node_flags)
         for service in (router, gateway, prefill, near_decode, far_decode):
             service.expect("Ready at")
 

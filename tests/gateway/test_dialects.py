@@ -66,7 +66,7 @@ class EchoingRouters:
 
     timeouts = Timeouts()
 
-    async def generate(self, request, tenant):
+    async def generate(self, request, origin):
         for word in request.prompt.split():
             yield GenerateReply(text=word)
         raise ApiError(429, "Busy.")

@@ -10,7 +10,7 @@ from splitserve.gateway.app import run_gateway
 from splitserve.router.serve import run_router
 from splitserve.rpc.lifecycle import InProcessSupervisor
 
-TIMEOUTS = Timeouts(drain=0.2)
+TIMEOUTS = Timeouts(drain_timeout=0.2)
 
 
 class Service:

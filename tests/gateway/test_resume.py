@@ -11,7 +11,7 @@ from grpc_health.v1 import health
 
 from splitserve.config import Security, Timeouts
 from splitserve.gateway.errors import ApiError
-from splitserve.gateway.upstream import MAX_RESUMES, Routers
+from splitserve.gateway.upstream import MAX_RESUMES, Origin, Routers
 from splitserve.rpc.calls import RETRIES_KEY, VERDICT_KEY
 from splitserve.rpc.multiplex import MultiplexService
 from splitserve.rpc.server import Server
@@ -84,7 +84,7 @@ async def gateway_to(*scripted_routers, timeouts=TIMEOUTS):
 
 
 async def tokens_from(routers):
-    replies = routers.generate(GenerateRequest(prompt="Hello"))
+    replies = routers.generate(GenerateRequest(prompt="Hello"), Origin())
     return [token async for reply in replies for token in reply.token_ids]
 
 

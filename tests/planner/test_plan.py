@@ -23,11 +23,12 @@ from splitserve.layout import Layout
 from splitserve.models.registry import read_config
 from splitserve.planner.cards import parse_memory
 from splitserve.planner.footprint import Footprint
-from splitserve.planner.plan import make_plan
+from splitserve.planner.plan import able_to_decode, make_plan
 from splitserve.planner.stages import balance_stages
 from tests.support.command_line import run_in_process
 from tests.support.models import load
 from tests.support.r1 import write_r1_config
+from tests.support.shared_data import shared_file
 
 
 @pytest.fixture(scope="module")
@@ -249,3 +250,21 @@ def test_layouts_are_read_as_people_type_them():
     for text in ("", "tp=0", "tp=2,tp=2", "dp=9999"):
         with pytest.raises(UserError):
             Layout.parse(text)
+
+
+def test_a_prefill_worker_can_turn_to_decode_only_if_its_cache_leaves_room_for_graphs():
+    config = read_config(shared_file("configs/DeepSeek-V2-Lite.json"))
+
+    def as_decode(**fields):
+        engine_config = EngineConfig(**fields).for_role("prefill")
+        plan = make_plan(config, Layout(), engine_config, TritonBackend(80 * GIB))
+        either = able_to_decode(plan)
+        assert either.problem or either.blocks == plan.blocks
+        assert either.engine_config.step_tokens == plan.engine_config.step_tokens
+        return either
+
+    tokens = re.search(r"Use at most --kv-cache-tokens (\d+)", as_decode().problem)[1]
+    with_room = as_decode(kv_cache_tokens=int(tokens))
+    assert with_room.footprint.graph_sizes
+    assert not with_room.problem
+    assert not as_decode(enforce_eager=True).problem

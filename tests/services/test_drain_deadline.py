@@ -7,7 +7,7 @@ from dataclasses import replace
 from tests.support.client import random_prompt, wait_for
 from tests.support.harness import SHORT_TIMEOUTS, Harness
 
-TIMEOUTS = replace(SHORT_TIMEOUTS, drain=0.2)
+TIMEOUTS = replace(SHORT_TIMEOUTS, drain_timeout=0.2)
 
 
 def test_a_gateway_leaves_though_a_second_request_is_pipelined_behind_a_running_one():

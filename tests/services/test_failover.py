@@ -100,7 +100,7 @@ def test_a_stream_that_outlasts_a_drain_goes_on_elsewhere():
             worker.terminate()
             wait_for(lambda: not worker.is_running)
 
-    with Harness(timeouts=replace(SHORT_TIMEOUTS, drain=0.3)) as harness:
+    with Harness(timeouts=replace(SHORT_TIMEOUTS, drain_timeout=0.3)) as harness:
         decodes = harness.add_workers("decode", "decode")
         assert disturb_a_stream(harness, decodes, PROMPT, drain).failovers == 1
 

@@ -118,7 +118,7 @@ def test_streams_that_outlast_a_drain_move_with_their_blocks(others):
     prompts = [random_prompt(400, stream) for stream in range(16)]
     with (
         Harness(
-            timeouts=replace(SHORT_TIMEOUTS, drain=0.3, handover_quiet=2),
+            timeouts=replace(SHORT_TIMEOUTS, drain_timeout=0.3, handover_quiet=2),
             runtime=RuntimeConfig(),
             kv_cache_tokens=16_384,
         ) as harness,

@@ -1,14 +1,18 @@
 """A synchronous client for a cluster under test, which also judges the answers that it gets."""
 
+import contextlib
+import itertools
 import json
 import random
 import socket
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import httpx
 import numpy as np
+from prometheus_client.parser import text_string_to_metric_families
 
 from splitserve.rpc.messages import to_json
 from splitserve.v1.router_pb2 import StatusRequest
@@ -77,8 +81,43 @@ def of_each_choice(reply, field):
     return [choice[field] for choice in reply["choices"]]
 
 
+def series_in(text, name, **labels):
+    return [
+        sample.value
+        for family in text_string_to_metric_families(text)
+        for sample in family.samples
+        if sample.name == name and labels.items() <= sample.labels.items()
+    ]
+
+
+@contextlib.contextmanager
+def steady_load(send, clients=4):
+    """Clients call `send` with ever new numbers during a `with` block, which gets the results."""
+    results = []
+    numbers = itertools.count()
+    is_over = threading.Event()
+
+    def keep_sending():
+        while not is_over.is_set():
+            results.append(send(next(numbers)))
+
+    with ThreadPoolExecutor(clients) as threads:
+        running = [threads.submit(keep_sending) for _ in range(clients)]
+        try:
+            yield results
+        finally:
+            is_over.set()
+            for client in running:
+                client.result()
+
+
+def wait_for_more(results, count):
+    wanted = len(results) + count
+    wait_for(lambda: len(results) >= wanted)
+
+
 def router_status(address):
-    """One router's own status. The gateway gives only that of the first that answers."""
+    """One router's own status. The gateway gives the totals of them all."""
     with grpc.insecure_channel(address) as channel:
         return to_json(RouterStub(channel).Status(StatusRequest(), timeout=10))
 
@@ -99,6 +138,13 @@ class Client:
 
     def status(self):
         return self.http.get("/status").json()
+
+    def metrics(self, name, **labels):
+        """The values of the gateway's series that have this name and these labels."""
+        return series_in(self.http.get("/metrics").text, name, **labels)
+
+    def set_role(self, worker_id, role):
+        return self.http.post(f"/workers/{worker_id}/role/{role}")
 
     def workers(self, role):
         return [worker for worker in self.status()["workers"] if worker["role"] == role]

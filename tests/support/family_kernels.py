@@ -6,10 +6,9 @@ import torch
 from torch.testing import assert_close
 
 from splitserve.kernels.formats.fp4_matrix import Fp4Matrix
-from splitserve.kernels.formats.fp8_matrix import FP8
+from splitserve.kernels.formats.fp8_matrix import FP8, encode_entries
 from splitserve.kernels.formats.integer import INT4_FORMAT, INT8_FORMAT
 from splitserve.kernels.formats.integer_matrix import quantise
-from splitserve.kernels.formats.fp8_matrix import encode_entries
 from splitserve.kernels.interface import Compression
 from splitserve.kernels.reference.kernels import ReferenceKernels
 from tests.support.kernels import BLOCK_SIZE, Weights, nan_cache, paged_contexts

@@ -1,8 +1,10 @@
 """Two hosts, as two network namespaces that are joined only to each other."""
 
 import contextlib
+import ctypes
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -39,3 +41,15 @@ def two_hosts():
 def on_host(name):
     """The command prefix that runs a program on a host."""
     return ["ip", "netns", "exec", name]
+
+
+@contextlib.contextmanager
+def thread_on_host(name):
+    """During a `with` block, this thread's new sockets and child processes are on a host."""
+    libc = ctypes.CDLL(None)
+    with Path("/proc/thread-self/ns/net").open() as home, Path(f"/run/netns/{name}").open() as away:
+        assert libc.setns(away.fileno(), 0) == 0
+        try:
+            yield
+        finally:
+            assert libc.setns(home.fileno(), 0) == 0

@@ -12,7 +12,8 @@ from fastapi.responses import JSONResponse, Response
 
 from splitserve.gateway.bodies import parse_body, takes_body
 from splitserve.gateway.dialect import Dialect, read_bearer
-from splitserve.gateway.errors import ApiError, Json
+from splitserve.gateway.errors import Json
+from splitserve.gateway.fleet import served_models, unknown_model
 from splitserve.gateway.openai.chat_requests import ChatBody, TokenizeBody
 from splitserve.gateway.openai.errors import error_body
 from splitserve.gateway.openai.replies import ChatWriter, CompletionWriter, Writer
@@ -20,7 +21,6 @@ from splitserve.gateway.openai.requests import CompletionBody, DetokenizeBody, G
 from splitserve.gateway.streaming import GenerationResponse
 from splitserve.gateway.upstream import Routers
 from splitserve.gateway.whole import json_response
-from splitserve.v1.router_pb2 import StatusRequest
 
 _CHAT_PATH = "/v1/chat/completions"
 _COMPLETIONS_PATH = "/v1/completions"
@@ -72,15 +72,11 @@ def _add_routes(app: FastAPI, routers: Routers) -> None:
         )
 
     async def describe_models() -> list[Json]:
-        model = (await routers.ask("Status", StatusRequest())).model
-        entry = {
-            "object": "model",
-            "created": started_at,
-            "owned_by": "splitserve",
-            "max_model_len": model.max_model_len,
-        }
-        names = [model.name, *model.other_names] if model.name else []
-        return [{"id": name} | entry for name in names]
+        common = {"object": "model", "created": started_at, "owned_by": "splitserve"}
+        return [
+            {"id": name, **common, "max_model_len": model.max_model_len}
+            for name, model in served_models(await routers.statuses()).items()
+        ]
 
     @app.get(_MODELS_PATH)
     async def models() -> Response:
@@ -91,13 +87,10 @@ def _add_routes(app: FastAPI, routers: Routers) -> None:
     async def model(name: str) -> Response:
         if not name:
             return await models()
-        entries = await describe_models()
-        for entry in entries:
+        for entry in await describe_models():
             if entry["id"] == name:
                 return JSONResponse(entry)
-        served = ", ".join(repr(entry["id"]) for entry in entries) or "none"
-        message = f"The model {name[:200]!r} is not served here. These are: {served}."
-        raise ApiError(404, message, "model", "not_found")
+        raise unknown_model(name, routers.discovery.links)
 
 
 OPENAI = Dialect(

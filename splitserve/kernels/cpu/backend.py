@@ -60,7 +60,7 @@ class NativeBackend(Backend):
 
     def graph_sizes(self, config: EngineConfig, ranks: int) -> list[int]:
         """Every size is captured, so none is padded. Collectives cannot be captured."""
-        if config.enforce_eager or ranks > 1:
+        if not config.captures_graphs or ranks > 1:
             return []
         return list(range(1, min(_MOST_CAPTURED_ROWS, config.max_decode_rows) + 1))
 

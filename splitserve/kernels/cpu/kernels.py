@@ -31,7 +31,6 @@ from splitserve.kernels.formats.matrix import Matrix
 from splitserve.kernels.formats.plain import PLAIN_FORMATS
 from splitserve.kernels.gate import Gate
 from splitserve.kernels.interface import AttentionMetadata, Compression
-from splitserve.kernels.memory import Arena
 from splitserve.kernels.unfused import UnfusedKernels
 
 _WORD_BYTES = 4

@@ -12,7 +12,9 @@ from splitserve.kernels.runtime import Runtime, SharedWeights, Work
 
 
 class CpuRuntime(Runtime):
-    def __init__(self, library: Any, threads: int, lending: CoreLending | None, weights: WeightStore) -> None:
+    def __init__(
+        self, library: Any, threads: int, lending: CoreLending | None, weights: WeightStore
+    ) -> None:
         super().__init__(torch.device("cpu"))
         # The kernels call C through this, which is a tape while a step is being captured.
         self.library = library

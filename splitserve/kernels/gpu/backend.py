@@ -108,7 +108,7 @@ class TritonBackend(Backend):
         return needs.step_bytes(largest) + static + graphs * _DRIVER_GRAPH_BYTES
 
     def pads_graphs(self, config: EngineConfig) -> bool:
-        return not config.enforce_eager
+        return config.captures_graphs
 
 
 @dataclass(frozen=True)
@@ -131,12 +131,12 @@ class InterpretedTritonBackend(ReferenceBackend):
         return _padded_sizes(config)
 
     def pads_graphs(self, config: EngineConfig) -> bool:
-        return not config.enforce_eager
+        return config.captures_graphs
 
 
 def _padded_sizes(config: EngineConfig) -> list[int]:
     """A step is padded to the next of these sizes, which is at most half as large again."""
-    if config.enforce_eager:
+    if not config.captures_graphs:
         return []
     most = config.max_decode_rows
     largest = min(most + _PROMPT_ROWS, config.step_tokens)

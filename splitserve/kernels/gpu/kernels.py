@@ -9,7 +9,6 @@ from triton import next_power_of_2
 
 from splitserve.kernels.activations import Activations, Quantised
 from splitserve.kernels.formats.fp8 import FP8_BLOCK
-from splitserve.kernels.formats.matrix import Matrix
 from splitserve.kernels.gpu.absorbed import AbsorbedAttention
 from splitserve.kernels.gpu.attention import Attention
 from splitserve.kernels.gpu.experts import Experts

@@ -11,6 +11,7 @@ from splitserve.config import (
     GatewayConfig,
     HttpConfig,
     LatencyTargets,
+    LogConfig,
     RouterConfig,
     RoutingConfig,
     RuntimeConfig,
@@ -28,7 +29,9 @@ from tests.support.harness.text import text_files
 
 # The limits on a peer's silence keep their usual values, so that a busy machine does not pass for
 # a fault. A test that waits for one of them shortens it.
-SHORT_TIMEOUTS = Timeouts(probe_interval=0.1, drain_notice=0.3, handover_quiet=0.5, stuck_read=0.5)
+SHORT_TIMEOUTS = Timeouts(
+    probe_interval=0.1, router_discovery=0.2, drain_notice=0.3, handover_quiet=0.5, stuck_read=0.5
+)
 
 _SLOW_STEP_SECONDS = 0.008
 _ENGINE = EngineConfig(kv_cache_tokens=4096, max_num_batched_tokens=128)
@@ -36,6 +39,7 @@ _ROUTING = RoutingConfig()
 # Under `auto`, whether a prompt is handed off would depend on timing.
 _RUNTIME = RuntimeConfig(local_prefill_tokens=16)
 _PLAIN_HTTP = HttpConfig()
+_PLAIN_LOGS = LogConfig()
 _NO_KEYS = Security()
 _NO_TARGETS = LatencyTargets()
 
@@ -43,8 +47,9 @@ _NO_TARGETS = LatencyTargets()
 class Harness(Client):
     """Routers and a gateway, to which a test adds workers. It is also a client of the gateway.
 
-    Further keywords are fields of `EngineConfig`. Leaving the `with` block stops every service,
-    and fails if one of them has failed or logged a traceback.
+    `routers` is their number, or a `RoutingConfig` for each. Further keywords are fields of
+    `EngineConfig`. Leaving the `with` block stops every service, and fails if one of them has
+    failed or logged a traceback.
     """
 
     # Logprobs travel as float32.
@@ -62,26 +67,30 @@ class Harness(Client):
         security=_NO_KEYS,
         gateway_security=None,
         http=_PLAIN_HTTP,
+        logs=_PLAIN_LOGS,
         **engine_fields,
     ):
         self.shared = SharedState()
         self._text = text or text_files()
         self.tokenizer = Tokenizer.from_str(self._text.tokenizer_json)
         engine = replace(_ENGINE, **engine_fields)
-        common = {"targets": targets, "security": security, "timeouts": timeouts}
+        common = {"targets": targets, "security": security, "logs": logs, "timeouts": timeouts}
         self._worker_config = WorkerConfig(engine=engine, runtime=runtime, **common)
         self._services = []
         with contextlib.ExitStack() as self._stack:
             self._stack.enter_context(capturing_logs())
             self._stack.enter_context(routing_through_relays())
-            router_config = RouterConfig(routing=routing, **common)
-            self.routers = [self._start(Router(router_config)) for _ in range(routers)]
+            routings = [routing] * routers if isinstance(routers, int) else routers
+            self.routers = [
+                self._start(Router(RouterConfig(routing=each, **common))) for each in routings
+            ]
             addresses = tuple(self.router_addresses)
             gateway_config = GatewayConfig(
                 routers=addresses,
                 port=0,
                 http=http,
                 security=gateway_security or security,
+                logs=logs,
                 timeouts=timeouts,
             )
             self.gateway = self._start(Gateway(gateway_config))

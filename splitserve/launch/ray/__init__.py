@@ -1,0 +1,1 @@
+"""Runs workers' ranks on a Ray cluster. `worker.py` has the life cycle."""
