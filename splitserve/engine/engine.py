@@ -50,6 +50,7 @@ class Engine:
         self._abandoned_reads: set[asyncio.Future[Any]] = set()
         self._last_step_ended_at = 0.0
         self._step_due_at = 0.0
+        self._steps_with_prompts = 0
         # While this timer runs, it is too early to plan the step after the one in flight.
         self._planning_timer: asyncio.TimerHandle | None = None
         executor.when_peers_need_step(self._has_work.set)
@@ -127,6 +128,10 @@ class Engine:
     def stats(self) -> SchedulerStats:
         return self._scheduler.stats()
 
+    def activity(self) -> object:
+        """This stays equal for as long as the same streams decode, and nothing else happens."""
+        return (self._steps_with_prompts, len(self._watchers), self._cache.counts())
+
     @property
     def costs(self) -> StepCosts:
         return self._scheduler.costs
@@ -182,6 +187,8 @@ class Engine:
 
     def _expect(self, work: Work) -> None:
         seconds = self.costs.seconds(work)
+        if work.prompt_tokens:
+            self._steps_with_prompts += 1
         self._step_due_at = time.monotonic() + seconds
         if wait := seconds - planning_lead(seconds, self._executor.traits):
             self._planning_timer = asyncio.get_running_loop().call_later(wait, self._plan_now)

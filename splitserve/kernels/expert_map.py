@@ -50,13 +50,13 @@ class ExpertMap:
         self.turn = self.copy_counts.new_zeros(1)
         self._one = self.copy_counts.new_ones(1)
         self._has_redundant_experts = len(copies) > len(copy_counts)
-        self._is_all_local = local_group == 0 and placement == [list(range(len(copy_counts)))]
+        self.is_all_local = local_group == 0 and placement == [list(range(len(copy_counts)))]
 
     def assign(self, experts: Tensor, weights: Tensor, is_padding: Tensor | None) -> Choices:
         """Places and counts the chosen experts. A backend may do the same inside its gate."""
         groups = None
         slots = experts
-        if not self._is_all_local:
+        if not self.is_all_local:
             groups, slots = self.locate(experts)
 
         increments = self._one.expand(experts.numel())

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
-from functools import partial
 
 import grpc
 
@@ -22,6 +21,8 @@ log = logging.getLogger(__name__)
 _REPORT_GAP_SECONDS = 0.02
 # A long step brings no news, so the time that is left of it is reported this often.
 _LONG_STEP_SECONDS = 0.1
+# Steps that only decode bring little news, and each report takes CPU time from a lone stream.
+_QUIET_SECONDS = 0.2
 _RETRY_SECONDS = 0.25
 _REFUSALS = (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.UNAUTHENTICATED)
 
@@ -49,10 +50,15 @@ class Reporter:
         self._engine = engine
         self._tiers = tiers
         self._backlogs: dict[str, _Backlog] = {}
-        engine.observe(partial(self._note_changes, MEMORY))
+        self._last_activity: object = None
+        self._quiet_report: asyncio.TimerHandle | None = None
+        engine.observe(self._note_step)
         tiers.observe(self._note_changes)
 
     def report_soon(self) -> None:
+        if self._quiet_report:
+            self._quiet_report.cancel()
+            self._quiet_report = None
         for backlog in self._backlogs.values():
             backlog.has_news.set()
 
@@ -85,6 +91,15 @@ class Reporter:
                 finally:
                     backlog.close()
                 await asyncio.sleep(_RETRY_SECONDS)
+
+    def _note_step(self, changes: dict[bytes, bool]) -> None:
+        activity = self._engine.activity()
+        if changes or activity != self._last_activity:
+            self._last_activity = activity
+            self._note_changes(MEMORY, changes)
+        elif not self._quiet_report:
+            loop = asyncio.get_running_loop()
+            self._quiet_report = loop.call_later(_QUIET_SECONDS, self.report_soon)
 
     def _note_changes(self, place: str, changes: dict[bytes, bool]) -> None:
         for backlog in self._backlogs.values():

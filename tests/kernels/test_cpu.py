@@ -11,7 +11,7 @@ from splitserve.kernels.cpu.library import usable_instruction_sets
 from splitserve.kernels.formats.fp8 import fp8_entry_bytes
 from splitserve.kernels.formats.fp8_matrix import FP8, decode_entries
 from splitserve.kernels.formats.integer import INT4_FORMAT, INT8_FORMAT, INT_GROUP
-from splitserve.kernels.formats.integer_matrix import quantise
+from splitserve.kernels.formats.integer_matrix import IntMatrix, quantise
 from splitserve.kernels.reference.kernels import ReferenceKernels
 from tests.support.family_kernels import CHECKS, Comparison
 from tests.support.kernels import (
@@ -91,20 +91,31 @@ def test_integer_products(native, int_format, gated):
 
 @pytest.mark.parametrize("instruction_set", usable_instruction_sets())
 @pytest.mark.parametrize("int_format", [INT8_FORMAT, INT4_FORMAT], ids=["int8", "int4"])
-def test_integer_products_for_bfloat16_round_their_inputs_to_16_bits(instruction_set, int_format):
+def test_integer_products_for_bfloat16_round_their_inputs_to_twice_the_bits(
+    instruction_set, int_format
+):
     torch.manual_seed(0)
     kernels = CpuKernels(instruction_set, torch.bfloat16, threads=3)
     matrix = quantise(torch.randn(97, 5 * INT_GROUP) / 12, int_format, kernels.device)
     weight = kernels.pack([matrix])
+    unit = 2 ** (2 * int_format.bits - 1)
     for rows in (1, 50):
         # Each input is up to 0.4 of a step from a code, and each group's largest is the last code.
-        codes = torch.randint(-32766, 32767, (rows, 5 * INT_GROUP)).float()
+        codes = torch.randint(2 - unit, unit - 1, (rows, 5 * INT_GROUP)).float()
         x = codes + 0.8 * (torch.rand_like(codes) - 0.5)
-        codes[:, ::INT_GROUP] = -32767
-        x[:, ::INT_GROUP] = -32767
-        y = kernels.linear(x / 2**15, weight)
-        assert torch.equal(y, kernels.linear(codes / 2**15, weight))
-        agree(y, codes / 2**15 @ matrix.to(torch.float32).T)
+        codes[:, ::INT_GROUP] = 1 - unit
+        x[:, ::INT_GROUP] = 1 - unit
+        y = kernels.linear(x / unit, weight)
+        assert torch.equal(y, kernels.linear(codes / unit, weight))
+        agree(y, codes / unit @ matrix.to(torch.float32).T)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_codes_do_not_overflow_a_four_bit_products_short_sums(native, sign):
+    values = torch.full((3, INT_GROUP), 0xFF, dtype=torch.uint8)
+    matrix = IntMatrix(values, torch.ones(3, 2).bfloat16(), INT4_FORMAT, 2 * INT_GROUP)
+    y = native.linear(torch.full((5, 2 * INT_GROUP), 127.0 * sign), native.pack([matrix]))
+    assert (y == sign * 7 * 127 * 2 * INT_GROUP).all()
 
 
 def test_in_an_integer_product_a_row_depends_on_no_other_and_keeps_its_nan(native):

@@ -45,8 +45,9 @@ def test_it_matches_transformers_on_the_rounded_weights(tmp_path, kind, quantisa
 
     assert errors("reference", "float32").max() <= TOLERANCE
     assert errors("native", "float32").max() <= TOLERANCE
-    # Now the products round their inputs, to steps that are 256 times finer than int8's.
-    assert errors("native", "bfloat16").mean() < loss.mean() / 100
+    # Now the products round their inputs, to steps that are so much finer than the weights'.
+    finer = {"int8": 256, "int4": 16}[quantisation]
+    assert errors("native", "bfloat16").mean() < 2.56 * loss.mean() / finer
 
 
 @first_by_default("kind", ["qwen2", "v3", "v4", "glm-5"])

@@ -25,6 +25,7 @@ from splitserve.kernels.cpu.core_lending import CoreLending
 from splitserve.kernels.cpu.runtime import CpuRuntime
 from splitserve.kernels.cpu.weight import PackedWeight, WeightForm
 from splitserve.kernels.cpu.weight_store import WeightStore
+from splitserve.kernels.expert_map import Choices, ExpertMap
 from splitserve.kernels.formats.base import WeightFormat
 from splitserve.kernels.formats.fp8_matrix import Fp8Matrix
 from splitserve.kernels.formats.matrix import Matrix
@@ -340,8 +341,22 @@ class CpuKernels(UnfusedKernels[PackedWeight]):
         )
         return out
 
+    def route(
+        self,
+        x: Activations,
+        weight: PackedWeight,
+        bias: Tensor,
+        gate: Gate,
+        expert_map: ExpertMap,
+        is_padding: Tensor | None,
+    ) -> Choices:
+        if is_padding is not None or not expert_map.is_all_local:
+            return super().route(x, weight, bias, gate, expert_map, is_padding)
+        counts = dense_address(expert_map.token_counts, torch.int64)
+        return Choices(None, *self.choose_experts(unquantised(x), weight, bias, gate, counts))
+
     def choose_experts(
-        self, x: Tensor, weight: PackedWeight, bias: Tensor, gate: Gate
+        self, x: Tensor, weight: PackedWeight, bias: Tensor, gate: Gate, counts: int | None = None
     ) -> tuple[Tensor, Tensor]:
         tokens = x.shape[0]
         chosen = torch.empty(tokens, gate.top_k, dtype=torch.int32)
@@ -354,6 +369,7 @@ class CpuKernels(UnfusedKernels[PackedWeight]):
             tokens,
             chosen.data_ptr(),
             weights.data_ptr(),
+            counts,
         )
         return chosen, weights
 

@@ -2,8 +2,10 @@
 
 import ctypes
 import functools
+from collections.abc import Sequence
 from ctypes import c_double, c_int64, c_void_p
 from importlib.util import find_spec
+from typing import Any, Self
 
 BUILD_REMEDY = "Install a C compiler (gcc or clang) and reinstall splitserve."
 
@@ -23,6 +25,7 @@ _SIGNATURES: dict[str, dict[str, type]] = {
     "read_memory": {"memory": c_void_p, "bytes": c_int64},
     "multiply_add": {"rounds": c_int64},
     "scratch_bytes": {},
+    "replay": {"calls": c_void_p, "count": c_int64},
     "pack": {"matrix": c_void_p, "group": c_int64, "values": c_void_p, "scales": c_void_p},
     "look_up": {"matrix": c_void_p, "rows": c_void_p, "count": c_int64, "y": c_void_p},
     "linear": {
@@ -141,6 +144,7 @@ _SIGNATURES: dict[str, dict[str, type]] = {
         "tokens": c_int64,
         "chosen": c_void_p,
         "weights": c_void_p,
+        "counts": c_void_p,
     },
     "add_experts": {
         "gate_up": c_void_p,
@@ -175,7 +179,7 @@ class Matrix(ctypes.Structure):
         ("outputs", c_int64),
         ("inputs", c_int64),
         ("limit", c_double),
-        ("input_parts", c_int64),
+        ("is_exact", c_int64),
     )
 
 
@@ -218,6 +222,24 @@ class Gate(ctypes.Structure):
         ("normalize", c_int64),
         ("scale", c_double),
     )
+
+
+class Call(ctypes.Structure):
+    """A call of one of the library's functions, as csrc/replay.c declares it."""
+
+    _fields_ = (("function", c_void_p), ("words", c_int64 * 16), ("number", c_double))
+
+    @classmethod
+    def of(cls, function: Any, arguments: Sequence[Any]) -> Self:
+        """Whatever the arguments point to must be kept alive by the caller."""
+        typed = list(zip(function.argtypes, arguments, strict=True))
+        (number,) = [value for kind, value in typed if kind is c_double] or [0]
+        words = [
+            ctypes.cast(value, c_void_p).value or 0 if kind is c_void_p else value
+            for kind, value in typed
+            if kind is not c_double
+        ]
+        return cls(ctypes.cast(function, c_void_p), tuple(words), number)
 
 
 def _path(instruction_set: str) -> str | None:

@@ -10,6 +10,8 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from splitserve.kernels.cpu.library import Call
+
 # These bring a tensor's data into Python, which a replay would not repeat.
 _READS = {"item", "tolist", "numpy", "nonzero", "__bool__", "__int__", "__index__", "__float__"}
 
@@ -21,8 +23,14 @@ class Tape(TorchFunctionMode):
         super().__init__()
         self._library = library
         self._calls: list[Callable[[], object]] = []
-        # The C calls have only addresses, so the tape keeps every result alive.
+        # These C calls have come since the last torch operation.
+        self._native_calls: list[Call] = []
+        # The C calls have only addresses, so the tape keeps every result and argument alive.
         self._results: list[Any] = []
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._join_native_calls()
 
     def replay(self) -> None:
         for call in self._calls:
@@ -32,11 +40,24 @@ class Tape(TorchFunctionMode):
         """Gives a C function of the library that also records its calls."""
 
         def record(*arguments: object) -> object:
-            call = partial(getattr(self._library, name), *arguments)
-            self._calls.append(call)
-            return call()
+            function = getattr(self._library, name)
+            self._results.append(arguments)
+            self._native_calls.append(Call.of(function, arguments))
+            return function(*arguments)
 
         return record
+
+    def _add(self, operation: Callable[[], object]) -> None:
+        self._join_native_calls()
+        self._calls.append(operation)
+
+    def _join_native_calls(self) -> None:
+        """As one call, they do not each wait for the GIL while the event loop has it."""
+        if count := len(self._native_calls):
+            self._calls.append(
+                partial(self._library.replay, (Call * count)(*self._native_calls), count)
+            )
+            self._native_calls = []
 
     def __torch_function__(
         self, function: Any, types: object, arguments: Any = (), keywords: Any = None
@@ -47,11 +68,11 @@ class Tape(TorchFunctionMode):
         result = call()
         self._results.append(result)
         if _is_in_place(name):
-            self._calls.append(call)
+            self._add(call)
         elif isinstance(result, Tensor):
             # Views and uninitialised tensors compute nothing, so they need no repeating.
             if "empty" not in name and not _is_view(result, arguments):
-                self._calls.append(lambda: result.copy_(call()))
+                self._add(lambda: result.copy_(call()))
         elif isinstance(result, tuple | list):
             # An operation that computes several tensors is not supported.
             tensors = [part for part in result if isinstance(part, Tensor)]

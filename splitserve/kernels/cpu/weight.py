@@ -54,7 +54,7 @@ class PackedWeight:
         limit: float,
         is_exact: bool,
     ) -> None:
-        """With `is_exact`, an integer product keeps its inputs' precision, at twice the work."""
+        """With `is_exact`, an integer product keeps its inputs' precision, at more work."""
         self.form = form
         self.outputs = form.rows // 2 if gated else form.rows
         self.phases = (c_int64 * form.groups)(*phases)
@@ -66,7 +66,7 @@ class PackedWeight:
             outputs=self.outputs,
             inputs=form.inputs,
             limit=limit,
-            input_parts=2 if is_exact else 1,
+            is_exact=is_exact,
         )
         self.address = addressof(self.matrix)
         self.use(memory)

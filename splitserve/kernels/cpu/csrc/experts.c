@@ -75,12 +75,14 @@ static void route_tokens(const void *argument, i64 task) {
     }
 }
 
+// Unless `counts` is NULL, each choice is added to its expert's count.
 EXPORT void route(const Gate *gate, const Matrix *w, const float *bias, float *x, i64 tokens,
-                  int32_t *chosen, float *weights) {
+                  int32_t *chosen, float *weights, i64 *counts) {
     float *logits = scratch(SCRATCH_JOB, tokens * gate->experts * sizeof(float));
     multiply_all(w, &(Product){0, tokens, {x, w->inputs, NULL}, {logits, gate->experts, NULL}}, 1);
     Routing job = {gate, logits, bias, chosen, weights, tokens};
     parallel_for(CEIL_DIV(tokens, TOKENS_PER_TASK), route_tokens, &job);
+    for (i64 i = 0; counts && i < tokens * gate->top_k; i++) counts[chosen[i]]++;
 }
 
 typedef struct {

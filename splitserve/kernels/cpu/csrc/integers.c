@@ -8,60 +8,65 @@
 
 // A tile's integer sums stay in registers.
 #define TILE_ROWS (REGISTERS == 32 ? 6 : 4)
-#define LARGEST_CODE 32767
 #define CACHE_LINE 64
 
-typedef int16_t short_vec __attribute__((vector_size(2 * LANES)));
-typedef uint16_t pair_vec __attribute__((vector_size(4 * LANES)));
+typedef int16_t short_vec __attribute__((vector_size(4 * LANES)));
+typedef uint16_t ushort_vec __attribute__((vector_size(4 * LANES)));
 
-INLINE void round_group(const float *x, int32_t offset, RoundedGroup *group) {
+// `bits` is the width of the weights, here and below.
+INLINE void round_group(const int bits, const float *restrict x, RoundedGroup *restrict group) {
     // Sizes are compared by their bits, so that a NaN is the largest and reaches the result.
     int32_t largest_bits = 0;
     // The compiler vectorises this loop only if it has not unrolled it first.
     _Pragma("GCC unroll 1") for (int k = 0; k < INT_GROUP; k++) {
-        int32_t bits;
-        memcpy(&bits, x + k, sizeof bits);
-        largest_bits = MAX(largest_bits, bits & INT32_MAX);
+        int32_t word;
+        memcpy(&word, x + k, sizeof word);
+        largest_bits = MAX(largest_bits, word & INT32_MAX);
     }
     float largest;
     memcpy(&largest, &largest_bits, sizeof largest);
-    const float inverse = largest > 1e-30f ? LARGEST_CODE / largest : 0;
-    // Adding this leaves a whole number in the low bits.
-    const vec rounder = splat(0x1.8p23f);
-    uvec sums = {0};
-    UNROLL for (int k = 0; k < INT_GROUP; k += LANES) {
-        const uvec codes = (uvec)(load(x + k) * inverse + rounder) - (uvec)rounder;
-        const short_vec narrow = __builtin_convertvector(codes, short_vec);
-        memcpy(group->codes + k, &narrow, sizeof narrow);
-        sums += codes;
+    const float largest_code = (1 << (2 * bits - 1)) - 1;
+    const float inverse = largest > 1e-30f ? largest_code / largest : 0;
+    int32_t sum = 0;
+    _Pragma("GCC unroll 1") for (int k = 0; k < INT_GROUP; k++) {
+        // Adding this number leaves a whole one in the low bits.
+        const float shifted = x[k] * inverse + 0x1.8p23f;
+        uint32_t word;
+        memcpy(&word, &shifted, sizeof word);
+        if (bits == 4) group->codes.narrow[k] = word;
+        else group->codes.wide[k] = word;
+        sum += (int16_t)word;
     }
-    uint32_t sum = 0;
-    for (int lane = 0; lane < LANES; lane++) sum += sums[lane];
-    group->scale = largest / LARGEST_CODE;
-    group->start = -offset * sum;
+    group->scale = largest / largest_code;
+    group->start = -(1 << (bits - 1)) * sum;
 }
 
-INLINE void round_parts(const Matrix *w, const float *x, RoundedGroup *parts) {
-    const int32_t offset = 1 << (int_bits(w->type) - 1);
-    round_group(x, offset, &parts[0]);
-    if (w->input_parts == 1) return;
+// The parts are stored `stride` apart.
+INLINE void round_parts(const int bits, const float *x, i64 parts, i64 stride, RoundedGroup *part) {
+    round_group(bits, x, part);
     float left_over[INT_GROUP];
-    for (int k = 0; k < INT_GROUP; k++) left_over[k] = x[k] - parts[0].codes[k] * parts[0].scale;
-    round_group(left_over, offset, &parts[1]);
+    for (i64 done = 1; done < parts; done++, part += stride, x = left_over) {
+        for (int k = 0; k < INT_GROUP; k++)
+            left_over[k] =
+                x[k] - (bits == 4 ? part->codes.narrow[k] : part->codes.wide[k]) * part->scale;
+        round_group(bits, left_over, part + stride);
+    }
 }
 
 const RoundedGroup *round_inputs(const Matrix *w, const Product *block) {
-    const i64 count = block->rows * int_groups(w) * w->input_parts;
-    RoundedGroup *rounded = scratch(SCRATCH_ROUNDED, count * sizeof(RoundedGroup)), *next = rounded;
+    const i64 parts = input_parts(w), count = block->rows * int_groups(w) * parts;
+    RoundedGroup *rounded = scratch(SCRATCH_ROUNDED, count * sizeof(RoundedGroup));
     for (i64 r = 0; r < block->rows; r++) {
-        for (i64 k = 0; k < w->inputs; k += INT_GROUP, next += w->input_parts) {
+        RoundedGroup *next = rounded + r;
+        for (i64 k = 0; k < w->inputs; k += INT_GROUP, next += parts * block->rows) {
             const float *x = row(&block->x, r) + k;
             float padded[INT_GROUP];
             if (k + INT_GROUP > w->inputs) {
                 memset(padded, 0, sizeof padded);
                 x = memcpy(padded, x, (w->inputs - k) * sizeof(float));
             }
-            round_parts(w, x, next);
+            if (w->type == INT4) round_parts(4, x, parts, block->rows, next);
+            else round_parts(8, x, parts, block->rows, next);
         }
     }
     return rounded;
@@ -90,7 +95,31 @@ INLINE ivec add_pair_products(const bool vnni, ivec sums, ivec a, ivec b) {
     sums += (ivec)_mm_madd_epi16((__m128i)a, (__m128i)b);
     __asm__("" : "+x"(sums));
 #else
-    sums += (a & 0xffff) * ((ivec)((uvec)b << 16) >> 16) + (a >> 16) * (b >> 16);
+    const ivec low_a = (ivec)((uvec)a << 16) >> 16, low_b = (ivec)((uvec)b << 16) >> 16;
+    sums += low_a * low_b + (a >> 16) * (b >> 16);
+#endif
+    return sums;
+}
+
+// Each lane holds four bytes, of which a's are unsigned. With VNNI, this adds their products to the
+// lane's sum. Otherwise the lane has two 16-bit sums, which a whole group's products cannot overflow.
+INLINE ivec add_quad_products(const bool vnni, ivec sums, ivec a, ivec b) {
+    short_vec products;
+#if defined(__AVX512F__) && defined(__F16C__)
+    if (vnni) {
+        __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+        return sums;
+    }
+    products = (short_vec)_mm512_maddubs_epi16((__m512i)a, (__m512i)b);
+#elif defined(__AVX2__) && defined(__F16C__)
+    products = (short_vec)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
+#else
+    const short_vec low_b = (short_vec)((ushort_vec)b << 8) >> 8;
+    products = ((short_vec)a & 0xff) * low_b + ((short_vec)a >> 8) * ((short_vec)b >> 8);
+#endif
+    sums = (ivec)((short_vec)sums + products);
+#ifdef __F16C__
+    __asm__("" : "+v"(sums));
 #endif
     return sums;
 }
@@ -107,12 +136,33 @@ INLINE ivec repeat(const void *from) {
 #endif
 }
 
-// The codes of two neighbouring inputs, for each column of one of a group's two vectors.
-INLINE ivec load_code_pairs(const int bits, const char *group, const int pair, const int vector) {
-    const int pairs_per_word = 16 / bits, shift = pair % pairs_per_word * bits;
-    const vec words = load(group + (pair / pairs_per_word * 2 + vector) * sizeof(vec));
-    const pair_vec shifted = (pair_vec)words >> shift;
-    return (ivec)(shift + bits == 16 ? shifted : shifted & (uint16_t)((1 << bits) - 1));
+// The codes of a run of 16 / bits neighbouring inputs, for each column of one of a group's vectors.
+INLINE ivec load_codes(const int bits, const char *group, const int run, const int vector) {
+    const ushort_vec words = (ushort_vec)load(group + (run / 2 * 2 + vector) * sizeof(vec));
+    if (bits == 8) return (ivec)(run % 2 ? words >> 8 : words & 0xff);
+    return (ivec)((run % 2 ? words >> 4 : words) & 0x0f0f);
+}
+
+// Gives each row's products with one group of weights.
+INLINE void multiply_group(const int rows, const int bits, const bool vnni, const char *group,
+                           const RoundedGroup *x, ivec sums[][2]) {
+    const bool has_short_sums = bits == 4 && !vnni;
+    UNROLL for (int r = 0; r < rows; r++)
+        sums[r][0] = sums[r][1] = has_short_sums ? (ivec){0} : repeat(&x[r].start);
+    UNROLL for (int run = 0; run < INT_GROUP * bits / 16; run++) {
+        const ivec codes[2] = {load_codes(bits, group, run, 0), load_codes(bits, group, run, 1)};
+        UNROLL for (int r = 0; r < rows; r++) {
+            const ivec inputs = repeat((const int32_t *)&x[r].codes + run);
+            UNROLL for (int v = 0; v < 2; v++)
+                sums[r][v] = bits == 4 ? add_quad_products(vnni, sums[r][v], codes[v], inputs)
+                                       : add_pair_products(vnni, sums[r][v], codes[v], inputs);
+        }
+    }
+    if (!has_short_sums) return;
+    const ivec ones = 0x10001 + (ivec){0};
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < 2; v++)
+            sums[r][v] = add_pair_products(false, repeat(&x[r].start), sums[r][v], ones);
 }
 
 static __attribute__((noinline)) void store_tile(i64 rows, const Matrix *w, const Product *block,
@@ -124,34 +174,26 @@ static __attribute__((noinline)) void store_tile(i64 rows, const Matrix *w, cons
 // Each step multiplies a group of weights by one part of its inputs.
 INLINE void multiply_tile(const int rows, const int bits, const bool vnni, const Matrix *w,
                           const Product *block, const RoundedGroup *x, Tile tile) {
-    const i64 parts = w->input_parts, steps = int_groups(w) * parts;
+    const i64 parts = input_parts(w), steps = int_groups(w) * parts;
+    const int part_bits = __builtin_ctzll(parts);
     const i64 group_bytes = int_group_bytes(bits);
     const bool bypasses = bypassing_pays();
     vec totals[TILE_ROWS][2];
     UNROLL for (int r = 0; r < rows; r++) totals[r][0] = totals[r][1] = splat(0);
-    x += tile.first_row * steps;
-    for (i64 step = 0; step < steps; step++, x++) {
-        const i64 index = parts == 2 ? step >> 1 : step;
+    x += tile.first_row;
+    for (i64 step = 0; step < steps; step++, x += block->rows) {
+        const i64 index = step >> part_bits;
         const char *group = tile.weights + index * group_bytes;
         for (i64 at = 0; at < (rows == 1 ? group_bytes : tile.ahead_step); at += CACHE_LINE)
             fetch_ahead(rows, bypasses, tile.ahead + index * tile.ahead_step + at);
         ivec sums[TILE_ROWS][2];
-        UNROLL for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = repeat(&x[r * steps].start);
-        UNROLL for (int pair = 0; pair < INT_GROUP / 2; pair++) {
-            const ivec left = load_code_pairs(bits, group, pair, 0);
-            const ivec right = load_code_pairs(bits, group, pair, 1);
-            UNROLL for (int r = 0; r < rows; r++) {
-                const ivec inputs = repeat(x[r * steps].codes + 2 * pair);
-                sums[r][0] = add_pair_products(vnni, sums[r][0], left, inputs);
-                sums[r][1] = add_pair_products(vnni, sums[r][1], right, inputs);
-            }
-        }
+        multiply_group(rows, bits, vnni, group, x, sums);
         vec scales[2];
         load_bf16_columns(group + group_bytes - sizeof(vec), scales);
         UNROLL for (int r = 0; r < rows; r++) {
             UNROLL for (int v = 0; v < 2; v++)
                 totals[r][v] +=
-                    __builtin_convertvector(sums[r][v], vec) * (scales[v] * x[r * steps].scale);
+                    __builtin_convertvector(sums[r][v], vec) * (scales[v] * x[r].scale);
         }
     }
     store_tile(rows, w, block, tile, totals);

@@ -11,15 +11,16 @@
 // of exponent. A gate is capped at `limit`, and so is the size of its up value.
 //
 // An integer panel is a run of groups of inputs. A group has pairs of vectors of words, and then
-// the scales in the layout of bf16. A word has 32 / bits inputs of one column: the even ones in
-// its low half and the odd ones in its high half, so that a shift and a mask give two neighbours.
+// the scales in the layout of bf16. A word has 32 / bits inputs of one column: the first half in
+// the low bits of its bytes or shorts, and the second half in their high bits. A mask or a shift so
+// gives neighbouring inputs, each in twice its bits.
 typedef struct {
     char *data;
     const i64 *phases;
     i64 type, gated, groups, outputs, inputs;
     double limit;
-    // An integer product takes each input as the sum of this many 16-bit parts: 1 or 2.
-    i64 input_parts;
+    // If this is set, an integer product takes each input as a sum of parts with 32 bits in all.
+    i64 is_exact;
 } Matrix;
 
 // Row i starts at base + stride * (index ? index[i] : i).
@@ -44,6 +45,7 @@ INLINE i64 step_bytes(i64 type) { return type == FP4 ? LANES : 2 * LANES * eleme
 
 INLINE bool is_integer(i64 type) { return type == INT8 || type == INT4; }
 INLINE i64 int_bits(i64 type) { return type == INT4 ? 4 : 8; }
+INLINE i64 input_parts(const Matrix *w) { return w->is_exact ? 16 / int_bits(w->type) : 1; }
 INLINE i64 int_groups(const Matrix *w) { return CEIL_DIV(w->inputs, INT_GROUP); }
 INLINE i64 int_group_bytes(i64 bits) { return 2 * LANES * (INT_GROUP * bits / 8 + sizeof(bf16)); }
 

@@ -68,7 +68,10 @@ INLINE i64 scale_place(i64 bits, i64 slot) {
 }
 
 // The position in a packed word of its input k.
-INLINE int code_shift(const int bits, int k) { return k % 2 * 16 + k / 2 * bits; }
+INLINE int code_shift(const int bits, int k) {
+    const int half = 16 / bits;
+    return k % half * 2 * bits + k / half * bits;
+}
 
 INLINE void pack_integers(const int bits, const Packing *job, i64 panel, char *to) {
     const i64 groups = int_groups(job->w), words = INT_GROUP * bits / 32;
