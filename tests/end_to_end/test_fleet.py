@@ -24,7 +24,7 @@ from tests.support.site import free_port
 
 pytestmark = pytest.mark.full
 
-FLAGS = ["--dtype=float32", "--kv-cache-tokens=4096", "--threads=1"]
+FLAGS = ["--dtype=float32", "--kv-cache-tokens=4096", "--max-model-len=1024", "--threads=1"]
 
 
 def probe(port, path):

@@ -21,6 +21,8 @@ RAY = [sys.executable, "-m", "ray.scripts.scripts"]
 NODE_FLAGS = ["--block", "--num-cpus=1", "--num-gpus=0", "--object-store-memory=80000000"]
 RAY_VARIABLES = {
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": "a-token-for-this-test",
     # Ray otherwise takes half a minute to miss a node.
     "RAY_health_check_initial_delay_ms": "1000",
     "RAY_health_check_period_ms": "500",
@@ -50,7 +52,7 @@ class RayNodes(contextlib.ExitStack):
             role = ["--head", "--include-dashboard=false", f"--temp-dir={self._temporary}"]
         arguments = ["start", *role, *NODE_FLAGS, f"--node-ip-address={ADDRESSES[index]}"]
         command = on_host(self._hosts[index]) + RAY
-        node = Service(self._folder, *arguments, command=command, env=RAY_VARIABLES)
+        node = Service(self._folder, *arguments, command=command)
         self.callback(kill_node, node)
         node.expect("Ray runtime started")
         return node
@@ -65,8 +67,10 @@ def kill_node(node):
     wait_for(lambda: not any(map(is_alive, family)))
 
 
-def test_a_worker_spans_two_nodes_comes_back_and_leaves_nothing(checkpoints, tmp_path):
+def test_a_worker_spans_two_nodes_comes_back_and_leaves_nothing(checkpoints, tmp_path, monkeypatch):
     model = checkpoints["v3"]
+    for name, value in RAY_VARIABLES.items():
+        monkeypatch.setenv(name, value)
     with two_hosts() as hosts, RayNodes(hosts, tmp_path) as ray, thread_on_host(hosts[0]):
         # Ray finds a node's address by its default route.
         for host in hosts:

@@ -11,7 +11,9 @@ from splitserve.checkpoint.folder import open_checkpoint
 from splitserve.config import EngineConfig
 from splitserve.errors import UserError
 from splitserve.kernels.cpu.backend import NativeBackend
+from splitserve.kernels.formats.integer import INT4_FORMAT, INT_GROUP
 from splitserve.kernels.gpu.backend import TritonBackend
+from splitserve.kernels.reference.kernels import PlainWeight
 from splitserve.kernels.select import Resources, select_backend
 from splitserve.kernels.sizes import GIB
 from splitserve.layout import Layout
@@ -27,27 +29,39 @@ from tests.support.shared_data import shared_file
 
 CHUNKS = [70, 1, 3, 30]
 TOKENS = random_prompt(sum(CHUNKS), "quantised")
+USUAL_APPLY = PlainWeight.apply
+
+
+def apply_with_8_bit_inputs_for_4_bit_weights(weight, x, group=0):
+    if getattr(weight.matrices[group], "format", None) is INT4_FORMAT:
+        width = x.shape[1]
+        groups = torch.nn.functional.pad(x, (0, -width % INT_GROUP)).unflatten(1, (-1, INT_GROUP))
+        steps = groups.abs().amax(2, keepdim=True).clamp(min=1e-30) / 127
+        x = ((groups / steps).round() * steps).flatten(1)[:, :width]
+    return USUAL_APPLY(weight, x, group)
 
 
 @first_by_default(
     ("kind", "quantisation"),
     [("v3", "int4"), ("v3", "int8"), ("qwen2", "int4"), ("qwen3-moe", "int4"), ("granite", "int8")],
 )
-def test_it_matches_transformers_on_the_rounded_weights(tmp_path, kind, quantisation):
+def test_it_matches_transformers_on_the_rounded_weights(tmp_path, monkeypatch, kind, quantisation):
     folder = make_checkpoint(tmp_path / "model", kind)
     expected = reference_logprobs(rounded_copy(folder, quantisation), TOKENS)
     loss = (expected - reference_logprobs(folder, TOKENS)).abs()
     assert loss.max() > 10 * TOLERANCE
 
-    def errors(backend, dtype):
+    def logprobs(backend, dtype):
         runner = load(folder, backend, dtype, cache_dtype="float32", quantisation=quantisation)
-        return (logprobs_in_chunks(runner, TOKENS, CHUNKS) - expected).abs()
+        return logprobs_in_chunks(runner, TOKENS, CHUNKS)
 
-    assert errors("reference", "float32").max() <= TOLERANCE
-    assert errors("native", "float32").max() <= TOLERANCE
-    # Now the products round their inputs, to steps that are so much finer than the weights'.
-    finer = {"int8": 256, "int4": 16}[quantisation]
-    assert errors("native", "bfloat16").mean() < 2.56 * loss.mean() / finer
+    for backend in ("reference", "native"):
+        assert (logprobs(backend, "float32") - expected).abs().max() <= TOLERANCE
+    # Now the products round their inputs, to steps that are 256 times finer than int8's. For
+    # 4-bit weights the steps are coarser, which may cost about what it costs the reference.
+    monkeypatch.setattr(PlainWeight, "apply", apply_with_8_bit_inputs_for_4_bit_weights)
+    cost = (logprobs("reference", "float32") - expected).abs().mean()
+    assert (logprobs("native", "bfloat16") - expected).abs().mean() < loss.mean() / 100 + 1.5 * cost
 
 
 @first_by_default("kind", ["qwen2", "v3", "v4", "glm-5"])
