@@ -46,7 +46,7 @@ class FakeChannels:
         self._dies = dies
 
     @contextlib.contextmanager
-    def call(self, address, request, reply_type, shared):
+    def call(self, address, request, reply_type, shared, metadata=()):
         self.tried_workers.append(request.worker_id)
         yield FakeDecodeCall(lambda: self._dies(request.worker_id))
 
@@ -69,7 +69,7 @@ def run_request(model, replicas_by_worker, dies, answers=1):
         prepare(GenerateRequest(prompt_token_ids=[5, 6], n=answers), model, MAX_MODEL_LEN),
         placer=Placer(store, "cache-aware"),
         channels=channels,
-        metrics=Metrics("router", read_status=None, accounts=Accounts(Keyring(Security()))),
+        metrics=Metrics("router", accounts=Accounts(Keyring(Security()))),
         timeouts=Timeouts(reconnect=0, probe_interval=0, probe=0.1),
         send=lambda reply: asyncio.sleep(0),
     )

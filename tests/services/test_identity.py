@@ -98,12 +98,12 @@ def test_a_stream_does_not_go_on_when_all_workers_are_replaced_by_other_weights(
 
 def test_the_prompts_of_one_request_are_not_answered_by_two_sets_of_weights():
     class RouterForEachPrompt:
-        async def generate(self, request, tenant):
+        async def generate(self, request, origin):
             yield GenerateReply(fingerprint=f"weights of {request.prompt}", usage={})
 
     async def generate():
         requests = [GenerateRequest(prompt="a"), GenerateRequest(prompt="b")]
-        return [reply async for reply in generate_all(RouterForEachPrompt(), requests, None)]
+        return [reply async for reply in generate_all(RouterForEachPrompt(), requests, None, None)]
 
     with pytest.raises(ApiError, match=r"weights of a.*weights of b"):
         asyncio.run(generate())

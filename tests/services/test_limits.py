@@ -231,10 +231,10 @@ def test_only_some_of_a_long_list_of_prompts_start_at_a_time(harness, monkeypatc
     starting = set()
     counts = []
 
-    async def counting_generate(routers, request, tenant):
+    async def counting_generate(routers, request, origin):
         starting.add(id(request))
         counts.append(len(starting))
-        async for reply in generate(routers, request, tenant):
+        async for reply in generate(routers, request, origin):
             starting.discard(id(request))
             yield reply
 
