@@ -25,7 +25,7 @@ from splitserve.bench.load import RequestResult, TargetServer, run_load
 from splitserve.bench.no_model import WORKER_ID, NoModel
 from splitserve.bench.workloads import FIRST_TOKEN, Workload
 from splitserve.checkpoint.find import find_model
-from splitserve.config import EngineConfig, HubConfig, Security, Timeouts, WorkerConfig
+from splitserve.config import EngineConfig, HubConfig, LogConfig, Security, Timeouts, WorkerConfig
 from splitserve.engine.policy import FirstComeFirstServed
 from splitserve.errors import UserError
 from splitserve.launch.command_line import CommandLine
@@ -54,8 +54,10 @@ _WAVES = 5
 _WAVE_ANSWER_TOKENS = 64
 
 
-def measure(model: str | None, streams: int) -> dict[str, Any]:
+def measure(model: str | None, streams: int, traces_endpoint: str | None) -> dict[str, Any]:
     """Only the model's tokenizer is used. This process stays pinned to its cores afterwards."""
+    logs = LogConfig(otlp_traces_endpoint=traces_endpoint)
+    flags = [f"--otlp-traces-endpoint={traces_endpoint}"] if traces_endpoint else []
     service_cores, client_cores = _split_cores()
     _, checkpoint = find_model(model, HubConfig(), lambda config: None)
     allow_many_connections()
@@ -64,9 +66,11 @@ def measure(model: str | None, streams: int) -> dict[str, Any]:
     # The children inherit the cores that this process has when it starts them.
     os.sched_setaffinity(0, service_cores)
     with Launcher() as launcher:
-        router = launcher.start(CommandLine("router", ["--grpc-port=0"]), stderr=subprocess.DEVNULL)
+        router_line = CommandLine("router", ["--grpc-port=0", *flags])
+        router = launcher.start(router_line, stderr=subprocess.DEVNULL)
         launcher.wait_until_ready()
-        gateway = launcher.start(CommandLine("gateway", ["--port=0", f"--router={router.address}"]))
+        gateway_line = CommandLine("gateway", ["--port=0", f"--router={router.address}", *flags])
+        gateway = launcher.start(gateway_line)
         launcher.wait_until_ready()
         os.sched_setaffinity(0, client_cores)
 
@@ -77,6 +81,7 @@ def measure(model: str | None, streams: int) -> dict[str, Any]:
             services=[psutil.Process(child.process.pid) for child in launcher.children],
             model=NoModel(TextFiles.read(checkpoint.folder), vocab_size),
             vocab_size=vocab_size,
+            logs=logs,
         )
         return uvloop.run(benchmark.run(streams))
 
@@ -97,10 +102,12 @@ class _Benchmark:
     services: list[psutil.Process]
     model: NoModel
     vocab_size: int
+    logs: LogConfig
 
     async def run(self, streams: int) -> dict[str, Any]:
         channels = ChannelPool(Security(), Timeouts())
-        async with _running_worker(self.router_address, self.model, streams) as worker_address:
+        worker = _running_worker(self.router_address, self.model, streams, self.logs)
+        async with worker as worker_address:
             http_seconds, direct_seconds = await self._latencies(channels, worker_address)
             paced = await self._throughput(_OFFERED_TOKENS_PER_S)
             unpaced = await self._throughput(None)
@@ -179,7 +186,9 @@ class _Benchmark:
 
 
 @asynccontextmanager
-async def _running_worker(router: str, model: NoModel, streams: int) -> AsyncIterator[str]:
+async def _running_worker(
+    router: str, model: NoModel, streams: int, logs: LogConfig
+) -> AsyncIterator[str]:
     """Runs a decode worker in this process, and gives its address."""
     # No limit of the scheduler may be what is measured.
     step_tokens = streams * _CONTEXT_LENGTH
@@ -189,7 +198,7 @@ async def _running_worker(router: str, model: NoModel, streams: int) -> AsyncIte
         max_num_seqs=streams,
         max_num_batched_tokens=step_tokens,
     )
-    config = WorkerConfig(role="decode", routers=(router,), engine=engine)
+    config = WorkerConfig(role="decode", routers=(router,), engine=engine, logs=logs)
     supervisor = InProcessSupervisor()
     policy = FirstComeFirstServed(prompt_tokens_beside_decodes=step_tokens)
     worker = asyncio.create_task(run_worker(config, supervisor, model.load_replica, policy))

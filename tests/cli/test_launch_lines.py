@@ -68,7 +68,14 @@ def test_following_the_one_message_is_enough(config_of):
 def test_one_message_has_every_kind_of_problem():
     line = "m -q awq --nnodes 2 --max-model-lem 9 --dtype half --cuda-graph-bs 1 2 --block-size 0"
     _, *problems = refusal("serve", *line.split()).splitlines()
-    causes = ["-q awq", "--node-rank", "mean --max-model-len", "--cuda-graph-bs", "--dtype", "--block"]
+    causes = [
+        "-q awq",
+        "--node-rank",
+        "mean --max-model-len",
+        "--cuda-graph-bs",
+        "--dtype",
+        "--block",
+    ]
     assert len(problems) == len(causes)
     assert all(any(cause in problem for problem in problems) for cause in causes)
 

@@ -71,6 +71,7 @@ def test_a_later_turn_recomputes_at_most_a_block_of_its_history(tmp_path, family
         ("v4", "--prefill=pp=2 --decode=tp=2", "--prefill=none --decode=tp=2,pp=2"),
         pytest.param("v3 with MTP", "--decode=pp=2", "--decode=tp=2", marks=pytest.mark.slow),
         pytest.param("v3.2", "--decode=dp=2", "--decode=pp=3", marks=pytest.mark.slow),
+        ("qwen3", "--decode=tp=2", "--prefill=none --decode=tp=2,pp=2"),
         pytest.param("llama", "--decode=tp=2", "--prefill=pp=2", marks=pytest.mark.slow),
     ],
 )
@@ -92,8 +93,9 @@ def test_a_conversation_goes_on_from_disk_in_another_layout(tmp_path, family, fi
         assert "WARNING" not in cluster.output
 
 
-def test_the_host_tier_brings_back_what_the_cache_has_evicted(tmp_path):
-    model, reference = published("v4", tmp_path)
+@pytest.mark.parametrize("family", ["v4", pytest.param("qwen3", marks=pytest.mark.slow)])
+def test_the_host_tier_brings_back_what_the_cache_has_evicted(tmp_path, family):
+    model, reference = published(family, tmp_path)
     flags = [*FLAGS, "--kv-cache-tokens=512", "--host-cache=64MiB", "--prefill=none"]
     with Cluster(tmp_path, model, *flags, "--decode=tp=2,pp=2") as cluster:
         cluster.model = reference

@@ -191,6 +191,13 @@ def test_the_products_with_integer_weights_compile(tmp_path, target, quantisatio
     assert {kernel["name"].split()[0] for kernel in kernels} == {"matmul", "expert_matmul"}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("target", DISTINCT_TARGETS)
+def test_a_grouped_query_models_fp8_cache_compiles(tmp_path, target):
+    kernels = compile_for(tmp_path, "qwen3-30b", target, "--kv-cache-dtype=fp8", "--only=attention")
+    assert any("grouped" in kernel["name"] for kernel in kernels)
+
+
 def test_an_unknown_target_is_refused_with_the_known_ones(tmp_path):
     done = run("kernels", "compile", write_config(tmp_path, "v2-lite"), "--target=sm_75")
     assert "sm_90, sm_100" in done.stderr

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import expect
 
-from splitserve.config import Security
+from splitserve.config import RoutingConfig, Security
 from tests.support.checkpoints import EOS
 from tests.support.client import random_prompt, wait_for
 from tests.support.harness import Harness, model
@@ -102,6 +102,24 @@ def begin_slow_answer(page, harness):
 def test_the_weights_fingerprint_is_shown(page, harness):
     open_ready(page, harness)
     expect(page.locator("#fingerprint")).to_have_text(f"weights {model.WEIGHTS.fingerprint}")
+
+
+def test_each_clusters_model_and_weights_are_shown(page):
+    routing = [RoutingConfig(served_model_name=[name]) for name in ("small", "large")]
+    with Harness(routers=routing) as harness:
+        for router, name in zip(harness.routers, ("old", "new"), strict=True):
+            harness.add_workers("decode", routers=[router], weights=model.Weights(0, name))
+        page.goto(harness.url)
+        expect(page.locator("#model")).to_have_text("small, large")
+        expect(page.locator("#fingerprint")).to_have_text("weights old, new")
+
+
+def test_a_switch_of_roles_is_listed(page, harness):
+    *_, switching = open_ready(page, harness, "decode")
+    harness.set_role(switching.id, "prefill").raise_for_status()
+    expect(page.locator("#events")).to_contain_text(f"{switching.id} has switched to prefill.")
+    row = page.locator("#workers tr", has_text=switching.id)
+    expect(row.locator("[data-label=role]")).to_have_text("prefill")
 
 
 def test_a_stopped_cluster_is_reported_with_the_time_last_seen(page, harness):

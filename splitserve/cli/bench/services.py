@@ -36,12 +36,15 @@ def transfer(
 def overhead(
     model: Annotated[str | None, Argument(help="For its tokenizer. Without it, the demo.")] = None,
     streams: Annotated[int, Option(min=1, max=2000, help="Open at once in each wave.")] = 1000,
+    otlp_traces_endpoint: Annotated[
+        str | None, Option(help="A collector to which every request is traced.")
+    ] = None,
     as_json: flags.AsJson = False,
 ) -> None:
     """Time a gateway and a router on one core, before a worker that does no model work."""
     from splitserve.bench.overhead import THROUGHPUT_STREAMS, measure
 
-    report = measure(model, streams)
+    report = measure(model, streams, otlp_traces_endpoint)
     if as_json:
         print(json.dumps(report, indent=2))
     else:

@@ -32,6 +32,8 @@ function noteChanges(before, after) {
       losses = losses.filter((loss) => loss !== replaced);
     } else if (earlier.state !== state) {
       noteEvent(`${id} is ${state}.`, TONE_OF_STATE[state]);
+    } else if (earlier.role !== role) {
+      noteEvent(`${id} has switched to ${role}.`);
     }
   }
   const oldWeights = before.model?.fingerprint;

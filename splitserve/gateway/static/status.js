@@ -3,7 +3,7 @@ const SILENCE_MS = 3000;
 // A call stays open past that silence, so that a slow answer is still shown.
 const STATUS_TIMEOUT_MS = 20000;
 const SILENCE = "The cluster is not answering.";
-const WORKER_FIELDS = ["layout", "kernels", "transport", "running", "waiting"];
+const WORKER_FIELDS = ["role", "layout", "kernels", "transport", "running", "waiting"];
 
 // This has the last status that came, and its time.
 let lastSeen = null;
@@ -46,11 +46,17 @@ function showHealth(workers) {
   }
 }
 
-function showStatus({ model, workers, requests, queued_requests, prefix_cache }) {
+function showModels(model, clusters = []) {
+  const loaded = clusters.filter((cluster) => cluster.model);
+  const listed = (field) => [...new Set(loaded.map((cluster) => cluster[field]).filter(Boolean))].join(", ");
   // Only decode workers have a longest sequence.
   const length = model?.max_model_len ? `, up to ${count(model.max_model_len)} tokens` : "";
-  say("model", model ? model.name + length : "");
-  say("fingerprint", model?.fingerprint ? `weights ${model.fingerprint}` : "");
+  say("model", loaded.length > 1 ? listed("model") : (model?.name ?? "") + length);
+  say("fingerprint", listed("fingerprint") && `weights ${listed("fingerprint")}`);
+}
+
+function showStatus({ model, clusters, workers, requests, queued_requests, prefix_cache }) {
+  showModels(model, clusters);
   // The router counts the queued requests among the running ones.
   say("running", count(requests.running - queued_requests));
   say("queued", count(queued_requests));

@@ -29,7 +29,7 @@ class Tape(TorchFunctionMode):
         self._results: list[Any] = []
 
     def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
         self._join_native_calls()
 
     def replay(self) -> None:
