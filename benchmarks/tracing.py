@@ -1,14 +1,20 @@
-"""Runs `bench overhead` with and without traces, in turn. See docs/performance.md."""
+"""Measures what traces cost in `bench overhead`. See docs/performance.md.
+
+Separate runs of that command differ by far more than the cost. This therefore keeps two sets of
+its services running, one with traces, and has them take short turns.
+"""
 
 import argparse
-import json
 import statistics
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import uvloop
 
+from splitserve.bench.overhead import THROUGHPUT_STREAMS, Benchmark, running_services, split_cores
+
+LATENCY_TURNS = 400
+REQUESTS_IN_A_TURN = 5
 SERVICE = "opentelemetry.proto.collector.trace.v1.TraceService"
 
 
@@ -27,35 +33,47 @@ def start_collector(sizes: list[int]) -> tuple[grpc.Server, str]:
     return server, f"grpc://127.0.0.1:{port}"
 
 
-def overhead(*flags: str) -> dict[str, float]:
-    command = [sys.executable, "-m", "splitserve", "bench", "overhead", "--json", "--streams=128"]
-    report = json.loads(subprocess.check_output([*command, *flags]))
-    _, unpaced = report["loads"]
-    return {
-        "A one-token request, ms": report["request_ms"],
-        "Added to it, ms": report["request_ms"] - report["direct_ms"],
-        "Tokens a second": unpaced["tokens_per_s"],
-    }
+async def compare(plain: Benchmark, traced: Benchmark, rounds: int) -> None:
+    def show(title: str, figures: list[float]) -> None:
+        print(f"{title:34}{figures[0]:10,.2f}{figures[1]:10,.2f}{figures[1] / figures[0]:8.3f} x")
+
+    both = [plain, traced]
+    async with plain.running_worker(THROUGHPUT_STREAMS), traced.running_worker(THROUGHPUT_STREAMS):
+        for benchmark in both:
+            await benchmark.time_requests(50)
+        latencies: list[list[float]] = [[], []]
+        cpu_seconds = [benchmark.cpu_seconds() for benchmark in both]
+        for turn in range(2 * LATENCY_TURNS):
+            latencies[turn % 2] += await both[turn % 2].time_requests(REQUESTS_IN_A_TURN)
+        show("A one-token request, ms", [1000 * statistics.median(each) for each in latencies])
+        spent = [
+            each.cpu_seconds() - before for each, before in zip(both, cpu_seconds, strict=True)
+        ]
+        show(
+            "The services' CPU time for it, ms", [1000 * each / len(latencies[0]) for each in spent]
+        )
+
+        rates: list[list[float]] = [[], []]
+        for turn in range(2 * rounds):
+            load = await both[turn % 2].throughput(None)
+            rates[turn % 2].append(load["tokens_per_s"])
+        show("Tokens a second", [statistics.median(each) for each in rates])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=12, help="of the throughput")
     options = parser.parse_args()
     sizes: list[int] = []
+    cores = split_cores()
     collector, endpoint = start_collector(sizes)
-    flag = f"--otlp-traces-endpoint={endpoint}"
-    rounds = [(overhead(), overhead(flag)) for _ in range(options.rounds)]
+    with (
+        running_services(None, cores, None) as plain,
+        running_services(None, cores, endpoint) as traced,
+    ):
+        uvloop.run(compare(plain, traced, options.rounds))
     collector.stop(None)
-
     print(f"The collector got {sum(sizes):,} bytes.")
-    for name in rounds[0][0]:
-        plain, traced = ([each[index][name] for each in rounds] for index in (0, 1))
-        ratios = [after / before for before, after in zip(plain, traced, strict=True)]
-        print(
-            f"{name:26}{statistics.median(plain):10,.2f}{statistics.median(traced):10,.2f} traced: "
-            f"{statistics.median(ratios):.3f} x, from {min(ratios):.2f} to {max(ratios):.2f}"
-        )
 
 
 if __name__ == "__main__":

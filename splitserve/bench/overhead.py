@@ -13,8 +13,8 @@ import random
 import statistics
 import subprocess
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,9 +56,18 @@ _WAVE_ANSWER_TOKENS = 64
 
 def measure(model: str | None, streams: int, traces_endpoint: str | None) -> dict[str, Any]:
     """Only the model's tokenizer is used. This process stays pinned to its cores afterwards."""
+    with running_services(model, split_cores(), traces_endpoint) as benchmark:
+        return uvloop.run(benchmark.run(streams))
+
+
+@contextmanager
+def running_services(
+    model: str | None, cores: tuple[set[int], set[int]], traces_endpoint: str | None
+) -> Iterator["Benchmark"]:
+    """Starts a gateway and a router on the first set of cores, and moves here to the second."""
     logs = LogConfig(otlp_traces_endpoint=traces_endpoint)
     flags = [f"--otlp-traces-endpoint={traces_endpoint}"] if traces_endpoint else []
-    service_cores, client_cores = _split_cores()
+    service_cores, client_cores = cores
     _, checkpoint = find_model(model, HubConfig(), lambda config: None)
     allow_many_connections()
     logging.disable(logging.INFO)
@@ -75,7 +84,7 @@ def measure(model: str | None, streams: int, traces_endpoint: str | None) -> dic
         os.sched_setaffinity(0, client_cores)
 
         vocab_size = checkpoint.config.vocab_size
-        benchmark = _Benchmark(
+        yield Benchmark(
             gateway_url=gateway.address,
             router_address=router.address,
             services=[psutil.Process(child.process.pid) for child in launcher.children],
@@ -83,10 +92,9 @@ def measure(model: str | None, streams: int, traces_endpoint: str | None) -> dic
             vocab_size=vocab_size,
             logs=logs,
         )
-        return uvloop.run(benchmark.run(streams))
 
 
-def _split_cores() -> tuple[set[int], set[int]]:
+def split_cores() -> tuple[set[int], set[int]]:
     """Gives one core to the gateway and the router, and the rest to the worker and the clients."""
     cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
     if len(cores) < 2:
@@ -96,7 +104,7 @@ def _split_cores() -> tuple[set[int], set[int]]:
 
 
 @dataclass(frozen=True)
-class _Benchmark:
+class Benchmark:
     gateway_url: str
     router_address: str
     services: list[psutil.Process]
@@ -106,11 +114,10 @@ class _Benchmark:
 
     async def run(self, streams: int) -> dict[str, Any]:
         channels = ChannelPool(Security(), Timeouts())
-        worker = _running_worker(self.router_address, self.model, streams, self.logs)
-        async with worker as worker_address:
+        async with self.running_worker(streams) as worker_address:
             http_seconds, direct_seconds = await self._latencies(channels, worker_address)
-            paced = await self._throughput(_OFFERED_TOKENS_PER_S)
-            unpaced = await self._throughput(None)
+            paced = await self.throughput(_OFFERED_TOKENS_PER_S)
+            unpaced = await self.throughput(None)
             resident_mib = [await self._resident_mib_after_wave(streams) for _ in range(_WAVES)]
         return {
             "request_ms": 1000 * statistics.median(http_seconds),
@@ -120,6 +127,14 @@ class _Benchmark:
             "resident_mib": resident_mib,
         }
 
+    def running_worker(self, streams: int) -> AbstractAsyncContextManager[str]:
+        return _running_worker(self.router_address, self.model, streams, self.logs)
+
+    async def time_requests(self, count: int) -> list[float]:
+        """Sends one-token requests over HTTP, one after another."""
+        results, _ = await self._send(count, concurrency=1, answer_tokens=1)
+        return [result.event_times[0] - result.sent_at for result in results]
+
     async def _latencies(
         self, channels: ChannelPool, worker_address: str
     ) -> tuple[list[float], list[float]]:
@@ -128,8 +143,7 @@ class _Benchmark:
         direct_seconds = []
         # The two kinds take turns, because a machine's speed drifts.
         for _ in range(_LATENCY_ROUNDS):
-            results, _ = await self._send(_LATENCY_REQUESTS, concurrency=1, answer_tokens=1)
-            http_seconds += [result.event_times[0] - result.sent_at for result in results]
+            http_seconds += await self.time_requests(_LATENCY_REQUESTS)
             for _ in range(_LATENCY_REQUESTS):
                 direct_seconds.append(await self._time_direct_call(channels, worker_address))
         return http_seconds, direct_seconds
@@ -146,9 +160,9 @@ class _Benchmark:
             (seconds,) = [time.perf_counter() - began async for _ in call]
         return seconds
 
-    async def _throughput(self, offered_tokens_per_s: int | None) -> dict[str, float | None]:
+    async def throughput(self, offered_tokens_per_s: int | None) -> dict[str, float | None]:
         self.model.tokens_per_s = offered_tokens_per_s or math.inf
-        cpu_seconds_before = self._cpu_seconds()
+        cpu_seconds_before = self.cpu_seconds()
         results, seconds = await self._send(
             THROUGHPUT_STREAMS, THROUGHPUT_STREAMS, _THROUGHPUT_ANSWER_TOKENS
         )
@@ -156,7 +170,7 @@ class _Benchmark:
             "offered": offered_tokens_per_s,
             "tokens_per_s": sum(result.output_tokens for result in results) / seconds,
             "events_per_s": sum(len(result.event_times) for result in results) / seconds,
-            "core_share": (self._cpu_seconds() - cpu_seconds_before) / seconds,
+            "core_share": (self.cpu_seconds() - cpu_seconds_before) / seconds,
         }
 
     async def _resident_mib_after_wave(self, streams: int) -> float:
@@ -180,7 +194,7 @@ class _Benchmark:
                 raise UserError(f"A request failed: {result.failure}")
         return results, seconds
 
-    def _cpu_seconds(self) -> float:
+    def cpu_seconds(self) -> float:
         cpu_times = [service.cpu_times() for service in self.services]
         return sum(times.user + times.system for times in cpu_times)
 
