@@ -107,7 +107,7 @@ class DecodeService(DecodeServicer):
                 await self._send_tokens(sequence, await self._reach_first_token(fills), context)
         finally:
             new_tokens = len(sequence.tokens) - known_tokens
-            span.end({"splitserve.worker": self._info.worker_id, "splitserve.tokens": new_tokens})
+            span.end({"worker": self._info.worker_id, "tokens": new_tokens})
 
     async def _send_tokens(self, sequence: Sequence, reply: DecodeReply, context: Context) -> None:
         while True:
@@ -186,9 +186,9 @@ class DecodeService(DecodeServicer):
             trace.timings_ms.transfer = 1000 * (received_at - receipt.computed_at)
             trace.timings_ms.decode = 1000 * (first_token_at - received_at)
             facts: Attributes = {
-                "splitserve.worker": self._info.worker_id,
-                "splitserve.tokens": receipt.transferred_tokens,
-                "splitserve.transport": receipt.transport,
+                "worker": self._info.worker_id,
+                "tokens": receipt.transferred_tokens,
+                "transport": receipt.transport,
             }
             transfer = self._tracer.start("transfer", fills.trace_parent)
             transfer.end(facts, times=(receipt.computed_at, received_at))

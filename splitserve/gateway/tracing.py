@@ -46,5 +46,5 @@ class TraceRequests:
         try:
             await self._app(scope, receive, note_status)
         finally:
-            facts: Attributes = {"http.route": path, "http.response.status_code": status}
+            facts: Attributes = {"route": path, "status": status}
             span.end(facts, f"HTTP {status}" if status >= _FIRST_SERVER_ERROR else "")

@@ -67,9 +67,9 @@ class Fills:
     def describe(self, worker: ReplicaInfo) -> Attributes:
         """What a trace says of the prompt's computing."""
         return {
-            "splitserve.worker": worker.worker_id,
-            "splitserve.tokens": self.sequence.prompt_length,
-            "splitserve.cached_tokens": self.cached_tokens,
+            "worker": worker.worker_id,
+            "tokens": self.sequence.prompt_length,
+            "cached_tokens": self.cached_tokens,
         }
 
 

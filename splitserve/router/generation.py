@@ -118,7 +118,7 @@ class Generation:
             placement = None
             is_retry = True
             self.trace.failovers += 1
-            facts = {"splitserve.worker": member.id.worker}
+            facts = {"worker": member.id.worker}
             failover = self._tracer.start("failover", self._trace_parent)
             failover.end(facts, code.name, times=(began_at, time.monotonic()))
             is_sent_away = code == grpc.StatusCode.RESOURCE_EXHAUSTED

@@ -25,13 +25,6 @@ _REJECTIONS = (
     grpc.StatusCode.NOT_FOUND,
     grpc.StatusCode.RESOURCE_EXHAUSTED,
 )
-# OpenTelemetry has its own names for these facts.
-_ATTRIBUTE_NAMES = {
-    "prompt_tokens": "gen_ai.usage.input_tokens",
-    "completion_tokens": "gen_ai.usage.output_tokens",
-    "request": "gen_ai.request.id",
-    "model": "gen_ai.response.model",
-}
 
 Facts = dict[str, str | int | float]
 
@@ -66,11 +59,7 @@ class OpenRequest:
             log_request(log, request_id, **facts)
         if self.span.is_recorded:
             facts |= {"request": request_id, "model": model}
-            attributes = {
-                _ATTRIBUTE_NAMES.get(name, f"splitserve.{name}"): value
-                for name, value in facts.items()
-            }
-            self.span.end(attributes, failure.code.name if failure else "")
+            self.span.end(facts, failure.code.name if failure else "")
 
     def _facts(self, failure: CallError | None) -> Facts:
         facts: Facts = {"outcome": self.outcome(failure), "seconds": round(self.seconds, 3)}

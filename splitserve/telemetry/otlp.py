@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from opentelemetry.sdk.resources import SERVICE_NAME, SERVICE_VERSION, Resource
 from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
-from opentelemetry.sdk.trace.sampling import Decision
+from opentelemetry.sdk.trace.sampling import DEFAULT_ON, Decision
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceFlags
 
@@ -27,6 +27,15 @@ _EXPORT_SECONDS = 5
 _CLOSING_SECONDS = 1
 _HTTP_PATH = "/v1/traces"
 _SCOPE = InstrumentationScope("splitserve", __version__)
+# OpenTelemetry has its own names for these facts. The others get the prefix "splitserve.".
+_STANDARD_NAMES = {
+    "route": "http.route",
+    "status": "http.response.status_code",
+    "prompt_tokens": "gen_ai.usage.input_tokens",
+    "completion_tokens": "gen_ai.usage.output_tokens",
+    "request": "gen_ai.request.id",
+    "model": "gen_ai.response.model",
+}
 
 
 class OtlpSink:
@@ -50,7 +59,7 @@ class OtlpSink:
         self._thread.start()
 
     def samples(self, trace_id: int) -> bool:
-        return (
+        return self._sampler is DEFAULT_ON or (
             self._sampler.should_sample(None, trace_id, "").decision is Decision.RECORD_AND_SAMPLE
         )
 
@@ -87,7 +96,10 @@ class OtlpSink:
             context=_context(span.own),
             parent=_context(span.parent) if span.parent else None,
             resource=self._resource,
-            attributes=span.attributes,
+            attributes={
+                _STANDARD_NAMES.get(name, f"splitserve.{name}"): value
+                for name, value in span.attributes.items()
+            },
             kind=SpanKind.SERVER,
             status=Status(StatusCode.ERROR, span.error) if span.error else Status(),
             start_time=round(1e9 * (epoch + span.began_at)),
