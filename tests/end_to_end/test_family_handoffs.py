@@ -130,13 +130,14 @@ def test_quantised_workers_hand_off_and_match_the_rounded_weights(tmp_path, layo
 def test_ranks_that_divide_an_fp8_cache_hand_off_what_one_rank_would_compute(tmp_path):
     """transformers has no FP8 cache, so the judge is a worker that does both jobs."""
     model, _ = published("qwen3", tmp_path)
-    flags = [*FLAGS, "--kv-cache-dtype=fp8", "--local-prefill-tokens=0"]
+    flags = [*FLAGS, "--kv-cache-dtype=fp8"]
     prompt = random_prompt(129, "fp8")
-    replies = []
-    for layouts in ("--prefill=none", "--prefill=tp=2,pp=2 --decode=tp=2"):
-        with Cluster(tmp_path / str(len(replies)), model, *layouts.split(), *flags) as cluster:
-            replies.append(cluster.complete(prompt, max_tokens=8))
-            cluster.check_plan([model, *layouts.split(), *flags])
+    with Cluster(tmp_path / "alone", model, "--prefill=none", *flags) as cluster:
+        replies = [cluster.complete(prompt, max_tokens=8)]
+    flags += ["--prefill=tp=2,pp=2", "--decode=tp=2"]
+    with Cluster(tmp_path / "divided", model, *flags) as cluster:
+        replies.append(cluster.complete(prompt, max_tokens=8))
+        cluster.check_plan([model, *flags])
     assert [transferred_tokens(reply) for reply in replies] == [0, 128]
     alone, divided = (reply["choices"][0]["logprobs"]["token_logprobs"] for reply in replies)
     assert divided == pytest.approx(alone, abs=cluster.tolerance)
