@@ -1,10 +1,12 @@
 """The compose cluster in real containers. `make container-check` runs these, in this order."""
 
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from splitserve.config import Timeouts
 from tests.containers.project import Project, docker, inspect
 from tests.support.client import random_prompt, transferred_tokens, wait_for
 from tests.support.cluster import RealModelClient
@@ -123,6 +125,8 @@ def test_requests_survive_a_prefill_that_is_cut_from_the_network(project, client
     stream_through(client, cut_prefill)
     docker("network", "connect", project.network, prefill)
     wait_until_whole(client)
+    # The decode workers may connect to prefill again a second later than the router does.
+    time.sleep(2 * Timeouts().reconnect)
     for seed in range(2):
         hand_off(client, f"after the cut {seed}")
 
