@@ -50,7 +50,7 @@ class World:
             reason = str(error).partition("\n")[0]
             raise UserError(
                 f"Rank {coords.rank} could not meet the other ranks: {reason}. Check that all were "
-                "started, and that they reach each other and torchrun's --master-addr."
+                "started, and that they reach each other and --master-addr."
             ) from None
 
     def _open_store(self) -> Any:

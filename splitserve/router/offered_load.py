@@ -6,10 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-_LONG_WINDOW_SECONDS = 300
-_SHORT_WINDOW_SECONDS = 20
-# A rise in the short window counts only beyond this many standard deviations of its count.
-_NOISE_DEVIATIONS = 2.5
+_LONG_WINDOW_SECONDS = 900
+# A rise in a window of so many seconds counts beyond this many standard deviations of its count.
+_NOISE_DEVIATIONS = {20: 2.5, 240: 0.75}
 # Until an answer has finished, none is expected to be longer than this.
 _ASSUMED_ANSWER_TOKENS = 512
 
@@ -70,7 +69,7 @@ class OfferedLoad:
         second.finished_tokens += tokens
 
     def traffic(self) -> Traffic:
-        """The long window gives a steady figure, and the short one catches a sudden rise."""
+        """The long window gives a steady figure, and the short ones catch a rise sooner."""
         now = self._clock()
         seconds = [each for each in self._seconds if each.began_at > now - _LONG_WINDOW_SECONDS]
 
@@ -80,16 +79,17 @@ class OfferedLoad:
         def mean(field: str) -> float:
             return total(field) / max(1, total("measured"))
 
-        window = min(max(now - self._began_at, _SHORT_WINDOW_SECONDS), _LONG_WINDOW_SECONDS)
-        recent = sum(
-            each.requests for each in seconds if each.began_at > now - _SHORT_WINDOW_SECONDS
-        )
-        risen = (recent - _NOISE_DEVIATIONS * math.sqrt(recent)) / _SHORT_WINDOW_SECONDS
+        def least_rate_in(window: int) -> float:
+            recent = sum(each.requests for each in seconds if each.began_at > now - window)
+            return (recent - _NOISE_DEVIATIONS[window] * math.sqrt(recent)) / window
+
+        age = max(now - self._began_at, min(_NOISE_DEVIATIONS))
+        steady_rate = total("requests") / min(age, _LONG_WINDOW_SECONDS)
         answer_tokens = mean("assumed_answer_tokens")
         if finished := total("finished_answers"):
             answer_tokens = total("finished_tokens") / finished
         return Traffic(
-            rate=max(total("requests") / window, risen),
+            rate=max(steady_rate, *map(least_rate_in, _NOISE_DEVIATIONS)),
             prompt_seconds=mean("prompt_seconds"),
             prompt_seconds_squared=mean("prompt_seconds_squared"),
             prompt_tokens=mean("prompt_tokens"),

@@ -23,8 +23,8 @@ _GAP_RATIO_WITHOUT_TARGET = 4
 _SPARE_STEP = 0.01
 _MOST_SPARE_STEPS = 1 << 20
 # A need falls only once it has been lower for this long, and by more than this share.
-_HOLD_SECONDS = 300
-_LEAST_FALL = 0.05
+_HOLD_SECONDS = 600
+_LEAST_FALL = 0.07
 _NORMAL = NormalDist()
 
 

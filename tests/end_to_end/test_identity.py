@@ -37,12 +37,11 @@ def test_an_answer_names_its_weights_and_resumes_only_on_them(checkpoints, tmp_p
 
         check_that_the_weights_are_named(site, fingerprint)
         check_resuming_over_grpc(site, fingerprint, other_fingerprint)
-        check_that_the_gateway_passes_over_the_other_weights(site, fingerprint)
+        survivor = check_that_the_gateway_passes_over_the_other_weights(site, fingerprint)
 
-        # The router with the other weights is now the gateway's first. It is the only one left
-        # once the first weights' last worker has drained.
+        # Only the other weights are left once the first weights' last worker has drained.
         worker.process.terminate()
-        site.routers[2].expect(LAST_DECODE_WARNING)
+        survivor.expect(LAST_DECODE_WARNING)
         assert site.complete(PROMPT)["system_fingerprint"] == other_fingerprint
         assert LAST_DECODE_WARNING in run("drain", other_worker.id, "--url", site.url).stderr
         assert site.http.get("/health").status_code == 503
@@ -74,9 +73,13 @@ def check_resuming_over_grpc(site, fingerprint, other_fingerprint):
 
 
 def check_that_the_gateway_passes_over_the_other_weights(site, fingerprint):
+    """Returns the router with the first weights that is left."""
+    routers = dict(zip(site.router_addresses[::2], site.routers[::2], strict=True))
+
     def kill_the_router(event_count):
         if event_count == 3:
-            site.routers[0].kill()
+            (busy,) = [each for each in routers if router_status(each)["requests"]["running"]]
+            routers.pop(busy).kill()
 
     with site.slow_steps():
         reply = site.stream(PROMPT, kill_the_router, max_tokens=150)
@@ -84,3 +87,4 @@ def check_that_the_gateway_passes_over_the_other_weights(site, fingerprint):
     assert len(token_ids(reply)) == 150
     assert reply["splitserve"]["failovers"] == 1
     assert reply["system_fingerprint"] == fingerprint
+    return routers.popitem()[1]

@@ -105,12 +105,12 @@ def test_with_the_key_it_serves_and_logs_json_without_any_key(locked, tls):
 
 @pytest.mark.full
 @pytest.mark.parametrize("header", ["", "Bearer wrong", KEY, f"Bearer {KEY}x"])
-def test_every_route_but_health_needs_the_key(locked, header):
+def test_every_route_but_the_probes_needs_the_key(locked, header):
     routes = locked.http.get("/openapi.json").json()["paths"] | {"/openapi.json": ["get"]}
-    assert len(routes) == 18
+    assert len(routes) == 20
     for path, (method,) in routes.items():
         response = locked.http.request(method, path, headers={"Authorization": header})
-        assert response.status_code == (200 if path == "/health" else 401), path
+        assert response.status_code == (200 if path in ("/health", "/live") else 401), path
 
 
 def code_of(channel, method, key):

@@ -33,11 +33,14 @@ def hosts():
         yield [on_host(name) for name in names]
 
 
-def torchrun(node):
+def node_flags(node):
     """On Debian and Ubuntu, the master's own name resolves to this loopback address."""
     master = ADDRESSES[0] if node else "127.0.1.1"
-    rendezvous = f"--nnodes=2 --node-rank={node} --master-addr={master} --master-port=29500"
-    return [sys.executable, "-m", "torch.distributed.run", *rendezvous.split(), "-m", "splitserve"]
+    return f"--nnodes=2 --node-rank={node} --master-addr={master} --master-port=29500".split()
+
+
+def torchrun(node):
+    return [sys.executable, "-m", "torch.distributed.run", *node_flags(node), "-m", "splitserve"]
 
 
 def complete_on(host, prompt):
@@ -65,7 +68,8 @@ def test_ranks_meet_before_they_look_for_the_model(hosts, checkpoints, tmp_path)
     assert "neither a folder" in ranks[1].output
 
 
-def test_a_worker_spans_two_hosts_whichever_launcher_starts_its_ranks(hosts, checkpoints, tmp_path):
+@pytest.mark.parametrize("has_torchrun", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_worker_spans_two_hosts(hosts, checkpoints, tmp_path, has_torchrun):
     model = checkpoints["v3"]
     with contextlib.ExitStack() as stack:
 
@@ -75,13 +79,16 @@ def test_a_worker_spans_two_hosts_whichever_launcher_starts_its_ranks(hosts, che
             service = Service(tmp_path, *arguments, command=hosts[node] + command, env=env)
             return stack.enter_context(service)
 
+        def start_decode(node):
+            arguments = ["decode", model, *WORKER_FLAGS, "--layout=tp=2"]
+            if has_torchrun:
+                return start(node, *arguments, command=torchrun(node))
+            return start(node, *arguments, *node_flags(node))
+
         router = start(0, "router", "--host=0.0.0.0")
         gateway = start(0, "gateway", ROUTER_FLAG)
         prefill = start(1, "prefill", model, *WORKER_FLAGS, "--grpc-port=51000")
-        decode_arguments = ["decode", model, *WORKER_FLAGS, "--layout=tp=2"]
-        near_decode = start(0, *decode_arguments, command=torchrun(0))
-        node_flags = ["--nnodes=2", "--node-rank=1", f"--master-addr={ADDRESSES[0]}"]
-        far_decode = start(1, *decode_arguments, *node_flags)
+        near_decode, far_decode = map(start_decode, range(2))
         for service in (router, gateway, prefill, near_decode, far_decode):
             service.expect("Ready at")
 

@@ -74,12 +74,13 @@ def test_the_gauge_rises_at_once_holds_still_under_noise_and_falls_late():
             wanted.append(wanted_workers([scaling.needs(offered.traffic(), MEMBERS)["prefill"]]))
         return wanted
 
-    steady = run(2, 7200)[60:]
-    assert sum(before != after for before, after in pairwise(steady)) <= 8
+    steady = run(2, 7200)[90:]
+    assert sum(before != after for before, after in pairwise(steady)) <= 4
+    assert run(3, 180)[-1] > steady[-1]
     assert run(8, 20)[-1] >= 2 * steady[-1]
-    (*_, peak) = run(8, 600)
-    quiet = run(0.1, 900)
-    assert min(quiet[:20]) >= peak - 1
+    (*_, peak) = run(8, 900)
+    quiet = run(0.1, 1800)
+    assert min(quiet[:50]) >= peak - 1
     assert quiet[-1] == 1
 
 

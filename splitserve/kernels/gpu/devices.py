@@ -90,7 +90,7 @@ def assign_gpus(gpus: list[Gpu], rank_counts: list[int]) -> list[list[Gpu]]:
         if len(set(own)) < ranks:
             raise UserError(
                 f"A worker has {ranks} ranks on this host, and NCCL needs a GPU for each, but "
-                f"there are {len(set(gpus))}. Use a smaller layout, torchrun, or --devices cpu."
+                f"there are {len(set(gpus))}. Use a smaller layout, --nnodes, or --devices cpu."
             )
         assigned.append(own)
     return assigned
