@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tests.support.client import random_prompt, wait_for
 from tests.support.harness import SHORT_TIMEOUTS, Harness
+from tests.support.two_routers import busiest_router
 
 TIMEOUTS = replace(SHORT_TIMEOUTS, drain_timeout=0.2)
 
@@ -29,15 +30,17 @@ def test_a_stream_that_moves_to_another_router_is_not_logged_as_cancelled():
     prompt = random_prompt(5, "moved")
     with Harness(routers=2, timeouts=TIMEOUTS) as harness, harness.slow_steps():
         (decode,) = harness.add_workers("decode")
-        first, second = harness.routers
+        drained = []
 
         def drain_the_router(event_count):
             if event_count == 1:
                 with decode.holding_steps():
-                    first.terminate()
-                    wait_for(lambda: not first.is_running)
+                    drained.append(busiest_router(harness))
+                    drained[0].terminate()
+                    wait_for(lambda: not drained[0].is_running)
 
         reply = harness.stream(prompt, drain_the_router, max_tokens=200)
         harness.check_logprobs(prompt, reply)
-        second.expect("outcome=finished")
-        assert "outcome=" not in first.output
+        (other,) = [router for router in harness.routers if router not in drained]
+        other.expect("outcome=finished")
+        assert "outcome=" not in drained[0].output

@@ -29,7 +29,7 @@ TIMEOUTS = replace(SHORT_TIMEOUTS, spare_router=0.2, router_retry_interval=0.05)
 
 @contextlib.contextmanager
 def routers_with(*weights_by_router):
-    """Each router has a decode worker of its own. The gateway begins with the first."""
+    """Each router has a decode worker of its own."""
     with Harness(routers=len(weights_by_router), timeouts=TIMEOUTS) as harness:
         for router, weights in zip(harness.routers, weights_by_router, strict=True):
             harness.start_worker("decode", routers=[router], weights=weights)
@@ -39,6 +39,20 @@ def routers_with(*weights_by_router):
 def stream_with_a_fault(harness, fault):
     with harness.slow_steps():
         return harness.stream(PROMPT, lambda count: count == 3 and fault(), max_tokens=100)
+
+
+def stream_that_loses_its_router(harness, *other_routers_weights):
+    """The other routers get their workers only once the stream has begun on the first."""
+    first, *others = harness.routers
+    worker = harness.add_worker("decode", routers=[first])
+
+    def lose_the_router():
+        with worker.holding_steps():
+            for router, weights in zip(others, other_routers_weights, strict=True):
+                harness.start_worker("decode", routers=[router], weights=weights)
+            first.kill()
+
+    return stream_with_a_fault(harness, lose_the_router)
 
 
 def assert_ends_in_an_error_with_only_right_tokens(harness, reply):
@@ -67,16 +81,16 @@ def test_status_and_every_reply_and_chunk_name_the_weights():
 
 
 def test_a_gateway_passes_over_a_router_with_other_weights_to_resume_on_the_same():
-    with routers_with(WEIGHTS, OTHER, WEIGHTS) as harness:
-        reply = stream_with_a_fault(harness, harness.routers[0].kill)
+    with Harness(routers=3, timeouts=TIMEOUTS) as harness:
+        reply = stream_that_loses_its_router(harness, OTHER, WEIGHTS)
         harness.check_logprobs(PROMPT, reply)
     assert len(token_ids(reply)) == 100
     assert reply["splitserve"]["failovers"] == 1
 
 
 def test_a_stream_ends_in_an_error_if_only_other_weights_are_left():
-    with routers_with(WEIGHTS, OTHER) as harness:
-        reply = stream_with_a_fault(harness, harness.routers[0].kill)
+    with Harness(routers=2, timeouts=TIMEOUTS) as harness:
+        reply = stream_that_loses_its_router(harness, OTHER)
         assert_ends_in_an_error_with_only_right_tokens(harness, reply)
         assert harness.complete(PROMPT)["system_fingerprint"] == OTHER.fingerprint
 

@@ -16,6 +16,7 @@ from tests.support.site import RedisServer, frozen
 from tests.support.two_routers import (
     SHARING_SECONDS,
     both_have_all_workers,
+    busiest_router,
     cached_tokens_through,
     check_that_a_hung_router_is_left,
     check_that_hits_cross,
@@ -86,15 +87,17 @@ def test_a_resumed_call_continues_its_text_from_any_token(harness):
 
 
 def test_the_gateway_resumes_through_the_other_router_and_hits_return_after_a_restart(harness):
-    router = harness.routers[0]
+    killed = []
     prompt = random_prompt(70, "router")
     fields = {"max_tokens": 120, "temperature": 1, "seed": 3, "n": 2}
     harness.complete(prompt)
     expected = harness.stream(prompt, **fields)
+    time.sleep(SHARING_SECONDS)
 
     def kill_the_router(count):
         if count == 20:
-            router.kill()
+            killed.append(busiest_router(harness))
+            killed[0].kill()
 
     with harness.slow_steps():
         reply = harness.stream(prompt, kill_the_router, **fields)
@@ -105,6 +108,7 @@ def test_the_gateway_resumes_through_the_other_router_and_hits_return_after_a_re
     assert cached_tokens(reply) == 64
     assert reply["splitserve"]["failovers"] == 1
 
+    (router,) = killed
     router.start()
     wait_for(lambda: both_have_all_workers(harness))
     # A worker that the router met through Redis gets its prefix index only in the next round.
