@@ -46,11 +46,13 @@ def test_a_request_that_fails_over_has_one_connected_trace_and_no_text(collector
         assert reply["splitserve"]["failovers"] == 1
         expected = {"gateway", "router", "prefill", "transfer", "decode"}
         expected |= {"failover"} if victim == "decode" else set()
-        wait_for(lambda: names_in(collector.spans()) == expected)
+        wait_for(lambda: names_in(collector.spans()) >= expected)
         times = r"ttft_ms=\S+ queue_ms=\S+ prefill_ms=\S+ transfer_ms=\S+ decode_ms=\S+"
         harness.expect(f"outcome=finished .* {times} trace={TRACE_ID}")
 
     spans = collector.spans()
+    # The harness cuts a router's network before its tasks, so it may see its worker go, and say so.
+    assert names_in(spans) <= expected | {"failover"}
     assert spans == collector.spans(TRACE_ID)
     check_connected(spans, CALLER_ID)
     (gateway,) = [span for span in spans if span.name == "gateway"]
