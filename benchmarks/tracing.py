@@ -54,15 +54,20 @@ async def compare(plain: Benchmark, traced: Benchmark, rounds: int) -> None:
         )
 
         rates: list[list[float]] = [[], []]
-        for turn in range(2 * rounds):
-            load = await both[turn % 2].throughput(None)
-            rates[turn % 2].append(load["tokens_per_s"])
-        show("Tokens a second", [statistics.median(each) for each in rates])
+        for number in range(rounds):
+            # Each set goes first in half of the rounds.
+            for index in (number % 2, 1 - number % 2):
+                load = await both[index].throughput(None)
+                rates[index].append(load["tokens_per_s"])
+        show("Tokens a second", [statistics.fmean(each) for each in rates])
+        ratios = [with_traces / without for without, with_traces in zip(*rates, strict=True)]
+        error = statistics.stdev(ratios) / rounds**0.5
+        print(f"The standard error of the last ratio is {error:.3f}.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=12, help="of the throughput")
+    parser.add_argument("--rounds", type=int, default=60, help="of the throughput")
     options = parser.parse_args()
     sizes: list[int] = []
     cores = split_cores()

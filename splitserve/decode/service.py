@@ -100,14 +100,15 @@ class DecodeService(DecodeServicer):
         # Scores need the prompt's logits, which no fill brings.
         if not request.scores_prompt:
             self._filler.make_offers(fills, self._local_prefill_tokens)
-        span = self._tracer.start("decode", fills.trace_parent)
+        began_at = time.monotonic()
         known_tokens = len(sequence.tokens)
         try:
             with suppress(CallerGoneError), self._engine.running(sequence):
                 await self._send_tokens(sequence, await self._reach_first_token(fills), context)
         finally:
             new_tokens = len(sequence.tokens) - known_tokens
-            span.end({"worker": self._info.worker_id, "tokens": new_tokens})
+            facts: Attributes = {"worker": self._info.worker_id, "tokens": new_tokens}
+            self._tracer.record("decode", fills.trace_parent, began_at, facts)
 
     async def _send_tokens(self, sequence: Sequence, reply: DecodeReply, context: Context) -> None:
         while True:
@@ -190,13 +191,16 @@ class DecodeService(DecodeServicer):
                 "tokens": receipt.transferred_tokens,
                 "transport": receipt.transport,
             }
-            transfer = self._tracer.start("transfer", fills.trace_parent)
-            transfer.end(facts, times=(receipt.computed_at, received_at))
+            self._tracer.record(
+                "transfer", fills.trace_parent, receipt.computed_at, facts, ended_at=received_at
+            )
         else:
             trace.timings_ms.queue = 1000 * (fills.admitted_at - arrived_at)
             trace.timings_ms.prefill = 1000 * (first_token_at - fills.admitted_at)
-            prefill = self._tracer.start("prefill", fills.trace_parent)
-            prefill.end(fills.describe(self._info), times=(fills.admitted_at, first_token_at))
+            facts = fills.describe(self._info)
+            self._tracer.record(
+                "prefill", fills.trace_parent, fills.admitted_at, facts, ended_at=first_token_at
+            )
         log_request(
             log,
             fills.request_id,

@@ -1,5 +1,6 @@
 """Gives each generation request a span, under the caller's `traceparent` header."""
 
+import time
 from collections.abc import Awaitable, Collection
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -33,8 +34,10 @@ class TraceRequests:
         if path not in self._paths:
             await self._app(scope, receive, send)
             return
-        span = self._tracer.start("gateway", trace_parent_of(scope))
-        scope[_SCOPE_KEY] = span.own
+        began_at = time.monotonic()
+        parent = trace_parent_of(scope)
+        own = self._tracer.name_span(parent)
+        scope[_SCOPE_KEY] = own
         status = 0
 
         # This is no coroutine, as every event of a stream passes through it.
@@ -47,4 +50,5 @@ class TraceRequests:
             await self._app(scope, receive, note_status)
         finally:
             facts: Attributes = {"route": path, "status": status}
-            span.end(facts, f"HTTP {status}" if status >= _FIRST_SERVER_ERROR else "")
+            error = f"HTTP {status}" if status >= _FIRST_SERVER_ERROR else ""
+            self._tracer.record("gateway", parent, began_at, facts, error=error, own=own)

@@ -11,6 +11,7 @@ prefill.proto has the messages, and `kvtransfer.lender` sends them.
 """
 
 import logging
+import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from functools import partial
@@ -60,7 +61,8 @@ class PrefillService(PrefillServicer):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         fills = Fills(sequence, request.request_id, request.lender)
         self._filler.make_offers(fills)
-        span = self._tracer.start("prefill", TraceParent.of_call(context))
+        trace_parent = TraceParent.of_call(context)
+        began_at = time.monotonic()
         was_read = False
         try:
             with suppress(CallerGoneError), self._engine.running(sequence):
@@ -73,7 +75,9 @@ class PrefillService(PrefillServicer):
         except TransferError as error:
             await context.abort(grpc.StatusCode.INTERNAL, str(error))
         finally:
-            span.end(fills.describe(self._info), "" if was_read else "The blocks were not read.")
+            facts = fills.describe(self._info)
+            failure = "" if was_read else "The blocks were not read."
+            self._tracer.record("prefill", trace_parent, began_at, facts, error=failure)
 
     def _log_handoff(self, fills: Fills) -> None:
         log_request(

@@ -119,8 +119,7 @@ class Generation:
             is_retry = True
             self.trace.failovers += 1
             facts = {"worker": member.id.worker}
-            failover = self._tracer.start("failover", self._trace_parent)
-            failover.end(facts, code.name, times=(began_at, time.monotonic()))
+            self._tracer.record("failover", self._trace_parent, began_at, facts, error=code.name)
             is_sent_away = code == grpc.StatusCode.RESOURCE_EXHAUSTED
             # A long answer may outlast any number of drains and switches.
             if not (is_sent_away and len(answer.tokens) > known_tokens):

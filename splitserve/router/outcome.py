@@ -15,7 +15,7 @@ from splitserve.rpc.calls import CallError
 from splitserve.rpc.messages import to_json
 from splitserve.telemetry.logs import log_request
 from splitserve.telemetry.spans import TraceParent
-from splitserve.telemetry.traces import Span
+from splitserve.telemetry.traces import Tracer
 from splitserve.v1.router_pb2 import GenerateRequest
 
 log = logging.getLogger(__name__)
@@ -25,6 +25,15 @@ _REJECTIONS = (
     grpc.StatusCode.NOT_FOUND,
     grpc.StatusCode.RESOURCE_EXHAUSTED,
 )
+# The log line's other facts are plain from the workers' spans, and each attribute costs time.
+_SPAN_FACTS = (
+    "outcome",
+    "tenant",
+    "prompt_tokens",
+    "completion_tokens",
+    "cached_tokens",
+    "ttft_ms",
+)
 
 Facts = dict[str, str | int | float]
 
@@ -32,13 +41,18 @@ Facts = dict[str, str | int | float]
 @dataclass(eq=False)
 class OpenRequest:
     request: GenerateRequest
-    span: Span
-    # The spans of the workers go under this.
-    trace_parent: TraceParent | None
+    callers_span: TraceParent | None
+    # The router's own span is named only if it begins the trace.
+    root_span: TraceParent | None
     arrived_at: float = field(default_factory=time.monotonic)
     first_token_seconds: float | None = None
     account: Account | None = None
     generation: Generation | None = None
+
+    @property
+    def trace_parent(self) -> TraceParent | None:
+        """The spans of the workers go under this."""
+        return self.callers_span or self.root_span
 
     @property
     def seconds(self) -> float:
@@ -50,16 +64,24 @@ class OpenRequest:
         # A caller that hangs up on the last reply has not cancelled anything.
         return "finished" if self.generation and self.generation.is_complete else "cancelled"
 
-    def report(self, failure: CallError | None, model: str) -> None:
+    def report(self, failure: CallError | None, model: str, tracer: Tracer) -> None:
         request_id = self.request.request_id
         facts = self._facts(failure)
-        if self.trace_parent:
-            log_request(log, request_id, **facts, trace=f"{self.trace_parent.trace_id:032x}")
-        else:
+        if not (trace := self.trace_parent):
             log_request(log, request_id, **facts)
-        if self.span.is_recorded:
-            facts |= {"request": request_id, "model": model}
-            self.span.end(facts, failure.code.name if failure else "")
+            return
+        log_request(log, request_id, **facts, trace=trace.trace_hex)
+        attributes = {name: facts[name] for name in _SPAN_FACTS if name in facts}
+        attributes |= {"request": request_id, "model": model}
+        error = failure.code.name if failure else ""
+        tracer.record(
+            "router",
+            self.callers_span,
+            self.arrived_at,
+            attributes,
+            error=error,
+            own=self.root_span,
+        )
 
     def _facts(self, failure: CallError | None) -> Facts:
         facts: Facts = {"outcome": self.outcome(failure), "seconds": round(self.seconds, 3)}

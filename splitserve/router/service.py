@@ -99,8 +99,8 @@ class RouterService(RouterServicer):
     async def Generate(self, request: GenerateRequest, context: Context) -> None:  # type: ignore[override]
         request.request_id = request.request_id[:_MAX_REQUEST_ID_CHARACTERS] or secrets.token_hex(8)
         parent = TraceParent.of_call(context)
-        span = self._tracer.start("router", parent)
-        open_request = OpenRequest(request, span, parent or span.own)
+        root = None if parent else self._tracer.name_span(None)
+        open_request = OpenRequest(request, parent, root)
         failure = None
         self.counts.update(["received", "running"])
         try:
@@ -310,7 +310,7 @@ class RouterService(RouterServicer):
         if open_request.generation and outcome == "finished":
             self._metrics.count_finished(open_request.generation.trace, open_request.seconds)
         model = self._membership.model
-        open_request.report(failure, model.name if model else "")
+        open_request.report(failure, model.name if model else "", self._tracer)
 
 
 async def _or_abort(work: Awaitable[Reply], context: Context) -> Reply:

@@ -15,11 +15,11 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceFlags
 
 from splitserve import __version__
-from splitserve.telemetry.spans import FinishedSpan, TraceParent
+from splitserve.telemetry.spans import FinishedSpan, new_span_id
 
 log = logging.getLogger(__name__)
 
-_BATCH_SECONDS = 0.5
+_BATCH_SECONDS = 2
 _BATCH_SPANS = 512
 # While the collector is away, only the latest spans are kept.
 _MOST_WAITING_SPANS = 8192
@@ -27,6 +27,8 @@ _EXPORT_SECONDS = 5
 _CLOSING_SECONDS = 1
 _HTTP_PATH = "/v1/traces"
 _SCOPE = InstrumentationScope("splitserve", __version__)
+_SAMPLED = TraceFlags(TraceFlags.SAMPLED)
+_NO_ERROR = Status()
 # OpenTelemetry has its own names for these facts. The others get the prefix "splitserve.".
 _STANDARD_NAMES = {
     "route": "http.route",
@@ -38,6 +40,12 @@ _STANDARD_NAMES = {
 }
 
 
+class _SoleResource(Resource):
+    """The exporter hashes each span's resource, and the SDK's own hash writes it out as JSON."""
+
+    __hash__ = object.__hash__
+
+
 class OtlpSink:
     """A request's own thread only queues a tuple, where the SDK's tracer would build the span."""
 
@@ -45,9 +53,8 @@ class OtlpSink:
         self._endpoint = endpoint
         self._exporter = _make_exporter(endpoint)
         name = os.environ.get("OTEL_SERVICE_NAME", "splitserve")
-        self._resource = Resource.create(
-            {SERVICE_NAME: f"{name}-{service}", SERVICE_VERSION: __version__}
-        )
+        names = {SERVICE_NAME: f"{name}-{service}", SERVICE_VERSION: __version__}
+        self._resource = _SoleResource(Resource.create(names).attributes)
         # The provider reads OTEL_TRACES_SAMPLER.
         self._sampler = TracerProvider(shutdown_on_exit=False).sampler
         self._waiting: deque[FinishedSpan] = deque(maxlen=_MOST_WAITING_SPANS)
@@ -91,26 +98,28 @@ class OtlpSink:
         return is_sent
 
     def _as_sdk_span(self, span: FinishedSpan, epoch: float) -> ReadableSpan:
+        trace = span.own or span.parent
+        assert trace
+        trace_id = trace.trace_id
         return ReadableSpan(
             name=span.name,
-            context=_context(span.own),
-            parent=_context(span.parent) if span.parent else None,
+            context=_context(trace_id, span.own.span_id if span.own else new_span_id()),
+            parent=_context(trace_id, span.parent.span_id) if span.parent else None,
             resource=self._resource,
             attributes={
                 _STANDARD_NAMES.get(name, f"splitserve.{name}"): value
                 for name, value in span.attributes.items()
             },
             kind=SpanKind.SERVER,
-            status=Status(StatusCode.ERROR, span.error) if span.error else Status(),
+            status=Status(StatusCode.ERROR, span.error) if span.error else _NO_ERROR,
             start_time=round(1e9 * (epoch + span.began_at)),
             end_time=round(1e9 * (epoch + span.ended_at)),
             instrumentation_scope=_SCOPE,
         )
 
 
-def _context(span: TraceParent) -> SpanContext:
-    flags = TraceFlags(TraceFlags.SAMPLED)
-    return SpanContext(span.trace_id, span.span_id, is_remote=False, trace_flags=flags)
+def _context(trace_id: int, span_id: int) -> SpanContext:
+    return SpanContext(trace_id, span_id, is_remote=False, trace_flags=_SAMPLED)
 
 
 def _make_exporter(endpoint: str) -> SpanExporter:

@@ -6,57 +6,45 @@ workers all hang from the gateway's.
 """
 
 import asyncio
-import random
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from splitserve.config import LogConfig
-from splitserve.telemetry.spans import Attributes, FinishedSpan, SpanSink, TraceParent
-
-# Unlike the module's own generator, this is not seeded by anyone.
-_IDS = random.Random()
-
-
-class Span:
-    def __init__(self, sink: SpanSink | None, name: str, parent: TraceParent | None) -> None:
-        self._sink = sink
-        self._name = name
-        self._parent = parent
-        self._began_at = time.monotonic()
-        # This is what the span's children name as their parent.
-        self.own = parent
-        if sink and parent:
-            self.own = TraceParent(parent.trace_id, _IDS.getrandbits(64), parent.is_sampled)
-        elif sink:
-            trace_id = _IDS.getrandbits(128)
-            self.own = TraceParent(trace_id, _IDS.getrandbits(64), sink.samples(trace_id))
-
-    @property
-    def is_recorded(self) -> bool:
-        return bool(self._sink and self.own and self.own.is_sampled)
-
-    def end(
-        self, attributes: Attributes, error: str = "", times: tuple[float, float] | None = None
-    ) -> None:
-        """`times` are for a span that is made only once its work is over."""
-        if self._sink and self.own and self.own.is_sampled:
-            began_at, ended_at = times or (self._began_at, time.monotonic())
-            self._sink.add(
-                FinishedSpan(
-                    self._name, self.own, self._parent, began_at, ended_at, attributes, error
-                )
-            )
+from splitserve.telemetry.spans import Attributes, FinishedSpan, SpanSink, TraceParent, new_trace_id
 
 
 class Tracer:
-    """Without a sink, its spans record nothing and only pass their parents on."""
+    """Without a sink, it records nothing and only passes parents on."""
 
     def __init__(self, sink: SpanSink | None = None) -> None:
         self._sink = sink
 
-    def start(self, name: str, parent: TraceParent | None) -> Span:
-        return Span(self._sink, name, parent)
+    def name_span(self, parent: TraceParent | None) -> TraceParent | None:
+        """Names a span that others will go under. Without a parent, it begins a trace."""
+        if not self._sink:
+            return parent
+        if parent:
+            return TraceParent.new(parent.trace_id, parent.is_sampled)
+        trace_id = new_trace_id()
+        return TraceParent.new(trace_id, self._sink.samples(trace_id))
+
+    def record(
+        self,
+        name: str,
+        parent: TraceParent | None,
+        began_at: float,
+        attributes: Attributes,
+        *,
+        error: str = "",
+        ended_at: float | None = None,
+        own: TraceParent | None = None,
+    ) -> None:
+        """Sends a span whose work is over. `own` is from `name_span`, if the span has children."""
+        trace = own or parent
+        if self._sink and trace and trace.is_sampled:
+            ended_at = ended_at or time.monotonic()
+            self._sink.add(FinishedSpan(name, parent, own, began_at, ended_at, attributes, error))
 
 
 NO_TRACES = Tracer()
