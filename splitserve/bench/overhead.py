@@ -25,10 +25,19 @@ from splitserve.bench.load import RequestResult, TargetServer, run_load
 from splitserve.bench.no_model import WORKER_ID, NoModel
 from splitserve.bench.workloads import FIRST_TOKEN, Workload
 from splitserve.checkpoint.find import find_model
-from splitserve.config import EngineConfig, HubConfig, LogConfig, Security, Timeouts, WorkerConfig
+from splitserve.config import (
+    EngineConfig,
+    GatewayConfig,
+    HubConfig,
+    LogConfig,
+    RouterConfig,
+    Security,
+    Timeouts,
+    WorkerConfig,
+)
 from splitserve.engine.policy import FirstComeFirstServed
 from splitserve.errors import UserError
-from splitserve.launch.command_line import CommandLine
+from splitserve.launch.command_line import gateway_command, router_command
 from splitserve.launch.launcher import Launcher
 from splitserve.rpc.channels import ChannelPool
 from splitserve.rpc.lifecycle import InProcessSupervisor
@@ -66,7 +75,6 @@ def running_services(
 ) -> Iterator["Benchmark"]:
     """Starts a gateway and a router on the first set of cores, and moves here to the second."""
     logs = LogConfig(otlp_traces_endpoint=traces_endpoint)
-    flags = [f"--otlp-traces-endpoint={traces_endpoint}"] if traces_endpoint else []
     service_cores, client_cores = cores
     _, checkpoint = find_model(model, HubConfig(), lambda config: None)
     allow_many_connections()
@@ -75,10 +83,10 @@ def running_services(
     # The children inherit the cores that this process has when it starts them.
     os.sched_setaffinity(0, service_cores)
     with Launcher() as launcher:
-        router_line = CommandLine("router", ["--grpc-port=0", *flags])
+        router_line = router_command(RouterConfig(grpc_port=0, logs=logs))
         router = launcher.start(router_line, stderr=subprocess.DEVNULL)
         launcher.wait_until_ready()
-        gateway_line = CommandLine("gateway", ["--port=0", f"--router={router.address}", *flags])
+        gateway_line = gateway_command(GatewayConfig((router.address,), port=0, logs=logs))
         gateway = launcher.start(gateway_line)
         launcher.wait_until_ready()
         os.sched_setaffinity(0, client_cores)

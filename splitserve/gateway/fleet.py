@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from splitserve.gateway.errors import ApiError
-from splitserve.gateway.router_link import RouterLink
+from splitserve.gateway.router_link import RouterLink, names_of
 from splitserve.rpc.messages import add_fields, to_json
 from splitserve.v1.common_pb2 import HitSources
 from splitserve.v1.router_pb2 import (
@@ -45,7 +45,7 @@ def served_models(statuses: Statuses) -> dict[str, ServedModel]:
     """Each name, with the cluster that takes the longest requests under it."""
     models: dict[str, ServedModel] = {}
     for model in (status.model for status in statuses.values()):
-        for name in filter(None, [model.name, *model.other_names]):
+        for name in names_of(model):
             models[name] = max(models.get(name, model), model, key=lambda each: each.max_model_len)
     return models
 

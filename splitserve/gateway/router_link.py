@@ -14,10 +14,21 @@ from splitserve.rpc.channels import is_serving, open_channel
 from splitserve.rpc.lifecycle import cancel_and_wait
 from splitserve.rpc.multiplex import MultiplexCaller, MultiplexedCall
 from splitserve.rpc.multiplex.frames import Metadata
-from splitserve.v1.router_pb2 import GenerateReply, GenerateRequest, StatusReply, StatusRequest
+from splitserve.v1.router_pb2 import (
+    GenerateReply,
+    GenerateRequest,
+    ServedModel,
+    StatusReply,
+    StatusRequest,
+)
 from splitserve.v1.router_pb2_grpc import RouterStub
 
 _WILL_RETRY = ((RETRIES_KEY, "1"),)
+
+
+def names_of(model: ServedModel) -> tuple[str, ...]:
+    """A router that has no model yet gives an empty name."""
+    return tuple(filter(None, [model.name, *model.other_names]))
 
 
 class RouterLink:
@@ -59,7 +70,7 @@ class RouterLink:
             # A router that has restarted will soon have the same workers again.
             status = StatusReply(model=self.status.model, router_id=status.router_id)
         self.status = status
-        self.model_names = tuple(filter(None, [status.model.name, *status.model.other_names]))
+        self.model_names = names_of(status.model)
         self.decode_workers = frozenset(
             worker.id
             for worker in status.workers
