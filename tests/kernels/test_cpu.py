@@ -222,6 +222,49 @@ def test_expanded_attention(native, dtype):
     )
 
 
+def for_bfloat16(native):
+    return CpuKernels(native.name.split()[-1], torch.bfloat16, threads=3)
+
+
+@pytest.mark.parametrize(("nope", "value_width"), [(11, 19), (128, 128)])
+@pytest.mark.parametrize("sharpness", [0, 0.1, 3])
+def test_expanded_attention_for_bfloat16_errs_less_than_bfloat16_queries_would(
+    native, nope, value_width, sharpness
+):
+    """With no sharpness every key has the same weight, and with much one key has nearly all."""
+    kernels = for_bfloat16(native)
+    spans = [(0, 1), (0, 33), (500, 70), (16, 300)]
+    cache, metadata = paged_contexts(spans, 37, 6, torch.bfloat16)
+    key_up = random_weight(kernels, 3, nope, 37)
+    value_up = random_weight(kernels, 3, value_width, 37)
+    q = torch.randn(len(metadata.positions), 3, nope + 6)
+    rest = cache, metadata, sharpness
+
+    def expected_for(queries):
+        return reference.expanded_attention(queries, key_up.reference, value_up.reference, *rest)
+
+    expected = expected_for(q)
+    in_bfloat16 = expected_for(q.bfloat16().float()).bfloat16().float()
+    actual = kernels.expanded_attention(q, key_up.tested, value_up.tested, *rest)
+    assert (actual - expected).norm() < (in_bfloat16 - expected).norm() / 2
+    assert (actual - expected).abs().max() < (in_bfloat16 - expected).abs().max()
+
+
+def test_rounded_attention_survives_extreme_vectors_and_keeps_a_nan_to_its_query(native):
+    """One element has all of a vector's length, which gives the largest code and product."""
+    kernels = for_bfloat16(native)
+    cache, metadata = paged_contexts([(40, 60)], 8, 2, torch.bfloat16)
+    cache[...] = -1e4 * torch.eye(10)[0]
+    identity = kernels.pack([torch.eye(8)])
+    q = -1e4 * torch.eye(10)[0].expand(60, 1, 10).contiguous()
+    q[3] = 0
+    q[7, 0, 5] = torch.nan
+    expected = cache[0, 0, :8].float().repeat(60, 1, 1)
+    expected[7] = torch.nan
+    actual = kernels.expanded_attention(q, identity, identity, cache, metadata, 1)
+    assert_close(actual, expected, rtol=2**-9, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("gate", GATES.values(), ids=GATES)
 def test_route(native, gate):
     weight = random_weight(native, 1, 20, 50)

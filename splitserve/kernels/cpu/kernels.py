@@ -52,6 +52,8 @@ class CpuKernels(UnfusedKernels[PackedWeight]):
         self._weights = WeightStore(instruction_set)
         self.runtime = CpuRuntime(library.load(instruction_set), threads, lending, self._weights)
         self._dtype = dtype
+        # For results in bfloat16, some kernels round their inputs to integers.
+        self._is_exact = dtype == torch.float32
 
     def pack(
         self,
@@ -60,8 +62,7 @@ class CpuKernels(UnfusedKernels[PackedWeight]):
         gated: bool = False,
         limit: float = math.inf,
     ) -> PackedWeight:
-        is_exact = self._dtype == torch.float32
-        make = partial(PackedWeight, gated=gated, limit=limit, is_exact=is_exact)
+        make = partial(PackedWeight, gated=gated, limit=limit, is_exact=self._is_exact)
         if stored := self._weights.next_stored():
             return make(*stored)
         weight = None
@@ -337,6 +338,7 @@ class CpuKernels(UnfusedKernels[PackedWeight]):
             heads_address(q),
             q.stride(0),
             scale,
+            self._is_exact,
             out.data_ptr(),
         )
         return out

@@ -134,6 +134,7 @@ _SIGNATURES: dict[str, dict[str, type]] = {
         "q": c_void_p,
         "q_stride": c_int64,
         "scale": c_double,
+        "is_exact": c_int64,
         "out": c_void_p,
     },
     "route": {

@@ -58,26 +58,35 @@ static i64 find_bands(Decode *job, i64 tokens, i64 band_rows) {
 
 static void read_rows(const Decode *job, Band band, Queries *tiles) {
     Keys keys = widths(job);
-    for (i64 i = 0; i < band.rows; i++) {
-        const i64 row = band.first_row + i, token = row / job->heads, lane = i % TILE_QUERIES;
-        Queries *tile = tile_at(tiles, &keys, i / TILE_QUERIES);
-        if (lane == 0) clear_queries(tile, &keys, MIN(TILE_QUERIES, band.rows - i));
-        const float *rope =
-            job->q_rope + token * job->rope_token_stride + row % job->heads * job->rope_head_stride;
-        set_query(tile, lane, 0, job->q_latent + row * job->latent, job->latent, job->scale);
-        set_query(tile, lane, job->latent, rope, keys.key_width - job->latent, job->scale);
-        tile->last_key[lane / LANES][lane % LANES] = key_count(job, token) - 1;
+    for (i64 start = 0; start < band.rows; start += TILE_QUERIES) {
+        Queries *tile = tile_at(tiles, &keys, start / TILE_QUERIES);
+        const i64 lanes = MIN(TILE_QUERIES, band.rows - start);
+        const float *latents[TILE_QUERIES], *ropes[TILE_QUERIES];
+        clear_queries(tile, &keys, lanes);
+        for (i64 lane = 0; lane < lanes; lane++) {
+            const i64 row = band.first_row + start + lane;
+            const i64 token = row / job->heads, head = row % job->heads;
+            latents[lane] = job->q_latent + row * job->latent;
+            ropes[lane] = job->q_rope + token * job->rope_token_stride + head * job->rope_head_stride;
+            tile->last_key[lane / LANES][lane % LANES] = key_count(job, token) - 1;
+        }
+        set_queries(tile, 0, latents, lanes, job->latent, job->scale);
+        set_queries(tile, job->latent, ropes, lanes, keys.key_width - job->latent, job->scale);
     }
 }
 
 static void write_rows(const Decode *job, Band band, Queries *tiles) {
     Keys keys = widths(job);
-    for (i64 i = 0; i < band.rows; i++) {
-        const i64 row = band.first_row + i, lane = i % TILE_QUERIES;
-        const i64 v = lane / LANES, at = lane % LANES;
-        Queries *tile = tile_at(tiles, &keys, i / TILE_QUERIES);
-        write_output(tile, &keys, lane, job->out + row * job->latent);
-        if (job->lse) job->lse[row] = tile->largest[v][at] + logf(tile->sum[v][at]);
+    for (i64 start = 0; start < band.rows; start += TILE_QUERIES) {
+        Queries *tile = tile_at(tiles, &keys, start / TILE_QUERIES);
+        const i64 lanes = MIN(TILE_QUERIES, band.rows - start);
+        float *out[TILE_QUERIES];
+        for (i64 lane = 0; lane < lanes; lane++) {
+            const i64 row = band.first_row + start + lane, v = lane / LANES, at = lane % LANES;
+            out[lane] = job->out + row * job->latent;
+            if (job->lse) job->lse[row] = tile->largest[v][at] + logf(tile->sum[v][at]);
+        }
+        write_outputs(tile, &keys, out, lanes);
     }
 }
 

@@ -28,22 +28,23 @@ static void attend_group(const void *argument, i64 task) {
 
     for (i64 start = 0; start < tokens * members; start += TILE_QUERIES) {
         const i64 lanes = MIN(TILE_QUERIES, tokens * members - start);
+        const float *q[TILE_QUERIES];
+        float *out[TILE_QUERIES];
         clear_queries(tile, &keys, lanes);
         for (i64 lane = 0; lane < lanes; lane++) {
             i64 t = token + (start + lane) / members, head = group * members + (start + lane) % members;
-            set_query(tile, lane, 0, job->q + t * job->q_stride + head * width, width, job->scale);
+            q[lane] = job->q + t * job->q_stride + head * width;
+            out[lane] = job->out + (t * job->groups * members + head) * width;
             tile->last_key[lane / LANES][lane % LANES] = pages->positions[t];
         }
+        set_queries(tile, 0, q, lanes, width, job->scale);
         Run run, ahead;
         find_run(&run, &cache, table_of(pages, token), 0, end);
         for (i64 first = 0; first < end; first += KEY_RUN, run = ahead) {
             find_run(&ahead, &cache, table_of(pages, token), first + KEY_RUN, end);
             attend_entries(tile, 1, &keys, &cache, job->value_offset, &run, first, &ahead);
         }
-        for (i64 lane = 0; lane < lanes; lane++) {
-            i64 t = token + (start + lane) / members, head = group * members + (start + lane) % members;
-            write_output(tile, &keys, lane, job->out + (t * job->groups * members + head) * width);
-        }
+        write_outputs(tile, &keys, out, lanes);
     }
 }
 

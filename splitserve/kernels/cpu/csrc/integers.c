@@ -1,17 +1,11 @@
 #include "integers.h"
 
-#ifdef __SSE2__
-#include <immintrin.h>
-#endif
-
+#include "integer_simd.h"
 #include "threads.h"
 
 // A tile's integer sums stay in registers.
 #define TILE_ROWS (REGISTERS == 32 ? 6 : 4)
 #define CACHE_LINE 64
-
-typedef int16_t short_vec __attribute__((vector_size(4 * LANES)));
-typedef uint16_t ushort_vec __attribute__((vector_size(4 * LANES)));
 
 // `bits` is the width of the weights, here and below.
 INLINE void round_group(const int bits, const float *restrict x, RoundedGroup *restrict group) {
@@ -29,10 +23,7 @@ INLINE void round_group(const int bits, const float *restrict x, RoundedGroup *r
     const float inverse = largest > 1e-30f ? largest_code / largest : 0;
     int32_t sum = 0;
     _Pragma("GCC unroll 1") for (int k = 0; k < INT_GROUP; k++) {
-        // Adding this number leaves a whole one in the low bits.
-        const float shifted = x[k] * inverse + 0x1.8p23f;
-        uint32_t word;
-        memcpy(&word, &shifted, sizeof word);
+        const uint32_t word = rounded_bits(x[k] * inverse);
         if (bits == 4) group->codes.narrow[k] = word;
         else group->codes.wide[k] = word;
         sum += (int16_t)word;
@@ -72,70 +63,6 @@ const RoundedGroup *round_inputs(const Matrix *w, const Product *block) {
     return rounded;
 }
 
-INLINE bool has_vnni(void) {
-#if defined(__AVX512F__) && defined(__F16C__)
-    return __builtin_cpu_supports("avx512vnni");
-#else
-    return false;
-#endif
-}
-
-// Each lane holds two 16-bit numbers. This adds both of their products to the lane's sum.
-INLINE ivec add_pair_products(const bool vnni, ivec sums, ivec a, ivec b) {
-#if defined(__AVX512F__) && defined(__F16C__)
-    // As assembly, the instruction needs no build of its own.
-    if (vnni) __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
-    else sums += (ivec)_mm512_madd_epi16((__m512i)a, (__m512i)b);
-    __asm__("" : "+v"(sums));
-#elif defined(__AVX2__) && defined(__F16C__)
-    sums += (ivec)_mm256_madd_epi16((__m256i)a, (__m256i)b);
-    // This stops the compiler from reordering the additions, which would spill the products.
-    __asm__("" : "+x"(sums));
-#elif defined(__SSE2__) && LANES == 4
-    sums += (ivec)_mm_madd_epi16((__m128i)a, (__m128i)b);
-    __asm__("" : "+x"(sums));
-#else
-    const ivec low_a = (ivec)((uvec)a << 16) >> 16, low_b = (ivec)((uvec)b << 16) >> 16;
-    sums += low_a * low_b + (a >> 16) * (b >> 16);
-#endif
-    return sums;
-}
-
-// Each lane holds four bytes, of which a's are unsigned. With VNNI, this adds their products to the
-// lane's sum. Otherwise the lane has two 16-bit sums, which a whole group's products cannot overflow.
-INLINE ivec add_quad_products(const bool vnni, ivec sums, ivec a, ivec b) {
-    short_vec products;
-#if defined(__AVX512F__) && defined(__F16C__)
-    if (vnni) {
-        __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
-        return sums;
-    }
-    products = (short_vec)_mm512_maddubs_epi16((__m512i)a, (__m512i)b);
-#elif defined(__AVX2__) && defined(__F16C__)
-    products = (short_vec)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
-#else
-    const short_vec low_b = (short_vec)((ushort_vec)b << 8) >> 8;
-    products = ((short_vec)a & 0xff) * low_b + ((short_vec)a >> 8) * ((short_vec)b >> 8);
-#endif
-    sums = (ivec)((short_vec)sums + products);
-#ifdef __F16C__
-    __asm__("" : "+v"(sums));
-#endif
-    return sums;
-}
-
-// Repeats 32 bits in every lane.
-INLINE ivec repeat(const void *from) {
-#if defined(__AVX2__) && defined(__F16C__) && LANES == 8
-    // On AMD, only the form for floats leaves the arithmetic units free.
-    return (ivec)_mm256_broadcast_ss(from);
-#else
-    int32_t bits;
-    memcpy(&bits, from, sizeof bits);
-    return bits + (ivec){0};
-#endif
-}
-
 // The codes of a run of 16 / bits neighbouring inputs, for each column of one of a group's vectors.
 INLINE ivec load_codes(const int bits, const char *group, const int run, const int vector) {
     const ushort_vec words = (ushort_vec)load(group + (run / 2 * 2 + vector) * sizeof(vec));
@@ -166,26 +93,29 @@ INLINE void multiply_group(const int rows, const int bits, const bool vnni, cons
 }
 
 static __attribute__((noinline)) void store_tile(i64 rows, const Matrix *w, const Product *block,
-                                                 Tile tile, vec totals[][2]) {
+                                                 const Tile *tile, vec totals[][2]) {
     for (i64 r = 0; r < rows; r++)
-        store_columns(w, row(&block->y, tile.first_row + r), tile.first_column, totals[r]);
+        store_columns(w, row(&block->y, tile->first_row + r), tile->first_column, totals[r]);
 }
 
 // Each step multiplies a group of weights by one part of its inputs.
 INLINE void multiply_tile(const int rows, const int bits, const bool vnni, const Matrix *w,
-                          const Product *block, const RoundedGroup *x, Tile tile) {
+                          const Product *block, const RoundedGroup *x, const Tile *tile) {
     const i64 parts = input_parts(w), steps = int_groups(w) * parts;
     const int part_bits = __builtin_ctzll(parts);
     const i64 group_bytes = int_group_bytes(bits);
     const bool bypasses = bypassing_pays();
     vec totals[TILE_ROWS][2];
-    UNROLL for (int r = 0; r < rows; r++) totals[r][0] = totals[r][1] = splat(0);
-    x += tile.first_row;
+    UNROLL for (int r = 0; r < rows; r++) {
+        totals[r][0] = totals[r][1] = splat(0);
+        __builtin_prefetch(row(&block->y, tile->first_row + r) + tile->first_column, 1);
+    }
+    x += tile->first_row;
     for (i64 step = 0; step < steps; step++, x += block->rows) {
         const i64 index = step >> part_bits;
-        const char *group = tile.weights + index * group_bytes;
-        for (i64 at = 0; at < (rows == 1 ? group_bytes : tile.ahead_step); at += CACHE_LINE)
-            fetch_ahead(rows, bypasses, tile.ahead + index * tile.ahead_step + at);
+        const char *group = tile->weights + index * group_bytes;
+        for (i64 at = 0; at < (rows == 1 ? group_bytes : tile->ahead_step); at += CACHE_LINE)
+            fetch_ahead(rows, bypasses, tile->ahead + index * tile->ahead_step + at);
         ivec sums[TILE_ROWS][2];
         multiply_group(rows, bits, vnni, group, x, sums);
         vec scales[2];
@@ -200,7 +130,7 @@ INLINE void multiply_tile(const int rows, const int bits, const bool vnni, const
 }
 
 static void dispatch_tile(i64 rows, const Matrix *w, const Product *block, const RoundedGroup *x,
-                          Tile tile) {
+                          const Tile *tile) {
 #define TYPED(ROWS, VNNI)                                              \
     (w->type == INT4 ? multiply_tile(ROWS, 4, VNNI, w, block, x, tile) \
                      : multiply_tile(ROWS, 8, VNNI, w, block, x, tile))
@@ -221,7 +151,7 @@ void multiply_integer_pair(const Matrix *w, const Product *block, const RoundedG
             i64 ahead = tiles == 1 ? STREAMING_DISTANCE : bytes + t * bytes / tiles;
             i64 first = t * rows / tiles;
             Tile tile = {weights, weights + ahead, ahead_step, first, panel * panel_columns(w)};
-            dispatch_tile((t + 1) * rows / tiles - first, w, block, x, tile);
+            dispatch_tile((t + 1) * rows / tiles - first, w, block, x, &tile);
         }
     }
 }

@@ -137,11 +137,15 @@ static Product block_of(const Matrix *w, const Product *product, i64 index) {
                      rows_from(product->y, first)};
 }
 
-void multiply(const Matrix *w, const Product *product) {
-    for (i64 index = 0; index < block_count(w, product); index++) {
-        Product block = block_of(w, product, index);
+void multiply_both(const Matrix *const w[2], const Product products[2]) {
+    for (i64 index = 0; index < block_count(w[0], &products[0]); index++) {
+        // The two blocks have one number, so their inputs are rounded only once.
         const i64 number = number_blocks(1);
-        for (i64 pair = 0; pair < pair_count(w); pair++) multiply_pair(w, &block, number, pair);
+        for (int i = 0; i < 2; i++) {
+            const Product block = block_of(w[i], &products[i], index);
+            for (i64 pair = 0; pair < pair_count(w[i]); pair++)
+                multiply_pair(w[i], &block, number, pair);
+        }
     }
 }
 

@@ -108,7 +108,7 @@ INLINE void store_columns(const Matrix *w, float *y, i64 column, const vec sums[
     }
 }
 
-// Computes one product on the calling thread.
-void multiply(const Matrix *w, const Product *product);
+// Computes two products on the calling thread. They have the same x, and matrices of one type.
+void multiply_both(const Matrix *const w[2], const Product products[2]);
 // Computes several products on all threads.
 void multiply_all(const Matrix *w, const Product *products, i64 count);

@@ -38,10 +38,14 @@ static void select_for_token(const void *argument, i64 token) {
     vec weights[2 * tiles], scores[2 * KEY_RUN], totals[KEY_RUN];
     memset(weights, 0, sizeof weights);
     memcpy(weights, job->weights + token * job->heads, job->heads * sizeof(float));
-    for (i64 head = 0; head < job->heads; head++) {
-        Queries *tile = (Queries *)(memory + head / TILE_QUERIES * tile_bytes);
-        if (head % TILE_QUERIES == 0) clear_queries(tile, &keys, MIN(TILE_QUERIES, job->heads - head));
-        set_query(tile, head % TILE_QUERIES, 0, job->q + (token * job->heads + head) * width, width, 1);
+    for (i64 start = 0; start < job->heads; start += TILE_QUERIES) {
+        Queries *tile = tile_at(memory, &keys, start / TILE_QUERIES);
+        const i64 lanes = MIN(TILE_QUERIES, job->heads - start);
+        const float *q[TILE_QUERIES];
+        for (i64 lane = 0; lane < lanes; lane++)
+            q[lane] = job->q + (token * job->heads + start + lane) * width;
+        clear_queries(tile, &keys, lanes);
+        set_queries(tile, 0, q, lanes, width, 1);
     }
     for (i64 i = 0; i < job->top_k; i++) merits[i] = -INFINITY;
 

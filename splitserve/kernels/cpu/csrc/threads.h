@@ -15,5 +15,5 @@ i64 thread_count(void);
 // Scratch memory belongs to the calling thread, and lasts until it asks for the same slot again.
 // It is kept between calls, because fresh pages cost more than a small kernel does.
 enum { SCRATCH_JOB, SCRATCH_ROUTES, SCRATCH_PRODUCTS, SCRATCH_BLOCKS, SCRATCH_BANDS, SCRATCH_TASK,
-       SCRATCH_ROUNDED, SCRATCH_SLOTS };
+       SCRATCH_ROUNDED, SCRATCH_ROUNDED_KEYS, SCRATCH_SLOTS };
 void *scratch(int slot, i64 bytes);

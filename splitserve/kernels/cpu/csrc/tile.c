@@ -1,5 +1,7 @@
 #include "tile.h"
 
+#define OUTPUT_SLICE 64
+
 void find_run(Run *run, const Cache *cache, const int32_t *table, i64 first, i64 end) {
     const i64 size = cache->block_size;
     run->count = MAX(0, MIN(KEY_RUN, end - first));
@@ -12,10 +14,6 @@ void read_run(const Run *run, const Cache *cache, float *to) {
     for (i64 i = 0; i < run->count; i++) read_entry(cache, run->entries[i], to + i * cache->width);
 }
 
-INLINE vec *outputs(Queries *tile, const Keys *keys) {
-    return tile->columns + keys->key_width * tile->vectors;
-}
-
 void clear_queries(Queries *tile, const Keys *keys, i64 count) {
     tile->vectors = CEIL_DIV(count, LANES);
     memset(tile->columns, 0, (keys->key_width + keys->value_width) * tile->vectors * sizeof(vec));
@@ -26,9 +24,13 @@ void clear_queries(Queries *tile, const Keys *keys, i64 count) {
     }
 }
 
-void set_query(Queries *tile, i64 lane, i64 first, const float *q, i64 width, float scale) {
-    float *to = (float *)(tile->columns + first * tile->vectors) + lane;
-    for (i64 i = 0; i < width; i++) to[i * tile->vectors * LANES] = q[i] * scale;
+// Here and in `write_outputs`, the tile is passed over once, as it may not fit the first-level cache.
+void set_queries(Queries *tile, i64 first, const float *const *q, i64 count, i64 width, float scale) {
+    for (i64 i = 0; i < width; i++) {
+        float *restrict to = (float *)(tile->columns + (first + i) * tile->vectors);
+        if (count == TILE_QUERIES) for (i64 lane = 0; lane < TILE_QUERIES; lane++) to[lane] = q[lane][i] * scale;
+        else for (i64 lane = 0; lane < count; lane++) to[lane] = q[lane][i] * scale;
+    }
 }
 
 // c[r] = c[r] * keep + sum over k of a[r * a_row + k * a_step] * b[k]; no `keep` means zero.
@@ -82,8 +84,7 @@ void score(const Queries *tile, const Keys *keys, i64 row, i64 count, vec *score
         keys->key_width, NULL, scores, NULL);
 }
 
-// Turns scores into weights, and gives the factor by which the outputs so far shrink.
-INLINE void weigh(Queries *tile, vec *scores, i64 count, i64 position, vec *keep) {
+void weigh(Queries *tile, vec *scores, i64 count, i64 position, vec *keep) {
     const i64 vectors = tile->vectors;
     for (i64 v = 0; v < vectors; v++) {
         vec largest = tile->largest[v], sum = splat(0);
@@ -153,9 +154,16 @@ void merge(Queries *tile, Queries *other, const Keys *keys) {
     }
 }
 
-void write_output(Queries *tile, const Keys *keys, i64 lane, float *restrict out) {
-    const float *from = (const float *)outputs(tile, keys) + lane;
-    const float sum = tile->sum[lane / LANES][lane % LANES], scale = sum == 0 ? 0 : 1 / sum;
-    const i64 width = keys->value_width, stride = tile->vectors * LANES;
-    for (i64 i = 0; i < width; i++) out[i] = from[i * stride] * scale;
+void write_outputs(Queries *tile, const Keys *keys, float *const *out, i64 count) {
+    vec scales[2];
+    for (int v = 0; v < 2; v++) scales[v] = choose(tile->sum[v] == 0, splat(0), 1 / tile->sum[v]);
+    for (i64 start = 0; start < keys->value_width; start += OUTPUT_SLICE) {
+        const i64 end = MIN(keys->value_width, start + OUTPUT_SLICE);
+        for (i64 lane = 0; lane < count; lane++) {
+            const float *from = (const float *)outputs(tile, keys) + lane;
+            const float scale = scales[lane / LANES][lane % LANES];
+            float *restrict to = out[lane];
+            for (i64 i = start; i < end; i++) to[i] = from[i * tile->vectors * LANES] * scale;
+        }
+    }
 }

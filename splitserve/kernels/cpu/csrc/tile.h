@@ -17,6 +17,8 @@ typedef struct {
 
 typedef struct {
     vec largest[2], sum[2];
+    // Only `round_queries` sets these.
+    vec steps[2];
     ivec last_key[2];
     i64 vectors;
     // These are the queries [key width][vectors], and then the outputs [value width][vectors].
@@ -35,6 +37,10 @@ typedef struct {
     i64 count, bytes;
 } Run;
 
+INLINE vec *outputs(Queries *tile, const Keys *keys) {
+    return tile->columns + keys->key_width * tile->vectors;
+}
+
 INLINE i64 queries_bytes(const Keys *keys) {
     return sizeof(Queries) + (keys->key_width + keys->value_width) * 2 * sizeof(vec);
 }
@@ -52,9 +58,12 @@ void find_run(Run *run, const Cache *cache, const int32_t *table, i64 first, i64
 void read_run(const Run *run, const Cache *cache, float *to);
 
 void clear_queries(Queries *tile, const Keys *keys, i64 count);
-void set_query(Queries *tile, i64 lane, i64 first, const float *q, i64 width, float scale);
+// Sets `width` elements of the first `count` lanes' queries, from element `first`.
+void set_queries(Queries *tile, i64 first, const float *const *q, i64 count, i64 width, float scale);
 // Multiplies at most KEY_RUN keys, from row `row`, with the queries, giving [count][vectors].
 void score(const Queries *tile, const Keys *keys, i64 row, i64 count, vec *scores);
+// Turns scores into weights, and gives the factor by which the outputs so far shrink.
+void weigh(Queries *tile, vec *scores, i64 count, i64 position, vec *keep);
 // Adds at most KEY_RUN keys to the tile's softmax. The first of them is at `position`.
 void attend(Queries *tile, const Keys *keys, i64 row, i64 count, i64 position);
 // Does the same for consecutive tiles and for cache entries that start with their key, and meanwhile
@@ -63,4 +72,4 @@ void attend_entries(Queries *band, i64 tiles, const Keys *keys, const Cache *cac
                     const Run *run, i64 position, const Run *ahead);
 // Adds to a tile what the same queries found among other keys.
 void merge(Queries *tile, Queries *other, const Keys *keys);
-void write_output(Queries *tile, const Keys *keys, i64 lane, float *out);
+void write_outputs(Queries *tile, const Keys *keys, float *const *out, i64 count);
