@@ -4,13 +4,14 @@ import random
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from splitserve.config import Quantisation
 from splitserve.engine.sampling_params import SampleRequest, SamplingParams
 from splitserve.engine.step import Chunk
 from splitserve.executor.runner import ModelRunner
@@ -91,7 +92,9 @@ class TimedKernels(CpuKernels):
         experts = down.matrix.groups
         used = len(set(chosen.flatten().tolist()))
         work.bytes += (len(gate_up.memory) + len(down.memory)) * used // experts
-        work.operations += 2 * chosen.numel() * (_elements(gate_up) + _elements(down)) // experts
+        work.operations += (
+            2 * chosen.numel() * (elements_of(gate_up) + elements_of(down)) // experts
+        )
 
     def _dense(
         self, product: Callable[[Tensor, PackedWeight], Tensor], x: Tensor, weight: PackedWeight
@@ -101,11 +104,11 @@ class TimedKernels(CpuKernels):
         work = self.work["dense"]
         work.seconds += time.perf_counter() - start
         work.bytes += len(weight.memory)
-        work.operations += 2 * x.shape[0] * _elements(weight)
+        work.operations += 2 * x.shape[0] * elements_of(weight)
         return y
 
 
-def _elements(weight: PackedWeight) -> int:
+def elements_of(weight: PackedWeight) -> int:
     matrix = weight.matrix
     rows = 2 * matrix.outputs if matrix.gated else matrix.outputs
     return int(matrix.groups * rows * matrix.inputs)
@@ -117,7 +120,7 @@ def _rate(action: Callable[[], int]) -> float:
     return action() / (time.perf_counter() - start)
 
 
-def _chunks(workload: Workload, vocabulary: int, generator: random.Random) -> list[Chunk]:
+def chunks_of(workload: Workload, vocabulary: int, generator: random.Random) -> list[Chunk]:
     length = workload.context + workload.new_tokens
     blocks = workload.blocks_per_sequence
     return [
@@ -131,8 +134,14 @@ def _chunks(workload: Workload, vocabulary: int, generator: random.Random) -> li
     ]
 
 
-def _runner(config: ModelConfig, kernels: Kernels[Any], read: WeightReader) -> ModelRunner:
-    blocks = max(workload.sequences * workload.blocks_per_sequence for workload in WORKLOADS)
+def make_runner(
+    config: ModelConfig,
+    kernels: Kernels[Any],
+    read: WeightReader,
+    workloads: Iterable[Workload] = WORKLOADS,
+    quantisation: Quantisation | None = None,
+) -> ModelRunner:
+    blocks = max(workload.sequences * workload.blocks_per_sequence for workload in workloads)
     cache = KvCache(
         config.cache_spec("bfloat16", BLOCK_SIZE),
         range(config.num_hidden_layers),
@@ -140,7 +149,22 @@ def _runner(config: ModelConfig, kernels: Kernels[Any], read: WeightReader) -> M
         kernels.runtime.allocate,
     )
     cache.region.view(torch.bfloat16).normal_()
-    return ModelRunner(whole_model(config, kernels, read, config.context_length(None)), cache)
+    model = whole_model(config, kernels, read, config.context_length(None), quantisation)
+    return ModelRunner(model, cache)
+
+
+class Ceilings:
+    """Measures what the machine can do at best, on the threads of the latest kernels."""
+
+    def __init__(self, instruction_set: str) -> None:
+        self._library = library.load(instruction_set)
+        self._memory = allocate_huge_pages(_BANDWIDTH_BYTES).fill_(1)
+
+    def bytes_per_s(self) -> float:
+        return _rate(lambda: self._library.read_memory(self._memory.data_ptr(), len(self._memory)))
+
+    def operations_per_s(self) -> float:
+        return _rate(lambda: self._library.multiply_add(_ARITHMETIC_ROUNDS))
 
 
 def measure(
@@ -154,9 +178,8 @@ def measure(
         "native": CpuKernels(instruction_set, torch.bfloat16, threads),
         "timed": timed,
     }
-    runners = {name: _runner(config, kernels, read) for name, kernels in backends.items()}
-    c_library = library.load(instruction_set)
-    memory = allocate_huge_pages(_BANDWIDTH_BYTES).fill_(1)
+    runners = {name: make_runner(config, kernels, read) for name, kernels in backends.items()}
+    ceilings = Ceilings(instruction_set)
     generator = random.Random(0)
     bandwidths = []
     peaks = []
@@ -169,15 +192,15 @@ def measure(
                 # The first run wakes the threads, and is not counted.
                 for _ in range(2):
                     timed.work.clear()
-                    chunks = _chunks(workload, config.vocab_size, generator)
+                    chunks = chunks_of(workload, config.vocab_size, generator)
                     start = time.perf_counter()
                     runner.run(chunks)
                     seconds = time.perf_counter() - start
                 steps[workload.name, name].append(seconds)
                 for kind, work in timed.work.items():
                     products[workload.name, kind].append(work)
-        bandwidths.append(_rate(lambda: c_library.read_memory(memory.data_ptr(), len(memory))))
-        peaks.append(_rate(lambda: c_library.multiply_add(_ARITHMETIC_ROUNDS)))
+        bandwidths.append(ceilings.bytes_per_s())
+        peaks.append(ceilings.operations_per_s())
 
     bandwidth = statistics.median(bandwidths)
     peak = statistics.median(peaks)
