@@ -226,28 +226,56 @@ def for_bfloat16(native):
     return CpuKernels(native.name.split()[-1], torch.bfloat16, threads=3)
 
 
+def errs_less_than_bfloat16(actual, attend, q):
+    """bfloat16 would round at least the queries and the result."""
+    expected = attend(q)
+    bound = attend(q.bfloat16().float()).bfloat16().float() - expected
+    assert (actual - expected).norm() < bound.norm() / 2
+    assert (actual - expected).abs().max() < bound.abs().max()
+
+
+# With no sharpness every key has the same weight, and with much one key has nearly all.
+any_sharpness = pytest.mark.parametrize("sharpness", [0, 0.1, 3])
+# A trained model's RoPE keys may be far larger than its latents.
+any_rope_size = pytest.mark.parametrize("rope_size", [1, 1024])
+
+
+@any_sharpness
+@any_rope_size
 @pytest.mark.parametrize(("nope", "value_width"), [(11, 19), (128, 128)])
-@pytest.mark.parametrize("sharpness", [0, 0.1, 3])
-def test_expanded_attention_for_bfloat16_errs_less_than_bfloat16_queries_would(
-    native, nope, value_width, sharpness
-):
-    """With no sharpness every key has the same weight, and with much one key has nearly all."""
+def test_expanded_attention_for_bfloat16(native, nope, value_width, sharpness, rope_size):
     kernels = for_bfloat16(native)
     spans = [(0, 1), (0, 33), (500, 70), (16, 300)]
     cache, metadata = paged_contexts(spans, 37, 6, torch.bfloat16)
     key_up = random_weight(kernels, 3, nope, 37)
     value_up = random_weight(kernels, 3, value_width, 37)
     q = torch.randn(len(metadata.positions), 3, nope + 6)
+    cache[..., 37:] *= rope_size
+    q[..., nope:] /= rope_size
     rest = cache, metadata, sharpness
 
-    def expected_for(queries):
+    def attend(queries):
         return reference.expanded_attention(queries, key_up.reference, value_up.reference, *rest)
 
-    expected = expected_for(q)
-    in_bfloat16 = expected_for(q.bfloat16().float()).bfloat16().float()
     actual = kernels.expanded_attention(q, key_up.tested, value_up.tested, *rest)
-    assert (actual - expected).norm() < (in_bfloat16 - expected).norm() / 2
-    assert (actual - expected).abs().max() < (in_bfloat16 - expected).abs().max()
+    errs_less_than_bfloat16(actual, attend, q)
+
+
+@any_sharpness
+@any_rope_size
+@pytest.mark.parametrize(("latent", "rope", "heads"), [(512, 64, 20), (32, 6, 3), (64, 0, 40)])
+@pytest.mark.parametrize("spans", [[(700, 1)], [(0, 1), (130, 1), (7, 30)]], ids=["split", "batch"])
+def test_absorbed_attention_for_bfloat16(native, spans, latent, rope, heads, sharpness, rope_size):
+    cache, metadata = paged_contexts(spans, latent, rope, torch.bfloat16)
+    q = torch.randn(len(metadata.positions), heads, latent + rope)
+    cache[..., latent:] *= rope_size
+    q[..., latent:] /= rope_size
+
+    def attend(queries, kernels=reference):
+        parts = queries[..., :latent].contiguous(), queries[..., latent:]
+        return kernels.absorbed_attention(*parts, cache, metadata, sharpness)
+
+    errs_less_than_bfloat16(attend(q, for_bfloat16(native)), attend, q)
 
 
 def test_rounded_attention_survives_extreme_vectors_and_keeps_a_nan_to_its_query(native):

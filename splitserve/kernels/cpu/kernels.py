@@ -231,6 +231,7 @@ class CpuKernels(UnfusedKernels[PackedWeight]):
             heads,
             latent,
             scale,
+            self._is_exact,
             out.data_ptr(),
             lse,
         )

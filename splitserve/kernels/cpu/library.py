@@ -75,6 +75,7 @@ _SIGNATURES: dict[str, dict[str, type]] = {
         "heads": c_int64,
         "latent": c_int64,
         "scale": c_double,
+        "is_exact": c_int64,
         "out": c_void_p,
         "lse": c_void_p,
     },

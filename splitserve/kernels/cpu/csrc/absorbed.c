@@ -1,7 +1,7 @@
 // Attention on the cache entries themselves. A row is one head of one token, and takes one lane of a
 // tile. A band is a few tiles whose rows have the same keys, which are widened once for them all.
+#include "rounded_tile.h"
 #include "threads.h"
-#include "tile.h"
 
 #define MIN_KEYS_PER_SPLIT 48
 #define BANDS_PER_THREAD 4
@@ -19,6 +19,7 @@ typedef struct {
     float *out, *lse;
     i64 slot_stride, rope_token_stride, rope_head_stride, heads, latent;
     float scale;
+    bool rounds;
     Band *bands;
     i64 splits;
     // When contexts are split, each band is one tile, and this holds a Queries for each task.
@@ -39,7 +40,8 @@ static void find_keys(Run *run, const Decode *job, i64 token, i64 first, i64 end
 }
 
 INLINE Keys widths(const Decode *job) {
-    return (Keys){.key_width = job->cache->width, .value_width = job->latent};
+    return (Keys){.key_width = job->cache->width, .value_width = job->latent,
+                  .rope_width = job->cache->width - job->latent};
 }
 
 INLINE bool has_keys_of_previous(const Decode *job, i64 token) {
@@ -71,7 +73,8 @@ static void read_rows(const Decode *job, Band band, Queries *tiles) {
             tile->last_key[lane / LANES][lane % LANES] = key_count(job, token) - 1;
         }
         set_queries(tile, 0, latents, lanes, job->latent, job->scale);
-        set_queries(tile, job->latent, ropes, lanes, keys.key_width - job->latent, job->scale);
+        set_queries(tile, job->latent, ropes, lanes, keys.rope_width, job->scale);
+        if (job->rounds) round_queries(tile, &keys);
     }
 }
 
@@ -88,6 +91,15 @@ static void write_rows(const Decode *job, Band band, Queries *tiles) {
         }
         write_outputs(tile, &keys, out, lanes);
     }
+}
+
+static void round_and_attend(Queries *band, i64 tiles, const Keys *keys, const Cache *cache,
+                             const Run *run, i64 position, const Run *ahead) {
+    RoundedRun rounded;
+    round_entries(&rounded, keys, cache, run);
+    Fetch next = plan_fetch(ahead, tiles * CEIL_DIV(keys->value_width, TILE_ROWS));
+    for (i64 t = 0; t < tiles; t++)
+        attend_rounded(tile_at(band, keys, t), keys, &rounded, run->count, position, &next);
 }
 
 static void attend_split(const void *argument, i64 task) {
@@ -108,7 +120,8 @@ static void attend_split(const void *argument, i64 task) {
     find_keys(&run, job, token, begin, end);
     for (i64 first = begin; first < end; first += KEY_RUN, run = ahead) {
         find_keys(&ahead, job, token, first + KEY_RUN, end);
-        attend_entries(tiles, count, &keys, job->cache, 0, &run, first, &ahead);
+        if (job->rounds) round_and_attend(tiles, count, &keys, job->cache, &run, first, &ahead);
+        else attend_entries(tiles, count, &keys, job->cache, 0, &run, first, &ahead);
     }
     if (job->splits == 1) write_rows(job, band, tiles);
 }
@@ -127,10 +140,11 @@ static void merge_splits(const void *argument, i64 band) {
 EXPORT void absorbed_attention(const Cache *cache, const Pages *pages, const int32_t *slots,
                                i64 slot_stride, const int32_t *counts, const float *q_latent,
                                const float *q_rope, i64 rope_token_stride, i64 rope_head_stride,
-                               i64 tokens, i64 heads, i64 latent, double scale, float *out,
-                               float *lse) {
+                               i64 tokens, i64 heads, i64 latent, double scale, i64 is_exact,
+                               float *out, float *lse) {
     Decode job = {cache, pages, slots, counts, q_latent, q_rope, out, lse, slot_stride,
                   rope_token_stride, rope_head_stride, heads, latent, scale};
+    job.rounds = !is_exact && rounding_pays() && can_round_entries(cache);
     const i64 tiles = CEIL_DIV(tokens * heads, TILE_QUERIES), threads = thread_count();
     if (!tiles) return;
     const i64 band_tiles = MAX(1, MIN(MAX_BAND_TILES, tiles / (threads * BANDS_PER_THREAD)));

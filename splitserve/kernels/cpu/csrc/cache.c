@@ -58,6 +58,10 @@ void read_entry(const Cache *cache, const char *entry, float *to) {
     read_part(cache, entry, 0, cache->width, to);
 }
 
+void read_rope(const Cache *cache, const char *entry, float *to) {
+    read_part(cache, entry, cache->latent, cache->width - cache->latent, to);
+}
+
 void read_slices(const Cache *cache, const char *const *entries, i64 rows, i64 offset, i64 first,
                  i64 count, float *restrict to) {
     // The usual case has a constant count, so the compiler unrolls it.

@@ -21,6 +21,7 @@ INLINE char *slot_entry(const Cache *cache, i64 slot) {
 }
 
 void read_entry(const Cache *cache, const char *entry, float *to);
+void read_rope(const Cache *cache, const char *entry, float *to);
 // Reads up to SLICE values of what lies `offset` bytes into each entry, as rows of SLICE floats. In
 // FP8, `first` is a multiple of LANES.
 void read_slices(const Cache *cache, const char *const *entries, i64 rows, i64 offset, i64 first,

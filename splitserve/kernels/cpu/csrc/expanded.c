@@ -56,13 +56,13 @@ static void read_queries(const Prefill *job, const Head *head) {
 // Adds the expanded keys from row `row`, which is at `position`, to every tile that sees any.
 static void attend_run(const Prefill *job, const Head *head, i64 row, i64 count, i64 position) {
     const Keys *keys = &head->keys;
-    RoundedRun *rounded = scratch(SCRATCH_ROUNDED_KEYS, rounded_run_bytes(keys));
-    if (job->rounds) round_keys(rounded, keys, row, count);
+    RoundedRun rounded;
+    if (job->rounds) round_keys(&rounded, keys, row, count);
     for (i64 start = 0; start < head->tokens; start += TILE_QUERIES) {
         Queries *tile = tile_at(head->tiles, keys, start / TILE_QUERIES);
         const i64 visible = MIN(count, head->prefix + start + TILE_QUERIES - position);
         if (visible <= 0) continue;
-        if (job->rounds) attend_rounded(tile, keys, rounded, visible, position);
+        if (job->rounds) attend_rounded(tile, keys, &rounded, visible, position, NULL);
         else attend(tile, keys, row, visible, position);
     }
 }
@@ -90,7 +90,8 @@ static void prefill_head(const void *argument, i64 task) {
     const i64 length = head.prefix + head.tokens;
 
     Keys *keys = &head.keys;
-    keys->key_width = job->key_up->outputs + width - job->key_up->inputs;
+    keys->rope_width = width - job->key_up->inputs;
+    keys->key_width = job->key_up->outputs + keys->rope_width;
     keys->value_width = job->value_up->outputs;
     keys->stride = keys->key_width + keys->value_width;
     const i64 tiles_bytes = CEIL_DIV(head.tokens, TILE_QUERIES) * queries_bytes(keys);

@@ -10,9 +10,11 @@
 typedef int16_t short_vec __attribute__((vector_size(4 * LANES)));
 typedef uint16_t ushort_vec __attribute__((vector_size(4 * LANES)));
 
-// Returns a word whose low bits are x, rounded to a whole number.
+// Adding this to a float leaves the nearest whole number in its low bits.
+#define ROUNDER 0x1.8p23f
+
 INLINE uint32_t rounded_bits(float x) {
-    const float shifted = x + 0x1.8p23f;
+    const float shifted = x + ROUNDER;
     uint32_t word;
     memcpy(&word, &shifted, sizeof word);
     return word;

@@ -119,7 +119,7 @@ INLINE void multiply_tile(const int rows, const int bits, const bool vnni, const
         ivec sums[TILE_ROWS][2];
         multiply_group(rows, bits, vnni, group, x, sums);
         vec scales[2];
-        load_bf16_columns(group + group_bytes - sizeof(vec), scales);
+        load_bf16_pairs(group + group_bytes - sizeof(vec), scales);
         UNROLL for (int r = 0; r < rows; r++) {
             UNROLL for (int v = 0; v < 2; v++)
                 totals[r][v] +=

@@ -16,7 +16,7 @@
 
 INLINE void load_columns(const int type, const char *from, const char *scales, vec columns[2]) {
     if (type == BFLOAT16) {
-        load_bf16_columns(from, columns);
+        load_bf16_pairs(from, columns);
         return;
     }
     if (type == FP4) {

@@ -90,11 +90,6 @@ INLINE void fetch_ahead(const int rows, bool bypasses, const char *weights) {
     else __builtin_prefetch(weights, 0, 3);
 }
 
-INLINE void load_bf16_columns(const char *from, vec columns[2]) {
-    columns[0] = (vec)((uvec)load(from) << 16);
-    columns[1] = (vec)((uvec)load(from) & 0xffff0000);
-}
-
 // Stores a panel's sums in the row y, after any gating.
 INLINE void store_columns(const Matrix *w, float *y, i64 column, const vec sums[2]) {
     const i64 room = w->outputs - column;

@@ -1,8 +1,28 @@
 #include "rounded_tile.h"
 
+#include "threads.h"
+
 #define CODED_LENGTH 32767.0f
 // Anything smaller counts as zero, which keeps slow subnormal numbers out of later products.
 #define NEGLIGIBLE 1e-15f
+
+// A code is half of a word, which the compiler must allow for.
+typedef int16_t __attribute__((may_alias)) Code;
+
+INLINE i64 rounded_width(const Keys *keys) { return keys->key_width - keys->rope_width; }
+
+INLINE i64 key_words(const Keys *keys) { return CEIL_DIV(rounded_width(keys), 2); }
+
+// An odd number of cache lines keeps the rows in different sets of the first-level cache.
+INLINE i64 value_words(const Keys *keys) { return 16 * (CEIL_DIV(keys->value_width, 16) | 1); }
+
+static void find_room(RoundedRun *rounded, const Keys *keys) {
+    const i64 for_keys = KEY_RUN * key_words(keys), for_values = KEY_RUN / 2 * value_words(keys);
+    const i64 words = for_keys + for_values + KEY_RUN * keys->rope_width;
+    rounded->keys = scratch(SCRATCH_ROUNDED_KEYS, words * sizeof(uint32_t));
+    rounded->values = rounded->keys + for_keys;
+    rounded->ropes = (float *)(rounded->values + for_values);
+}
 
 INLINE float length_of(const float *x, i64 width) {
     vec squares[4] = {0};
@@ -26,44 +46,43 @@ INLINE uint32_t code_pair(float low, float high) {
 }
 
 INLINE vec code_pairs(vec low, vec high) {
-    uvec words;
-    for (int lane = 0; lane < LANES; lane++) words[lane] = code_pair(low[lane], high[lane]);
-    return (vec)words;
+    return (vec)(((uvec)(low + ROUNDER) & 0xffff) | (uvec)(high + ROUNDER) << 16);
+}
+
+// Replaces `count` vectors, which lie `stride` apart, with half as many vectors of pairs of codes.
+INLINE void round_column(vec *column, i64 stride, i64 count, vec gains) {
+    for (i64 i = 0; i < count; i += 2) {
+        const vec second = i + 1 < count ? column[(i + 1) * stride] : splat(0);
+        column[i / 2 * stride] = code_pairs(column[i * stride] * gains, second * gains);
+    }
 }
 
 void round_queries(Queries *tile, const Keys *keys) {
-    const i64 vectors = tile->vectors, width = keys->key_width, half = key_words(keys);
+    const i64 vectors = tile->vectors, width = rounded_width(keys);
     for (i64 v = 0; v < vectors; v++) {
         vec *column = tile->columns + v;
         vec lengths = splat(0);
         for (i64 i = 0; i < width; i++) lengths += column[i * vectors] * column[i * vectors];
         for (int lane = 0; lane < LANES; lane++) lengths[lane] = sqrtf(lengths[lane]);
-        const vec gains = gains_for(lengths);
-        for (i64 i = 0; i < half; i++) {
-            const vec high = half + i < width ? column[(half + i) * vectors] : splat(0);
-            column[i * vectors] = code_pairs(column[i * vectors] * gains, high * gains);
-        }
+        round_column(column, vectors, width, gains_for(lengths));
         tile->steps[v] = lengths / (CODED_LENGTH * CODED_LENGTH);
     }
 }
 
 INLINE void round_key(RoundedRun *rounded, const Keys *keys, i64 index, const float *key) {
-    const i64 width = keys->key_width, half = key_words(keys);
-    uint32_t *restrict words = rounded->words + index * half;
+    const i64 width = rounded_width(keys);
+    uint32_t *restrict words = rounded->keys + index * key_words(keys);
     rounded->key_lengths[index] = length_of(key, width);
     const float gain = gain_for(rounded->key_lengths[index]);
-    for (i64 i = 0; i < width / 2; i++) words[i] = code_pair(key[i] * gain, key[half + i] * gain);
-    if (width % 2) words[half - 1] = code_pair(key[half - 1] * gain, 0);
-}
-
-INLINE const uint32_t *values_of(const RoundedRun *rounded, const Keys *keys) {
-    return rounded->words + KEY_RUN * key_words(keys);
+    for (i64 i = 0; i < width / 2; i++) words[i] = code_pair(key[2 * i] * gain, key[2 * i + 1] * gain);
+    if (width % 2) words[width / 2] = code_pair(key[width - 1] * gain, 0);
+    memcpy(rounded->ropes + index * keys->rope_width, key + width, keys->rope_width * sizeof(float));
 }
 
 // Rounds the values at an even `index` and the next, whose lengths are known.
 INLINE void round_values(RoundedRun *rounded, const Keys *keys, i64 index, const float *first,
                          const float *second) {
-    uint32_t *restrict words = (uint32_t *)values_of(rounded, keys) + index / 2 * value_words(keys);
+    uint32_t *restrict words = rounded->values + index / 2 * value_words(keys);
     const float first_gain = gain_for(rounded->value_lengths[index]);
     const float second_gain = gain_for(rounded->value_lengths[index + 1]);
     for (i64 i = 0; i < keys->value_width; i++)
@@ -72,6 +91,7 @@ INLINE void round_values(RoundedRun *rounded, const Keys *keys, i64 index, const
 
 // An odd last key is repeated to fill its pair. It gets no weight there.
 void round_keys(RoundedRun *rounded, const Keys *keys, i64 row, i64 count) {
+    find_room(rounded, keys);
     for (i64 index = 0; index < count; index += 2) {
         const float *values[2];
         for (int i = 0; i < 2; i++) {
@@ -81,6 +101,47 @@ void round_keys(RoundedRun *rounded, const Keys *keys, i64 row, i64 count) {
             rounded->value_lengths[index + i] = length_of(values[i], keys->value_width);
         }
         round_values(rounded, keys, index, values[0], values[1]);
+    }
+}
+
+INLINE float length_of_entry(const char *entry, i64 words) {
+    vec squares[2] = {0}, halves[2];
+    for (i64 i = 0; i < words; i += LANES) {
+        load_bf16_pairs(entry + i * sizeof(uint32_t), halves);
+        UNROLL for (int v = 0; v < 2; v++) squares[v] += halves[v] * halves[v];
+    }
+    return sqrtf(vec_sum(squares[0] + squares[1]));
+}
+
+INLINE void interleave(const Code *first, const Code *second, i64 count, Code *restrict to) {
+    for (i64 i = 0; i < count; i++) {
+        to[2 * i] = first[i];
+        to[2 * i + 1] = second[i];
+    }
+}
+
+void round_entries(RoundedRun *rounded, const Keys *keys, const Cache *cache, const Run *run) {
+    const i64 words = key_words(keys), latent = keys->value_width;
+    find_room(rounded, keys);
+    // Finding all the lengths first lets the processor work on several at once.
+    for (i64 index = 0; index < run->count; index++) {
+        rounded->key_lengths[index] = length_of_entry(run->entries[index], words);
+        rounded->value_lengths[index] = rounded->key_lengths[index];
+    }
+    for (i64 index = 0; index < run->count; index++) {
+        const char *entry = run->entries[index];
+        const float gain = gain_for(rounded->key_lengths[index]);
+        uint32_t *codes = rounded->keys + index * words;
+        for (i64 i = 0; i < words; i += LANES) {
+            vec halves[2];
+            load_bf16_pairs(entry + i * sizeof(uint32_t), halves);
+            store((float *)(codes + i), code_pairs(halves[0] * gain, halves[1] * gain));
+        }
+        read_rope(cache, entry, rounded->ropes + index * keys->rope_width);
+        const bool ends_pair = index % 2 == 1 || index + 1 == run->count;
+        if (ends_pair)
+            interleave((Code *)(codes - index % 2 * words), (Code *)codes, latent,
+                       (Code *)(rounded->values + index / 2 * value_words(keys)));
     }
 }
 
@@ -115,12 +176,13 @@ INLINE void mix_tile(const int rows, const int vectors, const bool vnni, const M
         }
 }
 
-INLINE void mix_rows(i64 rows, i64 vectors, const Mix *mix) {
+INLINE void mix_rows(i64 rows, i64 vectors, const Mix *mix, Fetch *next) {
     // With AVX-512, nothing is rounded unless there is VNNI.
     const bool vnni = LANES == 16;
 #define CALL(ROWS) \
     (vectors == 2 ? mix_tile(ROWS, 2, vnni, mix, first) : mix_tile(ROWS, 1, vnni, mix, first))
     for (i64 first = 0; first < rows; first += TILE_ROWS) {
+        if (next) fetch_some(next);
         WITH_CONSTANT_ROWS(MIN(TILE_ROWS, rows - first), CALL)
     }
 #undef CALL
@@ -137,29 +199,26 @@ INLINE void round_weights(vec *weights, i64 vectors, const RoundedRun *rounded, 
             column[i * vectors] *= rounded->value_lengths[i];
             total += column[i * vectors];
         }
-        const vec gains = gains_for(total);
-        for (i64 i = 0; i < count; i += 2) {
-            const vec second = i + 1 < count ? column[(i + 1) * vectors] : splat(0);
-            column[i / 2 * vectors] = code_pairs(column[i * vectors] * gains, second * gains);
-        }
+        round_column(column, vectors, count, gains_for(total));
         steps[v] = choose(total <= NEGLIGIBLE, splat(0), total) / (CODED_LENGTH * CODED_LENGTH);
     }
 }
 
 void attend_rounded(Queries *tile, const Keys *keys, const RoundedRun *rounded, i64 count,
-                    i64 position) {
+                    i64 position, Fetch *next) {
     const i64 vectors = tile->vectors;
     vec scores[KEY_RUN * 2], keep[2], steps[2];
-    const Mix with_keys = {.a = rounded->words, .a_row = key_words(keys), .a_step = 1,
+    const Mix with_keys = {.a = rounded->keys, .a_row = key_words(keys), .a_step = 1,
                            .b = tile->columns, .depth = key_words(keys),
                            .steps = tile->steps, .c = scores};
-    mix_rows(count, vectors, &with_keys);
+    mix_rows(count, vectors, &with_keys, NULL);
     for (i64 i = 0; i < count; i++)
         for (i64 v = 0; v < vectors; v++) scores[i * vectors + v] *= rounded->key_lengths[i];
+    add_rope_scores(tile, keys, rounded->ropes, count, scores);
     weigh(tile, scores, count, position, keep);
     round_weights(scores, vectors, rounded, count, steps);
-    const Mix with_values = {.a = values_of(rounded, keys), .a_row = 1, .a_step = value_words(keys),
+    const Mix with_values = {.a = rounded->values, .a_row = 1, .a_step = value_words(keys),
                              .b = scores, .depth = CEIL_DIV(count, 2),
                              .steps = steps, .keep = keep, .c = outputs(tile, keys)};
-    mix_rows(keys->value_width, vectors, &with_values);
+    mix_rows(keys->value_width, vectors, &with_values, next);
 }

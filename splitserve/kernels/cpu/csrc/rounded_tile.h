@@ -1,6 +1,7 @@
-// A tile's attention in 16-bit integers, for keys that many tiles meet. Each query, key and value is
+// A tile's attention in 16-bit integers, for results in bfloat16. Each query, key and value is
 // scaled to a length of 32767 and rounded, so that no product of two can overflow. That errs by a
-// fraction of what storing the vector in bfloat16 does.
+// fraction of what storing the vector in bfloat16 does. RoPE keys stay in floats, because a trained
+// model's can be far larger than the rest of the key, which would then get few of the bits.
 #pragma once
 
 #include "integer_simd.h"
@@ -10,20 +11,13 @@
 typedef struct {
     // These are the lengths that the vectors had.
     float key_lengths[KEY_RUN], value_lengths[KEY_RUN];
-    // These are the keys [KEY_RUN][key_words], each with its halves side by side, and then the
-    // values [KEY_RUN / 2][value_words], of two neighbouring keys side by side.
-    _Alignas(64) uint32_t words[];
+    // These are [KEY_RUN][key_words].
+    uint32_t *keys;
+    // These are [KEY_RUN / 2][value_words], with those of two neighbouring keys side by side.
+    uint32_t *values;
+    // These are [KEY_RUN][rope_width].
+    float *ropes;
 } RoundedRun;
-
-INLINE i64 key_words(const Keys *keys) { return CEIL_DIV(keys->key_width, 2); }
-
-// An odd number of cache lines keeps the rows in different sets of the first-level cache.
-INLINE i64 value_words(const Keys *keys) { return 16 * (CEIL_DIV(keys->value_width, 16) | 1); }
-
-INLINE i64 rounded_run_bytes(const Keys *keys) {
-    const i64 words = KEY_RUN * key_words(keys) + KEY_RUN / 2 * value_words(keys);
-    return sizeof(RoundedRun) + words * sizeof(uint32_t);
-}
 
 // Integers are quicker than floats only on x86, and with AVX-512 only if it has VNNI.
 INLINE bool rounding_pays(void) {
@@ -34,10 +28,18 @@ INLINE bool rounding_pays(void) {
 #endif
 }
 
+// Other entries would take as long to round as their products would save.
+INLINE bool can_round_entries(const Cache *cache) {
+    return cache->type == BFLOAT16 && cache->latent % (2 * LANES) == 0;
+}
+
 // Call this once, when all of a tile's queries are set.
 void round_queries(Queries *tile, const Keys *keys);
-// Rounds at most KEY_RUN keys, from row `row`.
+// Rounds at most KEY_RUN keys, from row `row`, into the calling thread's scratch.
 void round_keys(RoundedRun *rounded, const Keys *keys, i64 row, i64 count);
+// Does the same for cache entries, whose latent is also their value. It uses only `keys`' widths.
+void round_entries(RoundedRun *rounded, const Keys *keys, const Cache *cache, const Run *run);
 // Adds the first `count` of the rounded keys to the tile's softmax. The first is at `position`.
+// Unless `next` is NULL, one portion of it is fetched for each TILE_ROWS of the values' width.
 void attend_rounded(Queries *tile, const Keys *keys, const RoundedRun *rounded, i64 count,
-                    i64 position);
+                    i64 position, Fetch *next);

@@ -129,6 +129,12 @@ INLINE vec load_bf16(const bf16 *from) {
 #endif
 }
 
+// Widens 2 * LANES numbers: the even ones with a shift, and the odd ones with a mask.
+INLINE void load_bf16_pairs(const void *from, vec halves[2]) {
+    halves[0] = (vec)((uvec)load(from) << 16);
+    halves[1] = (vec)((uvec)load(from) & 0xffff0000);
+}
+
 INLINE uvec load_bytes(const void *from) {
 #if defined(__AVX512F__) && defined(__F16C__)
     return (uvec)_mm512_cvtepu8_epi32(_mm_loadu_si128(from));

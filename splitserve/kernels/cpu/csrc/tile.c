@@ -53,19 +53,6 @@ INLINE void mix_tile(const int rows, const int vectors, const float *a, i64 a_ro
     }
 }
 
-// Asks for the next run a few lines at a time, so that memory and arithmetic overlap.
-typedef struct {
-    const Run *run;
-    i64 lines, entry, at;
-} Fetch;
-
-INLINE void fetch_some(Fetch *next) {
-    for (i64 i = 0; i < next->lines && next->entry < next->run->count; i++) {
-        __builtin_prefetch(next->run->entries[next->entry] + next->at, 0, 2);
-        if ((next->at += 64) >= next->run->bytes) next->entry++, next->at = 0;
-    }
-}
-
 INLINE void mix(i64 rows, i64 vectors, const float *a, i64 a_row, i64 a_step, const vec *b,
                 i64 depth, const vec *keep, vec *c, Fetch *next) {
 #define TILE(ROWS, VECTORS) \
@@ -82,6 +69,14 @@ INLINE void mix(i64 rows, i64 vectors, const float *a, i64 a_row, i64 a_step, co
 void score(const Queries *tile, const Keys *keys, i64 row, i64 count, vec *scores) {
     mix(count, tile->vectors, keys->keys + row * keys->stride, keys->stride, 1, tile->columns,
         keys->key_width, NULL, scores, NULL);
+}
+
+void add_rope_scores(const Queries *tile, const Keys *keys, const float *ropes, i64 count,
+                     vec *scores) {
+    const vec ones[2] = {splat(1), splat(1)};
+    const vec *queries = tile->columns + (keys->key_width - keys->rope_width) * tile->vectors;
+    mix(count, tile->vectors, ropes, keys->rope_width, 1, queries, keys->rope_width, ones, scores,
+        NULL);
 }
 
 void weigh(Queries *tile, vec *scores, i64 count, i64 position, vec *keep) {
@@ -116,7 +111,7 @@ void attend_entries(Queries *band, i64 tiles, const Keys *keys, const Cache *cac
     const i64 count = run->count;
     const i64 fetches = CEIL_DIV(keys->key_width, SLICE) * (KEY_RUN / TILE_ROWS) +
                         keys->value_width / TILE_ROWS;
-    Fetch next = {ahead, CEIL_DIV(ahead->count * CEIL_DIV(ahead->bytes, 64), fetches * tiles)};
+    Fetch next = plan_fetch(ahead, fetches * tiles);
     _Alignas(64) float slice[KEY_RUN * SLICE];
     const vec ones[2] = {splat(1), splat(1)};
     vec scores[MAX_BAND_TILES][KEY_RUN * 2], keep[MAX_BAND_TILES][2];

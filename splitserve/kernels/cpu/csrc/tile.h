@@ -29,6 +29,8 @@ typedef struct {
 typedef struct {
     const float *keys, *values;
     i64 stride, key_width, value_width;
+    // This much of a key's end is MLA's RoPE key.
+    i64 rope_width;
 } Keys;
 
 // A run lists the addresses of some cache entries.
@@ -36,6 +38,23 @@ typedef struct {
     const char *entries[KEY_RUN];
     i64 count, bytes;
 } Run;
+
+// Asks for the next run a few lines at a time, so that memory and arithmetic overlap.
+typedef struct {
+    const Run *run;
+    i64 lines, entry, at;
+} Fetch;
+
+INLINE Fetch plan_fetch(const Run *run, i64 portions) {
+    return (Fetch){run, CEIL_DIV(run->count * CEIL_DIV(run->bytes, 64), portions)};
+}
+
+INLINE void fetch_some(Fetch *next) {
+    for (i64 i = 0; i < next->lines && next->entry < next->run->count; i++) {
+        __builtin_prefetch(next->run->entries[next->entry] + next->at, 0, 2);
+        if ((next->at += 64) >= next->run->bytes) next->entry++, next->at = 0;
+    }
+}
 
 INLINE vec *outputs(Queries *tile, const Keys *keys) {
     return tile->columns + keys->key_width * tile->vectors;
@@ -62,6 +81,9 @@ void clear_queries(Queries *tile, const Keys *keys, i64 count);
 void set_queries(Queries *tile, i64 first, const float *const *q, i64 count, i64 width, float scale);
 // Multiplies at most KEY_RUN keys, from row `row`, with the queries, giving [count][vectors].
 void score(const Queries *tile, const Keys *keys, i64 row, i64 count, vec *scores);
+// Adds the products with RoPE keys, which are `count` rows of `rope_width`, to the scores.
+void add_rope_scores(const Queries *tile, const Keys *keys, const float *ropes, i64 count,
+                     vec *scores);
 // Turns scores into weights, and gives the factor by which the outputs so far shrink.
 void weigh(Queries *tile, vec *scores, i64 count, i64 position, vec *keep);
 // Adds at most KEY_RUN keys to the tile's softmax. The first of them is at `position`.
