@@ -17,6 +17,8 @@ _SHARE_OF_ITL_TARGET = 0.8
 _LEAST_PROMPT_RATIO = 0.25
 # A newcomer spends at most this share of its target on waiting for the step in progress.
 _SHARE_OF_TTFT_TARGET = 0.25
+# A lone prompt of up to this many efficient steps is not cut, which would make it a third slower.
+_MOST_UNCUT_STEPS = 8
 # A step is planned late by waiting until this share of the one before it is predicted to be left.
 _SHARE_LEFT_FOR_PLANNING = 1 / 3
 # Behind a shorter step than this, waiting would gain a newcomer nothing.
@@ -67,6 +69,8 @@ class StepLength:
         # A newcomer may take the lead, so it does not inherit the leader's long steps.
         if self._newest <= self._newest_considered:
             seconds = max(seconds, self._for_leader(costs))
+        if len(prompts) == 1:
+            seconds = max(seconds, self._for_lone_prompt(prompts[0], costs))
         return min(seconds, _SHARE_OF_TTFT_TARGET * self._targets.ttft_seconds)
 
     def note_computed(self, prompt: Sequence, seconds: float) -> None:
@@ -78,6 +82,11 @@ class StepLength:
 
     def _unfinished_leader(self) -> Sequence | None:
         return self._leader if self._leader and self._leader.is_prompt else None
+
+    def _for_lone_prompt(self, prompt: Sequence, costs: StepCosts) -> float:
+        rest = costs.chunk_seconds(prompt.next_position, prompt.tokens_left)
+        longest = min(_MOST_UNCUT_STEPS * costs.efficient_step_seconds, self._quiet_seconds)
+        return rest if rest <= longest else 0
 
     def _for_leader(self, costs: StepCosts) -> float:
         leader = self._unfinished_leader()

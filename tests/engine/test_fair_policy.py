@@ -21,6 +21,7 @@ COSTS = StepCosts(step=0.01, stream_row=0.002, prompt_token=0.001, prompt_pair=2
 STEP_SECONDS = COSTS.efficient_step_seconds
 BLOCK = 16
 LONG = 2000
+MEDIUM = 500
 SHORT = 150
 
 
@@ -279,6 +280,23 @@ def test_steps_double_while_nothing_overtakes_and_no_first_token_waits_for_anoth
     assert worker.serve(first) == pytest.approx(seconds_alone(2 * LONG))
     assert worker.step_seconds[0] <= STEP_SECONDS
     assert max(worker.step_seconds) > 10 * STEP_SECONDS
+
+
+def test_a_lone_prompt_of_a_few_steps_is_cut_only_soon_after_an_overtaking():
+    def steps_for_a_lone_prompt():
+        worker.step_seconds.clear()
+        worker.serve(worker.add(MEDIUM))
+        return len(worker.step_seconds)
+
+    worker = Worker()
+    assert seconds_alone(MEDIUM) > 3 * STEP_SECONDS
+    assert steps_for_a_lone_prompt() == 1
+    overtaken = worker.add(LONG)
+    worker.steps(1)
+    while overtaken.is_prompt:
+        worker.serve(worker.add(20))
+        worker.steps(1)
+    assert steps_for_a_lone_prompt() > 1
 
 
 def test_steps_stay_short_while_prompts_keep_overtaking():
