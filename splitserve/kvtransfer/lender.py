@@ -45,8 +45,8 @@ class Lender:
     async def hand_off(self, fills: Fills, start: int, requests: Requests, send: Send) -> bool:
         """Lends a filled sequence's blocks from position `start` on, as they are computed.
 
-        Returns whether the reader got to the end. The caller keeps the sequence in the engine,
-        and so its blocks pinned, until this returns.
+        Returns whether the reader got to the end, in which case it waits for `confirm`. The
+        caller keeps the sequence in the engine, and so its blocks pinned, until this returns.
         """
         sequence = fills.sequence
         await self._engine.until(sequence, lambda: sequence.allocation or sequence.finish_reason)
@@ -60,8 +60,11 @@ class Lender:
         if not await self._read_to_its_end(requests):
             return False
         self._stats.handoffs += 1
-        await send(HandoffReply(released=HandoffReply.Released()))
         return True
+
+    async def confirm(self, send: Send) -> None:
+        """The reader cancels the call once it has this, so nothing after it is sure to run."""
+        await send(HandoffReply(released=HandoffReply.Released()))
 
     async def lend(self, hashes: list[bytes], start: int, requests: Requests, send: Send) -> None:
         """Lends the longest prefix that any tier has, from position `start` on."""
@@ -82,7 +85,7 @@ class Lender:
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._timeouts.lease_silence):
                     if await self._read_to_its_end(requests):
-                        await send(HandoffReply(released=HandoffReply.Released()))
+                        await self.confirm(send)
 
     async def _bring_in_from_tiers(self, hashes: list[bytes], readers_blocks: int) -> None:
         loans = self._engine.loans

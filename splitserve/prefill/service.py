@@ -72,6 +72,7 @@ class PrefillService(PrefillServicer):
                 )
                 if was_read:
                     self._log_handoff(fills)
+                    await self._lender.confirm(partial(send, context))
         except TransferError as error:
             await context.abort(grpc.StatusCode.INTERNAL, str(error))
         finally:

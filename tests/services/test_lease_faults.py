@@ -1,5 +1,6 @@
 """Hand-offs that go wrong on the way, in pools so small that blocks are soon reused."""
 
+import asyncio
 import contextlib
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,8 @@ from dataclasses import replace
 import pytest
 
 from splitserve.config import RuntimeConfig
+from splitserve.prefill import service as prefill_service
+from splitserve.rpc.server import send
 from tests.support.client import abandon_requests, random_prompt, transferred_tokens, wait_for
 from tests.support.harness import SHORT_TIMEOUTS, Harness
 
@@ -135,3 +138,15 @@ def test_prefill_frees_the_blocks_that_it_has_lent_to_a_frozen_decode_worker():
         assert wait_for(pinned_blocks) == PROMPT_BLOCKS
         with decode.frozen():
             wait_for(lambda: pinned_blocks() == 0)
+
+
+def test_prefill_logs_a_hand_off_whose_reader_hangs_up_at_once(monkeypatch):
+    async def send_until_cancelled(context, reply):
+        await send(context, reply)
+        if reply.HasField("released"):
+            await asyncio.Event().wait()
+
+    monkeypatch.setattr(prefill_service, "send", send_until_cancelled)
+    with serving() as (harness, prefill, _):
+        assert transferred_tokens(harness.matches(PROMPT)) == len(PROMPT) - 1
+        wait_for(lambda: "event=handoff" in prefill.output, 5)
