@@ -80,7 +80,7 @@ def test_the_ranks_allocate_what_was_planned(pair):
 @pytest.mark.full
 def test_an_fp8_cache_crosses_with_its_scales(checkpoints, tmp_path):
     """transformers has no FP8 cache, so the reference is the same model run with no hand-off."""
-    flags = ["--kv-cache-dtype=fp8", "--kv-cache-tokens=2048", "--prefill=pp=2"]
+    flags = ["--dtype=float32", "--kv-cache-dtype=fp8", "--kv-cache-tokens=2048", "--prefill=pp=2"]
     prompt = random_prompt(40, "fp8 cache")
     with Cluster(tmp_path, checkpoints["v3"], *flags) as served:
         reply = served.complete(prompt)
