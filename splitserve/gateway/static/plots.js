@@ -1,6 +1,7 @@
 // Polls /metrics each second, and plots the latencies and the rate of tokens.
 const PLOT_HEIGHT_PX = 78;
 const MIN_HISTOGRAM_COLUMNS = 6;
+const MAX_HISTOGRAM_COLUMNS = 10;
 // The gateway may wait some seconds for a silent router before it answers with the others' metrics.
 const METRICS_TIMEOUT_MS = 8000;
 
@@ -30,7 +31,15 @@ function showHistogram(id, metrics, name) {
   const labels = [...totals.keys()].map((bound) => (bound === "+Inf" ? "more" : duration(bound * 1000).replace(/ (ms)?/, "")));
   const first = Math.max(0, counts.findIndex(Boolean) - 1);
   const end = Math.max(first + MIN_HISTOGRAM_COLUMNS, counts.findLastIndex(Boolean) + 1);
-  plot(id, counts.slice(first, end), labels.slice(first, end));
+  // Neighbouring buckets share a column if there are more than the card has room for.
+  const width = Math.ceil((end - first) / MAX_HISTOGRAM_COLUMNS);
+  const columnCounts = inGroups(counts.slice(first, end), width).map((group) => group.reduce((a, b) => a + b));
+  const columnLabels = inGroups(labels.slice(first, end), width).map((group) => group.at(-1));
+  plot(id, columnCounts, columnLabels);
+}
+
+function inGroups(items, size) {
+  return Array.from({ length: Math.ceil(items.length / size) }, (_, i) => items.slice(i * size, (i + 1) * size));
 }
 
 function showRate(metrics) {
