@@ -297,7 +297,8 @@ def show_large_figures(page, harness):
     page.route("**/status", lambda route: route.fulfill(json=status))
     page.route("**/metrics", lambda route: route.fulfill(body=metrics))
     expect(page.locator("#finished")).to_have_text("88,888,888")
-    expect(page.locator("#token-gap")).to_contain_text("8.9M")
+    # Five buckets share a column.
+    expect(page.locator("#token-gap")).to_contain_text("44M")
 
 
 def luminance(colour):
