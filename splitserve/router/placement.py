@@ -143,7 +143,8 @@ class Placer:
             local = choose(decode_members, policy.decode_costs, pace.short_answer)
             plan = local if self._is_better_kept_local(local, handoff, demand) else handoff
         else:
-            local = choose(decode_members, policy.lone_decode_costs, pace.short_answer)
+            # These workers time a prompt for every request, but may not have timed an answer.
+            local = choose(decode_members, policy.lone_decode_costs, pace.short_prompt)
             plan = local
         if branch_point := _last_hash(plan.member, demand, plan.supply):
             self._branch_points.note(branch_point)

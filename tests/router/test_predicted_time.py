@@ -100,6 +100,12 @@ def test_a_slow_worker_gets_no_work_from_a_lone_client_until_its_report_is_stale
     assert site.decode_shares() == {"d1": 10, "d2": 10}
 
 
+def test_with_no_prefill_worker_a_guess_at_the_price_of_streams_makes_no_worker_slow():
+    site = Site("d1", "d2")
+    site.report("d1", COSTS._replace(stream_row=100 * COSTS.stream_row))
+    assert site.decode_shares() == {"d1": 10, "d2": 10}
+
+
 def test_under_load_a_slow_prefill_worker_gets_work_in_proportion_to_its_speed():
     site = Site("p1", "p2", "d", is_auto=False)
     site.report("p1", COSTS.scaled(4))
