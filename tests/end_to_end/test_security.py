@@ -35,12 +35,6 @@ SECRET = "inner-secret"
 # The status page must show these two as text, and run neither.
 MODEL_NAME = "<img src=x onerror=document.title='run'>"
 ANSWER = "<script>document.title='run'</script>"
-# This plots 35 buckets of one sample each, and returns the count above each column.
-PLOT_MANY_BUCKETS = """() => {
-  const lines = Array.from({length: 35}, (_, i) => `gap_bucket{le="${i + 1}"} ${i + 1}`);
-  showHistogram("token-gap", lines.join("\\n"), "gap");
-  return [...$("token-gap").children].map((slot) => slot.innerText.split(/\\s/)[0]);
-}"""
 REFUSED = grpc.StatusCode.UNAUTHENTICATED
 HEALTH_METHOD = "/grpc.health.v1.Health/Check"
 REFLECTION_METHOD = "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"
@@ -216,7 +210,6 @@ def test_the_status_page(locked):
         expect(page.locator("#route")).to_contain_text("over ucx")
         expect(page.locator("#token-gap .column[style*='78px']").first).to_be_visible()
         assert page.locator("#timeline .prefill").bounding_box()["width"] >= 2
-        assert page.evaluate(PLOT_MANY_BUCKETS) == ["4", "4", "4", "4", "4", "4", "4", "4", "3"]
         assert page.title() == "splitserve"
         assert not page_errors
         assert all(url.startswith(locked.url) for url in requested_urls)

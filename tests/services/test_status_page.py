@@ -39,6 +39,12 @@ DESCRIBE_TEXTS = """() => {
   }
   return texts.filter(({ text, boxes }) => text && boxes.length);
 }"""
+# This plots cumulative buckets, and returns the count above each column.
+PLOT_BUCKETS = """(totals) => {
+  const lines = totals.map((total, i) => `gap_bucket{le="${i + 1}"} ${total}`);
+  showHistogram("token-gap", lines.join("\\n"), "gap");
+  return [...$("token-gap").children].map((slot) => Number(slot.title));
+}"""
 
 
 @pytest.fixture
@@ -274,6 +280,15 @@ def test_hits_are_shown_by_source(page, harness):
     for _ in range(2):
         harness.complete(random_prompt(40, seed=0), max_tokens=1)
     expect(page.locator("#hit-sources")).to_have_text(re.compile(r"^memory 40(\.0)?%$"))
+
+
+def test_a_histogram_keeps_every_sample_in_the_columns_that_it_has_room_for(page, harness):
+    open_ready(page, harness)
+    assert page.evaluate(PLOT_BUCKETS, list(range(1, 36))) == [4] * 8 + [3]
+    assert page.evaluate(PLOT_BUCKETS, [0] * 33 + [2, 5]) == [0, 2, 3]
+    few = page.evaluate(PLOT_BUCKETS, [0] * 10 + [7] * 25)
+    assert few[:2] == [0, 7]
+    assert sum(few) == 7
 
 
 def show_large_figures(page, harness):

@@ -27,19 +27,16 @@ function showHistogram(id, metrics, name) {
   for (const [, bound, value] of metrics.matchAll(new RegExp(`^${name}_bucket.*le="(.+?)".* (\\S+)$`, "gm"))) {
     totals.set(bound, (totals.get(bound) ?? 0) + Number(value));
   }
-  const counts = [...totals.values()].map((total, i, all) => total - (all[i - 1] ?? 0));
+  const cumulative = [...totals.values()];
   const labels = [...totals.keys()].map((bound) => (bound === "+Inf" ? "more" : duration(bound * 1000).replace(/ (ms)?/, "")));
-  const first = Math.max(0, counts.findIndex(Boolean) - 1);
-  const end = Math.max(first + MIN_HISTOGRAM_COLUMNS, counts.findLastIndex(Boolean) + 1);
+  const first = Math.max(0, cumulative.findIndex(Boolean) - 1);
+  const lastUsed = cumulative.indexOf(cumulative.at(-1));
+  const last = Math.min(cumulative.length - 1, Math.max(first + MIN_HISTOGRAM_COLUMNS - 1, lastUsed));
   // Neighbouring buckets share a column if there are more than the card has room for.
-  const width = Math.ceil((end - first) / MAX_HISTOGRAM_COLUMNS);
-  const columnCounts = inGroups(counts.slice(first, end), width).map((group) => group.reduce((a, b) => a + b));
-  const columnLabels = inGroups(labels.slice(first, end), width).map((group) => group.at(-1));
-  plot(id, columnCounts, columnLabels);
-}
-
-function inGroups(items, size) {
-  return Array.from({ length: Math.ceil(items.length / size) }, (_, i) => items.slice(i * size, (i + 1) * size));
+  const width = Math.ceil((last + 1 - first) / MAX_HISTOGRAM_COLUMNS);
+  const ends = [...cumulative.keys()].filter((i) => i >= first && i <= last && (i === last || (i + 1 - first) % width === 0));
+  const counts = ends.map((end, column) => cumulative[end] - (cumulative[ends[column - 1]] ?? 0));
+  plot(id, counts, ends.map((end) => labels[end]));
 }
 
 function showRate(metrics) {
