@@ -52,7 +52,7 @@ class CpuKernels(UnfusedKernels[PackedWeight]):
         self._weights = WeightStore(instruction_set)
         self.runtime = CpuRuntime(library.load(instruction_set), threads, lending, self._weights)
         self._dtype = dtype
-        # For results in bfloat16, some kernels round their inputs to integers.
+        # For results in bfloat16, some kernels round their inputs to it, or to integers.
         self._is_exact = dtype == torch.float32
 
     def pack(

@@ -54,7 +54,7 @@ class PackedWeight:
         limit: float,
         is_exact: bool,
     ) -> None:
-        """With `is_exact`, an integer product keeps its inputs' precision, at more work."""
+        """With `is_exact`, a product keeps its inputs' precision, at more work."""
         self.form = form
         self.outputs = form.rows // 2 if gated else form.rows
         self.phases = (c_int64 * form.groups)(*phases)

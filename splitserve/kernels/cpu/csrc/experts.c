@@ -79,7 +79,11 @@ static void route_tokens(const void *argument, i64 task) {
 EXPORT void route(const Gate *gate, const Matrix *w, const float *bias, float *x, i64 tokens,
                   int32_t *chosen, float *weights, i64 *counts) {
     float *logits = scratch(SCRATCH_JOB, tokens * gate->experts * sizeof(float));
-    multiply_all(w, &(Product){0, tokens, {x, w->inputs, NULL}, {logits, gate->experts, NULL}}, 1);
+    // The smallest change in a logit can choose another expert.
+    Matrix exact = *w;
+    exact.is_exact = true;
+    const Product product = {0, tokens, {x, w->inputs, NULL}, {logits, gate->experts, NULL}};
+    multiply_all(&exact, &product, 1);
     Routing job = {gate, logits, bias, chosen, weights, tokens};
     parallel_for(CEIL_DIV(tokens, TOKENS_PER_TASK), route_tokens, &job);
     for (i64 i = 0; counts && i < tokens * gate->top_k; i++) counts[chosen[i]]++;

@@ -1,4 +1,5 @@
 // What this processor can do: its instruction sets, and the ceilings that benchmarks quote.
+#include "bfloat.h"
 #include "threads.h"
 
 // Returns 0 for portable, 1 for AVX2, 2 for AVX-512.
@@ -13,7 +14,6 @@ EXPORT i64 instruction_set_level(void) {
 }
 
 #define READ_STREAMS 4
-#define CHAINS 12
 
 // Writing results here keeps the compiler from dropping the measured work.
 static volatile float sink;
@@ -43,6 +43,10 @@ EXPORT i64 read_memory(const char *memory, i64 bytes) {
 
 static void multiply_add_chains(const void *argument, i64 task) {
     const i64 rounds = *(const i64 *)argument;
+    if (bfloat_pays()) {
+        sink = multiply_bfloat_chains(rounds);
+        return;
+    }
     vec chains[CHAINS], factor = splat(1.0f / (task + 2)), total = splat(0);
     UNROLL for (int c = 0; c < CHAINS; c++) chains[c] = splat(c + task);
     for (i64 round = 0; round < rounds; round++)
@@ -51,9 +55,11 @@ static void multiply_add_chains(const void *argument, i64 task) {
     sink = vec_sum(total);
 }
 
-// Multiplies and adds in registers and does nothing else. Returns the operations done.
+// Multiplies and adds in registers, as a product of bfloat16 weights would, and does nothing else.
+// Returns the operations done.
 EXPORT i64 multiply_add(i64 rounds) {
     i64 tasks = 8 * thread_count();
     parallel_for(tasks, multiply_add_chains, &rounds);
-    return tasks * rounds * CHAINS * LANES * 2;
+    const i64 products_in_a_lane = bfloat_pays() ? 2 : 1;
+    return tasks * rounds * CHAINS * LANES * products_in_a_lane * 2;
 }

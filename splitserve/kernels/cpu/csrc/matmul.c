@@ -4,11 +4,12 @@
 
 #include <stdatomic.h>
 
+#include "bfloat.h"
 #include "integers.h"
 #include "threads.h"
 
-// A tile's sums stay in registers. It spans two panels if they fit beside the operands.
-#define TILE_ROWS 6
+#define TILE_ROWS PRODUCT_TILE_ROWS
+// A tile spans two panels if their sums fit in registers beside the operands.
 #define WIDE_TILE_ROWS (REGISTERS == 32 ? 6 : 3)
 // As many rows as stay in the second-level cache pass over the panels together.
 #define BLOCK_BYTES (256 * 1024)
@@ -79,7 +80,9 @@ static void dispatch_tile(i64 rows, i64 panels, const Matrix *w, const Product *
 #undef TYPED
 }
 
-static void multiply_float_pair(const Matrix *w, const Product *block, i64 pair) {
+typedef void (*TileProduct)(i64 rows, i64 panels, const Matrix *w, const Product *block, Tile tile);
+
+INLINE void multiply_tiles(TileProduct multiply, const Matrix *w, const Product *block, i64 pair) {
     const i64 bytes = panel_bytes(w), rows = block->rows, tiles = CEIL_DIV(rows, TILE_ROWS);
     const i64 end = MIN(panel_count(w), 2 * pair + 2);
     const i64 ahead_step = CEIL_DIV(step_bytes(w->type), tiles);
@@ -91,7 +94,7 @@ static void multiply_float_pair(const Matrix *w, const Product *block, i64 pair)
             i64 ahead = tiles == 1 ? STREAMING_DISTANCE : panels * bytes + t * bytes / tiles;
             i64 first = t * rows / tiles;
             Tile tile = {weights, weights + ahead, ahead_step, first, panel * panel_columns(w)};
-            dispatch_tile((t + 1) * rows / tiles - first, panels, w, block, tile);
+            multiply((t + 1) * rows / tiles - first, panels, w, block, tile);
         }
     }
 }
@@ -102,19 +105,22 @@ static i64 number_blocks(i64 count) {
     return atomic_fetch_add_explicit(&next, count, memory_order_relaxed);
 }
 
-// The unit of work is one block of rows against one pair of panels.
+// The unit of work is one block of rows against one pair of panels. A thread takes a run of a
+// block's units, so it rounds the block's inputs once for all.
 static void multiply_pair(const Matrix *w, const Product *block, i64 block_number, i64 pair) {
-    if (!is_integer(w->type)) {
-        multiply_float_pair(w, block, pair);
-        return;
+    static _Thread_local struct { i64 block_number; const RoundedGroup *groups; Rows pairs; } last;
+    const bool is_new = last.block_number != block_number;
+    last.block_number = block_number;
+    if (is_integer(w->type)) {
+        if (is_new) last.groups = round_inputs(w, block);
+        multiply_integer_pair(w, block, last.groups, pair);
+    } else if (multiplies_in_bfloat(w)) {
+        if (is_new) last.pairs = round_to_bfloat(w, block);
+        const Product rounded = {block->group, block->rows, last.pairs, block->y};
+        multiply_tiles(multiply_bfloat_tile, w, &rounded, pair);
+    } else {
+        multiply_tiles(dispatch_tile, w, block, pair);
     }
-    // A thread takes a run of a block's units, so it rounds the block's inputs once for all.
-    static _Thread_local struct { i64 block_number; const RoundedGroup *x; } last;
-    if (last.block_number != block_number) {
-        last.block_number = block_number;
-        last.x = round_inputs(w, block);
-    }
-    multiply_integer_pair(w, block, last.x, pair);
 }
 
 INLINE i64 pair_count(const Matrix *w) { return CEIL_DIV(panel_count(w), 2); }

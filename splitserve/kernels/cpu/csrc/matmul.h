@@ -19,7 +19,8 @@ typedef struct {
     const i64 *phases;
     i64 type, gated, groups, outputs, inputs;
     double limit;
-    // If this is set, an integer product takes each input as a sum of parts with 32 bits in all.
+    // If this is set, a product keeps its inputs' precision. An integer product then takes each
+    // input as a sum of parts with 32 bits in all.
     i64 is_exact;
 } Matrix;
 
@@ -64,6 +65,9 @@ INLINE char *panel_at(const Matrix *w, i64 group, i64 panel) {
 INLINE float *row(const Rows *rows, i64 i) {
     return rows->base + rows->stride * (rows->index ? rows->index[i] : i);
 }
+
+// A tile of a product in floating point has at most this many rows, whose sums stay in registers.
+#define PRODUCT_TILE_ROWS 6
 
 // Where a tile finds its weights, and which weights it fetches from memory for a later tile.
 typedef struct {
