@@ -4,15 +4,13 @@ The scheduler lives on the event loop, so it needs no locks. Steps run on the ex
 """
 
 import asyncio
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from splitserve.config import EngineConfig
-from splitserve.engine.costs import NO_WORK, StepCosts, Work
+from splitserve.engine.costs import StepCosts
 from splitserve.engine.executor import Executor
 from splitserve.engine.loans import Loans
 from splitserve.engine.masks import MaskMaker
@@ -22,7 +20,7 @@ from splitserve.engine.sampling_params import Samples
 from splitserve.engine.scheduler import Scheduler
 from splitserve.engine.sequence import Sequence
 from splitserve.engine.step import Step, work_of
-from splitserve.engine.step_length import planning_lead
+from splitserve.engine.step_clock import StepClock
 from splitserve.kvcache.block_pool import PoolCounts
 from splitserve.kvcache.blocks import BlockHashes, BlockTable
 from splitserve.kvcache.manager import CacheManager, Quarantine
@@ -48,11 +46,8 @@ class Engine:
         self._watchers: dict[Sequence, asyncio.Event] = {}
         self._observers: list[Observer] = []
         self._abandoned_reads: set[asyncio.Future[Any]] = set()
-        self._last_step_ended_at = 0.0
-        self._step_due_at = 0.0
+        self._clock = StepClock(self._scheduler.cost_model, executor.traits, self._has_work.set)
         self._steps_with_prompts = 0
-        # While this timer runs, it is too early to plan the step after the one in flight.
-        self._planning_timer: asyncio.TimerHandle | None = None
         executor.when_peers_need_step(self._has_work.set)
 
     def new_hashes(self, salt: str) -> BlockHashes:
@@ -140,7 +135,7 @@ class Engine:
         return self._scheduler.begun_prompt_seconds()
 
     def step_seconds_left(self) -> float:
-        return max(0, self._step_due_at - time.monotonic())
+        return self._clock.seconds_left()
 
     def block_counts(self) -> PoolCounts:
         return self._cache.counts()
@@ -164,10 +159,8 @@ class Engine:
                     self._masks.start(sequence)
             await self._masks.wait_for_quick_ones()
 
-            if not in_flight:
-                self._step_due_at = 0
-                self._stop_planning_timer()
-            can_schedule = self._scheduler.can_schedule(len(in_flight)) and not self._planning_timer
+            is_time = not self._clock.is_too_early_to_plan
+            can_schedule = is_time and self._scheduler.can_schedule(len(in_flight))
             step = self._scheduler.schedule() if can_schedule else None
             self._scheduler.admit_fills()
             if step is None and can_schedule and self._executor.peers_need_step:
@@ -179,39 +172,11 @@ class Engine:
                 continue
 
             work = work_of(step.chunks)
-            self._expect(work)
-            started = await self._executor.start(step.chunks)
-            if started:
-                started.add_done_callback(partial(self._time_step, work, time.monotonic()))
+            if work.prompt_tokens:
+                self._steps_with_prompts += 1
+            if started := await self._executor.start(step.chunks):
+                self._clock.follow(work, started)
                 in_flight.append((step, started))
-
-    def _expect(self, work: Work) -> None:
-        seconds = self.costs.seconds(work)
-        if work.prompt_tokens:
-            self._steps_with_prompts += 1
-        self._step_due_at = time.monotonic() + seconds
-        if wait := seconds - planning_lead(seconds, self._executor.traits):
-            self._planning_timer = asyncio.get_running_loop().call_later(wait, self._plan_now)
-
-    def _plan_now(self) -> None:
-        self._stop_planning_timer()
-        self._has_work.set()
-
-    def _stop_planning_timer(self) -> None:
-        if self._planning_timer:
-            self._planning_timer.cancel()
-            self._planning_timer = None
-
-    def _time_step(self, work: Work, started_at: float, _: object) -> None:
-        """A step that was queued behind another is timed from that one's end."""
-        ended_at = time.monotonic()
-        idle_seconds = max(0, started_at - self._last_step_ended_at)
-        seconds = ended_at - max(started_at, self._last_step_ended_at)
-        self._last_step_ended_at = ended_at
-        # An empty step only keeps other replicas company, and takes as long as theirs.
-        if work != NO_WORK:
-            self._scheduler.cost_model.observe(work, seconds, idle_seconds)
-        self._has_work.set()
 
     def _notify(self) -> None:
         for sequence in self._scheduler.take_changed():

@@ -20,17 +20,17 @@ _SHARE_OF_TTFT_TARGET = 0.25
 # A lone prompt of up to this many efficient steps is not cut, which would make it a third slower.
 _MOST_UNCUT_STEPS = 8
 # A step is planned late by waiting until this share of the one before it is predicted to be left.
-_SHARE_LEFT_FOR_PLANNING = 1 / 3
-# Behind a shorter step than this, waiting would gain a newcomer nothing.
-_SHORTEST_STEP_TO_WAIT_IN = 0.02
+_SHARE_LEFT_FOR_PLANNING = 1 / 5
+# The event loop may be this late, however short the step is.
+_LEAST_PLANNING_SECONDS = 0.004
 
 
 def planning_lead(step_seconds: float, traits: ExecutorTraits) -> float:
     """How long before a step's predicted end the next one is planned, if steps overlap."""
-    is_short = step_seconds < _SHORTEST_STEP_TO_WAIT_IN
-    if traits.plans_early or traits.pipeline_stages > 1 or is_short:
+    if traits.plans_early or traits.pipeline_stages > 1:
         return step_seconds
-    return _SHARE_LEFT_FOR_PLANNING * step_seconds
+    lead = max(_LEAST_PLANNING_SECONDS, _SHARE_LEFT_FOR_PLANNING * step_seconds)
+    return min(lead, step_seconds)
 
 
 def seconds_with_prompts(

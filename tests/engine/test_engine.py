@@ -135,3 +135,27 @@ async def test_a_step_that_is_planned_late_takes_in_a_newcomer_and_still_overlap
             with engine.running(new_sequence(engine, [8, 9])):
                 chunks, _ = await executor.steps.get()
     assert [len(chunk.tokens) for chunk in chunks] == [1, 2]
+
+
+@on_event_loop
+async def test_the_wait_to_plan_begins_when_a_queued_step_does():
+    trial = TimedStep(Work(stream_rows=1), seconds=0.5)
+    traits = {"supports_overlap": True, "plans_early": False, "trial_steps": (trial,)}
+    async with running_engine(**traits) as (engine, executor):
+        stream = Sequence([1], engine.new_hashes(""), SamplingParams(5), 1)
+        with engine.running(stream):
+            _, prompt = await executor.steps.get()
+            await asyncio.sleep(trial.seconds)
+            prompt.set_result([SampledToken(6)])
+            _, running = await executor.steps.get()
+            _, queued = await executor.steps.get()
+            # By now, a wait that had begun with the planning of the queued step would be over.
+            await asyncio.sleep(trial.seconds)
+            assert engine.step_seconds_left() > 0
+            running.set_result([SampledToken(7)])
+            await engine.until(stream, lambda: len(stream.output) == 2)
+            await let_the_engine_run()
+            with engine.running(new_sequence(engine, [8, 9])):
+                chunks, _ = await executor.steps.get()
+                assert not queued.done()
+    assert [len(chunk.tokens) for chunk in chunks] == [1, 2]
