@@ -4,6 +4,7 @@ It follows the workers' own order (`engine/fair_policy.py`), so an urgent or a s
 predicted to wait less than a long one. It cannot know of the requests that are still to come.
 """
 
+import math
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ from splitserve.router.store import BookedPrompt, Member
 # Other routers publish only their totals of tokens, which are priced as prompts of this length.
 _TYPICAL_PROMPT_TOKENS = 1024
 _STEPS_LOST_TO_AN_INTERRUPTION = 2
+# A hand-off takes a step on prefill, and then one on decode for the first token.
+_STEPS_OF_A_HANDOFF = 2
 
 
 class Forecast(NamedTuple):
@@ -87,12 +90,27 @@ def forecast_local_prompt(
     stream_seconds = decode.costs.seconds(work)
     if decode.streams <= 0 or not stream_seconds:
         return alone
-    stages = decode.info.step_settings.pipeline_stages or 1
-    step_seconds = seconds_with_prompts(work, decode.costs, targets, stages)
+    step_seconds = _seconds_with_prompts(decode, work, targets)
     shared = alone.stretched(step_seconds / (step_seconds - stream_seconds))
     # The streams' share counts as a wait, which ends when they do.
     extra = shared.alone - alone.alone
     return Forecast(alone.alone, shared.wait + extra, shared.backlog + extra)
+
+
+def rides_along(decode: Member, start: int, end: int, targets: LatencyTargets) -> bool:
+    """Whether a decode worker's streams take a prompt along in no more steps than a hand-off has.
+
+    It must also find less than an efficient step of other prompts there.
+    """
+    costs = decode.costs
+    queued = sum(count * other.seconds for other, count in decode.booked_prompts.items())
+    queued += _seconds_booked_elsewhere(decode)
+    if decode.streams <= 0 or queued > costs.efficient_step_seconds:
+        return False
+    streams = _work_of(decode, decode.streams)
+    chunk_tokens = math.ceil((end - start) / _STEPS_OF_A_HANDOFF)
+    step = streams.with_chunk(start, chunk_tokens)
+    return costs.seconds(step) <= _seconds_with_prompts(decode, streams, targets)
 
 
 def streams_delay(decode: Member, prompt: BookedPrompt) -> float:
@@ -131,6 +149,11 @@ def with_first_step(
         wait = (ahead + 1 - slots) / slots * answer_tokens * _step_seconds(decode, slots)
     alone = prompt.alone + _step_seconds(decode, min(ahead + 1, slots))
     return Forecast(alone, max(prompt.wait, wait), max(prompt.backlog, wait))
+
+
+def _seconds_with_prompts(decode: Member, streams: Work, targets: LatencyTargets) -> float:
+    stages = decode.info.step_settings.pipeline_stages or 1
+    return seconds_with_prompts(streams, decode.costs, targets, stages)
 
 
 def _step_seconds(decode: Member, streams: int) -> float:

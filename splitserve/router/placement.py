@@ -192,6 +192,8 @@ class Placer:
             return True
         if not (local.prompt.seconds and handoff.prompt.seconds):
             return False
+        if forecast.rides_along(decode, local.supply.tokens, demand.length, self.targets):
+            return True
         here = forecast.forecast_local_prompt(decode, local.prompt, self.targets).first_token
         here += forecast.streams_delay(decode, local.prompt)
         there = forecast.forecast_prompt(handoff.member, handoff.prompt).first_token

@@ -66,13 +66,30 @@ def test_a_prompt_is_handed_off_unless_it_is_tiny_or_prefill_is_far_behind():
     assert site.place(500, priority=-2).prefill
 
 
-def test_beside_many_streams_only_a_brief_prompt_is_kept_and_only_while_prefill_is_busy():
+def site_with_streams(count):
     site = Site("p", "d")
-    for _ in range(50):
+    for _ in range(count):
         site.book(100).prompt_done()
-    assert site.place(32).prefill
+    return site
+
+
+def test_a_prompt_stays_if_the_streams_take_it_along_in_two_steps():
+    # A step of these streams takes 30 ms, and has room for 32 tokens of prompts.
+    site = site_with_streams(10)
+    assert site.place(60).prefill is None
+    assert site.place(70).prefill
+
+
+def test_the_rest_of_a_burst_is_handed_off_once_decode_has_an_efficient_step_of_it():
+    site = site_with_streams(10)
+    is_kept = [site.book(32).prefill is None for _ in range(5)]
+    assert is_kept == [True, True, True, False, False]
+
+
+def test_a_brief_prompt_that_needs_more_steps_is_kept_only_while_prefill_is_busy():
+    site = site_with_streams(10)
     site.book(2000)
-    assert site.place(32).prefill is None
+    assert site.place(70).prefill is None
     assert site.place(500).prefill
 
 
