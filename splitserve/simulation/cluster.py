@@ -23,6 +23,8 @@ from splitserve.v1.registry_pb2 import ROLE_DECODE, ROLE_PREFILL, ReplicaInfo, R
 
 # The calls of a hand-off and the read of its last blocks take about this long.
 _HANDOFF_SECONDS = 0.01
+# A gateway and a router add about this much to a request, as `bench overhead` measures it.
+_SERVICES_SECONDS = 0.004
 _NO_TARGETS = LatencyTargets()
 
 PolicyMaker = Callable[[ReplicaProfile], SchedulingPolicy]
@@ -141,7 +143,8 @@ class SimulatedCluster:
         call.bookings.callback(self.placer.note_answer, request.answer_tokens)
         call.on_first_token = partial(self._on_first_token, placement)
         self._waiting += 1
-        call.start(self.replicas[placement.prefill] if placement.prefill else None)
+        prefill = self.replicas[placement.prefill] if placement.prefill else None
+        self.clock.after(_SERVICES_SECONDS, partial(call.start, prefill))
 
     def _on_first_token(self, placement: Placement) -> None:
         self._waiting -= 1

@@ -29,8 +29,8 @@ def test_a_lone_request_takes_the_time_of_its_steps():
     cluster = SimulatedCluster([REPLICA], [REPLICA])
     cluster.run(poisson_requests(Load(1, 81, 301), count=1))
     (outcome,) = cluster.outcomes
-    # The prompt's one step is followed by the hand-off, and by a step for each token.
-    assert outcome.first_token_seconds == pytest.approx(0.09 + 0.01 + 0.011)
+    # The services are followed by the prompt's one step, the hand-off and a step for each token.
+    assert outcome.first_token_seconds == pytest.approx(0.004 + 0.09 + 0.01 + 0.011)
     assert outcome.ended_at - outcome.first_token_at == pytest.approx(300 * 0.011)
 
 
