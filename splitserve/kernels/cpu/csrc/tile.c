@@ -1,6 +1,5 @@
 #include "tile.h"
 
-#define OUTPUT_SLICE 64
 
 void find_run(Run *run, const Cache *cache, const int32_t *table, i64 first, i64 end) {
     const i64 size = cache->block_size;
@@ -24,12 +23,47 @@ void clear_queries(Queries *tile, const Keys *keys, i64 count) {
     }
 }
 
+// Takes lanes from `a` and `b` in turn, from lane `first` on.
+INLINE vec zip(vec a, vec b, int first) {
+#ifdef __clang__
+    vec zipped;
+    UNROLL for (int i = 0; i < LANES; i++) zipped[i] = (i % 2 ? b : a)[first + i / 2];
+    return zipped;
+#else
+    // GCC would not see that the loop above is one instruction.
+    ivec lanes;
+    UNROLL for (int i = 0; i < LANES; i++) lanes[i] = i % 2 * LANES + first + i / 2;
+    return __builtin_shuffle(a, b, lanes);
+#endif
+}
+
+// Each round zips the first half of the vectors with the second.
+INLINE void transpose(vec square[LANES]) {
+    UNROLL for (int round = 1; round < LANES; round *= 2) {
+        vec zipped[LANES];
+        UNROLL for (int v = 0; v < LANES; v++)
+            zipped[v] = zip(square[v / 2], square[(LANES + v) / 2], v % 2 * LANES / 2);
+        memcpy(square, zipped, sizeof zipped);
+    }
+}
+
 // Here and in `write_outputs`, the tile is passed over once, as it may not fit the first-level cache.
 void set_queries(Queries *tile, i64 first, const float *const *q, i64 count, i64 width, float scale) {
-    for (i64 i = 0; i < width; i++) {
-        float *restrict to = (float *)(tile->columns + (first + i) * tile->vectors);
-        if (count == TILE_QUERIES) for (i64 lane = 0; lane < TILE_QUERIES; lane++) to[lane] = q[lane][i] * scale;
-        else for (i64 lane = 0; lane < count; lane++) to[lane] = q[lane][i] * scale;
+    vec *columns = tile->columns + first * tile->vectors;
+    i64 i = 0;
+    for (; i + LANES <= width; i += LANES)
+        for (i64 v = 0; v < tile->vectors; v++) {
+            vec square[LANES];
+            UNROLL for (int lane = 0; lane < LANES; lane++) {
+                const i64 query = v * LANES + lane;
+                square[lane] = query < count ? load(q[query] + i) * scale : splat(0);
+            }
+            transpose(square);
+            UNROLL for (int k = 0; k < LANES; k++) columns[(i + k) * tile->vectors + v] = square[k];
+        }
+    for (; i < width; i++) {
+        float *to = (float *)(columns + i * tile->vectors);
+        for (i64 query = 0; query < count; query++) to[query] = q[query][i] * scale;
     }
 }
 
@@ -152,13 +186,15 @@ void merge(Queries *tile, Queries *other, const Keys *keys) {
 void write_outputs(Queries *tile, const Keys *keys, float *const *out, i64 count) {
     vec scales[2];
     for (int v = 0; v < 2; v++) scales[v] = choose(tile->sum[v] == 0, splat(0), 1 / tile->sum[v]);
-    for (i64 start = 0; start < keys->value_width; start += OUTPUT_SLICE) {
-        const i64 end = MIN(keys->value_width, start + OUTPUT_SLICE);
-        for (i64 lane = 0; lane < count; lane++) {
-            const float *from = (const float *)outputs(tile, keys) + lane;
-            const float scale = scales[lane / LANES][lane % LANES];
-            float *restrict to = out[lane];
-            for (i64 i = start; i < end; i++) to[i] = from[i * tile->vectors * LANES] * scale;
+    const vec *columns = outputs(tile, keys);
+    for (i64 i = 0; i < keys->value_width; i += LANES)
+        for (i64 v = 0; v < tile->vectors; v++) {
+            const i64 room = keys->value_width - i;
+            vec square[LANES];
+            UNROLL for (int k = 0; k < LANES; k++)
+                square[k] = k < room ? columns[(i + k) * tile->vectors + v] * scales[v] : splat(0);
+            transpose(square);
+            for (i64 lane = 0; lane < MIN(LANES, count - v * LANES); lane++)
+                store_within(out[v * LANES + lane] + i, square[lane], room);
         }
-    }
 }
