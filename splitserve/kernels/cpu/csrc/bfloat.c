@@ -49,6 +49,12 @@ INLINE vec add_bfloat_products(vec sums, vec a, ivec b) {
     return sums;
 }
 
+// These products are quick enough to wait for the second-level cache, so this fills the first.
+INLINE void fetch(const int rows, const char *weights) {
+    if (rows > 1) __builtin_prefetch(weights, 0, 3);
+    else fetch_ahead(rows, true, weights);
+}
+
 INLINE void multiply_tile(const int rows, const int panels, const Matrix *w, const Product *block,
                           Tile tile) {
     const i64 panel = panel_bytes(w), stride = block->x.stride;
@@ -64,8 +70,8 @@ INLINE void multiply_tile(const int rows, const int panels, const Matrix *w, con
     for (const float *end = x + w->inputs / 2; x < end; x++) {
         vec pairs[2][2];
         UNROLL for (int p = 0; p < panels; p++) {
-            fetch_ahead(rows, true, tile.ahead + p * panel);
-            fetch_ahead(rows, true, tile.ahead + p * panel + tile.ahead_step);
+            fetch(rows, tile.ahead + p * panel);
+            fetch(rows, tile.ahead + p * panel + tile.ahead_step);
             load_pairs(tile.weights + p * panel, pairs[p]);
         }
         UNROLL for (int r = 0; r < rows; r++) {

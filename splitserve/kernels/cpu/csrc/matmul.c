@@ -11,6 +11,8 @@
 #define TILE_ROWS PRODUCT_TILE_ROWS
 // A tile spans two panels if their sums fit in registers beside the operands.
 #define WIDE_TILE_ROWS (REGISTERS == 32 ? 6 : 3)
+// Memory limits a bfloat16 product of so few rows, and is quickest if read one panel at a time.
+#define MOST_STREAMING_ROWS 16
 // As many rows as stay in the second-level cache pass over the panels together.
 #define BLOCK_BYTES (256 * 1024)
 #define MIN_BLOCK_ROWS (8 * TILE_ROWS)
@@ -82,11 +84,12 @@ static void dispatch_tile(i64 rows, i64 panels, const Matrix *w, const Product *
 
 typedef void (*TileProduct)(i64 rows, i64 panels, const Matrix *w, const Product *block, Tile tile);
 
-INLINE void multiply_tiles(TileProduct multiply, const Matrix *w, const Product *block, i64 pair) {
+INLINE void multiply_tiles(TileProduct multiply, bool is_wide, const Matrix *w,
+                           const Product *block, i64 pair) {
     const i64 bytes = panel_bytes(w), rows = block->rows, tiles = CEIL_DIV(rows, TILE_ROWS);
     const i64 end = MIN(panel_count(w), 2 * pair + 2);
     const i64 ahead_step = CEIL_DIV(step_bytes(w->type), tiles);
-    const i64 panels = MIN(rows, TILE_ROWS) <= WIDE_TILE_ROWS ? end - 2 * pair : 1;
+    const i64 panels = is_wide ? end - 2 * pair : 1;
     for (i64 panel = 2 * pair; panel < end; panel += panels) {
         const char *weights = panel_at(w, block->group, panel);
         for (i64 t = 0; t < tiles; t++) {
@@ -117,9 +120,9 @@ static void multiply_pair(const Matrix *w, const Product *block, i64 block_numbe
     } else if (multiplies_in_bfloat(w)) {
         if (is_new) last.pairs = round_to_bfloat(w, block);
         const Product rounded = {block->group, block->rows, last.pairs, block->y};
-        multiply_tiles(multiply_bfloat_tile, w, &rounded, pair);
+        multiply_tiles(multiply_bfloat_tile, block->rows > MOST_STREAMING_ROWS, w, &rounded, pair);
     } else {
-        multiply_tiles(dispatch_tile, w, block, pair);
+        multiply_tiles(dispatch_tile, MIN(block->rows, TILE_ROWS) <= WIDE_TILE_ROWS, w, block, pair);
     }
 }
 
