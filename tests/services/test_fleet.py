@@ -6,7 +6,8 @@ from dataclasses import replace
 import pytest
 
 from splitserve.config import RoutingConfig
-from splitserve.gateway import discovery
+from splitserve.gateway import discovery, upstream
+from splitserve.gateway.spreading import Spreader
 from tests.support.client import (
     cached_tokens,
     random_prompt,
@@ -124,11 +125,15 @@ def test_a_model_whose_routers_are_lost_is_unavailable_and_the_other_serves_on()
 
 
 @pytest.mark.parametrize("shares_workers", [True, False])
-def test_routers_take_even_shares_and_conversations_keep_their_hits(shares_workers):
+def test_routers_take_even_shares_and_conversations_keep_their_hits(monkeypatch, shares_workers):
+    spreader = Spreader()
+    monkeypatch.setattr(upstream, "Spreader", lambda: spreader)
     with Harness(routers=2) as harness:
         for router in harness.routers:
             harness.add_worker("decode", routers=None if shares_workers else [router])
         wait_until_all_serve(harness)
+        # The gateway would otherwise make up for the uneven shares of those first requests.
+        spreader._leads.clear()
         before = received(harness)
         conversations = [random_prompt(70, number) for number in range(20)]
         for turn in range(3):
