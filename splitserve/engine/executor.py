@@ -21,6 +21,8 @@ class ExecutorTraits:
     # Launching a step takes long enough to need all of the step before to hide behind. Otherwise
     # a step is planned as late as is safe, so that a newcomer gets in sooner.
     plans_early: bool = True
+    # It borrows the cores of the cluster's other workers while those are idle.
+    shares_cores: bool = False
     # Sampled tokens come with the drafts of an MTP layer.
     uses_mtp: bool = False
     # These steps were timed while loading, and give the cost model its start.

@@ -36,4 +36,5 @@ def step_settings(config: EngineConfig, traits: ExecutorTraits) -> common_pb2.St
         pipeline_stages=traits.pipeline_stages,
         overlaps_steps=traits.supports_overlap,
         plans_early=traits.plans_early,
+        shares_cores=traits.shares_cores,
     )

@@ -98,16 +98,20 @@ def forecast_local_prompt(
 
 
 def rides_along(decode: Member, start: int, end: int, targets: LatencyTargets) -> bool:
-    """Whether a decode worker's streams take a prompt along in no more steps than a hand-off has.
+    """Whether a decode worker takes a prompt along in no more steps than a hand-off has.
 
-    It must also find less than an efficient step of other prompts there.
+    Its queue must be short too, unless prefill could help only by taking cores from it.
     """
     costs = decode.costs
-    queued = sum(count * other.seconds for other, count in decode.booked_prompts.items())
-    queued += _seconds_booked_elsewhere(decode)
-    if decode.streams <= 0 or queued > costs.efficient_step_seconds:
+    rows = decode.streams
+    if decode.info.step_settings.shares_cores:
+        # The requests that are starting will be streams by the time that this one has its turn.
+        rows = decode.booked.requests
+    elif _booked_seconds(decode) > costs.efficient_step_seconds:
         return False
-    streams = _work_of(decode, decode.streams)
+    if rows <= 0:
+        return False
+    streams = _work_of(decode, rows)
     chunk_tokens = math.ceil((end - start) / _STEPS_OF_A_HANDOFF)
     step = streams.with_chunk(start, chunk_tokens)
     return costs.seconds(step) <= _seconds_with_prompts(decode, streams, targets)
@@ -165,6 +169,11 @@ def _work_of(decode: Member, streams: int) -> Work:
     context = load.kv_blocks.in_use * decode.info.block_size / max(1, load.running)
     rows = max(0, streams)
     return Work(stream_rows=rows, stream_keys=rows * context)
+
+
+def _booked_seconds(member: Member) -> float:
+    ours = sum(count * prompt.seconds for prompt, count in member.booked_prompts.items())
+    return ours + _seconds_booked_elsewhere(member)
 
 
 def _seconds_booked_elsewhere(member: Member) -> float:

@@ -60,6 +60,7 @@ def _measured_profile(workers: list[dict[str, Any]], max_model_len: int) -> Work
         pipeline_stages=settings["pipeline_stages"],
         supports_overlap=settings["overlaps_steps"],
         plans_early=settings["plans_early"],
+        shares_cores=settings.get("shares_cores", False),
     )
     cache_tokens = first["kv_blocks"]["total"] // first["replicas"] * config.block_size
     replica = ReplicaProfile(StepCosts(**prices), cache_tokens, config, traits)

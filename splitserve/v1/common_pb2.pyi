@@ -284,6 +284,7 @@ class StepSettings(_message.Message):
     PIPELINE_STAGES_FIELD_NUMBER: _builtins.int
     OVERLAPS_STEPS_FIELD_NUMBER: _builtins.int
     PLANS_EARLY_FIELD_NUMBER: _builtins.int
+    SHARES_CORES_FIELD_NUMBER: _builtins.int
     max_num_seqs: _builtins.int
     max_num_batched_tokens: _builtins.int
     block_size: _builtins.int
@@ -292,6 +293,8 @@ class StepSettings(_message.Message):
     """A step is planned while the one before it runs."""
     plans_early: _builtins.bool
     """That happens as soon as the one before it has started, and not just near its end."""
+    shares_cores: _builtins.bool
+    """It borrows the cores of the cluster's other workers while those are idle."""
     def __init__(
         self,
         *,
@@ -301,10 +304,11 @@ class StepSettings(_message.Message):
         pipeline_stages: _builtins.int = ...,
         overlaps_steps: _builtins.bool = ...,
         plans_early: _builtins.bool = ...,
+        shares_cores: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "overlaps_steps", b"overlaps_steps", "pipeline_stages", b"pipeline_stages", "plans_early", b"plans_early"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "overlaps_steps", b"overlaps_steps", "pipeline_stages", b"pipeline_stages", "plans_early", b"plans_early", "shares_cores", b"shares_cores"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

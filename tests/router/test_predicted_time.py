@@ -86,6 +86,14 @@ def test_the_rest_of_a_burst_is_handed_off_once_decode_has_an_efficient_step_of_
     assert is_kept == [True, True, True, False, False]
 
 
+def test_where_workers_share_cores_only_the_first_of_a_burst_is_handed_off():
+    site = Site("p", "d")
+    site.store.members["d", 0].info.step_settings.shares_cores = True
+    assert site.book(20).prefill
+    assert not any(site.book(20).prefill for _ in range(12))
+    assert site.place(500).prefill
+
+
 def test_a_brief_prompt_that_needs_more_steps_is_kept_only_while_prefill_is_busy():
     site = site_with_streams(10)
     site.book(2000)
