@@ -120,42 +120,46 @@ async def test_an_idle_replica_steps_when_others_need_its_experts():
         assert chunks == []
 
 
-@on_event_loop
-async def test_a_step_that_is_planned_late_takes_in_a_newcomer_and_still_overlaps():
-    trial = TimedStep(Work(stream_rows=1), seconds=0.9)
+@contextlib.asynccontextmanager
+async def late_planning_engine(step_seconds):
+    """It has one stream, whose steps are predicted to take this long."""
+    trial = TimedStep(Work(stream_rows=1), step_seconds)
     traits = {"supports_overlap": True, "plans_early": False, "trial_steps": (trial,)}
     async with running_engine(**traits) as (engine, executor):
         stream = Sequence([1], engine.new_hashes(""), SamplingParams(5), 1)
         with engine.running(stream):
-            _, samples = await executor.steps.get()
-            samples.set_result([SampledToken(7)])
-            await executor.steps.get()
-            assert engine.step_seconds_left() > 0
-            await let_the_engine_run()
-            with engine.running(new_sequence(engine, [8, 9])):
-                chunks, _ = await executor.steps.get()
+            yield engine, executor, stream
+
+
+@on_event_loop
+async def test_a_step_that_is_planned_late_takes_in_a_newcomer_and_still_overlaps():
+    async with late_planning_engine(0.9) as (engine, executor, _):
+        _, samples = await executor.steps.get()
+        samples.set_result([SampledToken(7)])
+        await executor.steps.get()
+        assert engine.step_seconds_left() > 0
+        await let_the_engine_run()
+        with engine.running(new_sequence(engine, [8, 9])):
+            chunks, _ = await executor.steps.get()
     assert [len(chunk.tokens) for chunk in chunks] == [1, 2]
 
 
 @on_event_loop
 async def test_the_wait_to_plan_begins_when_a_queued_step_does():
-    trial = TimedStep(Work(stream_rows=1), seconds=0.5)
-    traits = {"supports_overlap": True, "plans_early": False, "trial_steps": (trial,)}
-    async with running_engine(**traits) as (engine, executor):
-        stream = Sequence([1], engine.new_hashes(""), SamplingParams(5), 1)
-        with engine.running(stream):
-            _, prompt = await executor.steps.get()
-            await asyncio.sleep(trial.seconds)
-            prompt.set_result([SampledToken(6)])
-            _, running = await executor.steps.get()
-            _, queued = await executor.steps.get()
-            # By now, a wait that had begun with the planning of the queued step would be over.
-            await asyncio.sleep(trial.seconds)
-            assert engine.step_seconds_left() > 0
-            running.set_result([SampledToken(7)])
-            await engine.until(stream, lambda: len(stream.output) == 2)
-            await let_the_engine_run()
-            with engine.running(new_sequence(engine, [8, 9])):
-                chunks, _ = await executor.steps.get()
-                assert not queued.done()
+    step_seconds = 0.5
+    async with late_planning_engine(step_seconds) as (engine, executor, stream):
+        _, prompt = await executor.steps.get()
+        await asyncio.sleep(step_seconds)
+        prompt.set_result([SampledToken(6)])
+        _, running = await executor.steps.get()
+        _, queued = await executor.steps.get()
+        # By now, a wait that had begun with the planning of the queued step would be over.
+        await asyncio.sleep(step_seconds)
+        assert engine.step_seconds_left() > 0
+        running.set_result([SampledToken(7)])
+        await engine.until(stream, lambda: len(stream.output) == 2)
+        await let_the_engine_run()
+        with engine.running(new_sequence(engine, [8, 9])):
+            chunks, _ = await executor.steps.get()
+            assert not queued.done()
     assert [len(chunk.tokens) for chunk in chunks] == [1, 2]

@@ -5,14 +5,12 @@ from pathlib import Path
 import pytest
 import torch
 from torch.nn.functional import silu
-from torch.testing import assert_close
 
 from splitserve.kernels.cpu.kernels import CpuKernels
 from splitserve.kernels.cpu.library import usable_instruction_sets
 from splitserve.kernels.reference.kernels import ReferenceKernels
+from tests.kernels.test_cpu import agree
 from tests.support.kernels import GATES, random_bias
-
-TOLERANCE = 2e-5
 
 
 @pytest.fixture(params=usable_instruction_sets())
@@ -32,10 +30,6 @@ def as_multiplied(kernels, x):
 
 def random_matrix(outputs, inputs):
     return (torch.randn(outputs, inputs) / inputs**0.5).bfloat16()
-
-
-def agree(actual, expected):
-    assert_close(actual, expected, atol=TOLERANCE, rtol=TOLERANCE)
 
 
 @pytest.mark.parametrize("gated", [False, True])
