@@ -91,7 +91,7 @@ class TimedKernels(CpuKernels):
         work.seconds += time.perf_counter() - start
         experts = down.matrix.groups
         used = len(set(chosen.flatten().tolist()))
-        work.bytes += (len(gate_up.memory) + len(down.memory)) * used // experts
+        work.bytes += (bytes_of(gate_up) + bytes_of(down)) * used // experts
         work.operations += (
             2 * chosen.numel() * (elements_of(gate_up) + elements_of(down)) // experts
         )
@@ -103,9 +103,15 @@ class TimedKernels(CpuKernels):
         y = product(x, weight)
         work = self.work["dense"]
         work.seconds += time.perf_counter() - start
-        work.bytes += len(weight.memory)
+        work.bytes += bytes_of(weight)
         work.operations += 2 * x.shape[0] * elements_of(weight)
         return y
+
+
+def bytes_of(weight: PackedWeight) -> int:
+    """A product leaves a quarter of a compact group's memory unread."""
+    group_bytes = len(weight.memory) // weight.form.groups
+    return len(weight.memory) - sum(weight.is_compact) * group_bytes // 4
 
 
 def elements_of(weight: PackedWeight) -> int:

@@ -49,8 +49,10 @@ class CpuKernels(UnfusedKernels[PackedWeight]):
         lending: CoreLending | None = None,
     ) -> None:
         self.name = f"native {instruction_set}"
-        self._weights = WeightStore(instruction_set)
-        self.runtime = CpuRuntime(library.load(instruction_set), threads, lending, self._weights)
+        loaded = library.load(instruction_set)
+        form = "compact" if loaded.reads_compact_panels() else "plain"
+        self._weights = WeightStore(f"{instruction_set} {form}")
+        self.runtime = CpuRuntime(loaded, threads, lending, self._weights)
         self._dtype = dtype
         # For results in bfloat16, some kernels round their inputs to it, or to integers.
         self._is_exact = dtype == torch.float32

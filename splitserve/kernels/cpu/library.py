@@ -14,6 +14,7 @@ INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 # These are each C function's parameters, in order. ctypes takes arguments only by position.
 _SIGNATURES: dict[str, dict[str, type]] = {
     "instruction_set_level": {},
+    "reads_compact_panels": {},
     "set_threads": {"threads": c_int64},
     "share_cores": {
         "flags": c_void_p,
@@ -175,6 +176,7 @@ class Matrix(ctypes.Structure):
     _fields_ = (
         ("data", c_void_p),
         ("phases", c_void_p),
+        ("is_compact", c_void_p),
         ("type", c_int64),
         ("gated", c_int64),
         ("groups", c_int64),

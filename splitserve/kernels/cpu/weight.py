@@ -1,7 +1,7 @@
 """Weights as the C library reads them: packed into panels."""
 
 from collections.abc import Sequence
-from ctypes import addressof, c_int64
+from ctypes import addressof, c_bool, c_int64
 from typing import NamedTuple
 
 import numpy as np
@@ -49,6 +49,7 @@ class PackedWeight:
         form: WeightForm,
         memory: Memory,
         phases: Sequence[int] = (),
+        is_compact: Sequence[bool] = (),
         *,
         gated: bool,
         limit: float,
@@ -58,8 +59,10 @@ class PackedWeight:
         self.form = form
         self.outputs = form.rows // 2 if gated else form.rows
         self.phases = (c_int64 * form.groups)(*phases)
+        self.is_compact = (c_bool * form.groups)(*is_compact)
         self.matrix = library.Matrix(
             phases=addressof(self.phases),
+            is_compact=addressof(self.is_compact),
             type=_FORMAT_CODES[form.format_name],
             gated=gated,
             groups=form.groups,

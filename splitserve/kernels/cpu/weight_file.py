@@ -17,7 +17,7 @@ import numpy as np
 
 from splitserve.kernels.cpu.weight import Memory, PackedWeight, WeightForm
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _MAGIC = b"splitserve-wts"
 _HEADER = struct.Struct("<14sHQQ")
@@ -32,6 +32,7 @@ class StoredWeight(NamedTuple):
     form: WeightForm
     memory: Memory
     phases: list[int]
+    is_compact: list[bool]
 
 
 def file_size(weights: list[PackedWeight]) -> int:
@@ -68,13 +69,19 @@ def read_weights(path: Path) -> list[StoredWeight]:
         raise DamagedFileError("its header is damaged") from None
     forms = [WeightForm(*entry["form"]) for entry in table]
     return [
-        StoredWeight(form, pages[offset : offset + form.nbytes], entry["phases"])
+        StoredWeight(
+            form, pages[offset : offset + form.nbytes], entry["phases"], entry["is_compact"]
+        )
         for form, offset, entry in zip(forms, _offsets(table_length, forms), table, strict=False)
     ]
 
 
 def _table(weights: list[PackedWeight]) -> bytes:
-    return json.dumps([{"form": each.form, "phases": each.phases[:]} for each in weights]).encode()
+    entries = [
+        {"form": each.form, "phases": each.phases[:], "is_compact": each.is_compact[:]}
+        for each in weights
+    ]
+    return json.dumps(entries).encode()
 
 
 def _offsets(table_length: int, forms: list[WeightForm]) -> list[int]:

@@ -38,8 +38,9 @@ _GRACE_SECONDS = 30
 
 
 class WeightStore:
-    def __init__(self, instruction_set: str) -> None:
-        self._instruction_set = instruction_set
+    def __init__(self, packing: str) -> None:
+        """`packing` names the way in which this processor's kernels lay weights out."""
+        self._packing = packing
         self._arena = Arena()
         self._stored: deque[StoredWeight] = deque()
         # While weights are being shared, this has those that this rank has packed.
@@ -58,7 +59,7 @@ class WeightStore:
 
     @contextmanager
     def sharing(self, shared: SharedWeights) -> Iterator[None]:
-        digest = hashlib.sha256(f"{self._instruction_set} {shared.identity}".encode()).hexdigest()
+        digest = hashlib.sha256(f"{self._packing} {shared.identity}".encode()).hexdigest()
         path = shared.folder / f"v{FORMAT_VERSION}-{digest[:32]}{_SUFFIX}"
         seconds = _GRACE_SECONDS + shared.planned_bytes / _SLOWEST_BYTES_PER_SECOND
         with ExitStack() as lock:

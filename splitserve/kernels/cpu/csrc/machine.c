@@ -13,6 +13,8 @@ EXPORT i64 instruction_set_level(void) {
 #endif
 }
 
+EXPORT i64 reads_compact_panels(void) { return bfloat_pays(); }
+
 #define READ_STREAMS 4
 
 // Writing results here keeps the compiler from dropping the measured work.

@@ -1,4 +1,4 @@
-// Products of float32 activations and packed weights. Each sum runs over the inputs in order,
+// Products of float32 activations and packed weights. Each sum has a fixed order of inputs,
 // so a row's result is the same whatever its batch and the number of threads.
 #include "matmul.h"
 
@@ -11,8 +11,6 @@
 #define TILE_ROWS PRODUCT_TILE_ROWS
 // A tile spans two panels if their sums fit in registers beside the operands.
 #define WIDE_TILE_ROWS (REGISTERS == 32 ? 6 : 3)
-// Memory limits a bfloat16 product of so few rows, and is quickest if read one panel at a time.
-#define MOST_STREAMING_ROWS 16
 // As many rows as stay in the second-level cache pass over the panels together.
 #define BLOCK_BYTES (256 * 1024)
 #define MIN_BLOCK_ROWS (8 * TILE_ROWS)
@@ -82,14 +80,11 @@ static void dispatch_tile(i64 rows, i64 panels, const Matrix *w, const Product *
 #undef TYPED
 }
 
-typedef void (*TileProduct)(i64 rows, i64 panels, const Matrix *w, const Product *block, Tile tile);
-
-INLINE void multiply_tiles(TileProduct multiply, bool is_wide, const Matrix *w,
-                           const Product *block, i64 pair) {
+static void multiply_plain_pair(const Matrix *w, const Product *block, i64 pair) {
     const i64 bytes = panel_bytes(w), rows = block->rows, tiles = CEIL_DIV(rows, TILE_ROWS);
     const i64 end = MIN(panel_count(w), 2 * pair + 2);
     const i64 ahead_step = CEIL_DIV(step_bytes(w->type), tiles);
-    const i64 panels = is_wide ? end - 2 * pair : 1;
+    const i64 panels = MIN(rows, TILE_ROWS) <= WIDE_TILE_ROWS ? end - 2 * pair : 1;
     for (i64 panel = 2 * pair; panel < end; panel += panels) {
         const char *weights = panel_at(w, block->group, panel);
         for (i64 t = 0; t < tiles; t++) {
@@ -97,7 +92,7 @@ INLINE void multiply_tiles(TileProduct multiply, bool is_wide, const Matrix *w,
             i64 ahead = tiles == 1 ? STREAMING_DISTANCE : panels * bytes + t * bytes / tiles;
             i64 first = t * rows / tiles;
             Tile tile = {weights, weights + ahead, ahead_step, first, panel * panel_columns(w)};
-            multiply((t + 1) * rows / tiles - first, panels, w, block, tile);
+            dispatch_tile((t + 1) * rows / tiles - first, panels, w, block, tile);
         }
     }
 }
@@ -108,21 +103,29 @@ static i64 number_blocks(i64 count) {
     return atomic_fetch_add_explicit(&next, count, memory_order_relaxed);
 }
 
-// The unit of work is one block of rows against one pair of panels. A thread takes a run of a
-// block's units, so it rounds the block's inputs once for all.
+// A thread takes a run of a block's units, so it prepares the block's inputs once for all.
+static _Thread_local struct {
+    i64 block_number;
+    const RoundedGroup *groups;
+    const vec *chunks;
+} prepared;
+
+static bool needs_preparing(i64 block_number) {
+    const bool is_new = prepared.block_number != block_number;
+    prepared.block_number = block_number;
+    return is_new;
+}
+
+// The unit of work is one block of rows against one pair of panels.
 static void multiply_pair(const Matrix *w, const Product *block, i64 block_number, i64 pair) {
-    static _Thread_local struct { i64 block_number; const RoundedGroup *groups; Rows pairs; } last;
-    const bool is_new = last.block_number != block_number;
-    last.block_number = block_number;
     if (is_integer(w->type)) {
-        if (is_new) last.groups = round_inputs(w, block);
-        multiply_integer_pair(w, block, last.groups, pair);
-    } else if (multiplies_in_bfloat(w)) {
-        if (is_new) last.pairs = round_to_bfloat(w, block);
-        const Product rounded = {block->group, block->rows, last.pairs, block->y};
-        multiply_tiles(multiply_bfloat_tile, block->rows > MOST_STREAMING_ROWS, w, &rounded, pair);
+        if (needs_preparing(block_number)) prepared.groups = round_inputs(w, block);
+        multiply_integer_pair(w, block, prepared.groups, pair);
+    } else if (bfloat_pays() && w->is_compact[block->group]) {
+        if (needs_preparing(block_number)) prepared.chunks = chunk_inputs(w, block);
+        multiply_compact_pair(w, block, prepared.chunks, pair);
     } else {
-        multiply_tiles(dispatch_tile, MIN(block->rows, TILE_ROWS) <= WIDE_TILE_ROWS, w, block, pair);
+        multiply_plain_pair(w, block, pair);
     }
 }
 

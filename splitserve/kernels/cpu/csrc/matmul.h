@@ -17,6 +17,8 @@
 typedef struct {
     char *data;
     const i64 *phases;
+    // Packing sets this for each group that it gives the form in compact.h.
+    bool *is_compact;
     i64 type, gated, groups, outputs, inputs;
     double limit;
     // If this is set, a product keeps its inputs' precision. An integer product then takes each
@@ -52,7 +54,7 @@ INLINE i64 int_group_bytes(i64 bits) { return 2 * LANES * (INT_GROUP * bits / 8 
 
 INLINE i64 panel_bytes(const Matrix *w) {
     if (is_integer(w->type)) return int_groups(w) * int_group_bytes(int_bits(w->type));
-    i64 scale_bytes = w->type == FP8   ? scale_spans(w) * sizeof(float)
+    i64 scale_bytes = w->type == FP8   ? scale_spans(w) * (i64)sizeof(float)
                       : w->type == FP4 ? w->inputs / FP4_BLOCK
                                        : 0;
     return w->inputs * step_bytes(w->type) + 2 * LANES * scale_bytes;

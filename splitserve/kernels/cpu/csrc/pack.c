@@ -1,5 +1,7 @@
 // Rearranges a plain matrix into the panels that matmul.h describes, and reads rows back.
-#include "matmul.h"
+#include <stdatomic.h>
+
+#include "compact.h"
 #include "threads.h"
 
 // The packed form of this many inputs fits the first-level cache.
@@ -12,6 +14,8 @@ typedef struct {
     // These are [outputs, spans], as floats for FP8, bytes for FP4 and bf16 for integers.
     const void *scales;
     i64 group;
+    // A panel that cannot be compact clears this.
+    atomic_bool *is_compact;
 } Packing;
 
 // Returns the plain row that goes in one of a panel's 2 * LANES slots, or -1 for padding.
@@ -108,8 +112,23 @@ static void pack_panel(const void *argument, i64 panel) {
     }
 }
 
+static void compact_panel(const void *argument, i64 panel) {
+    const Packing *job = argument;
+    const Matrix *w = job->w;
+    const bf16 *rows[2 * LANES];
+    for (i64 slot = 0; slot < 2 * LANES; slot++) {
+        const i64 row = source_row(w, panel, slot);
+        rows[slot] = row < 0 ? NULL : (const bf16 *)job->plain + row * w->inputs;
+    }
+    if (!pack_compact(w, job->group, panel, rows)) *job->is_compact = false;
+}
+
 EXPORT void pack(const Matrix *w, i64 group, const char *plain, const void *scales) {
-    parallel_for(panel_count(w), pack_panel, &(Packing){w, plain, scales, group});
+    atomic_bool is_compact = may_compact(w);
+    const Packing job = {w, plain, scales, group, &is_compact};
+    if (is_compact) parallel_for(panel_count(w), compact_panel, &job);
+    if (!is_compact) parallel_for(panel_count(w), pack_panel, &job);
+    w->is_compact[group] = is_compact;
 }
 
 INLINE void widen_row(const int bits, const Matrix *w, i64 row, float *to) {
@@ -146,6 +165,7 @@ static void look_up_row(const void *argument, i64 i) {
     float *to = job->y + i * w->inputs;
     if (w->type == INT4) widen_row(4, w, job->rows[i], to);
     else if (w->type == INT8) widen_row(8, w, job->rows[i], to);
+    else if (w->is_compact[0]) read_compact_row(w, job->rows[i], to);
     else copy_plain_row(w, job->rows[i], to);
 }
 

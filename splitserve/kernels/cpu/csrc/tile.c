@@ -1,6 +1,5 @@
 #include "tile.h"
 
-
 void find_run(Run *run, const Cache *cache, const int32_t *table, i64 first, i64 end) {
     const i64 size = cache->block_size;
     run->count = MAX(0, MIN(KEY_RUN, end - first));
