@@ -14,7 +14,7 @@ from splitserve.bench.workloads import Workload
 
 MIX = Workload(input_len=32, output_len=32, long_share=0.05, long_len=2048)
 TARGETS = LatencyLimits(first_token_ms=2000, token_gap_ms=500)
-RATES = [0.5, 1, 1.5, 2, 3]
+RATES = [0.5, 1, 2, 4, 6, 8]
 SECONDS_AT_A_RATE = 40
 # A server is offered no higher rate once it has missed the targets at this many.
 MOST_MISSES = 2
