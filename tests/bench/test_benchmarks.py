@@ -7,6 +7,7 @@ import pytest
 
 from splitserve.bench.experts import ExpertLoads, compare_placements
 from splitserve.bench.perplexity import perplexity
+from splitserve.kernels.cpu import library
 from tests.support.checkpoints import reference_logprobs
 from tests.support.cluster import random_prompt, run
 from tests.support.models import load
@@ -65,9 +66,10 @@ def test_the_kernel_report_counts_two_operations_for_each_weight_and_row(checkpo
         for row in report["products"]
         if row["products"] == "dense"
     }
-    # A weight has two bytes, so one row would give exactly 1 if the weights were not padded.
+    weight_bytes = 1.5 if library.load(report["instruction_set"]).reads_compact_panels() else 2
+    # One row would give exactly two operations for a weight if the weights were not padded.
     one_row = operations_per_byte["1 stream"]
-    assert 0.5 < one_row <= 1
+    assert 1 < one_row * weight_bytes <= 2
     assert operations_per_byte["16 streams"] == pytest.approx(16 * one_row)
 
 
