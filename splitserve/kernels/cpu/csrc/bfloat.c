@@ -28,7 +28,9 @@ INLINE i64 chunk_steps(bool is_exact) { return is_exact ? LANES / 2 : LANES; }
 
 BFLOAT const vec *chunk_inputs(const Matrix *w, const Product *block) {
     const i64 width = 2 * chunk_steps(w->is_exact), count = CEIL_DIV(w->inputs, width);
-    vec *chunks = scratch(SCRATCH_ROUNDED, count * block->rows * sizeof(vec));
+    // With room for a full block at once, a thread's scratch does not depend on the blocks it wins.
+    const i64 bytes = MAX(BLOCK_BYTES, count * block->rows * (i64)sizeof(vec));
+    vec *chunks = scratch(SCRATCH_ROUNDED, bytes);
     for (i64 r = 0; r < block->rows; r++)
         for (i64 c = 0; c < count; c++) {
             const float *x = row(&block->x, r) + c * width;

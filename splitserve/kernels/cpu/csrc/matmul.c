@@ -11,8 +11,6 @@
 #define TILE_ROWS PRODUCT_TILE_ROWS
 // A tile spans two panels if their sums fit in registers beside the operands.
 #define WIDE_TILE_ROWS (REGISTERS == 32 ? 6 : 3)
-// As many rows as stay in the second-level cache pass over the panels together.
-#define BLOCK_BYTES (256 * 1024)
 #define MIN_BLOCK_ROWS (8 * TILE_ROWS)
 
 INLINE void load_columns(const int type, const char *from, const char *scales, vec columns[2]) {

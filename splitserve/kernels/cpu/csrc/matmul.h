@@ -70,6 +70,8 @@ INLINE float *row(const Rows *rows, i64 i) {
 
 // A tile of a product in floating point has at most this many rows, whose sums stay in registers.
 #define PRODUCT_TILE_ROWS 6
+// As many rows as stay in the second-level cache pass over the panels together.
+#define BLOCK_BYTES (256 * 1024)
 
 // Where a tile finds its weights, and which weights it fetches from memory for a later tile.
 typedef struct {
