@@ -55,7 +55,7 @@ def wide_ranging(*shape):
 
 @pytest.mark.parametrize("inputs", [2, 4, 256, 1024])
 def test_packing_keeps_every_bit_of_every_value(kernels, inputs):
-    """The values are so sparse among the most inputs that each is a compact panel's patch."""
+    """Only among 1,024 inputs are the values sparse enough for the panels to be compact."""
     matrix = with_outliers(every_value(), max(2**16 // inputs, 8190), inputs)
     weight = kernels.pack([matrix])
     assert weight.is_compact[0] == (reads_compact_panels(kernels) and inputs == 1024)

@@ -8,7 +8,8 @@
 #include "integers.h"
 #include "threads.h"
 
-#define TILE_ROWS PRODUCT_TILE_ROWS
+// A tile has at most this many rows, whose sums stay in registers.
+#define TILE_ROWS 6
 // A tile spans two panels if their sums fit in registers beside the operands.
 #define WIDE_TILE_ROWS (REGISTERS == 32 ? 6 : 3)
 #define MIN_BLOCK_ROWS (8 * TILE_ROWS)
@@ -120,6 +121,7 @@ static void multiply_pair(const Matrix *w, const Product *block, i64 block_numbe
         if (needs_preparing(block_number)) prepared.groups = round_inputs(w, block);
         multiply_integer_pair(w, block, prepared.groups, pair);
     } else if (bfloat_pays() && w->is_compact[block->group]) {
+        // The first condition removes these calls from the builds that lack the functions.
         if (needs_preparing(block_number)) prepared.chunks = chunk_inputs(w, block);
         multiply_compact_pair(w, block, prepared.chunks, pair);
     } else {

@@ -68,8 +68,6 @@ INLINE float *row(const Rows *rows, i64 i) {
     return rows->base + rows->stride * (rows->index ? rows->index[i] : i);
 }
 
-// A tile of a product in floating point has at most this many rows, whose sums stay in registers.
-#define PRODUCT_TILE_ROWS 6
 // As many rows as stay in the second-level cache pass over the panels together.
 #define BLOCK_BYTES (256 * 1024)
 
