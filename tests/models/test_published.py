@@ -15,7 +15,7 @@ from splitserve.kernels.cpu.backend import NativeBackend
 from splitserve.kernels.gpu.backend import TritonBackend
 from splitserve.kernels.select import Resources, select_backend
 from splitserve.kernels.sizes import GIB
-from splitserve.layout import Layout
+from splitserve.layout import Layout, RankCoords
 from splitserve.models.registry import read_config
 from splitserve.models.tensors import count_parameters, expected_tensors
 from splitserve.planner.plan import make_plan, why_illegal
@@ -101,6 +101,20 @@ def test_a_replayed_chunk_of_ten_prompt_tokens_matches_transformers(family):
     sampled = runner.run([Chunk(TOKENS[start : start + 10], start, blocks, sample, (sample,) * 9)])
     best_logprobs = expected[start : start + 10].amax(1).tolist()
     assert [token.logprob for token in sampled] == pytest.approx(best_logprobs, abs=TOLERANCE)
+
+
+def test_replayed_steps_of_all_sizes_share_the_planned_memory(family):
+    def recorded_bytes(sizes):
+        runner = load(family[0])
+        DecodeGraphs(runner.model, runner.cache, sizes, BLOCK_SIZE)
+        return sum(map(len, runner.model.kernels.runtime.tape_buffers))
+
+    config = read_config(family[0] / "config.json")
+    footprint = make_plan(config, Layout(), EngineConfig("float32"), NativeBackend(GIB)).footprint
+    sizes = footprint.graph_sizes
+    assert len(sizes) > 1
+    planned_bytes = footprint.graphs(RankCoords(Layout(), 0))
+    assert 0 < recorded_bytes(sizes) <= recorded_bytes(sizes[-1:]) <= planned_bytes
 
 
 @pytest.mark.parametrize("kind", ["v3", "v4", "granite"])

@@ -15,8 +15,8 @@ from splitserve.kernels.formats.plain import PLAIN_FORMATS, PlainFormat
 if TYPE_CHECKING:
     from splitserve.kernels.interface import Kernels
 
-# Only in steps this small would Python take much of the time.
-_MOST_CAPTURED_ROWS = 4
+# Python takes a smaller share of a larger step, and each size adds to the time to start.
+_MOST_CAPTURED_ROWS = 16
 _FLOAT_BYTES = 4
 
 
@@ -65,5 +65,5 @@ class NativeBackend(Backend):
         return list(range(1, min(_MOST_CAPTURED_ROWS, config.max_decode_rows) + 1))
 
     def graph_bytes(self, sizes: list[int], needs: GraphNeeds) -> int:
-        """A recorded step keeps every tensor that it computes."""
-        return sum(sizes) * needs.computed_row_bytes
+        """The largest recorded step keeps all that it computes, and the others use its memory."""
+        return max(sizes) * needs.computed_row_bytes

@@ -20,13 +20,14 @@ class CpuRuntime(Runtime):
         self.library = library
         self._lending = lending
         self._weights = weights
+        self.tape_buffers: list[torch.Tensor] = []
         library.set_threads(threads)
         if lending:
             lending.attach(library)
 
     def capture(self, work: Work) -> Work:
         library = self.library
-        tape = Tape(library)
+        tape = Tape(library, self.tape_buffers)
         with tape:
             self.library = tape
             work()

@@ -1,12 +1,15 @@
 """Records a step's kernel calls and torch operations, to repeat them with no Python between.
 
 As with a GPU's graph, they run again on the same memory, so the step must not read its own data.
+Tapes share that memory, so a step must also copy its results to tensors that were made before it.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -19,9 +22,12 @@ _READS = {"item", "tolist", "numpy", "nonzero", "__bool__", "__int__", "__index_
 class Tape(TorchFunctionMode):
     """While it records, it also stands in for the C library."""
 
-    def __init__(self, library: Any) -> None:
+    def __init__(self, library: Any, buffers: list[Tensor]) -> None:
+        """`buffers` are the bytes that tapes share. This one adds any that it lacks."""
         super().__init__()
         self._library = library
+        self._buffers = buffers
+        self._free_buffers = sorted(buffers, key=len)
         self._calls: list[Callable[[], object]] = []
         # These C calls have come since the last torch operation.
         self._native_calls: list[Call] = []
@@ -59,6 +65,17 @@ class Tape(TorchFunctionMode):
             )
             self._native_calls = []
 
+    def _shared_like(self, tensor: Tensor) -> Tensor:
+        """An uninitialised tensor, in the smallest free buffer that is large enough."""
+        size = tensor.untyped_storage().nbytes()
+        index = bisect_left(self._free_buffers, size, key=len)
+        if index < len(self._free_buffers):
+            buffer = self._free_buffers.pop(index)
+        else:
+            buffer = torch.empty(size, dtype=torch.uint8)
+            self._buffers.append(buffer)
+        return tensor.new_empty(0).set_(buffer.untyped_storage(), 0, tensor.shape, tensor.stride())
+
     def __torch_function__(
         self, function: Any, types: object, arguments: Any = (), keywords: Any = None
     ) -> Any:
@@ -66,17 +83,20 @@ class Tape(TorchFunctionMode):
         assert name not in _READS
         call = partial(function, *arguments, **(keywords or {}))
         result = call()
-        self._results.append(result)
         if _is_in_place(name):
             self._add(call)
-        elif isinstance(result, Tensor):
+        elif isinstance(result, Tensor) and not _is_view(result, arguments):
+            shared = self._shared_like(result)
             # Views and uninitialised tensors compute nothing, so they need no repeating.
-            if "empty" not in name and not _is_view(result, arguments):
-                self._add(lambda: result.copy_(call()))
+            if "empty" not in name:
+                shared.copy_(result)
+                self._add(lambda: shared.copy_(call()))
+            result = shared
         elif isinstance(result, tuple | list):
             # An operation that computes several tensors is not supported.
             tensors = [part for part in result if isinstance(part, Tensor)]
             assert all(_is_view(tensor, arguments) for tensor in tensors), name
+        self._results.append(result)
         return result
 
 
