@@ -57,10 +57,10 @@ class FairShortestFirst:
         return [turn[-1] for turn in sorted(turns)]
 
     def budget(self, prompts: list[Sequence], streams: Work, costs: StepCosts) -> StepBudget:
-        seconds = self._step_length.choose(prompts, streams, costs)
-        if streams.stream_rows:
-            return StepBudget(self._tokens_beside_decodes, seconds)
-        return StepBudget(seconds=seconds)
+        if not streams.stream_rows:
+            return StepBudget(seconds=self._step_length.for_prompts_alone(prompts, costs))
+        seconds, to_spare = self._step_length.beside_streams(streams, costs)
+        return StepBudget(self._tokens_beside_decodes, seconds, to_spare)
 
     def charge_prompt(self, sequence: Sequence, seconds: float) -> None:
         self._step_length.note_computed(sequence, seconds)

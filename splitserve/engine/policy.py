@@ -19,6 +19,8 @@ class StepBudget(NamedTuple):
     prompt_tokens: float = math.inf
     # This is for the whole step, its decoding sequences included.
     seconds: float = math.inf
+    # The step may take this much longer if its first prompt can then end in it.
+    seconds_to_spare: float = 0
 
 
 class SchedulingPolicy(Protocol):

@@ -29,6 +29,7 @@ class PromptRound:
         self._costs = costs
         self._step = step
         self._seconds = budget.seconds
+        self._seconds_to_spare = budget.seconds_to_spare
         self._token_limit = int(min(config.step_tokens, step.token_count + budget.prompt_tokens))
         self._work = work_of(step.chunks)
         self._has_had_turn: set[Sequence] = set()
@@ -119,6 +120,13 @@ class PromptRound:
         seconds = self._costs.chunk_seconds(sequence.next_position, sequence.tokens_left)
         return seconds > _MANY_STEPS * self._seconds
 
+    def _can_end_in_spare_time(self, sequence: Sequence) -> bool:
+        """Only a step's first prompt may, since a later one would delay that one's first token."""
+        if self._work.prompt_tokens:
+            return False
+        whole = self._work.with_chunk(sequence.next_position, sequence.tokens_left)
+        return self._costs.seconds(whole) <= self._seconds + self._seconds_to_spare
+
     def _chunk_limit(self, sequence: Sequence) -> int:
         """The most tokens that the step has room for. With too few, the step counts as full."""
         if self._is_step_full:
@@ -127,6 +135,8 @@ class PromptRound:
         wanted = max(1, sequence.tokens_left)
         most = min(wanted, self._token_limit - self._step.token_count)
         limit = self._costs.tokens_within(self._seconds, self._work, sequence.next_position, most)
+        if limit < most == wanted and self._can_end_in_spare_time(sequence):
+            limit = most
         least = min(most, MIN_CHUNK_TOKENS)
         if self._ends_a_prompt and self._is_far_from_its_end(sequence):
             # Its chunk would delay that prompt's first token, and gain its own almost nothing.

@@ -15,6 +15,8 @@ from splitserve.engine.sequence import Sequence
 _SHARE_OF_ITL_TARGET = 0.8
 # Where the streams alone miss that target, prompts may still lengthen a step by this share.
 _LEAST_PROMPT_RATIO = 0.25
+# Without that target, a step may be this share longer if that saves a prompt another step.
+_SHARE_TO_SPARE = 0.25
 # A newcomer spends at most this share of its target on waiting for the step in progress.
 _SHARE_OF_TTFT_TARGET = 0.25
 # A lone prompt of up to this many efficient steps is not cut, which would make it a third slower.
@@ -60,10 +62,14 @@ class StepLength:
         self._newest = -1
         self._newest_considered = -1
 
-    def choose(self, prompts: list[Sequence], streams: Work, costs: StepCosts) -> float:
-        if streams.stream_rows:
-            self._quiet_seconds = 0
-            return seconds_with_prompts(streams, costs, self._targets, self._stages)
+    def beside_streams(self, streams: Work, costs: StepCosts) -> tuple[float, float]:
+        """The step's length, and what may be added to it to end a prompt."""
+        self._quiet_seconds = 0
+        seconds = seconds_with_prompts(streams, costs, self._targets, self._stages)
+        has_target = self._targets.target_itl_ms is not None
+        return seconds, 0 if has_target else _SHARE_TO_SPARE * seconds
+
+    def for_prompts_alone(self, prompts: list[Sequence], costs: StepCosts) -> float:
         self._newest = max(prompt.arrival for prompt in prompts)
         seconds = costs.efficient_step_seconds
         # A newcomer may take the lead, so it does not inherit the leader's long steps.

@@ -266,6 +266,22 @@ def test_prompts_get_what_streams_leave_of_the_time_between_tokens(target_ms, le
     assert least < min(beside_streams) <= max(beside_streams) <= most
 
 
+@pytest.mark.parametrize(
+    ("target_ms", "lengths", "steps"),
+    [(None, [36], 1), (None, [44], 2), (65, [36], 2), (None, [16, 20], 2)],
+    ids=["just too long", "far too long", "with a target", "behind another"],
+)
+def test_a_step_of_streams_grows_a_little_to_end_its_first_prompt(target_ms, lengths, steps):
+    """With or without this target, a step has room for 26 or 27 tokens of prompts."""
+    worker = Worker(target_itl_ms=target_ms)
+    for _ in range(8):
+        worker.add(4, answer=1000)
+    worker.steps(2)
+    prompts = [worker.add(length, answer=1) for length in lengths]
+    worker.serve(prompts[-1])
+    assert len(worker.step_seconds[2:]) == steps
+
+
 def test_a_prompt_gets_on_beside_streams_that_miss_the_target_by_themselves():
     worker = Worker(target_itl_ms=1)
     worker.add(4, answer=1000)
