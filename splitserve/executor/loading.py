@@ -71,6 +71,7 @@ class LoadedRank:
     statuses: list[RankStatus]
     # The host queues a step on the device, and is then free to prepare the next.
     queues_steps: bool
+    shares_cores: bool
     trial_steps: tuple[TimedStep, ...]
 
 
@@ -138,6 +139,7 @@ class RankLoader:
             sources=self._gather_in_replica(source),
             statuses=self._gather_in_replica(status),
             queues_steps=kernels.runtime.is_asynchronous,
+            shares_cores=kernels.runtime.shares_cores,
             trial_steps=trial_steps,
         )
 

@@ -46,6 +46,8 @@ class Runtime:
     is_asynchronous = False
     # A collective returns before its peers have joined it.
     queues_collectives = False
+    # The kernels borrow the cores of the host's other workers while those are idle.
+    shares_cores = False
     # Without these, logits are sampled on the host.
     sampling_kernel: SamplingKernel | None = None
     penalty_kernel: PenaltyKernel | None = None

@@ -122,7 +122,7 @@ async def _load(
         links,
         tp,
         loaded.sources,
-        _traits(config, plan, loaded),
+        _traits(plan, loaded),
         lockstep,
         plan.engine_config.max_num_seqs,
         BlockCopier(loaded.copier, dict(zip(copy_links, other_copiers, strict=True))),
@@ -160,13 +160,13 @@ def _plan_for_either_role(plan: Plan, world: World) -> tuple[Plan, str | None]:
     return either, None
 
 
-def _traits(config: WorkerConfig, plan: Plan, loaded: LoadedRank) -> ExecutorTraits:
+def _traits(plan: Plan, loaded: LoadedRank) -> ExecutorTraits:
     return ExecutorTraits(
         pipeline_stages=plan.layout.pp,
         # Sampling on the host leaves the tokens on one tensor-parallel rank only.
         supports_overlap=plan.backend.samples_on_device or plan.layout.tp == 1,
         plans_early=loaded.queues_steps,
-        shares_cores=config.busy_flag is not None and plan.backend.name == "native",
+        shares_cores=loaded.shares_cores,
         uses_mtp=plan.config.uses_mtp,
         trial_steps=loaded.trial_steps,
     )

@@ -38,6 +38,10 @@ def crowded(checkpoints, tmp_path_factory):
         yield cluster
 
 
+def who_shares_cores(cluster):
+    return [worker["step_settings"]["shares_cores"] for worker in cluster.status()["workers"]]
+
+
 def test_an_urgent_request_displaces_a_long_hand_off_and_all_answers_are_right(crowded):
     prompts = [random_prompt(LONG, number) for number in range(2)]
     urgent_prompt = random_prompt(200, "urgent")
@@ -57,10 +61,15 @@ def test_answers_are_right_wherever_predicted_time_places_their_prompts(checkpoi
     flags = ["--dtype=float32", "--local-prefill-tokens=auto"]
     prompts = [random_prompt(length, "auto") for length in (LONG, 5, 40, 300, 20, 700, 64, 33)]
     with Cluster(tmp_path, checkpoints["v3"], *flags) as cluster, ThreadPoolExecutor(8) as threads:
+        assert who_shares_cores(cluster) == [True, True]
         moved = [transferred_tokens(reply) for reply in threads.map(cluster.matches, prompts)]
         cluster.wait_until_clean()
     assert moved[1] == 0
     assert any(moved)
+
+
+def test_workers_beside_a_larger_one_share_no_cores(crowded):
+    assert who_shares_cores(crowded) == [False, False]
 
 
 def test_tenants_do_not_share_cached_prompts(crowded):

@@ -18,6 +18,7 @@ class CpuRuntime(Runtime):
         super().__init__(torch.device("cpu"))
         # The kernels call C through this, which is a tape while a step is being captured.
         self.library = library
+        self.shares_cores = lending is not None
         self._lending = lending
         self._weights = weights
         self.tape_buffers: list[torch.Tensor] = []
