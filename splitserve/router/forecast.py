@@ -129,6 +129,16 @@ def streams_delay(decode: Member, prompt: BookedPrompt) -> float:
     return prompt.seconds * (decode.booked.requests + 1)
 
 
+def shared_cores_delay(decode: Member, prefill: Member, prompt: BookedPrompt) -> float:
+    """What prefill's queue loses when decode computes a long prompt on the cores that they share.
+
+    Such a prompt gains no more than that, and its long steps would leave newcomers nowhere to go.
+    """
+    shares_cores = all(member.info.step_settings.shares_cores for member in (decode, prefill))
+    is_long = prompt.seconds > STEPS_OF_CREDIT * decode.costs.efficient_step_seconds
+    return _booked_seconds(prefill) if shares_cores and is_long else 0
+
+
 def interruption_seconds(prefill: Member, prompt: BookedPrompt) -> float:
     """What a long prompt loses when this one overtakes it, after which its steps start short."""
     step = prefill.costs.efficient_step_seconds

@@ -196,6 +196,7 @@ class Placer:
             return True
         here = forecast.forecast_local_prompt(decode, local.prompt, self.targets).first_token
         here += forecast.streams_delay(decode, local.prompt)
+        here += forecast.shared_cores_delay(decode, handoff.member, local.prompt)
         there = forecast.forecast_prompt(handoff.member, handoff.prompt).first_token
         there += forecast.interruption_seconds(handoff.member, handoff.prompt)
         # A prefill worker that once measured itself as slow would never get to measure again, so

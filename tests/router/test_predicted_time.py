@@ -111,6 +111,17 @@ def test_a_prompt_goes_to_an_idle_decode_worker_rather_than_wait_for_a_long_step
     assert site.forecast(5000, priority=-1).wait == 2
 
 
+@pytest.mark.parametrize("shares_cores", [False, True])
+def test_decode_helps_with_a_queue_of_long_prompts_only_if_it_has_its_own_cores(shares_cores):
+    site = Site("p", "d")
+    # A worker that has borrowed cores for its latest steps reports half of the other's costs.
+    site.report("d", COSTS.scaled(0.5))
+    for member in site.store.members.values():
+        member.info.step_settings.shares_cores = shares_cores
+    is_handed_off = [site.book(2000).prefill is not None for _ in range(3)]
+    assert all(is_handed_off) == shares_cores
+
+
 def test_a_worker_with_a_number_of_local_tokens_decides_by_itself():
     assert Site("p", "d", is_auto=False).place(10).prefill
 
