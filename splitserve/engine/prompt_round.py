@@ -135,7 +135,8 @@ class PromptRound:
         wanted = max(1, sequence.tokens_left)
         most = min(wanted, self._token_limit - self._step.token_count)
         limit = self._costs.tokens_within(self._seconds, self._work, sequence.next_position, most)
-        if limit < most == wanted and self._can_end_in_spare_time(sequence):
+        is_cut_only_by_time = limit < most and most == wanted
+        if is_cut_only_by_time and self._can_end_in_spare_time(sequence):
             limit = most
         least = min(most, MIN_CHUNK_TOKENS)
         if self._ends_a_prompt and self._is_far_from_its_end(sequence):

@@ -119,11 +119,10 @@ def rides_along(decode: Member, start: int, end: int, targets: LatencyTargets) -
 
 def streams_delay(decode: Member, prompt: BookedPrompt) -> float:
     """What all of a decode worker's streams lose when it computes this prompt."""
-    step = decode.costs.efficient_step_seconds
-    if prompt.seconds <= step:
+    if prompt.seconds <= decode.costs.efficient_step_seconds:
         # A brief prompt rides along in a few of their steps.
         return 0
-    if prompt.seconds <= STEPS_OF_CREDIT * step:
+    if not _is_long(prompt, decode):
         return prompt.seconds * decode.streams
     # A long one also meets the streams that are about to start, and probably one that is to come.
     return prompt.seconds * (decode.booked.requests + 1)
@@ -135,15 +134,16 @@ def shared_cores_delay(decode: Member, prefill: Member, prompt: BookedPrompt) ->
     Such a prompt gains no more than that, and its long steps would leave newcomers nowhere to go.
     """
     shares_cores = all(member.info.step_settings.shares_cores for member in (decode, prefill))
-    is_long = prompt.seconds > STEPS_OF_CREDIT * decode.costs.efficient_step_seconds
-    return _booked_seconds(prefill) if shares_cores and is_long else 0
+    return _booked_seconds(prefill) if shares_cores and _is_long(prompt, decode) else 0
 
 
 def interruption_seconds(prefill: Member, prompt: BookedPrompt) -> float:
     """What a long prompt loses when this one overtakes it, after which its steps start short."""
     step = prefill.costs.efficient_step_seconds
-    long_enough = max(prompt.seconds, STEPS_OF_CREDIT * step)
-    overtakes = any(other.seconds > long_enough for other in prefill.booked_prompts)
+    overtakes = any(
+        other.seconds > prompt.seconds and _is_long(other, prefill)
+        for other in prefill.booked_prompts
+    )
     return _STEPS_LOST_TO_AN_INTERRUPTION * step if overtakes else 0
 
 
@@ -163,6 +163,11 @@ def with_first_step(
         wait = (ahead + 1 - slots) / slots * answer_tokens * _step_seconds(decode, slots)
     alone = prompt.alone + _step_seconds(decode, min(ahead + 1, slots))
     return Forecast(alone, max(prompt.wait, wait), max(prompt.backlog, wait))
+
+
+def _is_long(prompt: BookedPrompt, member: Member) -> bool:
+    """A long prompt needs more steps than it could take in one go ahead of an older one."""
+    return prompt.seconds > STEPS_OF_CREDIT * member.costs.efficient_step_seconds
 
 
 def _seconds_with_prompts(decode: Member, streams: Work, targets: LatencyTargets) -> float:

@@ -87,7 +87,7 @@ class Tape(TorchFunctionMode):
             self._add(call)
         elif isinstance(result, Tensor) and not _is_view(result, arguments):
             shared = self._shared_like(result)
-            # Views and uninitialised tensors compute nothing, so they need no repeating.
+            # An uninitialised tensor computes nothing, so it needs no repeating.
             if "empty" not in name:
                 shared.copy_(result)
                 self._add(lambda: shared.copy_(call()))
